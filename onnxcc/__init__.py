@@ -1,0 +1,49 @@
+"""onnxcc compiles ONNX models into standalone libraries, and runs them.
+
+The names in `__all__` are the public API. Each is imported on first use, so that running a
+compiled model never pays for importing the compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxcc.errors import CompileError, Error, InputError, LoadError, RunError
+
+if TYPE_CHECKING:
+    from onnxcc.compiler import compile
+    from onnxcc.runtime.model import Model, load
+    from onnxcc.session.inference import InferenceSession
+    from onnxcc.session.options import SessionOptions
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompileError",
+    "Error",
+    "InferenceSession",
+    "InputError",
+    "LoadError",
+    "Model",
+    "RunError",
+    "SessionOptions",
+    "compile",
+    "load",
+]
+
+_HOMES = {
+    "compile": "compiler",
+    "load": "runtime.model",
+    "Model": "runtime.model",
+    "InferenceSession": "session.inference",
+    "SessionOptions": "session.options",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnxcc' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"onnxcc.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

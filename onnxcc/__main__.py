@@ -1,0 +1,3 @@
+from onnxcc.cli.main import main
+
+main()

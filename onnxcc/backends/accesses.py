@@ -1,0 +1,133 @@
+"""What a schedule needs to know about a nest: its addresses, its loops and its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.backends.llvm.instructions import has_instruction
+from onnxcc.dialects import dims, loop, scalar
+from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.base import Op
+from onnxcc.dialects.dims import Atom, Dim, Shape, Variable
+
+IndependentLoop = loop.NestOp | loop.EachOp | scalar.ReduceOp
+"""The loops whose iterations may share a vector."""
+Loop = IndependentLoop | scalar.ForOp | scalar.WhileOp
+Access = scalar.LoadOp | loop.StoreOp
+UNKNOWN_TRIPS = 16
+TRANSCENDENTAL_COST = 12
+
+
+def buffer_of(access: Access) -> SSAValue:
+    return access.source if isinstance(access, scalar.LoadOp) else access.target
+
+
+def loops_in(op: Operation) -> Iterator[Loop]:
+    return (inner for inner in op.walk() if inner is not op and isinstance(inner, Loop))
+
+
+def has_uniform_loops(op: Operation) -> bool:
+    """Whether every loop inside `op` runs equally often, whatever the index and the data."""
+    return not any(isinstance(inner, scalar.WhileOp) or inner.slots() for inner in loops_in(op))
+
+
+class Analysis:
+    """A nest's index expressions, with a variable for each value that they use."""
+
+    def __init__(self, nest: loop.NestOp) -> None:
+        self.variables: dict[SSAValue, Variable] = {}
+        for op in nest.walk():
+            if isinstance(op, IndependentLoop | scalar.ForOp):
+                for axis, extent in zip(op.body.block.args, self.resolve(op), strict=False):
+                    self.variables[axis] = Variable(axis, extent)
+
+    def variable(self, value: SSAValue) -> Variable:
+        return self.variables.setdefault(value, Variable(value))
+
+    def axes(self, op: IndependentLoop) -> list[Variable]:
+        return [self.variable(axis) for axis in op.body.block.args]
+
+    def resolve(self, op: Op) -> Shape:
+        return op.resolve(lambda value: self.variable(value).dim)
+
+    def address(self, access: Access) -> Dim:
+        return dims.linearize(self.resolve(access), shape_of(buffer_of(access)))
+
+    def dependencies(self, value: SSAValue) -> set[Atom]:
+        """The axes that `value` is computed from."""
+        if isinstance(value.owner, Block):
+            return {self.variable(value)}
+        return {axis for operand in value.owner.operands for axis in self.dependencies(operand)}
+
+    def contiguous_accesses(self, within: Operation, axis: Variable) -> int:
+        """How many accesses to the nest's own buffers step along `axis`, less those that jump."""
+        strides = [
+            dims.stride(self.address(op), axis)
+            for op in within.walk()
+            if isinstance(op, Access) and not _is_local(buffer_of(op))
+        ]
+        return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)
+
+    def merged_extents(self, op: IndependentLoop) -> Shape:
+        """The loop's extents, with trailing axes that act as one merged into the last.
+
+        Those merged away have extent 1, so that the last axis alone runs through all their steps.
+        """
+        axes, extents = self.axes(op), list(self.resolve(op))
+        expressions: list[Dim] = []
+        direct: set[SSAValue] = set()
+        for inner in op.body.walk():
+            if isinstance(inner, Access):
+                expressions.append(self.address(inner))
+            elif isinstance(inner, Op):
+                expressions += self.resolve(inner)
+            slots = len(inner.slots()) if isinstance(inner, Op) else 0
+            direct.update(inner.operands[: len(inner.operands) - slots])
+        if not axes or axes[-1].value in direct:
+            return tuple(extents)
+        for position in reversed(range(len(axes) - 1)):
+            if axes[position].value in direct or not all(
+                _continues(expression, axes[position], axes[-1], extents[-1])
+                for expression in expressions
+            ):
+                break
+            extents[position], extents[-1] = 1, extents[-1] * extents[position]
+        return tuple(extents)
+
+
+def _is_local(buffer: SSAValue) -> bool:
+    owner = buffer.owner
+    return isinstance(owner, loop.AllocOp) and isinstance(owner.parent_op(), loop.NestOp)
+
+
+def _continues(expression: Dim, outer: Atom, inner: Atom, extent: Dim) -> bool:
+    """Whether one step along `outer` moves `expression` as far as `extent` along `inner`."""
+    step = dims.stride(expression, inner)
+    if step is None or outer in dims.leaves(step):
+        return False
+    return dims.stride(expression, outer) == step * extent
+
+
+def cost(ops: Sequence[Operation]) -> Dim:
+    """Roughly how many scalar instructions `ops` take."""
+    total: Dim = 0
+    for op in ops:
+        if op.regions:
+            inside = cost([inner for region in op.regions for inner in region.block.ops])
+            total += inside * _trips(op)
+        elif isinstance(op, scalar.ApplyOp):
+            is_cheap = has_instruction(op.function.data, dtype_of(op.inputs[-1]).widened)
+            total += 1 if is_cheap else TRANSCENDENTAL_COST
+        elif not isinstance(op, scalar.ConstantOp | scalar.YieldOp):
+            total += 1
+    return total
+
+
+def _trips(op: Operation) -> Dim:
+    if not isinstance(op, Loop):
+        return 1
+    if isinstance(op, scalar.WhileOp) or op.slots():
+        return UNKNOWN_TRIPS
+    return dims.product(op.expressions)

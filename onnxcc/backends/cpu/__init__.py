@@ -1,0 +1,1 @@
+"""The CPU provider: its rewrites and its schedules."""

@@ -1,0 +1,62 @@
+"""The schedule for any nest: threads share its outer axes, and one axis fills the vectors."""
+
+from __future__ import annotations
+
+from onnxcc.backends.accesses import Analysis, IndependentLoop, cost, has_uniform_loops, loops_in
+from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.dialects import dims, loop
+from onnxcc.dialects.builders.kernels import for_range, opaque
+from onnxcc.dialects.dims import Dim
+from onnxcc.lowering.provider import Work
+
+LEAST_SHARED_COST = 1 << 15
+"""Work of a lower `cost` than this is done sooner than another thread could start on it."""
+
+
+def grain(cost_per_item: Dim) -> Dim:
+    return dims.ceildiv(LEAST_SHARED_COST, dims.maximum(cost_per_item, 1))
+
+
+def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
+    frame, block = body.frame, nest.body.block
+    extents, step_cost = body.analysis.merged_extents(nest), cost(list(block.ops))
+    if not _vectorises_last_axis(nest, body.analysis):
+        with for_range(frame.first_item, frame.end_item) as item:
+            body.run(block, *map(opaque, dims.delinearize(item, extents)))
+        return Work(dims.product(extents), grain(step_cost), body.scratch.bytes)
+
+    # An item is a piece of the last axis, so that one long row can be shared too.
+    *outer, length = extents
+    width = body.target.lanes()
+    piece = width * (
+        max(LEAST_SHARED_COST // (step_cost * width), 1) if isinstance(step_cost, int) else 8
+    )
+    is_whole = dims.surely_le(length, piece)
+    pieces = 1 if is_whole else dims.ceildiv(length, piece)
+    with for_range(frame.first_item, frame.end_item) as item:
+        *index, number = map(opaque, dims.delinearize(item, [*outer, pieces]))
+        count = length if is_whole else _piece_length(length, piece, number, width)
+        body.vector_loop(count, width, lambda i: body.run(block, *index, number * piece + i))
+    item_cost = step_cost * dims.minimum(length, piece)
+    return Work(dims.product(outer) * pieces, grain(item_cost), body.scratch.bytes)
+
+
+def _piece_length(length: Dim, piece: int, number: Dim, width: int) -> Dim:
+    """Written as a multiple of `width` if it is one, so that the loop needs no tail."""
+    unit = width if length % width == 0 else 1
+    return unit * opaque(dims.clamp((length - number * piece) // unit, 0, piece // unit))
+
+
+def _vectorises_last_axis(nest: loop.NestOp, analysis: Analysis) -> bool:
+    """Whether the nest's last axis suits vectors better than the loops inside do."""
+    axes = analysis.axes(nest)
+    if not axes or not has_uniform_loops(nest):
+        return False
+    innermost = [
+        inner
+        for inner in loops_in(nest)
+        if isinstance(inner, IndependentLoop) and analysis.axes(inner) and not any(loops_in(inner))
+    ]
+    outside = sum(analysis.contiguous_accesses(inner, axes[-1]) for inner in innermost)
+    inside = sum(analysis.contiguous_accesses(op, analysis.axes(op)[-1]) for op in innermost)
+    return outside >= inside

@@ -1,0 +1,221 @@
+"""Writes one function of `kernel` IR as LLVM text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.backends.llvm.instructions import Instructions, Value, mangled, type_name
+from onnxcc.dialects import kernel, scalar
+from onnxcc.dialects.attributes import element_of
+from onnxcc.dialects.dtypes import DType
+
+I64, ADDRESS = DType.I64, DType.ADDRESS
+ARGUMENT_BYTES = 8
+"""Of each argument that a launch passes through memory."""
+
+
+def entry_name(kernel_name: str) -> str:
+    """The function that the runtime calls, with the kernel's arguments in one array."""
+    return f"{kernel_name}_entry"
+
+
+class FunctionWriter(Instructions):
+    def __init__(
+        self, declarations: dict[str, str], has_fma: bool, string: Callable[[str], str]
+    ) -> None:
+        super().__init__(declarations, has_fma)
+        self.string = string
+        self.values: dict[SSAValue, Value] = {}
+        self.allocations: list[str] = []
+        self.launch_arguments = 0
+
+    def write(self, function: func.FuncOp) -> tuple[str, str]:
+        """The function's parameters and its body."""
+        block = function.body.block
+        for position, argument in enumerate(block.args):
+            self.values[argument] = Value(f"%a{position}", *element_of(argument.type))
+        self.block(block)
+        if self.launch_arguments:
+            self.allocations.append(f"  %arguments = alloca [{self.launch_arguments} x i64]")
+        parameters = ", ".join(str(self.values[argument]) for argument in block.args)
+        return parameters, "\n".join(self.allocations + self.lines)
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            inputs = [self.values[operand] for operand in op.operands]
+            if op.results:
+                self.values[op.results[0]] = self.value(op, inputs, *element_of(op.results[0].type))
+            else:
+                self.effect(op, inputs)
+
+    def stack(self, size: int) -> Value:
+        name = f"%s{len(self.allocations)}"
+        alignment = 8 if size < 16 else 16
+        self.allocations.append(f"  {name} = alloca [{size} x i8], align {alignment}")
+        return Value(name, ADDRESS)
+
+    def offset(self, base: Value, count: Value, scale: int) -> Value:
+        return self.define(f"getelementptr [{scale} x i8], {base}, {count}", ADDRESS, count.lanes)
+
+    def value(self, op: Operation, inputs: list[Value], dtype: DType, lanes: int) -> Value:
+        match op:
+            case scalar.ConstantOp():
+                return Value.of(op.value.data, dtype)
+            case scalar.ApplyOp():
+                return self.apply(op.function.data, *(self.splat(x, lanes) for x in inputs))
+            case scalar.CastOp():
+                return self.cast(inputs[0], dtype)
+            case scalar.BitcastOp():
+                return self.convert("bitcast", inputs[0], dtype)
+            case kernel.LoadOp():
+                return self.load(Value("zeroinitializer", dtype, lanes), *inputs)
+            case kernel.OffsetOp():
+                return self.offset(inputs[0], inputs[1], op.scale.data)
+            case kernel.StackOp():
+                return self.stack(op.bytes.data)
+            case kernel.ShuffleOp():
+                return self.shuffled(inputs, list(op.lanes.data))
+            case kernel.IotaOp():
+                numbers = ", ".join(str(Value.of(lane, dtype)) for lane in range(lanes))
+                return Value(f"<{numbers}>", dtype, lanes)
+            case kernel.AnyOp():
+                name = f"llvm.vector.reduce.or.{mangled(dtype, inputs[0].lanes)}"
+                return self.define(self.declared_call("i1", name, *inputs), dtype)
+            case kernel.TextOp():
+                return Value(self.string(op.text.data), dtype)
+            case func.CallOp():
+                name = op.callee.string_value()
+                return self.define(self.declared_call(type_name(dtype), name, *inputs), dtype)
+        raise NotImplementedError(op.name)
+
+    def effect(self, op: Operation, inputs: list[Value]) -> None:
+        match op:
+            case kernel.StoreOp():
+                self.store(*inputs)
+            case kernel.PrefetchOp():
+                read, second_level, data = (Value.of(n, DType.I32) for n in (0, 2, 1))
+                self.call("llvm.prefetch.p0", inputs[0], read, second_level, data)
+            case kernel.LaunchOp():
+                self.launch(op.kernel.data, inputs[:4], inputs[4:])
+            case kernel.FailOp():
+                values = self.stack(ARGUMENT_BYTES * len(inputs))
+                self.fill(values, inputs[2:])
+                self.call("onnxcc_rt_fail", *inputs[:2], values)
+                self.do("ret void")
+                self.label(self.labels("unreachable")[0])
+            case func.CallOp():
+                self.call(op.callee.string_value(), *inputs)
+            case func.ReturnOp():
+                self.do("ret void")
+            case scf.ForOp():
+                self.for_loop(op.body.block, *inputs)
+            case scf.WhileOp():
+                self.while_loop(op.before_region.block, op.after_region.block)
+            case scf.IfOp():
+                self.branch(inputs[0], op.true_region.block, op.false_region.first_block)
+            case _:
+                assert isinstance(op, scf.YieldOp | scf.ConditionOp), op.name
+
+    def call(self, name: str, *arguments: Value) -> None:
+        self.do(self.declared_call("void", name, *arguments))
+
+    def shuffled(self, inputs: list[Value], lanes: list[int]) -> Value:
+        first = inputs[0]
+        if first.lanes > 1 and len(lanes) > 1:
+            return self.shuffle(first, inputs[-1], lanes)
+        if first.lanes > 1:
+            source, lane = divmod(lanes[0], first.lanes)
+            return self.define(f"extractelement {inputs[source]}, i32 {lane}", first.dtype)
+        if len(set(lanes)) == 1:
+            return self.splat(inputs[lanes[0]], len(lanes))
+        return self.vector([inputs[lane] for lane in lanes], len(lanes))
+
+    # Memory. Nothing is assumed about alignment, since the caller's inputs promise none.
+
+    def load(self, zero: Value, base: Value, position: Value, mask: Value | None = None) -> Value:
+        address = self.offset(base, position, zero.dtype.bytes)
+        if mask is None and address.lanes == 1:
+            return self.define(f"load {zero.type}, {address}, align 1", zero.dtype, zero.lanes)
+        name = self.masked("gather" if address.lanes > 1 else "load", zero, address)
+        on = mask or Value.of(1, DType.BOOL, zero.lanes)
+        call = self.declared_call(zero.type, name, address, Value.of(1, DType.I32), on, zero)
+        return self.define(call, zero.dtype, zero.lanes)
+
+    def store(self, value: Value, base: Value, position: Value, mask: Value | None = None) -> None:
+        address = self.offset(base, position, value.dtype.bytes)
+        if mask is None and address.lanes == 1:
+            self.do(f"store {value}, {address}, align 1")
+            return
+        name = self.masked("scatter" if address.lanes > 1 else "store", value, address)
+        on = mask or Value.of(1, DType.BOOL, value.lanes)
+        self.call(name, value, address, Value.of(1, DType.I32), on)
+
+    @staticmethod
+    def masked(access: str, value: Value, address: Value) -> str:
+        types = ".".join(mangled(each.dtype, each.lanes) for each in (value, address))
+        return f"llvm.masked.{access}.{types}"
+
+    def fill(self, array: Value, values: Sequence[Value]) -> None:
+        for position, value in enumerate(values):
+            self.do(f"store {value}, {self.offset(array, Value.of(position, I64), ARGUMENT_BYTES)}")
+
+    def launch(self, name: str, header: Sequence[Value], arguments: Sequence[Value]) -> None:
+        self.launch_arguments = max(self.launch_arguments, len(arguments), 1)
+        array, entry = Value("%arguments", ADDRESS), entry_name(name)
+        self.fill(array, arguments)
+        self.declarations[entry] = f"declare hidden void @{entry}(ptr, ptr, i64, i64, ptr)"
+        self.call("onnxcc_rt_launch", *header, Value(f"@{entry}", ADDRESS), array)
+
+    # Control flow
+
+    def labels(self, *names: str) -> list[str]:
+        return [f"{name}{len(self.lines)}" for name in names]
+
+    def label(self, name: str) -> None:
+        self.lines.append(f"{name}:")
+
+    def jump(self, name: str) -> None:
+        self.do(f"br label %{name}")
+
+    def fork(self, condition: Value, then: str, otherwise: str) -> None:
+        self.do(f"br {condition}, label %{then}, label %{otherwise}")
+
+    def for_loop(self, block: Block, start: Value, stop: Value, step: Value) -> None:
+        before, body, latch, after, counter = self.labels("before", "body", "latch", "after", "%i")
+        self.jump(before)
+        self.label(before)
+        self.fork(self.compare("lt", start, stop), body, after)
+        self.label(body)
+        self.do(f"{counter} = phi i64 [{start.text}, %{before}], [{counter}.next, %{latch}]")
+        self.values[block.args[0]] = Value(counter, I64)
+        self.block(block)
+        self.jump(latch)
+        self.label(latch)
+        self.do(f"{counter}.next = add nsw i64 {counter}, {step.text}")
+        self.fork(self.compare("lt", Value(f"{counter}.next", I64), stop), body, after)
+        self.label(after)
+
+    def while_loop(self, test: Block, block: Block) -> None:
+        head, body, after = self.labels("head", "body", "after")
+        self.jump(head)
+        self.label(head)
+        self.block(test)
+        assert test.last_op is not None
+        self.fork(self.values[test.last_op.operands[0]], body, after)
+        self.label(body)
+        self.block(block)
+        self.jump(head)
+        self.label(after)
+
+    def branch(self, condition: Value, then: Block, otherwise: Block | None) -> None:
+        *arms, after = self.labels("then", "else", "after")
+        self.fork(condition, *arms)
+        for name, block in zip(arms, (then, otherwise), strict=True):
+            self.label(name)
+            if block is not None:
+                self.block(block)
+            self.jump(after)
+        self.label(after)

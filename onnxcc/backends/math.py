@@ -1,0 +1,80 @@
+"""Transcendental functions as float32 vector arithmetic. LLVM would call libm for each lane.
+
+The coefficients are minimax fits, lowest power first. Each function is within 4 units in the last
+place, and treats NaN and infinity as NumPy does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from onnxcc.dialects.builders.arithmetic import clip, equal, fma, select
+from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.dtypes import DType
+
+F32, I32 = DType.F32, DType.I32
+MANTISSA_BITS, EXPONENT_BIAS = 23, 127
+LN2_HIGH = 0.693145751953125  # so few bits that its product with any exponent is exact
+LN2_LOW = math.log(2) - LN2_HIGH
+ROUNDER = 1.5 * 2**MANTISSA_BITS  # adding it rounds to an integer, and leaves that in the low bits
+
+
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    total = Scalar.literal(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _power_of_two(exponent: Scalar) -> Scalar:
+    return ((exponent + EXPONENT_BIAS) << MANTISSA_BITS).bitcast(F32)
+
+
+def exp(x: Scalar) -> Scalar:
+    """exp(x) = 2**n * exp(r), where r = x - n * ln(2) is small."""
+    x = clip(x, -104.0, 89.0)
+    shifted = fma(x, 1 / math.log(2), ROUNDER)
+    n = shifted - ROUNDER
+    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
+    series = polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814559))
+    exponent = shifted.bitcast(I32) - Scalar.literal(ROUNDER, F32).bitcast(I32)
+    # In two steps, so that the result overflows or becomes subnormal only at the last.
+    half = exponent >> 1
+    return series * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def log(x: Scalar) -> Scalar:
+    """log(x) = n * ln(2) + log(1 + f), where 1 + f lies between sqrt(1/2) and sqrt(2)."""
+    is_tiny = x < 2.0**-126
+    bits = select(is_tiny, x * 2.0**MANTISSA_BITS, x).bitcast(I32)
+    exponent = (bits - Scalar.literal(math.sqrt(0.5), F32).bitcast(I32)) >> MANTISSA_BITS
+    f = (bits - (exponent << MANTISSA_BITS)).bitcast(F32) - 1
+    n = select(is_tiny, exponent - MANTISSA_BITS, exponent).cast(F32)
+    low = (-0.49999988, 0.33333325, -0.25001583, 0.20001976, -0.16609077)
+    series = polynomial(f, (*low, 0.14181778, -0.13242978, 0.12904698, -0.07622113))
+    result = fma(n, LN2_HIGH, fma(n, LN2_LOW, fma(f * f, series, f)))
+    special = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+def _saturating(x: Scalar, limit: float, above: Sequence[float], below: Sequence[float]) -> Scalar:
+    """An odd rational function that has reached 1 at `limit`."""
+    x = clip(x, -limit, limit)
+    square = x * x
+    return clip(x * polynomial(square, above) / polynomial(square, below), -1, 1)
+
+
+def erf(x: Scalar) -> Scalar:
+    above = (1.1283791, 0.1935459, 0.053101864, 0.0038833823, 0.0002845672, 1.9867814e-06)
+    below = (1, 0.50485814, 0.11535035, 0.015207326, 0.0011855813, 3.7420235e-05)
+    return _saturating(x, 4.25, above, below)
+
+
+def tanh(x: Scalar) -> Scalar:
+    above = (1, 0.13374475, 0.0034878103, 2.0481175e-05, 1.3177509e-08)
+    below = (1, 0.46707788, 0.025847385, 0.0003272919, 7.7040403e-07)
+    return _saturating(x, 10, above, below)
+
+
+EXPANSIONS: Mapping[str, Callable[..., Scalar]] = {"exp": exp, "log": log, "erf": erf, "tanh": tanh}

@@ -1,0 +1,1 @@
+"""The `onnxcc` command, with a module for each of its subcommands."""

@@ -1,0 +1,69 @@
+"""`onnxcc compile`"""
+
+from __future__ import annotations
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from onnxcc.cli.terminal import progress
+from onnxcc.errors import CompileError
+from onnxcc.options import Options
+
+
+class Stage(StrEnum):
+    GRAPH = "graph"
+    OPTIMIZED = "optimized"
+    PARTITIONED = "partitioned"
+    LOOP = "loop"
+    KERNEL = "kernel"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+def compile_model(
+    model: Annotated[Path, typer.Argument(help="The ONNX model.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write.", show_default="MODEL.so"),
+    ] = None,
+    emit: Annotated[
+        Stage | None, typer.Option(help="Print this stage, or write it to -o, and stop.")
+    ] = None,
+) -> None:
+    """Compile a model into a shared library, with a C header beside it."""
+    start, options = time.perf_counter(), Options()
+    if emit is not None:
+        _emit(model, emit, output, options)
+        return
+    library = output or Path(f"{model.stem}.so")
+    with progress(f"Compiling {model.name}") as report:
+        from onnxcc import compiler  # takes seconds to import
+
+        summary = compiler.write_library(model, library, options, report)
+    typer.echo(
+        f"Wrote {library} and {library.with_suffix('.h').name}: "
+        f"{summary.kernels} kernels for {summary.launches} launches, "
+        f"{decimal(library.stat().st_size)} ({decimal(summary.weight_bytes)} of weights), "
+        f"in {time.perf_counter() - start:.1f} s"
+    )
+
+
+def _emit(model: Path, stage: Stage, output: Path | None, options: Options) -> None:
+    if output is not None and output.resolve() == model.resolve():
+        raise CompileError(f"{output} is the model itself")
+    with progress(f"Compiling {model.name}") as report:
+        from onnxcc import compiler
+
+        text = compiler.Compilation(model, options, report).emit(stage)
+    if output is None:
+        typer.echo(text, nl=False)
+        return
+    try:
+        output.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise CompileError(f"cannot write {output}: {error.strerror}") from None

@@ -1,0 +1,39 @@
+"""The entry point."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import onnxcc
+from onnxcc.cli.compile import compile_model
+from onnxcc.cli.run import run_model
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("compile")(compile_model)
+app.command("run")(run_model)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"onnxcc {onnxcc.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Compile ONNX models into standalone libraries, and run them."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="onnxcc")
+    except onnxcc.Error as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,72 @@
+"""`onnxcc run`"""
+
+from __future__ import annotations
+
+import time
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+from onnxcc.errors import InputError, RunError
+from onnxcc.runtime.model import load
+
+
+def run_model(
+    library: Annotated[Path, typer.Argument(help="A library from `onnxcc compile`.")],
+    inputs: Annotated[
+        Path | None, typer.Argument(help="An .npz file with an array for each input, by name.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")
+    ] = None,
+    threads: Annotated[int, typer.Option(min=0, help="0 for one per CPU.")] = 0,
+) -> None:
+    """Run a compiled model once, and show or save its outputs."""
+    for given in (library, inputs):
+        if output and given and output.resolve() == given.resolve():
+            raise InputError(f"writing the outputs to {output} would destroy that file")
+    model = load(library, threads=threads)
+    feeds = {} if inputs is None else _read_arrays(inputs)
+    for port in model.inputs:
+        # An .npz file keeps a type that NumPy lacks, such as bfloat16, as plain bytes.
+        if port.name in feeds and feeds[port.name].dtype == np.dtype(f"V{port.dtype.itemsize}"):
+            feeds[port.name] = feeds[port.name].view(port.dtype)
+    start = time.perf_counter()
+    outputs = model.run(feeds)
+    elapsed = time.perf_counter() - start
+    for name, array in outputs.items():
+        typer.echo(f"{name}: {array.dtype}{list(array.shape)}")
+        if output is None:
+            typer.echo(np.array2string(array, threshold=64, precision=5))
+    if output is not None:
+        _write_arrays(output, outputs)
+    typer.echo(f"Ran in {elapsed * 1e3:.3g} ms" + f"; wrote {output}" * bool(output))
+
+
+def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise InputError(f"{path} is not an .npz file; numpy.savez writes one")
+        with np.load(path) as archive:
+            return dict(archive)
+    except InputError:
+        raise
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """As `numpy.savez` does, but for any name: that takes "file" as its own argument."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None

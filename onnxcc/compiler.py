@@ -1,0 +1,161 @@
+"""The pipeline: one table of passes, and the functions that take a model through it."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnxcc import cache
+from onnxcc.backends import elf, header, linker
+from onnxcc.backends.llvm import machine
+from onnxcc.backends.llvm.modules import write_llvm
+from onnxcc.backends.registry import create_providers
+from onnxcc.backends.targets import Target, find_target
+from onnxcc.dialects import kernel
+from onnxcc.dialects.module import to_text
+from onnxcc.errors import CompileError
+from onnxcc.frontend.importer import import_model
+from onnxcc.frontend.reader import ModelSource, read_model
+from onnxcc.lowering.fusion import fuse
+from onnxcc.lowering.host import lower_to_kernels
+from onnxcc.lowering.partition import partition
+from onnxcc.options import Options
+from onnxcc.rewrites import passes as rewrites
+from onnxcc.runtime.model import Model
+
+Progress = Callable[[str], None]
+"""Is told the name of each step as it starts."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    stage: str
+    """The stage that is reached when this pass and its like have run."""
+    name: str
+    run: Callable[[ModuleOp], None]
+
+
+def pipeline(options: Options, target: Target) -> list[Pass]:
+    providers = create_providers(options.providers, target)
+    return [
+        Pass("graph", "dce", rewrites.eliminate_dead_code),
+        Pass("optimized", "cse", rewrites.eliminate_common_subexpressions),
+        Pass("optimized", "canonicalize", rewrites.canonicalize),
+        Pass("optimized", "sink-transposes", rewrites.sink_transposes),
+        Pass("optimized", "canonicalize", rewrites.canonicalize),
+        Pass("optimized", "cse", rewrites.eliminate_common_subexpressions),
+        Pass("optimized", "dce", rewrites.eliminate_dead_code),
+        Pass("partitioned", "partition", lambda module: partition(module, providers)),
+        Pass("partitioned", "cse", rewrites.eliminate_common_subexpressions),
+        Pass("partitioned", "canonicalize", rewrites.canonicalize),
+        Pass("partitioned", "dce", rewrites.eliminate_dead_code),
+        Pass("loop", "fuse", fuse),
+        Pass("kernel", "schedule", lambda m: lower_to_kernels(m, providers, target.features)),
+    ]
+
+
+IR_STAGES = ("graph", "optimized", "partitioned", "loop", "kernel")
+
+
+@dataclass(frozen=True)
+class Summary:
+    kernels: int
+    launches: int
+    weight_bytes: int
+    external_data: Sequence[str]
+    """The files that the model's weights were read from, as the model names them."""
+
+
+class Compilation:
+    """One model on its way through the pipeline."""
+
+    def __init__(
+        self, source: ModelSource, options: Options, progress: Progress = lambda step: None
+    ) -> None:
+        self.progress, self.target = progress, find_target(options.target)
+        self.remaining = pipeline(options, self.target)
+        progress("read")
+        model = read_model(source)
+        progress("import")
+        self.module = import_model(model)
+        self.external_data = model.external_data
+
+    def lower(self, stage: str) -> ModuleOp:
+        """Run the passes that lead to one of `IR_STAGES`."""
+        while self.remaining and IR_STAGES.index(self.remaining[0].stage) <= IR_STAGES.index(stage):
+            step = self.remaining.pop(0)
+            self.progress(step.name)
+            step.run(self.module)
+        return self.module
+
+    def emit(self, stage: str) -> str:
+        """The text of one of `IR_STAGES`, or of "llvm" or "asm"."""
+        if stage in IR_STAGES:
+            return to_text(self.lower(stage))
+        sources = write_llvm(self.lower("kernel"), self.target)
+        self.progress("llvm")
+        return machine.to_text(sources, self.target, assembled=stage == "asm")
+
+    def build(self, library: Path, workspace: Path) -> Summary:
+        """Write the library. Afterwards the module holds no weights."""
+        module = self.lower("kernel")
+        self.progress("llvm")
+        objects = [workspace / "weights.o"]
+        for number, source in enumerate(write_llvm(module, self.target)):
+            objects.append(workspace / f"code{number}.o")
+            objects[-1].write_bytes(machine.to_object(source, self.target))
+        self.progress("link")
+        weight_bytes = elf.write_weights(objects[0], kernel.take_weights(module))
+        linker.link(objects, library, workspace)
+        launches = [op.kernel.data for op in module.walk() if isinstance(op, kernel.LaunchOp)]
+        return Summary(len(set(launches)), len(launches), weight_bytes, self.external_data)
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A temporary folder. A failure of the file system inside becomes a `CompileError`."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        place = error.filename2 or error.filename or "the library"
+        raise CompileError(f"cannot write {place}: {error.strerror}") from None
+
+
+def write_library(
+    source: ModelSource, output: Path, options: Options, progress: Progress = lambda step: None
+) -> Summary:
+    """Write `output` and its header. If compiling fails, both stay as they were."""
+    if output.suffix in (".h", ".onnx") or output.is_dir() or not output.name:
+        raise CompileError(f"{output} is no name for a library: use one that ends in .so")
+    if isinstance(source, str | os.PathLike) and Path(source).resolve() == output.resolve():
+        raise CompileError(f"{output} is the model itself")
+    if not output.parent.is_dir():
+        raise CompileError(f"cannot write {output}: the folder {output.parent} does not exist")
+    compilation = Compilation(source, options, progress)
+    text = header.write_header(compilation.module)
+    with workspace() as folder:
+        summary = compilation.build(folder / "model.so", folder)
+        (folder / "model.h").write_text(text, encoding="ascii")
+        cache.install(folder / "model.h", output.with_suffix(".h"))
+        cache.install(folder / "model.so", output)
+    return summary
+
+
+def compile(
+    model: ModelSource, output: str | os.PathLike[str] | None = None, *, threads: int = 0
+) -> Model:
+    """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
+
+    The library is written to `output`, and its C header beside it. Without one, nothing is kept.
+    """
+    with workspace() as folder:
+        library = folder / "model.so" if output is None else Path(output)
+        write_library(model, library, Options())
+        return Model(library, threads=threads)

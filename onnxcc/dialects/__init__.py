@@ -1,0 +1,1 @@
+"""The IR: `graph`, `loop` and `kernel`, and the `scalar` ops that their regions share."""

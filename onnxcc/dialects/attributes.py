@@ -1,0 +1,309 @@
+"""Types and property values. Inside an op's own syntax they print bare: `f32[n, 4]`, `[0, 2]`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import VectorType
+from xdsl.ir import Attribute, Data, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.dims import Dim, Shape
+from onnxcc.dialects.dtypes import Array, DType, Number
+from onnxcc.errors import CompileError
+
+T = TypeVar("T")
+LONGEST_PRINTED_CONSTANT = 16
+
+
+def quote(text: str) -> str:
+    """A string literal that stays on one line, whatever `text` holds."""
+    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(plain)}"'
+
+
+def parse_text(parser: AttrParser) -> str:
+    literal = parser.parse_optional_bytes_literal()
+    return parser.parse_str_literal() if literal is None else literal.decode()
+
+
+def parse_list(parser: AttrParser, item: Callable[[], T]) -> tuple[T, ...]:
+    return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, item))
+
+
+def parse_number(parser: AttrParser) -> Number:
+    if (truth := parser.parse_optional_boolean()) is not None:
+        return truth
+    sign = -1 if parser.parse_optional_punctuation("-") else 1
+    special = parser.parse_optional_keyword_in(("inf", "nan"))
+    return sign * (float(special) if special else parser.parse_number())
+
+
+def format_number(value: Number) -> str:
+    text = repr(value).lower()
+    return text.replace("e", ".0e") if isinstance(value, float) and "." not in text else text
+
+
+def parse_dim(parser: AttrParser, operand: Callable[[], Dim | None] = lambda: None) -> Dim:
+    """Parse a polynomial. `operand` parses an SSA value, where the op allows one."""
+
+    def factor() -> Dim:
+        if (number := parser.parse_optional_integer(False, False)) is not None:
+            return number
+        if (value := operand()) is not None:
+            return value
+        signed = parser.parse_optional_punctuation("?") is not None
+        name = parser.parse_identifier(context_msg=" in a size")
+        if name not in dims.FUNCTIONS:
+            return dims.symbol(name, signed)
+        parens = parser.Delimiter.PAREN
+        args = parser.parse_comma_separated_list(parens, lambda: parse_dim(parser, operand))
+        return dims.FUNCTIONS[name](*args)
+
+    total: Dim = 0
+    sign = parser.parse_optional_punctuation("-") or "+"
+    while True:
+        term = factor()
+        while parser.parse_optional_punctuation("*"):
+            term *= factor()
+        total += term if sign == "+" else -term
+        following = parser.parse_optional_punctuation("+") or parser.parse_optional_punctuation("-")
+        if following is None:
+            return total
+        sign = following
+
+
+class Bare(Data[T], Generic[T]):
+    """An attribute that holds a plain Python value."""
+
+    @abstractmethod
+    def text(self) -> str: ...
+
+    @classmethod
+    @abstractmethod
+    def read(cls, parser: AttrParser) -> T: ...
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> T:
+        with parser.in_angle_brackets():
+            return cls.read(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.text()}>")
+
+
+@irdl_attr_definition
+class TextAttr(Bare[str]):
+    name = "graph.text"
+
+    def text(self) -> str:
+        return quote(self.data)
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> str:
+        return parse_text(parser)
+
+
+@irdl_attr_definition
+class TextsAttr(Bare[tuple[str, ...]]):
+    name = "graph.texts"
+
+    def text(self) -> str:
+        return f"[{', '.join(map(quote, self.data))}]"
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> tuple[str, ...]:
+        return parse_list(parser, lambda: parse_text(parser))
+
+
+@irdl_attr_definition
+class IntAttr(Bare[int]):
+    name = "graph.int"
+
+    def text(self) -> str:
+        return format_number(self.data)
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> int:
+        truth = parser.parse_optional_boolean()
+        return parser.parse_integer() if truth is None else truth
+
+
+@irdl_attr_definition
+class NumberAttr(Bare[Number]):
+    name = "graph.number"
+
+    def text(self) -> str:
+        return format_number(self.data)
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> Number:
+        return parse_number(parser)
+
+
+@irdl_attr_definition
+class IntsAttr(Bare[tuple[int, ...]]):
+    name = "graph.ints"
+
+    def text(self) -> str:
+        return str(list(self.data))
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> tuple[int, ...]:
+        return parse_list(parser, parser.parse_integer)
+
+
+@irdl_attr_definition
+class DimAttr(Bare[Dim]):
+    name = "graph.dim"
+
+    def text(self) -> str:
+        return str(self.data)
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> Dim:
+        return parse_dim(parser)
+
+
+@irdl_attr_definition
+class DimsAttr(Bare[Shape]):
+    name = "graph.dims"
+
+    def text(self) -> str:
+        return str(list(self.data))
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> Shape:
+        return parse_list(parser, lambda: parse_dim(parser))
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """An array held by identity, so that the IR never copies, hashes or prints a large one."""
+
+    stored: Array | None
+
+    @property
+    def array(self) -> Array:
+        if self.stored is None:
+            raise CompileError("the values of a constant were elided when this IR was printed")
+        return self.stored
+
+
+@irdl_attr_definition
+class WeightsAttr(Bare[Weights]):
+    name = "graph.weights"
+
+    def text(self) -> str:
+        array = self.data.stored
+        if array is None or array.size > LONGEST_PRINTED_CONSTANT:
+            return "elided"
+        dtype = DType.of(array.dtype)
+        values = dtype.widened.convert(array).ravel()
+        # Through `str`, a float32 prints with the fewest digits that identify it.
+        numbers = (float(str(value)) if dtype.is_float else value.item() for value in values)
+        return f"[{', '.join(map(format_number, numbers))}]"
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> Weights:
+        """Gives a flat array of Python numbers, for the op to type and shape."""
+        if parser.parse_optional_keyword("elided"):
+            return Weights(None)
+        return Weights(np.array(parse_list(parser, lambda: parse_number(parser)), object))
+
+
+@irdl_attr_definition
+class TensorType(Bare[tuple[DType, Shape]], TypeAttribute):
+    """An immutable tensor in `graph`; a row-major buffer in `loop`."""
+
+    name = "graph.tensor"
+
+    @staticmethod
+    def of(dtype: DType, shape: Sequence[Dim]) -> TensorType:
+        return TensorType((dtype, tuple(shape)))
+
+    @property
+    def dtype(self) -> DType:
+        return self.data[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.data[1]
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    def text(self) -> str:
+        return f"{self.dtype.spelling}{list(self.shape)}"
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> tuple[DType, Shape]:
+        return element_of(parser.parse_type())[0], DimsAttr.read(parser)
+
+
+@irdl_attr_definition
+class PointerType(ParametrizedAttribute, TypeAttribute):
+    name = "kernel.ptr"
+
+
+@cache
+def scalar_type(dtype: DType, lanes: int = 1) -> Attribute:
+    """The builtin type of one element, or of a vector of them."""
+    if lanes > 1:
+        element: Any = scalar_type(dtype)
+        return VectorType(element, [lanes])
+    return (
+        PointerType() if dtype is DType.ADDRESS else Parser(Context(), dtype.spelling).parse_type()
+    )
+
+
+@cache
+def element_of(type_: Attribute) -> tuple[DType, int]:
+    """The inverse of `scalar_type`."""
+    if isinstance(type_, VectorType):
+        return element_of(type_.element_type)[0], type_.element_count()
+    for dtype in DType:
+        if scalar_type(dtype) == type_:
+            return dtype, 1
+    raise CompileError(f"{type_} is not an element type")
+
+
+def tensor_type(value: SSAValue) -> TensorType:
+    assert isinstance(value.type, TensorType)
+    return value.type
+
+
+def shape_of(value: SSAValue) -> Shape:
+    return tensor_type(value).shape
+
+
+def dtype_of(value: SSAValue) -> DType:
+    """The element type of a tensor, a vector or a scalar."""
+    return value.type.dtype if isinstance(value.type, TensorType) else element_of(value.type)[0]
+
+
+def format_type(type_: Attribute) -> str:
+    return type_.text() if isinstance(type_, TensorType) else _builtin_text(type_)
+
+
+@cache
+def _builtin_text(type_: Attribute) -> str:
+    return str(type_)
+
+
+def parse_type(parser: AttrParser) -> Attribute:
+    element = parser.parse_type()
+    shape = parser.parse_optional_comma_separated_list(
+        parser.Delimiter.SQUARE, lambda: parse_dim(parser)
+    )
+    return element if shape is None else TensorType.of(element_of(element)[0], shape)

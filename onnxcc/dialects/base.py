@@ -1,0 +1,222 @@
+"""What all ops share: construction from plain values, and one syntax.
+
+    name mnemonic? (operands)? [indices]? <properties>? (: types)? loc(node)? regions
+
+A region is `over (arguments) { ... }`, where an axis reads `%i < extent`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr, i64
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.irdl import BaseAttr, IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.attributes import (
+    Bare,
+    DimAttr,
+    DimsAttr,
+    TensorType,
+    format_type,
+    parse_dim,
+    parse_text,
+    parse_type,
+    quote,
+)
+from onnxcc.dialects.dims import Atom, Dim, Shape, Slot
+
+INDICES, EXTENTS = "indices", "extents"
+"""The two properties whose expressions may hold slots, which name the op's last operands."""
+
+
+def node_location(node: str) -> NameLoc:
+    return NameLoc(StringAttr(node), NoneAttr())
+
+
+def node_of(op: Operation) -> str:
+    """The ONNX node that `op` came from, as errors name it."""
+    return op.location.desc.data if isinstance(op.location, NameLoc) else ""
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise VerifyException(problem)
+
+
+def yielded(region: Region) -> Sequence[SSAValue]:
+    """The operands of the region's terminator."""
+    terminator = region.block.last_op
+    assert terminator is not None
+    return tuple(terminator.operands)
+
+
+def dims_in(op: Operation) -> Iterator[Dim]:
+    """Every expression in the op's properties and in the types that it defines."""
+    arguments = (arg for region in op.regions for arg in region.block.args)
+    for value in (*op.results, *arguments):
+        if isinstance(value.type, TensorType):
+            yield from value.type.shape
+    for attribute in op.properties.values():
+        if isinstance(attribute, DimsAttr):
+            yield from attribute.data
+        elif isinstance(attribute, DimAttr):
+            yield attribute.data
+
+
+@cache
+def _property_types(op_type: type[Op]) -> dict[str, type[Bare[Any]]]:
+    types = {}
+    for name, definition in op_type.get_irdl_definition().properties.items():
+        assert isinstance(definition.constr, BaseAttr) and issubclass(definition.constr.attr, Bare)
+        types[name] = definition.constr.attr
+    return types
+
+
+class Op(IRDLOperation):
+    MNEMONIC: ClassVar[str | None] = None
+    """The text property that prints as a bare word after the op's name."""
+
+    @classmethod
+    def of(
+        cls,
+        operands: Sequence[SSAValue] = (),
+        types: Sequence[Attribute] = (),
+        blocks: Sequence[Block] = (),
+        **properties: Any,
+    ) -> Self:
+        kinds = _property_types(cls)
+        return cls.create(
+            operands=operands,
+            result_types=types,
+            regions=[Region(block) for block in blocks],
+            properties={name: kinds[name](value) for name, value in properties.items()},
+        )
+
+    @property
+    def expressions(self) -> Shape:
+        """The op's indices or extents, as stored."""
+        stored = self.properties.get(INDICES) or self.properties.get(EXTENTS)
+        return stored.data if isinstance(stored, DimsAttr) else ()
+
+    def _slot_operands(self) -> Sequence[SSAValue]:
+        count = sum(isinstance(atom, Slot) for atom in dims.leaves(*self.expressions))
+        return self.operands[len(self.operands) - count :]
+
+    def slots(self) -> dict[Atom, SSAValue]:
+        """The operand that each slot stands for."""
+        return {Slot(position): value for position, value in enumerate(self._slot_operands())}
+
+    def resolve(self, value_of: Callable[[SSAValue], Dim]) -> Shape:
+        """The op's indices or extents, with `value_of` each operand in its slot."""
+        values = {slot: value_of(operand) for slot, operand in self.slots().items()}
+        return tuple(dims.substitute(dim, values) for dim in self.expressions)
+
+    def print(self, printer: Printer) -> None:
+        def name(value: SSAValue) -> str:
+            return f"%{printer._ssa_values[value]}"
+
+        slots = self.slots()
+        expressions = [
+            dims.render(dim, lambda atom: name(slots[atom]) if atom in slots else atom.key)
+            for dim in self.expressions
+        ]
+        properties = {k: v for k, v in self.properties.items() if isinstance(v, Bare)}
+        if self.MNEMONIC:
+            printer.print_string(f" {properties.pop(self.MNEMONIC).data}")
+        if listed := self.operands[: len(self.operands) - len(slots)]:
+            printer.print_operands(listed)
+        if properties.pop(INDICES, None):
+            printer.print_string(f"[{', '.join(expressions)}]")
+        extents = expressions if properties.pop(EXTENTS, None) else []
+        if properties:
+            pairs = (f"{key} = {value.text()}" for key, value in properties.items())
+            printer.print_string(f" <{', '.join(pairs)}>")
+        if self.results:
+            printer.print_string(f" : {', '.join(map(format_type, self.result_types))}")
+        if node := node_of(self):
+            printer.print_string(f" loc({quote(node)})")
+        for region in self.regions:
+            _print_region(printer, region, extents)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        kinds = _property_types(cls)
+        properties: dict[str, Any] = {}
+        variables: list[SSAValue] = []
+
+        def slot() -> Dim | None:
+            if (value := parser.parse_optional_operand()) is None:
+                return None
+            if value not in variables:
+                variables.append(value)
+            return Slot(variables.index(value)).dim
+
+        def expression() -> Dim:
+            return parse_dim(parser, slot)
+
+        def property_() -> None:
+            key = parser.parse_identifier()
+            if key not in kinds:
+                parser.raise_error(f"{cls.name} has no property '{key}'")
+            parser.parse_punctuation("=")
+            properties[key] = kinds[key].read(parser)
+
+        listed, delimiter = parser.parse_optional_comma_separated_list, parser.Delimiter
+        if cls.MNEMONIC:
+            properties[cls.MNEMONIC] = parser.parse_identifier()
+        operands = listed(delimiter.PAREN, parser.parse_operand) or []
+        if INDICES in kinds:
+            properties[INDICES] = tuple(listed(delimiter.SQUARE, expression) or ())
+        listed(delimiter.ANGLE, property_)
+        types: list[Attribute] = []
+        if parser.parse_optional_punctuation(":"):
+            types = parser.parse_comma_separated_list(delimiter.NONE, lambda: parse_type(parser))
+        node = ""
+        if parser.parse_optional_keyword("loc"):
+            with parser.in_parens():
+                node = parse_text(parser)
+        extents: list[Dim] = []
+        regions = cls.get_irdl_definition().regions
+        blocks = [_parse_block(parser, expression, extents) for _ in regions]
+        if EXTENTS in kinds:
+            properties[EXTENTS] = tuple(extents)
+        op = cls.of([*operands, *variables], types, blocks, **properties)
+        if node:
+            op.location = node_location(node)
+        return op
+
+
+def _print_region(printer: Printer, region: Region, extents: Sequence[str]) -> None:
+    if arguments := region.block.args:
+        for position, argument in enumerate(arguments):
+            printer.print_string(", " if position else " over (")
+            printer.print_ssa_value(argument)
+            is_axis = position < len(extents)
+            printer.print_string(
+                f" < {extents[position]}" if is_axis else f": {format_type(argument.type)}"
+            )
+        printer.print_string(")")
+    printer.print_string(" ")
+    printer.print_region(region, print_entry_block_args=False, print_empty_block=False)
+
+
+def _parse_block(parser: Parser, expression: Callable[[], Dim], extents: list[Dim]) -> Block:
+    def argument() -> Parser.Argument:
+        name = parser.parse_argument(expect_type=False)
+        if parser.parse_optional_punctuation("<"):
+            extents.append(expression())
+            return name.resolve(i64)
+        parser.parse_punctuation(":")
+        return name.resolve(parse_type(parser))
+
+    arguments = []
+    if parser.parse_optional_keyword("over"):
+        arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument)
+    return parser.parse_region(arguments).detach_block(0)

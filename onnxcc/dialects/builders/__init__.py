@@ -1,0 +1,1 @@
+"""Small embedded languages that write IR: `tensors`, `scalars` and `kernels`."""

@@ -1,0 +1,95 @@
+"""Builds branches and loops over tensors. A size that differs between paths becomes a symbol."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnxcc.dialects import dims, program
+from onnxcc.dialects.attributes import TensorType
+from onnxcc.dialects.builders.insertion import emit, emit_located, fresh_symbol, nested
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dims import Dim
+from onnxcc.errors import CompileError
+
+
+class RankMismatch(CompileError):
+    """A value has one rank on one path and another on another."""
+
+
+def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None:
+    if len(a) != len(b):
+        raise CompileError(f"{paths} give {len(a)} and {len(b)} values")
+    for x, y in zip(a, b, strict=True):
+        if x.dtype is not y.dtype:
+            raise CompileError(f"{paths} give a value as {x.dtype} and as {y.dtype}")
+        if x.rank != y.rank:
+            raise RankMismatch(f"{paths} give a value with rank {x.rank} and with rank {y.rank}")
+
+
+def if_else(
+    condition: Tensor,
+    then: Callable[[], Sequence[Tensor]],
+    otherwise: Callable[[], Sequence[Tensor]],
+) -> list[Tensor]:
+    blocks, results = [], []
+    for arm in (then, otherwise):
+        with nested(sealed=True) as block:
+            results.append(arm())
+            emit(program.YieldOp.of([x.value for x in results[-1]]))
+        blocks.append(block)
+    _require_alike(results[0], results[1], "the branches")
+    types = []
+    for a, b in zip(*results, strict=True):
+        # Sizes that are written alike use no symbol that only one branch binds.
+        shape = [m if m == n else fresh_symbol() for m, n in zip(a.shape, b.shape, strict=True)]
+        types.append(TensorType.of(a.dtype, shape))
+    op = emit_located(program.IfOp.of([condition.value], types, blocks))
+    return [Tensor(value) for value in op.results]
+
+
+Step = Callable[[Dim, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]]
+"""From the step's number and the carried values: whether to go on, their next values, and values
+to collect."""
+
+
+def loop(
+    limit: Dim, condition: Tensor, initial: Sequence[Tensor], step: Step
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The last carried values, and for each collected value the elements of all steps, flat.
+
+    `step` is called again for as long as it turns out to change a size that was taken as fixed.
+    """
+    varying: set[tuple[int, int]] = set()
+
+    def carried_types() -> list[TensorType]:
+        return [
+            TensorType.of(
+                x.dtype,
+                [fresh_symbol() if (i, axis) in varying else n for axis, n in enumerate(x.shape)],
+            )
+            for i, x in enumerate(initial)
+        ]
+
+    while True:
+        counter = fresh_symbol("step")
+        with nested(carried_types(), sealed=True) as block:
+            carried = [Tensor(argument) for argument in block.args]
+            proceed, following, collected = step(counter, carried)
+            emit(program.YieldOp.of([x.value for x in (proceed, *following, *collected)]))
+        _require_alike(carried, following, "the start and the body of the loop")
+        changed = {
+            (i, axis)
+            for i, (old, new) in enumerate(zip(carried, following, strict=True))
+            for axis in range(old.rank)
+            if old.shape[axis] != new.shape[axis]
+        }
+        if changed <= varying:
+            break
+        varying |= changed
+        block.erase(safe_erase=False)
+    types = carried_types() + [TensorType.of(x.dtype, [fresh_symbol()]) for x in collected]
+    operands = [x.value for x in (condition, *initial)]
+    limit = dims.minimum(limit, dims.MAX_SIZE)
+    op = emit_located(program.WhileOp.of(operands, types, [block], counter=counter, limit=limit))
+    results = [Tensor(value) for value in op.results]
+    return results[: len(initial)], results[len(initial) :]

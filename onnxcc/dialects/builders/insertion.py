@@ -1,0 +1,160 @@
+"""Where new ops go. The place is implicit, so that `a + b` can emit one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.base import Op, node_location
+from onnxcc.dialects.dims import Atom, Dim, Poly
+from onnxcc.dialects.module import block_of
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+@dataclass
+class Session:
+    """What the scopes of one piece of building share."""
+
+    location: LocationAttr = UNKNOWN_LOC
+    inserted: list[Operation] | None = None
+    """If a list, it receives each op that is inserted."""
+    indices: dict[SSAValue, Dim] = field(default_factory=dict)
+    """The index expression that each integer value is known as."""
+    symbol_names: set[str] = field(default_factory=lambda: set(dims.FUNCTIONS))
+    symbol_values: dict[Atom, SSAValue] | None = None
+    """In the kernel dialect, where index expressions become arithmetic: each symbol's value."""
+
+
+@dataclass
+class Scope:
+    block: Block
+    session: Session
+    parent: Scope | None = None
+    before: Operation | None = None
+    sealed: bool = True
+    """Whether pure scalar ops must stay in this block or below it."""
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def insert(self, op: OpT) -> OpT:
+        if self.before is None:
+            self.block.add_op(op)
+        else:
+            self.block.insert_op_before(op, self.before)
+        if self.session.inserted is not None:
+            self.session.inserted.append(op)
+        return op
+
+    def outwards(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def recall(self, key: Hashable) -> Any:
+        return next((scope.memo[key] for scope in self.outwards() if key in scope.memo), None)
+
+
+_current: ContextVar[Scope] = ContextVar("scope")
+current: Callable[[], Scope] = _current.get
+
+
+@contextmanager
+def _entered(scope: Scope) -> Iterator[Block]:
+    token = _current.set(scope)
+    try:
+        yield scope.block
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def building(block: Block, before: Operation | None = None) -> Iterator[Session]:
+    """Start to build in `block`, at its end or `before` an op."""
+    session = Session()
+    if before is not None:
+        session.location = before.location
+    with _entered(Scope(block, session, before=before)):
+        yield session
+
+
+@contextmanager
+def nested(types: Sequence[Attribute] = (), *, sealed: bool = False) -> Iterator[Block]:
+    """Build a new block, for an op that is inserted afterwards."""
+    outer = current()
+    with _entered(Scope(Block(arg_types=types), outer.session, outer, sealed=sealed)) as block:
+        yield block
+
+
+@contextmanager
+def resumed(scope: Scope) -> Iterator[None]:
+    """Go on building at the end of a block that was left."""
+    with _entered(scope):
+        yield
+
+
+@contextmanager
+def located(place: str | LocationAttr) -> Iterator[None]:
+    """Mark the ops built meanwhile as coming from one ONNX node."""
+    session = current().session
+    outer, session.location = (
+        session.location,
+        (node_location(place) if isinstance(place, str) else place),
+    )
+    try:
+        yield
+    finally:
+        session.location = outer
+
+
+def emit(op: OpT) -> OpT:
+    return current().insert(op)
+
+
+def emit_located(op: OpT) -> OpT:
+    op.location = current().session.location
+    return emit(op)
+
+
+def emit_pure(
+    op_type: type[Op], operands: Sequence[SSAValue], type_: Attribute, **properties: Any
+) -> SSAValue:
+    """A value that is safe to compute early. It is built once, as far out as its operands allow.
+
+    This is all the common-subexpression elimination and code motion that scalar code needs.
+    """
+    blocks = [block_of(operand) for operand in operands]
+    scope = next(s for s in current().outwards() if s.sealed or s.block in blocks)
+    # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
+    key = (op_type, type_, *operands, *map(repr, properties.values()))
+    if key not in scope.memo:
+        scope.memo[key] = scope.insert(op_type.of(operands, [type_], **properties)).results[0]
+    value: SSAValue = scope.memo[key]
+    return value
+
+
+def fresh_symbol(hint: str = "n", signed: bool = False) -> Poly:
+    """A symbol unlike any other of this session, named after `hint`."""
+    taken = current().session.symbol_names
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:24]
+    name = stem = stem if stem[:1].isalpha() and stem not in ("true", "false") else f"n{stem}"
+    number = len(taken) - len(dims.FUNCTIONS)
+    while name in taken:
+        name, number = f"{stem}{number}", number + 1
+    taken.add(name)
+    return dims.symbol(name, signed)
+
+
+def name_value(value: SSAValue, text: str) -> None:
+    """Let `value` print with a name like `text`, which may hold anything."""
+    # xDSL strips one numeric suffix, and would give two values one name if another were left.
+    name = re.sub(r"_(?=\d)", ".", re.sub(r"[^A-Za-z0-9.]+", "_", text)).strip("_.")[-40:]
+    value.name_hint = name if name[:1].isalpha() else f"v{name}"

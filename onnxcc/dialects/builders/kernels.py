@@ -1,0 +1,210 @@
+"""Builds `kernel` IR: functions, loops, memory accesses and vectors.
+
+with unit.function("scale", [ADDRESS, I64]) as (address, count):
+    data = Pointer(address, F32)
+    with for_range(0, count.index(), step=8) as i:
+        data.store(data.load(i, lanes=8) * 2, i)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp, i1, i64
+from xdsl.ir import Block, Operation, Region
+
+from onnxcc.dialects import dims, kernel
+from onnxcc.dialects.attributes import PointerType, scalar_type
+from onnxcc.dialects.builders.insertion import building, current, emit, emit_pure, nested
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Atom, Dim
+from onnxcc.dialects.dtypes import DType
+
+
+class Unit:
+    """A module of functions under construction."""
+
+    def __init__(self) -> None:
+        self.module = ModuleOp([])
+        self.names: set[str] = set()
+
+    def add(self, op: Operation) -> None:
+        self.module.body.block.add_op(op)
+
+    @contextmanager
+    def function(
+        self, name: str, parameters: Sequence[DType], public: bool = False
+    ) -> Iterator[list[Scalar]]:
+        self.names.add(name)
+        block = Block(arg_types=[scalar_type(dtype) for dtype in parameters])
+        with building(block) as session:
+            session.symbol_values = {}
+            yield [Scalar(argument) for argument in block.args]
+            emit(func.ReturnOp())
+        visibility = None if public else "private"
+        self.add(func.FuncOp(name, (block.arg_types, ()), Region(block), visibility))
+
+    def call(self, name: str, *arguments: Scalar | Dim, gives: DType | None = None) -> list[Scalar]:
+        """Call a function of this module, or else declare and call one from outside."""
+        values = [(a if isinstance(a, Scalar) else integer(a)).value for a in arguments]
+        results = [] if gives is None else [scalar_type(gives)]
+        if name not in self.names:
+            self.names.add(name)
+            self.add(func.FuncOp.external(name, [value.type for value in values], results))
+        return [Scalar(result) for result in emit(func.CallOp(name, values, results)).results]
+
+
+def define_symbol(symbol: Atom, value: Scalar) -> None:
+    values = current().session.symbol_values
+    assert values is not None
+    values[symbol] = value.value
+
+
+@contextmanager
+def for_range(start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
+    """A loop from a `start` that is not negative."""
+    bounds = [integer(bound).value for bound in (start, stop, step)]
+    with nested([i64]) as block:
+        yield Scalar(block.args[0]).index(stop)
+        emit(scf.YieldOp())
+    emit(scf.ForOp.create(operands=bounds, regions=[Region(block)]))
+
+
+@contextmanager
+def while_true(test: Callable[[], Scalar]) -> Iterator[None]:
+    with nested() as before:
+        emit(scf.ConditionOp(test().value))
+    with nested() as after:
+        yield
+        emit(scf.YieldOp())
+    emit(scf.WhileOp([], [], [before], [after]))
+
+
+@contextmanager
+def when(condition: Scalar) -> Iterator[None]:
+    with nested() as block:
+        yield
+        emit(scf.YieldOp())
+    emit(scf.IfOp.create(operands=[condition.value], regions=[Region(block), Region()]))
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """The other arm of the `when` just before."""
+    branch = current().block.last_op
+    assert isinstance(branch, scf.IfOp)
+    branch.detach()  # so that what leaves the arm comes before the branch
+    with nested() as block:
+        yield
+        emit(scf.YieldOp())
+    emit(branch).false_region.add_block(block)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    address: Scalar
+    dtype: DType
+
+    def __add__(self, count: Dim) -> Pointer:
+        if count == 0:
+            return self
+        operands = [self.address.value, integer(count).value]
+        moved = emit_pure(kernel.OffsetOp, operands, PointerType(), scale=self.dtype.bytes)
+        return Pointer(Scalar(moved), self.dtype)
+
+    def load(self, position: Dim = 0, lanes: int = 1, mask: Scalar | None = None) -> Scalar:
+        """`lanes` elements from `position` on, or one for each lane of a vector position."""
+        place = integer(position)
+        operands = [self.address.value, place.value, *([] if mask is None else [mask.value])]
+        type_ = scalar_type(self.dtype, max(lanes, place.lanes))
+        return Scalar(emit(kernel.LoadOp.of(operands, [type_])).result)
+
+    def store(self, value: Scalar, position: Dim = 0, mask: Scalar | None = None) -> None:
+        assert value.dtype is self.dtype
+        operands = [value.value, self.address.value, integer(position).value]
+        emit(kernel.StoreOp.of(operands if mask is None else [*operands, mask.value]))
+
+    def prefetch(self) -> None:
+        emit(kernel.PrefetchOp.of([self.address.value]))
+
+
+def stack(dtype: DType, count: int) -> Pointer:
+    op = kernel.StackOp.of((), [PointerType()], bytes=dtype.bytes * count)
+    return Pointer(Scalar(emit(op).result), dtype)
+
+
+class Cell:
+    """A variable that can be assigned. LLVM turns it into SSA form."""
+
+    def __init__(self, dtype: DType, lanes: int = 1, initial: Scalar | None = None) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        # A mask is kept as bytes, since a vector of bits has no address per lane.
+        self.place = stack(DType.U8 if dtype is DType.BOOL else dtype, lanes)
+        if initial is not None:
+            self.set(initial)
+
+    @staticmethod
+    def holding(initial: Scalar, lanes: int = 1) -> Cell:
+        return Cell(initial.dtype, max(lanes, initial.lanes), initial)
+
+    def get(self) -> Scalar:
+        return self.place.load(0, self.lanes).cast(self.dtype)
+
+    def set(self, value: Scalar) -> None:
+        self.place.store(splat(value.cast(self.place.dtype), self.lanes))
+
+
+def text(string: str) -> Scalar:
+    return Scalar(emit_pure(kernel.TextOp, (), PointerType(), text=string))
+
+
+def iota(lanes: int, dtype: DType = DType.I64) -> Scalar:
+    return Scalar(emit_pure(kernel.IotaOp, (), scalar_type(dtype, lanes)))
+
+
+def shuffle(inputs: Sequence[Scalar], lanes: Sequence[int]) -> Scalar:
+    if len(inputs) == 1 and list(lanes) == list(range(inputs[0].lanes)):
+        return inputs[0]
+    type_ = scalar_type(inputs[0].dtype, len(lanes))
+    values = [value.value for value in inputs]
+    return Scalar(emit_pure(kernel.ShuffleOp, values, type_, lanes=tuple(lanes)))
+
+
+def splat(value: Scalar, lanes: int) -> Scalar:
+    return value if value.lanes == lanes else shuffle([value], [0] * lanes)
+
+
+def lane(value: Scalar, position: int) -> Scalar:
+    return shuffle([value], [min(position, value.lanes - 1)])
+
+
+def any_lane(mask: Scalar) -> Scalar:
+    return mask if mask.lanes == 1 else Scalar(emit_pure(kernel.AnyOp, [mask.value], i1))
+
+
+def first_lanes(count: Dim, lanes: int) -> Scalar:
+    """A mask with the first `count` lanes on, for a count from 0 to `lanes`."""
+    return iota(lanes, DType.I32) < integer(count).cast(DType.I32)
+
+
+def combine_lanes(value: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+    """Fold a vector in halves down to one element."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = combine(shuffle([value], range(half)), shuffle([value], range(half, 2 * half)))
+    return value
+
+
+def fail(context: Scalar, message: Scalar, values: Sequence[Scalar]) -> None:
+    emit(kernel.FailOp.of([value.value for value in (context, message, *values)]))
+
+
+def opaque(dim: Dim) -> Dim:
+    """`dim` as one variable, computed here, so that expressions that use it stay short."""
+    if isinstance(dim, int) or dims.as_atom(dim) is not None:
+        return dim
+    low, high = dims.bounds(dim)
+    return integer(dim).index(int(min(high, 2**62)) + 1 if low >= 0 else None)

@@ -1,0 +1,72 @@
+"""Builds matrix products and convolutions. Narrow floats are multiplied and summed as float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxcc.dialects import graph
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.tensors import Tensor, build, replaced, reshape, with_shape
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import DType
+from onnxcc.errors import CompileError
+
+
+def _require_alike(a: Tensor, b: Tensor) -> None:
+    if a.dtype is not b.dtype or a.dtype is DType.BOOL:
+        raise CompileError(f"cannot multiply {a.dtype} by {b.dtype}")
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `matmul`."""
+    _require_alike(a, b)
+    if not (a.rank and b.rank):
+        raise CompileError("a matrix product does not take a scalar")
+    if b.rank == 1:
+        product = matmul(a, tensors.unsqueeze(b, 1))
+        return reshape(product, product.shape[:-1])
+    if a.rank == 1:
+        product = matmul(tensors.unsqueeze(a, 0), b)
+        return reshape(product, replaced(product.shape, -2))
+    depth = tensors.same_size(a.shape[-1], b.shape[-2], "the inner sizes {} and {} differ")
+    batch = tensors.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    left = with_shape(a.widen(), replaced(a.shape, -1, depth))
+    left = tensors.broadcast_to(left, (*batch, *left.shape[-2:]))
+    right = tensors.to_rank(with_shape(b.widen(), replaced(b.shape, -2, depth)), left.rank)
+    shared = [1 if size == 1 else full for size, full in zip(right.shape, batch, strict=False)]
+    right = tensors.broadcast_to(right, (*shared, *right.shape[-2:]))
+    shape = replaced(left.shape, -1, right.shape[-1])
+    return build(graph.MatmulOp, [left, right], left.dtype, shape).cast(a.dtype)
+
+
+def conv(
+    x: Tensor,
+    weights: Tensor,
+    spatial: Sequence[Dim],
+    *,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[Dim],
+    groups: int,
+) -> Tensor:
+    """See `graph.ConvOp` for the layouts. `spatial` is the size of the result."""
+    _require_alike(x, weights)
+    return build(
+        graph.ConvOp,
+        [x.widen(), weights.widen()],
+        x.dtype.widened,
+        (x.shape[0], *spatial, weights.shape[1]),
+        window=tuple(window),
+        strides=tuple(strides),
+        dilations=tuple(dilations),
+        pads=tuple(pads),
+        groups=groups,
+    ).cast(x.dtype)
+
+
+def packed(matrices: Tensor, width: int) -> Tensor:
+    """The same matrices, kept in memory as panels of `width` columns."""
+    shape = graph.packed_shape(matrices.shape, width)
+    panels = build(graph.PackOp, [matrices], matrices.dtype, shape)
+    return build(graph.UnpackOp, [panels], matrices.dtype, matrices.shape)

@@ -1,0 +1,110 @@
+"""Element types. Every one takes a whole number of bytes, as in NumPy."""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Number: TypeAlias = bool | int | float
+
+
+class DType(Enum):
+    """Its spelling in the IR (MLIR's), its number in ONNX and its NumPy type."""
+
+    BOOL = "i1", 9, np.bool_
+    I2 = "i2", 26, ml_dtypes.int2
+    I4 = "i4", 22, ml_dtypes.int4
+    I8 = "i8", 3, np.int8
+    I16 = "i16", 5, np.int16
+    I32 = "i32", 6, np.int32
+    I64 = "i64", 7, np.int64
+    U2 = "ui2", 25, ml_dtypes.uint2
+    U4 = "ui4", 21, ml_dtypes.uint4
+    U8 = "ui8", 2, np.uint8
+    U16 = "ui16", 4, np.uint16
+    U32 = "ui32", 12, np.uint32
+    U64 = "ui64", 13, np.uint64
+    F16 = "f16", 10, np.float16
+    BF16 = "bf16", 16, ml_dtypes.bfloat16
+    F32 = "f32", 1, np.float32
+    F64 = "f64", 11, np.float64
+    F8E4M3FN = "f8E4M3FN", 17, ml_dtypes.float8_e4m3fn
+    F8E4M3FNUZ = "f8E4M3FNUZ", 18, ml_dtypes.float8_e4m3fnuz
+    F8E5M2 = "f8E5M2", 19, ml_dtypes.float8_e5m2
+    F8E5M2FNUZ = "f8E5M2FNUZ", 20, ml_dtypes.float8_e5m2fnuz
+    F8E8M0 = "f8E8M0FNU", 24, ml_dtypes.float8_e8m0fnu
+    F6E2M3 = "f6E2M3FN", 27, ml_dtypes.float6_e2m3fn
+    F6E3M2 = "f6E3M2FN", 28, ml_dtypes.float6_e3m2fn
+    F4E2M1 = "f4E2M1FN", 23, ml_dtypes.float4_e2m1fn
+    ADDRESS = "!kernel.ptr", -1, np.void  # only in the kernel dialect
+
+    def __init__(self, spelling: str, onnx: int, numpy: DTypeLike) -> None:
+        self.spelling, self.onnx = spelling, onnx
+        self.numpy: np.dtype[Any] = np.dtype(numpy)
+        self.is_float = "f" in spelling
+        self.is_integer = spelling != "i1" and spelling.startswith(("i", "ui"))
+        self.is_unsigned = spelling.startswith("ui")
+
+    def __str__(self) -> str:
+        return self.numpy.name
+
+    @staticmethod
+    def of(numpy: DTypeLike) -> DType:
+        return _BY_NUMPY[np.dtype(numpy)]
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize or 8
+
+    @cached_property
+    def bits(self) -> int:
+        if self.is_float or self.is_integer:
+            return int(self._info.bits)
+        return 1 if self is DType.BOOL else 64
+
+    @property
+    def _info(self) -> Any:
+        return (ml_dtypes.finfo if self.is_float else ml_dtypes.iinfo)(self.numpy)
+
+    @cached_property
+    def limits(self) -> tuple[Number, Number]:
+        """The lowest and the highest finite value."""
+        if self is DType.BOOL:
+            return False, True
+        kind = float if self.is_float else int
+        return kind(self._info.min), kind(self._info.max)
+
+    @cached_property
+    def widened(self) -> DType:
+        """The type that arithmetic on this one is done in: itself, unless it is for storage."""
+        if self.is_float and self.bits < 32:
+            return DType.F32
+        if self.is_integer and self.bits < 8:
+            return DType.U8 if self.is_unsigned else DType.I8
+        return self
+
+    def convert(self, values: Any) -> Array:
+        """`values` in this type. Floats round to nearest even; integers truncate and wrap."""
+        array = np.asarray(values)
+        if array.dtype == self.numpy:
+            return array
+        with np.errstate(all="ignore"):
+            if array.dtype in _BY_NUMPY:
+                array = array.astype(DType.of(array.dtype).widened.numpy, copy=False)
+            if self.is_integer and self is not DType.U64 and array.dtype.kind == "f":
+                array = array.astype(np.int64)
+            return array.astype(self.numpy)
+
+    def number(self, value: Any) -> Number:
+        """The Python number that `value` becomes in this type."""
+        item: Number = self.convert(value).astype(self.widened.numpy).item()
+        return item
+
+
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}

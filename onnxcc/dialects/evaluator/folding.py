@@ -1,0 +1,130 @@
+"""Works out an op's result at compile time, from constants and from sizes.
+
+A tensor of sizes is an object array of `Dim`s. Views move those as they move numbers, and integer
+arithmetic has its counterpart on polynomials, so a model's shape arithmetic never becomes code.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from onnxcc.dialects import dims, graph, program
+from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.base import dims_in
+from onnxcc.dialects.dims import Dim, Poly
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.evaluator.ops import evaluate_op
+from onnxcc.dialects.evaluator.state import State
+from onnxcc.dialects.module import used_values
+from onnxcc.errors import RunError
+
+_SIZE_TYPES = (DType.I64, DType.I32, DType.BOOL)
+_LONGEST_EXPRESSION = 400  # characters; repeated selects would double it again and again
+
+
+def known(value: SSAValue) -> Array | None:
+    match value.owner:
+        case program.ConstantOp() as op:
+            return op.value.data.stored
+        case graph.SizesOp() as op:
+            return np.array(op.values.data, object).reshape(State().shape(shape_of(value)))
+    return None
+
+
+def fold(op: graph.TensorOp, limit: int) -> Array | None:
+    """The op's result, if it is known and has at most `limit` elements."""
+    count = dims.product(op.shape)
+    if isinstance(op, graph.UnpackOp | graph.SizesOp) or isinstance(count, Poly) or count > limit:
+        return None
+    state = State()
+    for value in used_values(op):
+        if (array := known(value)) is None:
+            return None
+        state.values[value] = array
+    if any(dims.symbols(*dims_in(nested)) for nested in op.walk()):
+        return None
+    try:
+        if any(array.dtype == object for array in state.values.values()):
+            return _fold_sizes(op, state)
+        return evaluate_op(op, state)
+    except RunError:
+        return None  # the op may stand in a branch that never runs
+
+
+def _fold_sizes(op: graph.TensorOp, state: State) -> Array | None:
+    if op.dtype not in _SIZE_TYPES:
+        return None
+    if isinstance(op, graph.GatherOp) and state.values[op.positions].dtype == object:
+        return None
+    if isinstance(op, graph.ViewOp | graph.ConcatOp | graph.GatherOp):
+        result = evaluate_op(op, state)
+    elif any(dtype_of(value) not in _SIZE_TYPES for value in op.operands):
+        return None
+    else:
+        inputs = [state.values[value] for value in op.operands]
+        inputs = [x if x.dtype == object else x.astype(np.int64).astype(object) for x in inputs]
+        result = _arithmetic(op, inputs)
+    elements = [x if x is None or isinstance(x, Poly) else int(x) for x in np.ravel(result)]
+    if any(x is None or len(str(x)) > _LONGEST_EXPRESSION for x in elements):
+        return None
+    return np.array(elements, object).reshape(np.shape(result))
+
+
+def _arithmetic(op: graph.TensorOp, inputs: list[Array]) -> Any:
+    """The result, with None for an element that is no polynomial."""
+    match op:
+        case graph.CastOp():
+            return np.frompyfunc(lambda x: _cast(x, op.dtype), 1, 1)(*inputs)
+        case graph.ElementwiseOp() if op.function.data in _FUNCTIONS:
+            if op.function.data in _LOGICAL and op.dtype is not DType.BOOL:
+                return None
+            exact = np.frompyfunc(_FUNCTIONS[op.function.data], len(inputs), 1)(*inputs)
+            return np.frompyfunc(lambda x: x if x is None else _cast(x, op.dtype), 1, 1)(exact)
+        case graph.ReduceOp():
+            combine = np.frompyfunc(_FUNCTIONS[op.combiner.data], 2, 1, identity=None)
+            return combine.reduce(inputs[0], op.axes.data, keepdims=True)
+    return None
+
+
+def _cast(x: Dim, dtype: DType) -> Dim | None:
+    low, high = dims.bounds(x)
+    if dtype is DType.BOOL:
+        return x if 0 <= low and high <= 1 else 1 - dims.eq(x, 0)
+    # Sizes are taken to fit in 32 bits, as the exporter took them; a fed value may not.
+    if dtype is DType.I32 and any(symbol.signed for symbol in dims.symbols(x)):
+        return None
+    return x if isinstance(x, Poly) else int(dtype.number(np.uint64(x % 2**64).view(np.int64)))
+
+
+def _natural(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
+    """Division truncates, so it is a floor division only where no operand is negative."""
+    return lambda a, b: function(a, b) if dims.surely_le(0, a) and dims.surely_le(0, b) else None
+
+
+_LOGICAL: Mapping[str, Callable[..., Dim]] = {
+    "not": lambda a: 1 - a,
+    "and": operator.mul,
+    "or": dims.maximum,
+}
+_FUNCTIONS: Mapping[str, Callable[..., Dim | None]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": lambda a: dims.maximum(a, -a),
+    "div": _natural(dims.floordiv),
+    "rem": _natural(dims.mod),
+    "min": dims.minimum,
+    "max": dims.maximum,
+    "eq": dims.eq,
+    "ne": lambda a, b: 1 - dims.eq(a, b),
+    "lt": dims.lt,
+    "le": dims.le,
+    "select": dims.select,
+    **_LOGICAL,
+}

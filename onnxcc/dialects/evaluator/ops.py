@@ -1,0 +1,173 @@
+"""The meaning of each tensor op, in NumPy."""
+
+from __future__ import annotations
+
+import math
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from onnxcc.dialects import graph
+from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.evaluator.bodies import evaluate_compute
+from onnxcc.dialects.evaluator.state import State, wrapped_positions
+from onnxcc.dialects.functions import COMBINERS, FUNCTIONS, identity
+
+
+def evaluate_op(op: graph.TensorOp, state: State) -> Array:
+    """A view's result shares its input's memory where NumPy can arrange that."""
+    with np.errstate(all="ignore"):
+        return np.asarray(_evaluate(op, state, *(state.values[value] for value in op.operands)))
+
+
+@singledispatch
+def _evaluate(op: graph.TensorOp, state: State, *inputs: Array) -> Any:
+    raise NotImplementedError(op.name)
+
+
+_evaluate.register(graph.ComputeOp, evaluate_compute)
+
+
+@_evaluate.register
+def _sizes(op: graph.SizesOp, state: State) -> Array:
+    values = np.array(state.shape(op.values.data), np.int64)
+    return op.dtype.convert(values).reshape(state.shape(op.shape))
+
+
+@_evaluate.register
+def _elementwise(op: graph.ElementwiseOp, state: State, *inputs: Array) -> Array:
+    return FUNCTIONS[op.function.data].evaluate(*inputs)
+
+
+@_evaluate.register
+def _cast(op: graph.CastOp, state: State, x: Array) -> Array:
+    return op.dtype.convert(x)
+
+
+@_evaluate.register
+def _reshape(op: graph.ReshapeOp, state: State, x: Array) -> Array:
+    return x.reshape(state.shape(op.shape))
+
+
+@_evaluate.register
+def _transpose(op: graph.TransposeOp, state: State, x: Array) -> Array:
+    return x.transpose(op.perm.data)
+
+
+@_evaluate.register
+def _broadcast(op: graph.BroadcastOp, state: State, x: Array) -> Array:
+    return np.broadcast_to(x, state.shape(op.shape))
+
+
+@_evaluate.register
+def _slice(op: graph.SliceOp, state: State, x: Array) -> Any:
+    ranges = []
+    for start, step, count in zip(
+        *map(state.shape, (op.starts.data, op.steps.data, op.shape)), strict=True
+    ):
+        stop = start + step * count
+        ranges.append(slice(start, stop if stop >= 0 else None, step) if count else slice(0))
+    return x[*ranges, ...]
+
+
+@_evaluate.register
+def _pack(op: graph.PackOp, state: State, x: Array) -> Array:
+    panels = np.zeros(state.shape(op.shape), x.dtype)
+    width = panels.shape[-1]
+    for panel in range(panels.shape[-3]):
+        columns = x[..., panel * width : (panel + 1) * width]
+        panels[..., panel, :, : columns.shape[-1]] = columns
+    return panels
+
+
+@_evaluate.register
+def _unpack(op: graph.UnpackOp, state: State, panels: Array) -> Array:
+    *batch, count, rows, width = panels.shape
+    padded = panels.swapaxes(-2, -3).reshape(*batch, rows, count * width)
+    return padded[..., : state.size(op.shape[-1])]
+
+
+@_evaluate.register
+def _concat(op: graph.ConcatOp, state: State, *parts: Array) -> Array:
+    return np.concatenate(parts, op.axis.data)
+
+
+@_evaluate.register
+def _gather(op: graph.GatherOp, state: State, x: Array, positions: Array) -> Any:
+    if 0 in (shape := state.shape(op.shape)):
+        return np.zeros(shape, x.dtype)
+    axis = op.axis.data
+    return np.take(x, wrapped_positions(op, positions, x.shape[axis]), axis)
+
+
+@_evaluate.register
+def _reduce(op: graph.ReduceOp, state: State, x: Array) -> Any:
+    initial = identity(op.combiner.data, op.dtype)
+    combiner = COMBINERS[op.combiner.data]
+    return combiner.reduce(x, op.axes.data, x.dtype, keepdims=True, initial=initial)
+
+
+@_evaluate.register
+def _softmax(op: graph.SoftmaxOp, state: State, x: Array) -> Any:
+    powers = np.exp(x - x.max(op.axes.data, keepdims=True, initial=-np.inf))
+    return powers / powers.sum(op.axes.data, keepdims=True)
+
+
+@_evaluate.register
+def _norm(op: graph.NormOp, state: State, x: Array) -> Any:
+    def mean(values: Array) -> Any:
+        return values.sum(op.axes.data, keepdims=True) / math.prod(x.shape[i] for i in op.axes.data)
+
+    deviation = x - mean(x) if op.centered.data else x
+    return deviation / np.sqrt(mean(deviation * deviation) + op.epsilon.data)
+
+
+@_evaluate.register
+def _scan(op: graph.ScanOp, state: State, x: Array) -> Any:
+    return COMBINERS[op.combiner.data].accumulate(x, op.axis.data, x.dtype)
+
+
+@_evaluate.register
+def _scatter(op: graph.ScatterOp, state: State, x: Array, updates: Array, *places: Array) -> Array:
+    index = tuple(
+        wrapped_positions(op, positions, size).ravel()
+        for positions, size in zip(places, x.shape, strict=True)
+    )
+    result = x.copy()
+    if op.combiner.data == "replace":
+        result[index] = updates.ravel()
+    else:
+        COMBINERS[op.combiner.data].at(result, index, updates.ravel())
+    return result
+
+
+@_evaluate.register
+def _sort(op: graph.SortOp, state: State, x: Array) -> Array:
+    if not op.descending.data:
+        return np.argsort(x, kind="stable")
+    # Reversing before and after keeps ties in their order.
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+
+
+@_evaluate.register
+def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
+    return a @ b
+
+
+@_evaluate.register
+def _conv(op: graph.ConvOp, state: State, x: Array, weights: Array) -> Array:
+    batch, *spatial, filters = state.shape(op.shape)
+    window, groups = op.window.data, op.groups.data
+    depth = x.shape[-1] // groups
+    taps = weights.reshape(*window, depth, groups, filters // groups)
+    result = np.zeros((batch, *spatial, groups, filters // groups), x.dtype)
+    for tap in np.ndindex(window):
+        patch = np.pad(x, [(0, 0), *[(0, 1)] * len(window), (0, 0)])
+        for axis, count in enumerate(spatial):
+            start = tap[axis] * op.dilations.data[axis] - state.size(op.pads.data[axis])
+            places, size = start + np.arange(count) * op.strides.data[axis], x.shape[1 + axis]
+            patch = patch.take(np.where((places >= 0) & (places < size), places, size), 1 + axis)
+        patch = patch.reshape(*result.shape[:-1], depth)
+        result += np.einsum("...gc,cgm->...gm", patch, taps[tap], optimize=True)
+    return result.reshape(batch, *spatial, filters)

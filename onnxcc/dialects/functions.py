@@ -1,0 +1,133 @@
+"""The elementwise functions, shared by tensors, scalars and vectors, with their meaning in NumPy.
+
+All operands have one type, except `select`'s first. Integers wrap, NaN propagates.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any
+
+import numpy as np
+
+from onnxcc.dialects.dtypes import Array, DType, Number
+
+
+class Domain(Flag):
+    BOOL = auto()
+    INTEGER = auto()
+    FLOAT = auto()
+    NUMBER = INTEGER | FLOAT
+    BITS = BOOL | INTEGER
+    ANY = BOOL | INTEGER | FLOAT
+
+    @staticmethod
+    def of(dtype: DType) -> Domain:
+        return (
+            Domain.FLOAT if dtype.is_float else Domain.INTEGER if dtype.is_integer else Domain.BOOL
+        )
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    arity: int
+    domain: Domain
+    numpy: Callable[..., Any]
+    compares: bool = False
+
+    def result_type(self, operands: Sequence[DType]) -> DType:
+        """Raises TypeError for operands that the function does not take."""
+        values = operands[1:] if self.name == "select" else operands
+        if (
+            len(operands) != self.arity
+            or len(set(values)) != 1
+            or Domain.of(values[0]) not in self.domain
+            or (self.name == "select" and operands[0] is not DType.BOOL)
+        ):
+            raise TypeError(f"{self.name} does not take {' and '.join(map(str, operands))}")
+        return DType.BOOL if self.compares else values[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        dtypes = [DType.of(operand.dtype) for operand in operands]
+        widened = (dtype.widened.convert(x) for dtype, x in zip(dtypes, operands, strict=True))
+        with np.errstate(all="ignore"):
+            return self.result_type(dtypes).convert(self.numpy(*widened))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
+
+
+def _fma(a: Array, b: Array, c: Array) -> Any:
+    return (a.astype(np.float64) if a.dtype.kind == "f" else a) * b + c
+
+
+_TRANSCENDENTAL = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+}
+
+FUNCTIONS = {
+    function.name: function
+    for function in (
+        Function("add", 2, Domain.NUMBER, np.add),
+        Function("sub", 2, Domain.NUMBER, np.subtract),
+        Function("mul", 2, Domain.NUMBER, np.multiply),
+        Function("fma", 3, Domain.NUMBER, _fma),  # rounds once where the target can
+        Function("div", 2, Domain.NUMBER, _divide),  # integers: truncates; x / 0 is 0
+        Function("rem", 2, Domain.NUMBER, np.fmod),  # has the dividend's sign
+        Function("pow", 2, Domain.FLOAT, np.power),
+        Function("min", 2, Domain.ANY, np.minimum),
+        Function("max", 2, Domain.ANY, np.maximum),
+        Function("neg", 1, Domain.NUMBER, np.negative),
+        Function("abs", 1, Domain.NUMBER, np.abs),
+        Function("and", 2, Domain.BITS, np.bitwise_and),
+        Function("or", 2, Domain.BITS, np.bitwise_or),
+        Function("xor", 2, Domain.BITS, np.bitwise_xor),
+        Function("not", 1, Domain.BITS, np.invert),
+        Function("shl", 2, Domain.INTEGER, np.left_shift),  # any count may shift every bit out
+        Function("shr", 2, Domain.INTEGER, np.right_shift),
+        Function("eq", 2, Domain.ANY, np.equal, compares=True),
+        Function("ne", 2, Domain.ANY, np.not_equal, compares=True),
+        Function("lt", 2, Domain.ANY, np.less, compares=True),
+        Function("le", 2, Domain.ANY, np.less_equal, compares=True),
+        Function("select", 3, Domain.ANY, np.where),
+        Function("sqrt", 1, Domain.FLOAT, np.sqrt),
+        Function("floor", 1, Domain.FLOAT, np.floor),
+        Function("ceil", 1, Domain.FLOAT, np.ceil),
+        Function("round", 1, Domain.FLOAT, np.rint),  # ties go to even
+        *(Function(name, 1, Domain.FLOAT, numpy) for name, numpy in _TRANSCENDENTAL.items()),
+    )
+}
+
+COMBINERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+"""The functions that may combine the values of a reduction, a scan or a scatter."""
+
+
+def identity(combiner: str, dtype: DType) -> Number:
+    """The result of combining no values."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return {"add": 0, "mul": 1, "min": high, "max": low}[combiner]

@@ -1,0 +1,144 @@
+"""Whole modules: printing, parsing and verifying them, and what their ops use."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Hashable, Iterator
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.func import Func
+from xdsl.dialects.scf import Scf
+from xdsl.ir import Block, Dialect, Operation, SSAValue
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from onnxcc.dialects import attributes, dims, graph, program
+from onnxcc.dialects.base import dims_in, expect
+from onnxcc.dialects.dims import Symbol
+from onnxcc.dialects.kernel import KERNEL
+from onnxcc.dialects.loop import LOOP
+from onnxcc.dialects.scalar import SCALAR
+
+GRAPH = Dialect(
+    "graph",
+    [*graph.OPS, *program.OPS],
+    [
+        attributes.TensorType,
+        attributes.TextAttr,
+        attributes.TextsAttr,
+        attributes.IntAttr,
+        attributes.NumberAttr,
+        attributes.IntsAttr,
+        attributes.DimAttr,
+        attributes.DimsAttr,
+        attributes.WeightsAttr,
+    ],
+)
+
+
+def to_text(op: Operation) -> str:
+    stream = io.StringIO()
+    Printer(stream).print_op(op)
+    return stream.getvalue() + "\n"
+
+
+def parse(text: str) -> ModuleOp:
+    context = Context()
+    for dialect in (Builtin, Func, Scf, GRAPH, SCALAR, LOOP, KERNEL):
+        context.load_dialect(dialect)
+    module = Parser(context, text).parse_module()
+    verify(module)
+    return module
+
+
+def used_values(op: Operation) -> list[SSAValue]:
+    """The op's operands, and the outer values that its regions use, once per use."""
+    if not op.regions:
+        return list(op.operands)
+    inner = {block for region in op.regions for block in _blocks(region.block)}
+    return [
+        value for nested in op.walk() for value in nested.operands if block_of(value) not in inner
+    ]
+
+
+def _blocks(block: Block) -> Iterator[Block]:
+    yield block
+    for op in block.ops:
+        for region in op.regions:
+            yield from _blocks(region.block)
+
+
+def block_of(value: SSAValue) -> Block | None:
+    return value.owner if isinstance(value.owner, Block) else value.owner.parent
+
+
+def used_symbols(op: Operation) -> list[Symbol]:
+    """The symbols in the op, its regions and the types of what they use."""
+    found = [dim for nested in op.walk() for dim in dims_in(nested)]
+    for value in used_values(op):
+        if isinstance(value.type, attributes.TensorType):
+            found += value.type.shape
+    return dims.symbols(*found)
+
+
+def bound_symbols(op: Operation) -> list[Symbol]:
+    """The symbols that the op gives a value, unless they have one already."""
+    if isinstance(op, program.BindOp):
+        return [op.bound]
+    if not isinstance(op, program.InputOp | program.IfOp | program.WhileOp):
+        return []
+    values = [*op.results, *(arg for region in op.regions for arg in region.block.args)]
+    atoms = [dims.as_atom(size) for value in values for size in attributes.shape_of(value)]
+    counters = [op.bound] if isinstance(op, program.WhileOp) else []
+    return counters + [atom for atom in atoms if isinstance(atom, Symbol)]
+
+
+def verify(module: ModuleOp) -> None:
+    """xDSL's checks, and that each value and symbol is defined before it is used."""
+    _verify_order(module.body.block, set(), set())
+    module.verify()
+
+
+def _verify_order(block: Block, values: set[SSAValue], symbols: set[Symbol]) -> None:
+    values.update(block.args)
+    for op in block.ops:
+        expect(values.issuperset(op.operands), f"{op.name} uses a value before its definition")
+        symbols.update(bound_symbols(op))
+        for region in op.regions:
+            # Symbols bound in a partition stay bound after it.
+            shared = symbols if isinstance(op, program.PartitionOp) else set(symbols)
+            for inner in region.blocks:
+                _verify_order(inner, values, shared)
+        if all(region.blocks for region in op.regions):
+            for symbol in set(dims.symbols(*dims_in(op))) - symbols:
+                raise VerifyException(f"{op.name} uses the symbol {symbol.key} before it is bound")
+        values.update(op.results)
+    values.difference_update(block.args, *(op.results for op in block.ops))
+
+
+def tensor_blocks(root: Operation) -> list[Block]:
+    """The blocks inside `root` that hold ops on tensors, outer ones first."""
+    blocks = [region.block for region in root.regions]
+    for block in blocks:
+        for op in block.ops:
+            if isinstance(op, program.IfOp | program.WhileOp | program.PartitionOp):
+                blocks += (region.block for region in op.regions)
+    return blocks
+
+
+def structure(op: Operation, name: Callable[[SSAValue], Hashable]) -> Hashable:
+    """A key that is equal for ops that do the same. `name` identifies values from outside."""
+    inner: dict[SSAValue, int] = {}
+    parts: list[Hashable] = []
+    for nested in op.walk():
+        operands = [inner[v] if v in inner else (name(v),) for v in nested.operands]
+        arguments = [arg for region in nested.regions for arg in region.block.args]
+        for value in (*nested.results, *arguments):
+            inner[value] = len(inner)
+        # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
+        properties = [(k, repr(v)) for k, v in sorted(nested.properties.items())]
+        lengths = [len(region.block.ops) for region in nested.regions]
+        parts.append((type(nested), *operands, *properties, *nested.result_types, *lengths))
+    return tuple(parts)

@@ -1,0 +1,227 @@
+"""The `graph` ops that the host carries out: ports, constants, sizes and control flow.
+
+They outlive fusion, and become the host program. Ops run in order, and a symbol can be used
+after the op that binds it. An op binds each symbol that first appears as a whole axis in the type
+of a result or of a region's argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
+from xdsl.traits import IsTerminator
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.attributes import (
+    DimAttr,
+    DimsAttr,
+    TensorType,
+    TextAttr,
+    TextsAttr,
+    Weights,
+    WeightsAttr,
+    dtype_of,
+    shape_of,
+    tensor_type,
+)
+from onnxcc.dialects.base import Op, expect, yielded
+from onnxcc.dialects.dims import Symbol
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.scalar import verify_yield
+
+FLAG = TensorType.of(DType.BOOL, ())
+INTEGER = TensorType.of(DType.I64, ())
+BAD_SIZE = f"a size of {{}} is not between 0 and {dims.MAX_SIZE}"
+
+
+def _expect_alike(values: Sequence[SSAValue], targets: Sequence[SSAValue]) -> None:
+    def outline(value: SSAValue) -> tuple[DType, int]:
+        return dtype_of(value), len(shape_of(value))
+
+    same = list(map(outline, values)) == list(map(outline, targets))
+    expect(same, "the values passed on differ in number, element type or rank")
+
+
+def _as_symbol(attribute: DimAttr) -> Symbol:
+    atom = dims.as_atom(attribute.data)
+    expect(isinstance(atom, Symbol), f"{attribute.data} is not a symbol")
+    assert isinstance(atom, Symbol)
+    return atom
+
+
+class PortOp(Op):
+    """An input or an output, with the model's name for it and for each axis ("" for none)."""
+
+    port = prop_def(TextAttr)
+    axes = prop_def(TextsAttr)
+
+    @property
+    def type(self) -> TensorType:
+        return tensor_type(self.results[0] if self.results else self.operands[0])
+
+    def verify_(self) -> None:
+        expect(len(self.axes.data) == len(self.type.shape), "it takes a name per axis")
+
+
+@irdl_op_definition
+class InputOp(PortOp):
+    """An input of the model. One with a default, which is a constant, need not be fed."""
+
+    name = "graph.input"
+    default = opt_operand_def(TensorType)
+    result = result_def(TensorType)
+
+
+@irdl_op_definition
+class OutputOp(PortOp):
+    name = "graph.output"
+    value = operand_def(TensorType)
+
+
+@irdl_op_definition
+class ConstantOp(Op):
+    name = "graph.constant"
+    value = prop_def(WeightsAttr)
+    result = result_def(TensorType)
+
+    @property
+    def array(self) -> Array:
+        return self.value.data.array
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        op = super().parse(parser)
+        if (numbers := op.value.data.stored) is not None:
+            dtype, shape = tensor_type(op.result).data
+            if numbers.size != dims.product(shape):
+                parser.raise_error("the constant needs a value per element")
+            array = dtype.convert(numbers.astype(dtype.widened.numpy))
+            op.value = WeightsAttr(Weights(array.reshape([int(str(size)) for size in shape])))
+        return op
+
+    def verify_(self) -> None:
+        if (array := self.value.data.stored) is not None:
+            held = TensorType.of(DType.of(array.dtype), array.shape)
+            expect(self.result.type == held, f"the result must be {held.text()}")
+
+
+@irdl_op_definition
+class BindOp(Op):
+    """Gives a symbol the value of a tensor: this is how a size comes to depend on data."""
+
+    name = "graph.bind"
+    symbol = prop_def(DimAttr)
+    value = operand_def(INTEGER)
+
+    @property
+    def bound(self) -> Symbol:
+        return _as_symbol(self.symbol)
+
+    def verify_(self) -> None:
+        _as_symbol(self.symbol)
+
+
+@irdl_op_definition
+class CheckOp(Op):
+    """Ends the run if `condition` is 0. The `values` fill each `{}` of the message."""
+
+    name = "graph.check"
+    condition = prop_def(DimAttr)
+    message = prop_def(TextAttr)
+    values = prop_def(DimsAttr)
+
+    def verify_(self) -> None:
+        expect(self.message.data.count("{}") == len(self.values.data), "it takes a value per {}")
+
+
+@irdl_op_definition
+class IfOp(Op):
+    name = "graph.if"
+    condition = operand_def(FLAG)
+    outputs = var_result_def(TensorType)
+    then = region_def("single_block")
+    otherwise = region_def("single_block")
+
+    def verify_(self) -> None:
+        for region in self.regions:
+            _expect_alike(yielded(region), self.outputs)
+
+
+@irdl_op_definition
+class WhileOp(Op):
+    """Runs the body while its flag is true, at most `limit` times, counting in `counter`.
+
+    The body yields the next flag, the next carried values, and then values to collect. The results
+    are the last carried values, then for each collected one the elements of all steps, flat.
+    """
+
+    name = "graph.while"
+    counter = prop_def(DimAttr)
+    limit = prop_def(DimAttr)
+    condition = operand_def(FLAG)
+    initial = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    @property
+    def bound(self) -> Symbol:
+        return _as_symbol(self.counter)
+
+    def verify_(self) -> None:
+        _as_symbol(self.counter)
+        values, carried = yielded(self.body), len(self.initial)
+        expect(len(values) == 1 + len(self.outputs), "the body must yield a flag and each result")
+        expect(values[0].type == FLAG, "the body must yield a flag first")
+        for passed in (self.initial, values[1 : 1 + carried], self.outputs[:carried]):
+            _expect_alike(passed, self.body.block.args)
+        for value, result in zip(values[1 + carried :], self.outputs[carried:], strict=True):
+            flat = dtype_of(value) is dtype_of(result) and len(shape_of(result)) == 1
+            expect(flat, "a collected result must be flat, with the yielded element type")
+
+
+@irdl_op_definition
+class PartitionOp(Op):
+    """Ops that one provider has claimed. They use outer values directly."""
+
+    name = "graph.partition"
+    MNEMONIC: ClassVar = "provider"
+    provider = prop_def(TextAttr)
+    outputs = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    def verify_(self) -> None:
+        verify_yield(self.body, self.result_types)
+
+
+@irdl_op_definition
+class YieldOp(Op):
+    name = "graph.yield"
+    values = var_operand_def(TensorType)
+    traits = traits_def(IsTerminator())
+
+
+OPS: list[type[Op]] = [
+    InputOp,
+    OutputOp,
+    ConstantOp,
+    BindOp,
+    CheckOp,
+    IfOp,
+    WhileOp,
+    PartitionOp,
+    YieldOp,
+]

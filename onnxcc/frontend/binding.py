@@ -1,0 +1,120 @@
+"""Calls an operator's function with a node's inputs and attributes, each as it is annotated.
+
+| Annotation | The function gets |
+|---|---|
+| `Tensor` | The input, or an attribute as a constant |
+| `Dim`, `Sequence[Dim]` | Integers that may be known only at run time |
+| `int`, `float`, `bool`, `str`, a `Sequence` of these, `Array` | Values known at compile time |
+| `DType` | The element type that the attribute numbers |
+| `Node` | The node itself |
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.errors import CompileError
+from onnxcc.frontend.reader import element_type
+from onnxcc.frontend.registry import Function, Node
+
+_PLAIN = (int, float, bool, str)
+
+
+@cache
+def _parameters(function: Function) -> list[tuple[inspect.Parameter, Any]]:
+    """Each with its annotation, less any `| None`."""
+    hints = typing.get_type_hints(function)
+    parameters = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        hint = hints[name]
+        if typing.get_origin(hint) in (types.UnionType, typing.Union):
+            hint = typing.Union[*(arg for arg in typing.get_args(hint) if arg is not type(None))]  # noqa: UP007
+        parameters.append((parameter, hint))
+    return parameters
+
+
+def call_operator(
+    function: Function, node: Node, inputs: Sequence[Any], attributes: Mapping[str, Any]
+) -> Any:
+    """An input that the node leaves out is None."""
+    names = {re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(): name for name in attributes}
+    remaining, positional, keywords = list(inputs), [], {}
+    for parameter, hint in _parameters(function):
+        name = parameter.name
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional += [None if x is None else _convert(x, hint, name) for x in remaining]
+            remaining = []
+            continue
+        is_input = parameter.kind is not parameter.KEYWORD_ONLY
+        given = remaining.pop(0) if is_input and remaining else None
+        if (attribute := name.removesuffix("_")) in names:
+            given = attributes[names.pop(attribute)]
+        if hint is Node:
+            value = node
+        elif given is not None:
+            value = _convert(given, hint, name)
+        elif (value := parameter.default) is parameter.empty:
+            raise CompileError(f"the {'input' if is_input else 'attribute'} '{name}' is missing")
+        if is_input:
+            positional.append(value)
+        else:
+            keywords[name] = value
+    if names:
+        raise CompileError(f"it takes no attribute '{next(iter(names.values()))}'")
+    if any(value is not None for value in remaining):
+        raise CompileError(f"it does not take {len(inputs)} inputs")
+    return function(*positional, **keywords)
+
+
+def _convert(value: Any, hint: Any, name: str) -> Any:
+    is_list = typing.get_origin(hint) is Sequence
+    element = typing.get_args(hint)[0] if is_list else hint
+    if hint is Tensor and isinstance(value, int | float | list | np.ndarray):
+        array = np.asarray(value)
+        is_plain_float = array.dtype == np.float64 and not isinstance(value, np.ndarray)
+        return tensors.constant(array, DType.F32 if is_plain_float else None)
+    if hint is DType and isinstance(value, int):
+        return element_type(value)
+    if element == Dim and isinstance(value, Tensor):
+        if not value.dtype.is_integer:
+            raise CompileError(f"'{name}' must hold integers, not {value.dtype}")
+        return tensors.as_dims(value) if is_list else tensors.bind(value)
+    if hint == Array:
+        return static_value(value, name) if isinstance(value, Tensor) else np.asarray(value)
+    if element in _PLAIN or element == Dim:
+        return _plain(value, int if element == Dim else element, is_list, name)
+    if hint is not Any and not isinstance(value, typing.get_origin(hint) if is_list else hint):
+        raise CompileError(f"'{name}' cannot be a {type(value).__name__}")
+    return value
+
+
+def _plain(value: Any, kind: type, is_list: bool, name: str) -> Any:
+    if isinstance(value, Tensor):
+        value = value.dtype.widened.convert(static_value(value, name))
+    items = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+    items = items if isinstance(items, list) else [items]
+    allowed = str if kind is str else int | float
+    if not all(isinstance(item, allowed) for item in items) or not (is_list or len(items) == 1):
+        raise CompileError(f"'{name}' must be {'a list of' if is_list else 'one'} {kind.__name__}")
+    return tuple(map(kind, items)) if is_list else kind(items[0])
+
+
+def static_value(x: Tensor, name: str) -> Array:
+    """The elements of a tensor that decides the structure of the code."""
+    if x.size == 0 and all(isinstance(size, int) for size in x.shape):
+        return np.zeros(typing.cast(Sequence[int], x.shape), x.dtype.numpy)
+    if (known := x.known) is None or known.dtype == object:
+        raise CompileError(f"the value of '{name}' must be known at compile time")
+    return known

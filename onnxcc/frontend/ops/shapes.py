@@ -1,0 +1,160 @@
+"""Constants, sizes, and the operators that only rearrange elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.errors import CompileError
+from onnxcc.frontend.axes import axes_of, axis_of
+from onnxcc.frontend.registry import operator
+
+
+@operator("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+) -> Tensor:
+    numbers = ((value_int, value_ints), DType.I64), ((value_float, value_floats), DType.F32)
+    given = [
+        (x, dtype)
+        for values, dtype in (((value,), None), *numbers)
+        for x in values
+        if x is not None
+    ]
+    if len(given) != 1:
+        raise CompileError("it takes exactly one value")
+    return tensors.constant(*given[0])
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Sequence[Dim], *, value: Array | None = None) -> Tensor:
+    element = tensors.constant(np.float32(0) if value is None else value)
+    return tensors.broadcast_to(tensors.reshape(element, ()), [as_size(size) for size in shape])
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Shape")
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return tensors.sizes(x.shape[start:end])
+
+
+@operator("Size")
+def size(x: Tensor) -> Tensor:
+    return tensors.sizes([x.size], ())
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tensor:
+    """A 0 copies the input's size, and a -1 takes what is left. Either may arrive at run time."""
+    if list(shape).count(-1) > 1:
+        raise CompileError(f"the shape {list(shape)} has more than one -1")
+    sizes = list(shape)
+    for axis, old in enumerate(() if allowzero else x.shape[: len(sizes)]):
+        # A size computed from the inputs' is 0 only if the tensor is empty, and is taken as it is.
+        if sizes[axis] == 0 or any(symbol.signed for symbol in dims.symbols(sizes[axis])):
+            sizes[axis] = dims.select(dims.eq(sizes[axis], 0), old, sizes[axis])
+    is_free = [dims.eq(size, -1) for size in shape]
+    given = [as_size(dims.select(free, 1, size)) for free, size in zip(is_free, sizes, strict=True)]
+    if any(free != 0 for free in is_free):
+        rest = x.size // dims.product(given)
+        given = [
+            as_size(dims.select(f, rest, size)) for f, size in zip(is_free, given, strict=True)
+        ]
+    return tensors.reshape(x, given)
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.rank else axis_of(axis, x.rank)
+    return tensors.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return tensors.unsqueeze(x, *axes_of(axes, x.rank + len(axes)))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    if axes is None:
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        for size in x.shape:
+            if size != 1:
+                require(1 - dims.eq(size, 1), "without axes, a size of 1 would change the rank")
+    for axis in axes_of(axes, x.rank):
+        require(dims.eq(x.shape[axis], 1), "cannot squeeze an axis of size {}", x.shape[axis])
+    return tensors.squeeze(x, *axes_of(axes, x.rank))
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return tensors.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    sizes = [as_size(size) for size in shape]
+    result = tensors.broadcast_shapes(x.shape, sizes)
+    for size, target in zip(sizes[::-1], result[::-1], strict=False):
+        fits = dims.maximum(dims.eq(size, target), dims.eq(size, 1))
+        require(fits, "cannot broadcast sizes {} and {}", size, target)
+    return tensors.broadcast_to(x, result)
+
+
+@operator("Concat")
+def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
+    return tensors.concat([first, *others], axis_of(axis, first.rank))
+
+
+@operator("Slice")
+def slice_(
+    x: Tensor,
+    starts: Sequence[Dim],
+    ends: Sequence[Dim],
+    axes: Sequence[int] | None = None,
+    steps: Sequence[Dim] | None = None,
+) -> Tensor:
+    axes = axes_of(range(len(starts)) if axes is None else axes, x.rank)
+    steps = [1] * len(starts) if steps is None else steps
+    if len({len(starts), len(ends), len(axes), len(steps)}) > 1:
+        raise CompileError("starts, ends, axes and steps must have one length")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = _slice_axis(x, axis, start, end, step)
+    return x
+
+
+def _slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim) -> Tensor:
+    size = x.shape[axis]
+    require(1 - dims.eq(step, 0), "a step must not be zero")
+    backwards = dims.lt(step, 0)
+
+    def place(bound: Dim, lowest: Dim) -> Dim:
+        if isinstance(bound, int) and abs(bound) >= dims.MAX_SIZE:  # exporters' "to the end"
+            return size - backwards if bound > 0 else lowest
+        return dims.clamp(bound + dims.lt(bound, 0) * size, lowest, size - backwards)
+
+    start, end = place(start, 0), place(end, -backwards)
+    step = dims.clamp(step, -dims.MAX_SIZE, dims.MAX_SIZE)
+    distance = dims.select(backwards, start - end, end - start)
+    count = dims.ceildiv(dims.maximum(distance, 0), dims.maximum(step, -step))
+    return tensors.narrow(x, axis, start, as_size(dims.minimum(count, size)), step)
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return tensors.gather(x, indices, axis_of(axis, x.rank))

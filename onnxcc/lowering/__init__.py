@@ -1,0 +1,1 @@
+"""From `graph` to `kernel`: partitioning, fusion, the memory plan and the host program."""

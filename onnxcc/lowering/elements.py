@@ -1,0 +1,99 @@
+"""One element of a tensor as scalar code. Inlining these into each other is what fuses ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from xdsl.ir import SSAValue
+
+from onnxcc.dialects import dims, graph, program
+from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.builders import scalars
+from onnxcc.dialects.builders.arithmetic import apply, equal, select
+from onnxcc.dialects.builders.insertion import current, located
+from onnxcc.dialects.builders.replay import replay
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import Number
+
+
+class Elements:
+    """Reads tensors: a stored one from its buffer, any other by computing the element."""
+
+    def __init__(self, buffers: Mapping[SSAValue, SSAValue]) -> None:
+        self.buffers = buffers
+        """The buffer of each value that the block defines and stores, or else nothing."""
+        self.given: dict[SSAValue, Scalar] = {}
+        """While an epilogue is built: the anchor's element."""
+
+    def read(self, value: SSAValue, index: Sequence[Dim]) -> Scalar:
+        if value in self.given:
+            return self.given[value]
+        scope, key = current(), (value, *index)
+        element: Scalar | None = scope.recall(key)
+        if element is None:
+            if (number := _common_number(value)) is not None:
+                element = Scalar.literal(number, dtype_of(value))
+            elif value in self.buffers or not isinstance(value.owner, graph.TensorOp):
+                element = scalars.load(self.buffers.get(value, value), index)
+            else:
+                element = self.compute(value.owner, index)
+            scope.memo[key] = element
+        return element
+
+    def compute(self, op: graph.TensorOp, index: Sequence[Dim]) -> Scalar:
+        match op:
+            case graph.ViewOp():
+                return self.read(op.input, op.source_index(index))
+            case graph.ElementwiseOp():
+                inputs = [self.read(x, index if shape_of(x) else ()) for x in op.inputs]
+                return apply(op.function.data, *inputs)
+            case graph.CastOp():
+                return self.read(op.input, index).cast(op.dtype)
+            case graph.ComputeOp():
+                return replay(op, index, self.read)
+            case graph.SizesOp():
+                return _size(op, index)
+            case graph.GatherOp():
+                return self._gathered(op, index)
+            case graph.PackOp():
+                return self._packed(op, index)
+        raise NotImplementedError(op.name)
+
+    def _gathered(self, op: graph.GatherOp, index: Sequence[Dim]) -> Scalar:
+        axis = op.axis.data
+        end = axis + len(shape_of(op.positions))
+        position = self.read(op.positions, index[axis:end])
+        with located(op.location):
+            place = scalars.checked_index(position, shape_of(op.input)[axis])
+        return self.read(op.input, (*index[:axis], place, *index[end:]))
+
+    def _packed(self, op: graph.PackOp, index: Sequence[Dim]) -> Scalar:
+        *batch, panel, row, lane = index
+        column = panel * op.shape[-1] + lane
+        return scalars.guarded(
+            scalars.within([column], shape_of(op.input)[-1:]),
+            lambda: self.read(op.input, (*batch, row, column)),
+            Scalar.literal(0, op.dtype),
+        )
+
+
+def _common_number(value: SSAValue) -> Number | None:
+    """The value of a one-element constant that is worth writing into the code.
+
+    A fraction that one op uses, such as a layer's scale, is not: it would keep the kernels of
+    otherwise equal layers apart.
+    """
+    number = Tensor(value).splat if isinstance(value.owner, program.ConstantOp) else None
+    is_fraction = isinstance(number, float) and math.isfinite(number) and not number.is_integer()
+    return None if is_fraction and value.has_one_use() else number
+
+
+def _size(op: graph.SizesOp, index: Sequence[Dim]) -> Scalar:
+    position = integer(dims.linearize(index, op.shape))
+    result, *others = map(integer, op.values.data)
+    for place, value in enumerate(others, 1):
+        result = select(equal(position, place), value, result)
+    return result.cast(op.dtype)

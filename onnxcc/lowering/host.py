@@ -1,0 +1,233 @@
+"""Writes the host program: the one function that reads sizes, finds memory and launches kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.dialects import dims, kernel, loop, program
+from onnxcc.dialects.attributes import shape_of, tensor_type
+from onnxcc.dialects.base import yielded
+from onnxcc.dialects.builders import kernels
+from onnxcc.dialects.builders.arithmetic import clip, not_equal
+from onnxcc.dialects.builders.insertion import emit_located, located, name_value
+from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Atom, Symbol
+from onnxcc.dialects.dtypes import DType
+from onnxcc.lowering import services
+from onnxcc.lowering.description import MAIN_SYMBOL, WeightTable, describe
+from onnxcc.lowering.memory import origin, plan_memory, steps
+from onnxcc.lowering.outlining import Outliner
+from onnxcc.lowering.provider import THREADS, Provider
+from onnxcc.lowering.services import Services, Status, byte_count, message_of, verbatim
+
+
+def lower_to_kernels(
+    module: ModuleOp, providers: Sequence[Provider], features: Sequence[str]
+) -> None:
+    """Replace a module of nests by one of functions. `features` are those that its code needs."""
+    unit = Unit()
+    with unit.function(MAIN_SYMBOL, [DType.ADDRESS] * 2, public=True) as (context, weights):
+        host = _Host(module, providers, Services(unit, context), Pointer(weights, DType.U8))
+        host.build(module.body.block)
+    ports = [op for op in module.body.block.ops if isinstance(op, program.PortOp)]
+    unit.add(describe(ports, host.weights, len(host.plan.sizes), features))
+    for op in module.walk():
+        if isinstance(op, program.ConstantOp):
+            op.properties.clear()  # the new module alone keeps the arrays alive
+    module.body.detach_block(0)
+    unit.module.body.move_blocks(module.body)
+
+
+class _Host:
+    def __init__(
+        self, module: ModuleOp, providers: Sequence[Provider], runtime: Services, base: Pointer
+    ) -> None:
+        self.providers = {provider.name: provider for provider in providers}
+        self.runtime, self.weights_base = runtime, base
+        self.plan = plan_memory(module)
+        self.outliner = Outliner(runtime.unit)
+        self.weights = WeightTable(runtime.unit)
+        self.addresses: dict[SSAValue, Scalar] = {}
+        self.bound: set[Atom] = set()
+        self.first_axes: dict[Atom, str] = {}
+        self.input_count = self.output_count = 0
+        self.bind(THREADS, runtime.integer("threads"))
+
+    def bind(self, symbol: Symbol, value: Scalar) -> None:
+        name_value(value.value, symbol.name)
+        kernels.define_symbol(symbol, value)
+        self.bound.add(symbol)
+
+    def address(self, value: SSAValue) -> Scalar:
+        value = origin(value)
+        if isinstance(value.owner, program.ConstantOp):
+            return (self.weights_base + self.weights.offset(value.owner)).address
+        return self.addresses[value]
+
+    def build(self, block: Block) -> None:
+        for op in steps(block):
+            with located(op.location):
+                self.step(op)
+
+    def step(self, op: Operation) -> None:
+        match op:
+            case program.InputOp():
+                self.input(op)
+            case program.OutputOp():
+                self.output(op)
+            case program.CheckOp():
+                message = message_of(op, op.message.data)
+                self.runtime.check(op.condition.data, message, op.values.data)
+            case program.BindOp():
+                value = self.runtime.integer("read", self.address(op.value), DType.I64.bytes)
+                self.bind(op.bound, value if op.bound.signed else self.checked_size(value, op))
+            case program.IfOp():
+                self.branch(op)
+            case program.WhileOp():
+                self.loop(op)
+            case loop.AllocOp():
+                self.allocate(op.result)
+            case loop.NestOp():
+                self.launch(op)
+            case _:
+                assert isinstance(op, program.ConstantOp | program.YieldOp), op.name
+
+    def checked_size(self, value: Scalar, op: Operation) -> Scalar:
+        size = value.index()
+        fits = dims.le(0, size) * dims.le(size, dims.MAX_SIZE)
+        self.runtime.check(fits, message_of(op, program.BAD_SIZE), [size])
+        return clip(value, 0, dims.MAX_SIZE)
+
+    # Ports and memory
+
+    def input(self, op: program.InputOp) -> None:
+        position, self.input_count = self.input_count, self.input_count + 1
+        self.addresses[op.result] = self.runtime.address("input", position)
+        for axis, size in enumerate(shape_of(op.result)):
+            if not isinstance(symbol := dims.as_atom(size), Symbol):
+                continue
+            value = self.runtime.integer("input_size", position, axis)
+            place = f"axis {axis} of input '{verbatim(op.port.data)}'"
+            if symbol in self.bound:
+                name, given = verbatim(op.axes.data[axis]), value.index()
+                message = f"'{name}' is {{}} on {self.first_axes[symbol]} but {{}} on {place}"
+                self.runtime.check(
+                    dims.eq(size, given), message, [size, given], Status.INVALID_INPUT
+                )
+            else:
+                self.bind(symbol, value)
+                self.first_axes[symbol] = place
+
+    def new_output(self, position: int, value: SSAValue) -> Scalar:
+        size, shape = byte_count(tensor_type(value)), services.integers(shape_of(value))
+        return self.runtime.address("output", position, size, shape)
+
+    def output(self, op: program.OutputOp) -> None:
+        position, self.output_count = self.output_count, self.output_count + 1
+        if self.plan.outputs.get(origin(op.value)) != position:
+            self.copy(op.value, self.new_output(position, op.value))
+
+    def allocate(self, buffer: SSAValue) -> None:
+        if buffer in self.plan.outputs:
+            address = self.new_output(self.plan.outputs[buffer], buffer)
+        else:
+            size = byte_count(tensor_type(buffer))
+            address = self.runtime.address("reserve", self.plan.slots[buffer], size)
+        address.value.name_hint = buffer.name_hint
+        self.addresses[buffer] = address
+
+    def copy(self, value: SSAValue, target: Scalar) -> None:
+        self.runtime.call("copy", target, self.address(value), byte_count(tensor_type(value)))
+
+    def launch(self, nest: loop.NestOp) -> None:
+        partition = nest.parent_op()
+        assert isinstance(partition, program.PartitionOp)
+        call = self.outliner.outline(nest, self.providers[partition.provider.data])
+        operands = [
+            self.runtime.context,
+            *map(integer, (call.work.items, call.work.grain, call.work.scratch_bytes)),
+            *map(self.address, call.buffers),
+            *(kernels.text(message_of(check, check.message.data)) for check in call.checks),
+            *(integer(symbol.dim) for symbol in call.symbols),
+        ]
+        emit_located(kernel.LaunchOp.of([value.value for value in operands], kernel=call.kernel))
+
+    # Control flow. A value passes from one path to another through a slot, and its sizes in cells.
+
+    def flag(self, value: SSAValue) -> Scalar:
+        return not_equal(self.runtime.integer("read", self.address(value), 1), 0)
+
+    def size_cells(self, targets: Sequence[SSAValue]) -> list[dict[int, Cell]]:
+        """For each target, a cell for each axis whose symbol it binds."""
+
+        def is_new(size: dims.Dim) -> bool:
+            return isinstance(atom := dims.as_atom(size), Symbol) and atom not in self.bound
+
+        return [
+            {axis: Cell(DType.I64) for axis, size in enumerate(shape_of(target)) if is_new(size)}
+            for target in targets
+        ]
+
+    def send(self, value: SSAValue, target: SSAValue, cells: dict[int, Cell]) -> None:
+        size = byte_count(tensor_type(value))
+        self.copy(value, self.runtime.address("reserve", self.plan.slots[target], size))
+        for axis, cell in cells.items():
+            cell.set(integer(shape_of(value)[axis]))
+
+    def receive(
+        self, target: SSAValue, holder: SSAValue, cells: dict[int, Cell], op: Operation
+    ) -> None:
+        self.addresses[target] = self.runtime.address("reserve", self.plan.slots[holder], 0)
+        for axis, cell in cells.items():
+            symbol = dims.as_atom(shape_of(target)[axis])
+            assert isinstance(symbol, Symbol)
+            self.bind(symbol, self.checked_size(cell.get(), op))
+
+    def branch(self, op: program.IfOp) -> None:
+        cells = self.size_cells(op.results)
+        arms = kernels.when(self.flag(op.condition)), kernels.otherwise()
+        for arm, region in zip(arms, op.regions, strict=True):
+            with arm:
+                self.build(region.block)
+                for passed in zip(yielded(region), op.results, cells, strict=True):
+                    self.send(*passed)
+        for result, sizes in zip(op.results, cells, strict=True):
+            self.receive(result, result, sizes, op)
+
+    def loop(self, op: program.WhileOp) -> None:
+        arguments, (proceed, *values) = op.body.block.args, yielded(op.body)
+        cells = self.size_cells(op.results)
+        carried = list(zip(arguments, values, op.results, cells, strict=False))
+        collected = list(zip(values, op.results, cells, strict=True))[len(carried) :]
+        for initial, (_, _, result, sizes) in zip(op.initial, carried, strict=True):
+            self.send(initial, result, sizes)
+        for _, _, sizes in collected:
+            sizes[0].set(integer(0))
+        step, flag = Cell.holding(integer(0)), Cell.holding(self.flag(op.condition))
+        with kernels.while_true(lambda: flag.get() & (step.get() < op.limit.data)):
+            self.bind(op.bound, count := step.get())
+            for argument, _, result, sizes in carried:
+                self.receive(argument, result, sizes, op)
+            self.build(op.body.block)
+            flag.set(self.flag(proceed))
+            step.set(count + 1)
+            for value, result, sizes in collected:
+                self.append(value, result, sizes[0])
+            # All values change at once: each goes to its spare slot before any slot is swapped in.
+            changed = [each for each in carried if origin(each[1]) is not each[0]]
+            for argument, value, _, sizes in changed:
+                self.send(value, argument, sizes)
+            for argument, _, result, _ in changed:
+                self.runtime.call("swap", self.plan.slots[argument], self.plan.slots[result])
+        for result, sizes in zip(op.results, cells, strict=True):
+            self.receive(result, result, sizes, op)
+
+    def append(self, value: SSAValue, result: SSAValue, count: Cell) -> None:
+        type_, held = tensor_type(value), count.get()
+        slot, start = self.plan.slots[result], held * type_.dtype.bytes
+        self.copy(value, self.runtime.address("extend", slot, start, byte_count(type_)))
+        count.set(held + type_.size)

@@ -1,0 +1,100 @@
+"""The memory plan: buffers that are never live together share a slot of the workspace.
+
+A slot is as large as the largest buffer that it has held, so the plan needs no size at compile
+time, and a run at sizes already seen allocates nothing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.dialects import dims, loop, program
+from onnxcc.dialects.attributes import tensor_type
+from onnxcc.dialects.base import yielded
+from onnxcc.dialects.module import used_values
+
+TYPICAL_SIZE = 64
+"""What a symbol counts as, when the sizes of buffers are compared."""
+
+
+@dataclass
+class MemoryPlan:
+    slots: dict[SSAValue, int] = field(default_factory=dict)
+    """Each buffer's slot. A loop's argument has the spare slot that its next value goes to."""
+    outputs: dict[SSAValue, int] = field(default_factory=dict)
+    """The buffers that are outputs of the model, and so are allocated for the caller."""
+    sizes: list[int] = field(default_factory=list)
+    """The typical size of each slot."""
+
+
+def origin(value: SSAValue) -> SSAValue:
+    """The buffer that `value` is, seen through the partitions that pass it on."""
+    while isinstance(op := value.owner, program.PartitionOp):
+        value = yielded(op.body)[op.results.index(value)]
+    return value
+
+
+def steps(block: Block) -> Iterator[Operation]:
+    """The ops of `block` in order, with each partition's in its place."""
+    for op in block.ops:
+        if isinstance(op, program.PartitionOp):
+            yield from list(op.body.block.ops)[:-1]
+        else:
+            yield op
+
+
+def plan_memory(module: ModuleOp) -> MemoryPlan:
+    plan = MemoryPlan()
+    outputs = (op for op in module.body.block.ops if isinstance(op, program.OutputOp))
+    for position, op in enumerate(outputs):
+        if isinstance(origin(op.value).owner, loop.AllocOp):
+            plan.outputs.setdefault(origin(op.value), position)
+    _plan_block(module.body.block, plan, free=[])
+    return plan
+
+
+def _plan_block(block: Block, plan: MemoryPlan, free: list[int]) -> None:
+    ops = list(steps(block))
+    last_use: dict[SSAValue, Operation] = {}
+    for op in ops:
+        last_use.update((origin(v), op) for v in used_values(op) if origin(v) in last_use)
+        last_use.update((value, op) for value in _buffers(op) if value not in plan.outputs)
+    dying: dict[Operation, list[SSAValue]] = defaultdict(list)
+    for value, op in last_use.items():
+        dying[op].append(value)
+    for op in ops:
+        for value in _buffers(op):
+            if value not in plan.outputs:
+                plan.slots[value] = _take_slot(_typical_bytes(value), plan.sizes, free)
+        if isinstance(op, program.IfOp | program.WhileOp):
+            for region in op.regions:
+                _plan_block(region.block, plan, free)
+        free += (plan.slots[value] for value in dying[op])
+
+
+def _buffers(op: Operation) -> list[SSAValue]:
+    if isinstance(op, program.WhileOp):
+        return [*op.results, *op.body.block.args]
+    return list(op.results) if isinstance(op, loop.AllocOp | program.IfOp) else []
+
+
+def _typical_bytes(value: SSAValue) -> int:
+    type_ = tensor_type(value)
+    count = dims.fold(type_.size, lambda _: TYPICAL_SIZE, dims.FUNCTIONS)
+    return int(count) * type_.dtype.bytes
+
+
+def _take_slot(size: int, sizes: list[int], free: list[int]) -> int:
+    """The free slot that fits best; of equal ones the last freed, which is warm in the cache."""
+    if not free:
+        sizes.append(size)
+        return len(sizes) - 1
+    slot = min(reversed(free), key=lambda slot: (sizes[slot] < size, abs(sizes[slot] - size)))
+    free.remove(slot)
+    sizes[slot] = max(sizes[slot], size)
+    return slot

@@ -1,0 +1,82 @@
+"""The host program's calls into the runtime, as `runtime/c/services.h` declares them.
+
+After a failure they all do nothing, so the host program needs no branch to leave by.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from xdsl.ir import Operation
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.attributes import TensorType
+from onnxcc.dialects.base import node_of
+from onnxcc.dialects.builders import kernels
+from onnxcc.dialects.builders.arithmetic import minimum
+from onnxcc.dialects.builders.kernels import Unit
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import DType
+
+TOO_LARGE = 2**62
+
+
+class Status(IntEnum):
+    """The values of `onnxcc_status` that generated code reports."""
+
+    INVALID_INPUT = 2
+    RUN_FAILED = 3
+
+
+def verbatim(text: str) -> str:
+    """`text` as part of a message, whatever braces it holds."""
+    return text.replace("{", "{{").replace("\0", " ")
+
+
+def message_of(op: Operation, message: str) -> str:
+    node = verbatim(node_of(op))
+    return f"{node}: {message}" if node else message
+
+
+def byte_count(type_: TensorType) -> Scalar:
+    """Multiplied as floats, which are exact for any size that fits, and never wrap around."""
+    fixed = dims.product([type_.dtype.bytes, *(n for n in type_.shape if isinstance(n, int))])
+    assert isinstance(fixed, int)
+    total = Scalar.literal(min(fixed, TOO_LARGE), DType.F64)
+    for size in type_.shape:
+        if not isinstance(size, int):
+            total = minimum(total * size, TOO_LARGE)
+    return integer(min(fixed, TOO_LARGE)) if total.constant is not None else total.cast(DType.I64)
+
+
+class Services:
+    def __init__(self, unit: Unit, context: Scalar) -> None:
+        self.unit, self.context = unit, context
+
+    def call(self, name: str, *arguments: Scalar | Dim) -> None:
+        self.unit.call(f"onnxcc_rt_{name}", self.context, *arguments)
+
+    def integer(self, name: str, *arguments: Scalar | Dim) -> Scalar:
+        return self.unit.call(f"onnxcc_rt_{name}", self.context, *arguments, gives=DType.I64)[0]
+
+    def address(self, name: str, *arguments: Scalar | Dim) -> Scalar:
+        return self.unit.call(f"onnxcc_rt_{name}", self.context, *arguments, gives=DType.ADDRESS)[0]
+
+    def check(
+        self,
+        condition: Dim,
+        message: str,
+        values: Sequence[Dim],
+        status: Status = Status.RUN_FAILED,
+    ) -> None:
+        self.call("check", condition, int(status), kernels.text(message), integers(values))
+
+
+def integers(values: Sequence[Dim]) -> Scalar:
+    """The address of an array that holds `values`."""
+    array = kernels.stack(DType.I64, max(len(values), 1))
+    for position, value in enumerate(values):
+        array.store(integer(value), position)
+    return array.address

@@ -1,0 +1,42 @@
+"""Constant folding."""
+
+from __future__ import annotations
+
+from onnxcc.dialects import dims, graph
+from onnxcc.dialects.attributes import tensor_type
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.evaluator import folding
+from onnxcc.dialects.module import used_values
+from onnxcc.rewrites.driver import CANONICAL
+
+FREE_ELEMENTS = 1 << 16
+"""A folded constant may be this large, or else no larger than what it is computed from."""
+
+
+@CANONICAL.add
+def fold_constants(op: graph.TensorOp) -> Tensor | None:
+    """An op on constants becomes a constant, unless that would bloat the library."""
+    if isinstance(op, graph.BroadcastOp):
+        return None  # a view costs nothing, and shows later patterns that elements repeat
+    counts = [tensor_type(value).size for value in set(used_values(op))]
+    limit = FREE_ELEMENTS + sum(count for count in counts if isinstance(count, int))
+    if isinstance(op, graph.PackOp):
+        limit = int(min(dims.bounds(dims.product(op.shape))[1], 2**62))
+    folded = folding.fold(op, limit)
+    return None if folded is None else tensors.from_known(folded, op.dtype)
+
+
+@CANONICAL.add
+def compute_before_broadcast(op: graph.ElementwiseOp | graph.CastOp) -> Tensor | None:
+    """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), where x and y have one shape."""
+    inputs = []
+    for value in op.operands:
+        if isinstance(value.owner, graph.BroadcastOp):
+            value = value.owner.input
+        inputs.append(Tensor(value))
+    shapes = {x.shape for x in inputs} - {()}
+    if len(shapes) > 1 or (shape := shapes.pop() if shapes else ()) == op.shape:
+        return None
+    small = tensors.rebuild(op, inputs, shape)
+    return tensors.build(graph.BroadcastOp, [small], op.dtype, op.shape)

@@ -1,0 +1,96 @@
+"""Applies patterns. A pattern takes one type of op, and builds its replacement or declines.
+
+@CANONICAL.add
+def merge_reshapes(outer: ReshapeOp) -> Tensor | None: ...
+"""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.dialects import graph, program
+from onnxcc.dialects.builders.insertion import building
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.module import tensor_blocks, used_values
+
+Pattern = Callable[[Any], Tensor | None]
+PatternT = TypeVar("PatternT", bound=Pattern)
+MAX_ROUNDS = 8
+
+
+class Patterns:
+    """A set of patterns, found by the type of their parameter."""
+
+    def __init__(self, patterns: Iterable[Pattern] = (), *, once: bool = False) -> None:
+        """With `once`, each op is visited once, in order, and the ops that patterns build never."""
+        self.once = once
+        self._roots: list[tuple[Any, Pattern]] = []
+        self._by_type: dict[type[Operation], list[Pattern]] = {}
+        for pattern in patterns:
+            self.add(pattern)
+
+    def add(self, pattern: PatternT) -> PatternT:
+        self._roots.append((next(iter(typing.get_type_hints(pattern).values())), pattern))
+        self._by_type.clear()
+        return pattern
+
+    def apply(self, root: Operation) -> None:
+        for _ in range(1 if self.once else MAX_ROUNDS):
+            if not any([self._sweep(block) for block in tensor_blocks(root)]):
+                return
+
+    def _sweep(self, block: Block) -> bool:
+        pending, changed = list(reversed(block.ops)), False
+        while pending:
+            op = pending.pop()
+            if isinstance(op, graph.TensorOp) and op.parent is block:
+                built = self._rewrite(op, block)
+                changed |= built is not None
+                if built and not self.once:
+                    pending += reversed(built)
+        return changed
+
+    def _rewrite(self, op: graph.TensorOp, block: Block) -> list[Operation] | None:
+        """The new ops, if a pattern replaced `op`."""
+        if type(op) not in self._by_type:
+            self._by_type[type(op)] = [p for root, p in self._roots if isinstance(op, root)]
+        with building(block, before=op) as session:
+            session.inserted = []
+            for pattern in self._by_type[type(op)]:
+                if (replacement := pattern(op)) is not None:
+                    assert replacement.value.type == op.result.type, pattern.__name__
+                    replace(op.result, replacement.value)
+                    erase_unused(op)
+                    return session.inserted
+        return None
+
+
+def replace(old: SSAValue, new: SSAValue) -> None:
+    new.name_hint = new.name_hint or old.name_hint
+    old.replace_all_uses_with(new)
+
+
+def erase_unused(op: Operation) -> None:
+    """Erase `op` if it only computes unused values, and then what only it used."""
+    pending: list[Operation | Block] = [op]
+    while pending:
+        candidate = pending.pop()
+        if not isinstance(candidate, graph.TensorOp | program.ConstantOp):
+            continue
+        if candidate.parent is not None and candidate.result.first_use is None:
+            pending += (value.owner for value in used_values(candidate))
+            erase(candidate)
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.erase(safe_erase=False)
+    op.properties.clear()  # frees a constant's array now, rather than at the next collection
+
+
+CANONICAL = Patterns()
+"""Patterns that always simplify. The modules of this package add to it."""

@@ -1,0 +1,85 @@
+"""Sinks transposes towards the outputs, where they meet their inverses and cancel.
+
+A convolution works with channels last, between two transposes. Once those have sunk through the
+ops in between, a whole network stays in that layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from onnxcc.dialects import dims, graph, scalar
+from onnxcc.dialects.builders import scalars, tensors
+from onnxcc.dialects.builders.replay import replay
+from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dims import Dim, Shape
+from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.views import merge_transposes
+
+SINK_TRANSPOSES = Patterns([merge_transposes], once=True)
+
+
+def _transposition(values: Sequence[SSAValue]) -> graph.TransposeOp | None:
+    return next((v.owner for v in values if isinstance(v.owner, graph.TransposeOp)), None)
+
+
+def _before(transpose: graph.TransposeOp, value: SSAValue) -> Tensor:
+    """`value` in the layout of the transpose's input."""
+    x, perm = Tensor(value), transpose.perm.data
+    return tensors.transpose(x, [perm.index(axis) for axis in range(x.rank)])
+
+
+@SINK_TRANSPOSES.add
+def through_op(
+    op: graph.ElementwiseOp
+    | graph.CastOp
+    | graph.SliceOp
+    | graph.ConcatOp
+    | graph.ReduceOp
+    | graph.RowOp
+    | graph.ScanOp,
+) -> Tensor | None:
+    """f(transpose(x)) -> transpose(f(x)), with the axes that f names renumbered."""
+    if (transpose := _transposition(op.operands)) is None:
+        return None
+    perm = transpose.perm.data
+    changes: dict[str, object] = {}
+    match op:
+        case graph.SliceOp():
+            changes["starts"] = transpose.source_index(op.starts.data)
+            changes["steps"] = transpose.source_index(op.steps.data)
+        case graph.ConcatOp() | graph.ScanOp():
+            changes["axis"] = perm[op.axis.data]
+        case graph.ReduceOp() | graph.RowOp():
+            changes["axes"] = tuple(sorted(perm[axis] for axis in op.axes.data))
+    inputs = [_before(transpose, value) for value in op.operands]
+    result = tensors.rebuild(op, inputs, transpose.source_index(op.shape), **changes)
+    return tensors.transpose(result, perm)
+
+
+@SINK_TRANSPOSES.add
+def through_compute(op: graph.ComputeOp) -> Tensor | None:
+    """Compute in the layout of a transposed source, if that makes reading it contiguous."""
+    for load in op.walk():
+        if isinstance(load, scalar.LoadOp) and (transpose := _transposition([load.source])):
+            innermost = transpose.perm.data.index(len(transpose.shape) - 1)
+            if len(transpose.shape) == len(op.shape) and _follows_axis(load, op, innermost):
+                return _compute_before(op, transpose)
+    return None
+
+
+def _follows_axis(load: scalar.LoadOp, op: graph.ComputeOp, axis: int) -> bool:
+    slots = load.slots()
+    used = [slots.get(atom) for atom in dims.leaves(load.indices.data[axis])]
+    return op.body.block.args[axis] in used
+
+
+def _compute_before(op: graph.ComputeOp, transpose: graph.TransposeOp) -> Tensor:
+    def element(*index: Dim) -> Scalar:
+        return replay(op, transpose.result_index(index), scalars.load)
+
+    shape: Shape = transpose.source_index(op.shape)
+    return tensors.transpose(tensors.compute(shape, element), transpose.perm.data)

@@ -1,0 +1,116 @@
+/* The functions that a library exports. onnxcc.h documents them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "context.h"
+
+int32_t onnxcc_api_version(void) { return ONNXCC_API_VERSION; }
+
+size_t onnxcc_input_count(void) { return (size_t)onnxcc_model.input_count; }
+
+size_t onnxcc_output_count(void) { return (size_t)onnxcc_model.output_count; }
+
+const onnxcc_port *onnxcc_input(size_t index) {
+  return index < onnxcc_input_count() ? onnxcc_model.inputs[index]->described : NULL;
+}
+
+const onnxcc_port *onnxcc_output(size_t index) {
+  return index < onnxcc_output_count() ? onnxcc_model.outputs[index]->described : NULL;
+}
+
+static onnxcc_status set_up(onnxcc_context *context, const onnxcc_options *options) {
+  onnxcc_options *own = &context->options;
+  if (options && options->struct_size < offsetof(onnxcc_options, allocate))
+    return fail(context, ONNXCC_INVALID_ARGUMENT,
+                "the options have a wrong struct_size: start them from ONNXCC_OPTIONS_INIT");
+  if (options)
+    memcpy(own, options, options->struct_size < sizeof *own ? options->struct_size : sizeof *own);
+  if (own->threads < 0 || own->threads > MAX_THREADS)
+    return fail(context, ONNXCC_INVALID_ARGUMENT, "the thread count %d is not between 0 and %d",
+                own->threads, MAX_THREADS);
+  if (own->threads == 0)
+    own->threads = available_cpus() < MAX_THREADS ? available_cpus() : MAX_THREADS;
+  const char *missing = missing_cpu_feature(onnxcc_model.cpu_features);
+  if (missing)
+    return fail(context, ONNXCC_UNSUPPORTED_CPU,
+                "the model was compiled for a CPU with %s instructions, which this one lacks: "
+                "compile it on this machine",
+                missing);
+  context->slots = calloc((size_t)onnxcc_model.slot_count + 1, sizeof *context->slots);
+  context->inputs = calloc((size_t)onnxcc_model.input_count + 1, sizeof *context->inputs);
+  if (!context->slots || !context->inputs)
+    return fail(context, ONNXCC_OUT_OF_MEMORY, "out of memory");
+  return ONNXCC_OK;
+}
+
+onnxcc_status onnxcc_context_create(const onnxcc_options *options, onnxcc_context **context) {
+  if (!context)
+    return ONNXCC_INVALID_ARGUMENT;
+  if (!(*context = calloc(1, sizeof **context)))
+    return ONNXCC_OUT_OF_MEMORY;
+  return (*context)->creation = set_up(*context, options);
+}
+
+void onnxcc_context_free(onnxcc_context *context) {
+  if (!context)
+    return;
+  pool_free(context->pool);
+  for (int64_t i = 0; context->slots && i < onnxcc_model.slot_count; i++)
+    free(context->slots[i].data);
+  free(context->scratch.data);
+  free(context->slots);
+  free(context->inputs);
+  free(context);
+}
+
+static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t input_count,
+                onnxcc_value *outputs, size_t output_count) {
+  if (check_values(context, "output", outputs, output_count, onnxcc_model.output_count))
+    return;
+  for (size_t i = 0; i < output_count; i++) {
+    onnxcc_value empty = {.struct_size = outputs->struct_size};
+    memcpy(value_at(outputs, i), &empty, FIRST_VALUE_SIZE);
+  }
+  if (check_values(context, "input", inputs, input_count, onnxcc_model.input_count))
+    return;
+  for (size_t i = 0; i < input_count; i++)
+    if (accept_input(context, i, value_at(inputs, i)))
+      return;
+  if (context->pool && pool_is_orphaned(context->pool)) {
+    pool_free(context->pool);
+    context->pool = NULL;
+  }
+  context->outputs = outputs;
+  onnxcc_model.main(context, onnxcc_model.weights);
+  for (size_t i = 0; has_failed(context) && i < output_count; i++)
+    onnxcc_value_free(value_at(outputs, i));
+}
+
+onnxcc_status onnxcc_run(onnxcc_context *context, const onnxcc_value *inputs, size_t input_count,
+                         onnxcc_value *outputs, size_t output_count) {
+  if (!context)
+    return ONNXCC_INVALID_ARGUMENT;
+  if (context->creation != ONNXCC_OK)
+    return context->creation;
+  if (atomic_flag_test_and_set(&context->is_running))
+    return ONNXCC_INVALID_ARGUMENT; /* the message belongs to the run that is under way */
+  atomic_store(&context->status, ONNXCC_OK);
+  context->error[0] = '\0';
+  run(context, inputs, input_count, outputs, output_count);
+  onnxcc_status status = (onnxcc_status)atomic_load(&context->status);
+  atomic_flag_clear(&context->is_running);
+  return status;
+}
+
+void onnxcc_value_free(onnxcc_value *value) {
+  if (!value || !value->data)
+    return;
+  if (value->release)
+    value->release(value->release_state, value->data);
+  value->kind = ONNXCC_NONE;
+  value->data = NULL;
+}
+
+const char *onnxcc_last_error(const onnxcc_context *context) {
+  return context ? context->error : "there is no context";
+}

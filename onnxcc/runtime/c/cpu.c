@@ -1,0 +1,54 @@
+/* What the processor offers. This file, like the whole runtime, is built for any x86-64. */
+#include <cpuid.h>
+#include <sched.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "context.h"
+
+enum { EBX = 1, ECX = 2, OSXSAVE_BIT = 27 };
+
+/* The register state that the operating system must save, as bits of XCR0. */
+enum { NO_STATE = 0, YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
+
+static const struct feature {
+  const char *name;
+  unsigned leaf, word, bit, state;
+} FEATURES[] = {
+    {"sse3", 1, ECX, 0, NO_STATE},       {"ssse3", 1, ECX, 9, NO_STATE},
+    {"sse4.1", 1, ECX, 19, NO_STATE},    {"sse4.2", 1, ECX, 20, NO_STATE},
+    {"avx", 1, ECX, 28, YMM_STATE},      {"fma", 1, ECX, 12, YMM_STATE},
+    {"f16c", 1, ECX, 29, YMM_STATE},     {"avx2", 7, EBX, 5, YMM_STATE},
+    {"bmi", 7, EBX, 3, NO_STATE},        {"bmi2", 7, EBX, 8, NO_STATE},
+    {"avx512f", 7, EBX, 16, ZMM_STATE},  {"avx512dq", 7, EBX, 17, ZMM_STATE},
+    {"avx512bw", 7, EBX, 30, ZMM_STATE}, {"avx512vl", 7, EBX, 31, ZMM_STATE},
+};
+
+static bool has_feature(const char *name, unsigned (*leaves)[4], unsigned saved_state) {
+  for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; i++) {
+    const struct feature *feature = &FEATURES[i];
+    if (strcmp(feature->name, name) == 0)
+      return (leaves[feature->leaf][feature->word] >> feature->bit & 1) &&
+             (saved_state & feature->state) == feature->state;
+  }
+  return false;
+}
+
+static const char *missing_cpu_feature(const char *const *features) {
+  unsigned leaves[8][4] = {{0}}, saved_state = 0, unused;
+  __get_cpuid(1, &leaves[1][0], &leaves[1][1], &leaves[1][2], &leaves[1][3]);
+  __get_cpuid_count(7, 0, &leaves[7][0], &leaves[7][1], &leaves[7][2], &leaves[7][3]);
+  if (leaves[1][ECX] >> OSXSAVE_BIT & 1)
+    __asm__ volatile("xgetbv" : "=a"(saved_state), "=d"(unused) : "c"(0));
+  while (*features && has_feature(*features, leaves, saved_state))
+    features++;
+  return *features;
+}
+
+static int available_cpus(void) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    return CPU_COUNT(&allowed);
+  long online = sysconf(_SC_NPROCESSORS_ONLN);
+  return online > 0 ? (int)online : 1;
+}

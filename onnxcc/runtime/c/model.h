@@ -1,0 +1,23 @@
+/* What the compiler tells the runtime about a model. lowering/description.py writes it. */
+#pragma once
+
+#include "onnxcc.h"
+
+struct port {
+  const onnxcc_port *described;
+  const void *default_data;
+  const int64_t *default_shape;
+};
+
+struct model {
+  void (*main)(onnxcc_context *context, const void *weights);
+  const void *weights;
+  const char *const *cpu_features; /* ends with NULL */
+  int64_t slot_count;
+  int64_t input_count;
+  const struct port *const *inputs;
+  int64_t output_count;
+  const struct port *const *outputs;
+};
+
+extern const struct model onnxcc_model;

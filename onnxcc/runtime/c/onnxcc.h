@@ -1,0 +1,145 @@
+/* The C API of a model compiled by onnxcc.
+ *
+ * Every library exports the same functions. To use several models in one program, open each with
+ * dlopen(path, RTLD_NOW | RTLD_LOCAL) and look its functions up with dlsym.
+ *
+ * Structs that the caller fills begin with their own size, so that they can grow in later versions
+ * without breaking a program that is already built. Start each from its ONNXCC_*_INIT.
+ */
+#ifndef ONNXCC_H
+#define ONNXCC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ONNXCC_API_VERSION 1
+#define ONNXCC_MAX_RANK 16
+
+#ifndef ONNXCC_API
+#define ONNXCC_API
+#endif
+
+typedef enum onnxcc_status {
+  ONNXCC_OK = 0,
+  ONNXCC_INVALID_ARGUMENT = 1, /* the call itself is wrong, such as a null pointer */
+  ONNXCC_INVALID_INPUT = 2,    /* an input has the wrong type, rank or size */
+  ONNXCC_RUN_FAILED = 3,       /* a node cannot take its values, such as an index out of range */
+  ONNXCC_OUT_OF_MEMORY = 4,
+  ONNXCC_UNSUPPORTED_CPU = 5
+} onnxcc_status;
+
+/* Element types, numbered as in ONNX. One of fewer than 8 bits takes the low bits of a byte. */
+typedef enum onnxcc_type {
+  ONNXCC_FLOAT32 = 1,
+  ONNXCC_UINT8 = 2,
+  ONNXCC_INT8 = 3,
+  ONNXCC_UINT16 = 4,
+  ONNXCC_INT16 = 5,
+  ONNXCC_INT32 = 6,
+  ONNXCC_INT64 = 7,
+  ONNXCC_BOOL = 9,
+  ONNXCC_FLOAT16 = 10,
+  ONNXCC_FLOAT64 = 11,
+  ONNXCC_UINT32 = 12,
+  ONNXCC_UINT64 = 13,
+  ONNXCC_BFLOAT16 = 16,
+  ONNXCC_FLOAT8_E4M3FN = 17,
+  ONNXCC_FLOAT8_E4M3FNUZ = 18,
+  ONNXCC_FLOAT8_E5M2 = 19,
+  ONNXCC_FLOAT8_E5M2FNUZ = 20,
+  ONNXCC_UINT4 = 21,
+  ONNXCC_INT4 = 22,
+  ONNXCC_FLOAT4_E2M1FN = 23,
+  ONNXCC_FLOAT8_E8M0FNU = 24,
+  ONNXCC_UINT2 = 25,
+  ONNXCC_INT2 = 26,
+  ONNXCC_FLOAT6_E2M3FN = 27,
+  ONNXCC_FLOAT6_E3M2FN = 28
+} onnxcc_type;
+
+typedef enum onnxcc_kind {
+  ONNXCC_NONE = 0, /* no value, for an optional input */
+  ONNXCC_TENSOR = 1
+} onnxcc_kind;
+
+typedef enum onnxcc_device { ONNXCC_CPU = 0 } onnxcc_device;
+
+/* An input or an output of the model. It lives as long as the library is loaded. */
+typedef struct onnxcc_port {
+  const char *name; /* UTF-8 */
+  int64_t kind;     /* an onnxcc_kind */
+  int64_t type;     /* an onnxcc_type */
+  int64_t rank;
+  const int64_t *shape;          /* -1 where the size is known only at run time */
+  const char *const *axis_names; /* the model's name for each axis, or NULL */
+  int64_t optional;              /* an input that may be left as ONNXCC_NONE */
+} onnxcc_port;
+
+/* A tensor in row-major order. An input's data is never written, and needs no special alignment. */
+typedef struct onnxcc_value {
+  uint32_t struct_size;
+  int32_t kind;   /* an onnxcc_kind */
+  int32_t device; /* an onnxcc_device */
+  int32_t type;   /* an onnxcc_type */
+  int64_t rank;
+  int64_t shape[ONNXCC_MAX_RANK];
+  void *data;
+  /* Set in outputs, for onnxcc_value_free. */
+  void (*release)(void *state, void *data);
+  void *release_state;
+} onnxcc_value;
+
+#define ONNXCC_VALUE_INIT {sizeof(onnxcc_value), ONNXCC_TENSOR, ONNXCC_CPU, 0, 0, {0}, 0, 0, 0}
+
+typedef struct onnxcc_options {
+  uint32_t struct_size;
+  int32_t threads; /* the caller's included; 0 for one per CPU that the process may use */
+  /* Memory for outputs, in place of malloc and free. `allocate` returns NULL if it has none. */
+  void *(*allocate)(void *state, size_t output, size_t bytes);
+  void (*release)(void *state, void *data); /* may be NULL */
+  void *allocator_state;
+} onnxcc_options;
+
+#define ONNXCC_OPTIONS_INIT {sizeof(onnxcc_options), 0, 0, 0, 0}
+
+/* Threads and a workspace. A context does one run at a time; any number of contexts run at once. */
+typedef struct onnxcc_context onnxcc_context;
+
+/* The ONNXCC_API_VERSION that the library was built with. */
+ONNXCC_API int32_t onnxcc_api_version(void);
+
+ONNXCC_API size_t onnxcc_input_count(void);
+ONNXCC_API size_t onnxcc_output_count(void);
+
+/* NULL if there is no such port. */
+ONNXCC_API const onnxcc_port *onnxcc_input(size_t index);
+ONNXCC_API const onnxcc_port *onnxcc_output(size_t index);
+
+/* `options` may be NULL. After a failure too, ask `*context` for the error and then free it. */
+ONNXCC_API onnxcc_status onnxcc_context_create(const onnxcc_options *options,
+                                               onnxcc_context **context);
+
+ONNXCC_API void onnxcc_context_free(onnxcc_context *context);
+
+/* Runs the model. Inputs and outputs are in the order of the ports. Of an output, set only
+ * `struct_size`; after a success it owns its data, until onnxcc_value_free. After a failure no
+ * output holds anything, and the context can be used again. */
+ONNXCC_API onnxcc_status onnxcc_run(onnxcc_context *context, const onnxcc_value *inputs,
+                                    size_t input_count, onnxcc_value *outputs,
+                                    size_t output_count);
+
+/* Frees an output's data. It may outlive its context, but not the library. */
+ONNXCC_API void onnxcc_value_free(onnxcc_value *value);
+
+/* Why the last call on `context` failed, or "". It is valid until the next call. */
+ONNXCC_API const char *onnxcc_last_error(const onnxcc_context *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

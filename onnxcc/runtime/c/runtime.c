@@ -1,0 +1,10 @@
+/* The runtime, as one translation unit so that its parts can be static. */
+#define _GNU_SOURCE
+#define ONNXCC_API __attribute__((visibility("default")))
+
+#include "api.c"
+#include "cpu.c"
+#include "errors.c"
+#include "pool.c"
+#include "services.c"
+#include "values.c"

@@ -1,0 +1,135 @@
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "services.h"
+
+#define MAX_BYTES (INT64_C(1) << 46)
+
+static void *out_of_memory(onnxcc_context *context, int64_t bytes) {
+  fail(context, ONNXCC_OUT_OF_MEMORY, "out of memory: cannot allocate %s%" PRId64 " bytes",
+       bytes > MAX_BYTES ? "over " : "", bytes > MAX_BYTES ? MAX_BYTES : bytes);
+  return NULL;
+}
+
+static void *allocate(int64_t bytes) {
+  void *data;
+  return posix_memalign(&data, CACHE_LINE, bytes ? (size_t)bytes : 1) == 0 ? data : NULL;
+}
+
+static void release(void *state, void *data) {
+  (void)state;
+  free(data);
+}
+
+static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept) {
+  if (has_failed(context))
+    return NULL;
+  if (slot->data && 0 <= bytes && bytes <= slot->capacity)
+    return slot->data;
+  char *data = 0 <= bytes && bytes <= MAX_BYTES ? allocate(bytes) : NULL;
+  if (!data)
+    return out_of_memory(context, bytes);
+  if (kept)
+    memcpy(data, slot->data, (size_t)kept);
+  free(slot->data);
+  *slot = (struct slot){data, bytes};
+  return data;
+}
+
+int64_t onnxcc_rt_threads(onnxcc_context *context) { return context->options.threads; }
+
+const void *onnxcc_rt_input(onnxcc_context *context, int64_t index) {
+  return context->inputs[index].data;
+}
+
+int64_t onnxcc_rt_input_size(onnxcc_context *context, int64_t index, int64_t axis) {
+  return context->inputs[index].shape[axis];
+}
+
+void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes,
+                       const int64_t *shape) {
+  if (has_failed(context))
+    return NULL;
+  if (bytes < 0 || bytes > MAX_BYTES)
+    return out_of_memory(context, bytes);
+  const onnxcc_options *options = &context->options;
+  void *data = options->allocate ? options->allocate(options->allocator_state, (size_t)index,
+                                                     bytes ? (size_t)bytes : 1)
+                                 : allocate(bytes);
+  if (!data)
+    return out_of_memory(context, bytes);
+  const onnxcc_port *port = onnxcc_model.outputs[index]->described;
+  onnxcc_value *value = value_at(context->outputs, (size_t)index);
+  value->kind = ONNXCC_TENSOR;
+  value->type = (int32_t)port->type;
+  value->rank = port->rank;
+  memcpy(value->shape, shape, (size_t)port->rank * sizeof *shape);
+  value->data = data;
+  value->release = options->allocate ? options->release : release;
+  value->release_state = options->allocator_state;
+  return data;
+}
+
+void *onnxcc_rt_reserve(onnxcc_context *context, int64_t slot, int64_t bytes) {
+  return grow(context, &context->slots[slot], bytes, 0);
+}
+
+void *onnxcc_rt_extend(onnxcc_context *context, int64_t slot, int64_t kept, int64_t bytes) {
+  if (has_failed(context))
+    return NULL;
+  /* Doubling keeps the cost of copying in proportion to the final size. */
+  int64_t needed = kept + bytes;
+  bool fits = needed <= context->slots[slot].capacity;
+  char *data = grow(context, &context->slots[slot], fits ? needed : needed + kept, kept);
+  return data ? data + kept : NULL;
+}
+
+void onnxcc_rt_swap(onnxcc_context *context, int64_t slot, int64_t other) {
+  struct slot first = context->slots[slot];
+  context->slots[slot] = context->slots[other];
+  context->slots[other] = first;
+}
+
+void onnxcc_rt_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes) {
+  if (!has_failed(context) && bytes > 0)
+    memcpy(target, source, (size_t)bytes);
+}
+
+int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t bytes) {
+  int64_t value = 0;
+  onnxcc_rt_copy(context, &value, source, bytes);
+  return value;
+}
+
+void onnxcc_rt_check(onnxcc_context *context, int64_t condition, int64_t status,
+                     const char *message, const int64_t *values) {
+  if (!condition)
+    fail_with_values(context, (onnxcc_status)status, message, values);
+}
+
+void onnxcc_rt_fail(onnxcc_context *context, const char *message, const int64_t *values) {
+  fail_with_values(context, ONNXCC_RUN_FAILED, message, values);
+}
+
+void onnxcc_rt_launch(onnxcc_context *context, int64_t items, int64_t grain, int64_t scratch_bytes,
+                      kernel_entry *kernel, const void *arguments) {
+  if (has_failed(context) || items <= 0)
+    return;
+  if (scratch_bytes < 0 || scratch_bytes > MAX_BYTES) {
+    out_of_memory(context, INT64_MAX);
+    return;
+  }
+  grain = grain > 0 ? grain : 1;
+  int threads = items / 2 >= grain ? context->options.threads : 1;
+  if (threads > 1 && !context->pool && !(context->pool = pool_create(threads)))
+    threads = 1;
+  char *scratch = grow(context, &context->scratch, scratch_bytes * threads, 0);
+  if (!scratch)
+    return;
+  if (threads == 1)
+    kernel(context, scratch, 0, items, arguments);
+  else
+    pool_run(context->pool,
+             &(struct job){kernel, context, arguments, items, grain, scratch, scratch_bytes});
+}

@@ -1,0 +1,31 @@
+/* What generated code may call. Once a run has failed, these do nothing and return zero. */
+#pragma once
+
+#include "context.h"
+
+int64_t onnxcc_rt_threads(onnxcc_context *context);
+const void *onnxcc_rt_input(onnxcc_context *context, int64_t index);
+int64_t onnxcc_rt_input_size(onnxcc_context *context, int64_t index, int64_t axis);
+
+/* Allocates an output for the caller. */
+void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes, const int64_t *shape);
+
+/* A slot's memory, of at least `bytes`. Its contents are lost if it has to grow. */
+void *onnxcc_rt_reserve(onnxcc_context *context, int64_t slot, int64_t bytes);
+
+/* Room for `bytes` more after a slot's first `kept`, which stay. */
+void *onnxcc_rt_extend(onnxcc_context *context, int64_t slot, int64_t kept, int64_t bytes);
+
+void onnxcc_rt_swap(onnxcc_context *context, int64_t slot, int64_t other);
+void onnxcc_rt_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes);
+
+/* A flag or an integer that a kernel has computed. */
+int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t bytes);
+
+/* In a message, "{}" stands for the next of `values` and "{{" for a brace. */
+void onnxcc_rt_check(onnxcc_context *context, int64_t condition, int64_t status,
+                     const char *message, const int64_t *values);
+void onnxcc_rt_fail(onnxcc_context *context, const char *message, const int64_t *values);
+
+void onnxcc_rt_launch(onnxcc_context *context, int64_t items, int64_t grain, int64_t scratch_bytes,
+                      kernel_entry *kernel, const void *arguments);

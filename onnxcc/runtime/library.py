@@ -1,0 +1,157 @@
+"""A compiled library, opened through `ctypes`: the C API of `c/onnxcc.h`, and its ports."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import itertools
+import os
+import struct
+import weakref
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxcc.errors import LoadError
+
+API_VERSION = 1
+MAX_RANK = 16
+
+ELEMENT_TYPES = {
+    1: ("float32", "float"),
+    2: ("uint8", "uint8"),
+    3: ("int8", "int8"),
+    4: ("uint16", "uint16"),
+    5: ("int16", "int16"),
+    6: ("int32", "int32"),
+    7: ("int64", "int64"),
+    9: ("bool", "bool"),
+    10: ("float16", "float16"),
+    11: ("float64", "double"),
+    12: ("uint32", "uint32"),
+    13: ("uint64", "uint64"),
+    16: ("bfloat16", "bfloat16"),
+    17: ("float8_e4m3fn", "float8e4m3fn"),
+    18: ("float8_e4m3fnuz", "float8e4m3fnuz"),
+    19: ("float8_e5m2", "float8e5m2"),
+    20: ("float8_e5m2fnuz", "float8e5m2fnuz"),
+    21: ("uint4", "uint4"),
+    22: ("int4", "int4"),
+    23: ("float4_e2m1fn", "float4e2m1"),
+    24: ("float8_e8m0fnu", "float8e8m0"),
+    25: ("uint2", "uint2"),
+    26: ("int2", "int2"),
+    27: ("float6_e2m3fn", "float6e2m3"),
+    28: ("float6_e3m2fn", "float6e3m2"),
+}
+"""For each of ONNX's numbers, the type's name in NumPy and in ONNX."""
+
+
+class _CPort(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("kind", c_int64),
+        ("type", c_int64),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("axis_names", POINTER(c_char_p)),
+        ("optional", c_int64),
+    )
+
+
+class Options(ctypes.Structure):
+    _fields_ = (("struct_size", c_uint32), ("threads", c_int32))
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a model."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...]
+    """A size that is known only at run time is its name in the model, or None."""
+    optional: bool
+    """Whether it is an input that need not be fed."""
+
+
+def _numpy_type(code: int) -> np.dtype[Any]:
+    name = ELEMENT_TYPES[code][0]
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # slow to import, and few models need it
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def type_code(dtype: np.dtype[Any]) -> int:
+    return next(code for code, (name, _) in ELEMENT_TYPES.items() if name == dtype.name)
+
+
+def _port(described: _CPort) -> Port:
+    axes = zip(described.shape[: described.rank], described.axis_names, strict=False)
+    shape = tuple(size if size >= 0 else name and name.decode() for size, name in axes)
+    return Port(
+        described.name.decode(), _numpy_type(described.type), shape, bool(described.optional)
+    )
+
+
+_openings = itertools.count(1)
+
+
+def _unique_spelling(path: Path) -> str:
+    """A name for `path` that the loader has not seen.
+
+    Given a name that it knows, it would return the library that it has, though the file was
+    recompiled since. With a new name it compares the files themselves.
+    """
+    detour = "".join("/." if bit == "1" else "//." for bit in f"{next(_openings):b}")
+    return f"{path.parent}{detour}/{path.name}"
+
+
+def _require_whole_library(path: Path) -> None:
+    """The loader would map a truncated library, and the first touch of its end would crash."""
+    try:
+        with path.open("rb") as file:
+            header, size = file.read(64), os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    if len(header) < 64 or not header.startswith(b"\x7fELF"):
+        raise LoadError(f"{path} is not a compiled library; `onnxcc compile` makes one of a model")
+    sections_at, section_size, sections = struct.unpack_from("<Q10xHH", header, 40)
+    if size < sections_at + section_size * sections:
+        raise LoadError(f"{path} is truncated")
+
+
+class Library:
+    """It is unloaded once nothing refers to it."""
+
+    def __init__(self, path: Path) -> None:
+        _require_whole_library(path)
+        try:
+            native = ctypes.CDLL(_unique_spelling(path.absolute()))
+        except OSError as error:
+            raise LoadError(f"cannot load {path}: {str(error).rpartition(': ')[2]}") from None
+        weakref.finalize(self, _ctypes.dlclose, native._handle).atexit = False
+        if not hasattr(native, "onnxcc_api_version"):
+            raise LoadError(f"{path} is a library, but not one that onnxcc compiled")
+        if (version := native.onnxcc_api_version()) > API_VERSION:
+            raise LoadError(f"{path} has version {version} of the C API, and needs a newer onnxcc")
+
+        def function(name: str, result: Any, *parameters: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *parameters)((f"onnxcc_{name}", native))
+
+        def ports(role: str) -> tuple[Port, ...]:
+            describe = function(role, POINTER(_CPort), c_size_t)
+            count = function(f"{role}_count", c_size_t)()
+            return tuple(_port(describe(index).contents) for index in range(count))
+
+        self.inputs, self.outputs = ports("input"), ports("output")
+        self.context_create = function("context_create", c_int, POINTER(Options), POINTER(c_void_p))
+        self.context_free = function("context_free", None, c_void_p)
+        self.run = function("run", c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)
+        self.value_free = function("value_free", None, c_void_p)
+        self.last_error = function("last_error", c_char_p, c_void_p)

@@ -1,0 +1,70 @@
+"""`InferenceSession`, as ONNX Runtime's users know it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxcc.errors import InputError
+from onnxcc.options import Options
+from onnxcc.runtime.library import ELEMENT_TYPES, Port, type_code
+from onnxcc.session.libraries import open_model
+from onnxcc.session.options import SessionOptions
+
+PROVIDERS = {"CPUExecutionProvider": "cpu"}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(port: Port) -> NodeArg:
+        return NodeArg(
+            port.name, f"tensor({ELEMENT_TYPES[type_code(port.dtype)][1]})", [*port.shape]
+        )
+
+
+class InferenceSession:
+    """Compiles a model, given as a path or as bytes, the first time that it is opened anywhere."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+    ) -> None:
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+        threads = (sess_options or SessionOptions()).intra_op_num_threads
+        self._model = open_model(source, Options(_provider_names(providers or ())), threads)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg.of(port) for port in self._model.inputs if not port.optional]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg.of(port) for port in self._model.outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them in order."""
+        names = [port.name for port in self._model.outputs]
+        for name in output_names or ():
+            if name not in names:
+                known = ", ".join(map(repr, names))
+                raise InputError(f"the model has no output {name!r}; its outputs are {known}")
+        outputs = self._model.run(input_feed)
+        return [outputs[name] for name in output_names or names]
+
+
+def _provider_names(providers: Sequence[str | tuple[str, Mapping[str, Any]]]) -> tuple[str, ...]:
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
+    for name in names:
+        if name not in PROVIDERS:
+            available = ", ".join(PROVIDERS)
+            warnings.warn(f"{name} is not available; onnxcc has {available}", stacklevel=3)
+    return tuple(dict.fromkeys([*(PROVIDERS[name] for name in names if name in PROVIDERS), "cpu"]))
