@@ -24,7 +24,7 @@ from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import apply, equal, fma, minimum, select
 from onnxcc.dialects.builders.kernels import Cell, for_range, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim, Shape
+from onnxcc.dialects.dims import Atom, Dim, Shape
 from onnxcc.dialects.functions import identity
 from onnxcc.lowering.provider import Frame
 
@@ -41,7 +41,7 @@ class BodyBuilder:
         self.lanes: Lanes | None = None
         """The vectorised axis, if inside one."""
 
-    def scalar(self, value: SSAValue) -> Scalar:
+    def value(self, value: SSAValue) -> Scalar:
         built = self.values[value]
         return built if isinstance(built, Scalar) else integer(built)
 
@@ -60,7 +60,7 @@ class BodyBuilder:
         self.bind(block, arguments)
         for op in block.ops:
             if isinstance(op, scalar.YieldOp):
-                return [self.scalar(value) for value in op.values]
+                return [self.value(value) for value in op.values]
             self.step(op)
         return []
 
@@ -72,13 +72,13 @@ class BodyBuilder:
             case scalar.ConstantOp():
                 return [storage.literal(op.value.data, dtype_of(op.result))]
             case scalar.ApplyOp():
-                inputs, dtype = [self.scalar(x) for x in op.inputs], dtype_of(op.inputs[-1])
+                inputs, dtype = [self.value(x) for x in op.inputs], dtype_of(op.inputs[-1])
                 return [
                     lower_function(op.function.data, inputs, dtype, self.target, self.frame.unit)
                 ]
             case scalar.CastOp():
                 types = dtype_of(op.input), dtype_of(op.result)
-                return [lower_cast(self.scalar(op.input), *types, self.target)]
+                return [lower_cast(self.value(op.input), *types, self.target)]
             case scalar.BitcastOp():
                 return [self._bitcast(op)]
             case scalar.IndexOp():
@@ -96,7 +96,7 @@ class BodyBuilder:
             case scalar.CheckOp():
                 self._check(op)
             case loop.StoreOp():
-                self.buffers[op.target].store(self.scalar(op.value), self.resolve(op), self.lanes)
+                self.buffers[op.target].store(self.value(op.value), self.resolve(op), self.lanes)
             case loop.AllocOp():
                 self.buffers[op.result] = self.scratch.buffer(op.result, self.lanes)
             case loop.EachOp():
@@ -106,7 +106,7 @@ class BodyBuilder:
         return []
 
     def _bitcast(self, op: scalar.BitcastOp) -> Scalar:
-        bits = self.scalar(op.input).cast(storage.stored_as(dtype_of(op.input)))
+        bits = self.value(op.input).cast(storage.stored_as(dtype_of(op.input)))
         result = dtype_of(op.result)
         return bits.bitcast(storage.stored_as(result)).cast(storage.held_as(result))
 
@@ -145,16 +145,16 @@ class BodyBuilder:
                 build(whole * width, Lanes(width, kernels.first_lanes(rest, width)))
 
     def _masked(self, condition: Scalar) -> Scalar:
-        mask = self.lanes and self.lanes.mask
+        mask = self.lanes.mask if self.lanes else None
         return condition if mask is None else condition & mask
 
     def _cell(self, value: SSAValue) -> Cell:
         return Cell(storage.held_as(dtype_of(value)), self.lanes.count if self.lanes else 1)
 
     def _check(self, op: scalar.CheckOp) -> None:
-        failed = self._masked(~self.scalar(op.condition))
+        failed = self._masked(~self.value(op.condition))
         with when(kernels.any_lane(failed)):
-            values = [self.scalar(value) for value in op.values]
+            values = [self.value(value) for value in op.values]
             if failed.lanes > 1:
                 lane = kernels.iota(failed.lanes)
                 first = kernels.combine_lanes(select(failed, lane, failed.lanes), minimum)
@@ -163,7 +163,7 @@ class BodyBuilder:
             kernels.fail(self.frame.context, self.frame.messages[op], values)
 
     def _branch(self, op: scalar.IfOp) -> list[Scalar]:
-        condition = self.scalar(op.condition)
+        condition = self.value(op.condition)
         if condition.lanes > 1:
             then = self._arm(op.then.block, condition, op.results)
             otherwise = self._arm(op.otherwise.block, ~condition, op.results)
@@ -196,10 +196,10 @@ class BodyBuilder:
         return width
 
     def _iterate(self, op: IndependentLoop, width: int, body: Callable[[Shape], object]) -> None:
-        values = {v: self.index(v.value) for v in map(self.analysis.variable, op.slots().values())}
-        extents = [
-            dims.substitute(extent, dict(values)) for extent in self.analysis.merged_extents(op)
-        ]
+        values: dict[Atom, Dim] = {
+            self.analysis.variable(value): self.index(value) for value in op.slots().values()
+        }
+        extents = [dims.substitute(extent, values) for extent in self.analysis.merged_extents(op)]
         with ExitStack() as loops:
             outer = [0 if n == 1 else loops.enter_context(for_range(0, n)) for n in extents[:-1]]
             if extents:
@@ -221,8 +221,8 @@ class BodyBuilder:
             new = apply(combiner, old, term)
             if combiner == "add" and isinstance(product, scalar.ApplyOp):
                 if product.function.data == "mul":
-                    new = fma(self.scalar(product.inputs[0]), self.scalar(product.inputs[1]), old)
-            mask = self.lanes and self.lanes.mask
+                    new = fma(self.value(product.inputs[0]), self.value(product.inputs[1]), old)
+            mask = self.lanes.mask if self.lanes else None
             partial.set(select(mask, new, old) if width > 1 and mask is not None else new)
 
         self._iterate(op, width, accumulate)
@@ -232,7 +232,7 @@ class BodyBuilder:
 
     def _carried(self, initial: Sequence[SSAValue]) -> list[Cell]:
         cells = [self._cell(value) for value in initial]
-        _assign(cells, [self.scalar(value) for value in initial])
+        _assign(cells, [self.value(value) for value in initial])
         return cells
 
     def _for(self, op: scalar.ForOp) -> list[Scalar]:

@@ -89,7 +89,7 @@ def _factors(total: scalar.ReduceOp) -> tuple[scalar.LoadOp, scalar.LoadOp, SSAV
         default = yielded(source.otherwise)[0].owner
         if not isinstance(default, scalar.ConstantOp) or default.value.data != 0:
             return None
-        source, guard = yielded(source.then)[0].owner, source.condition
+        guard, source = source.condition, yielded(source.then)[0].owner
     if not (isinstance(source, scalar.LoadOp) and isinstance(weights, scalar.LoadOp)):
         return None
     allowed = scalar.IfOp | scalar.YieldOp

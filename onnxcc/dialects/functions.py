@@ -70,7 +70,7 @@ def _fma(a: Array, b: Array, c: Array) -> Any:
     return (a.astype(np.float64) if a.dtype.kind == "f" else a) * b + c
 
 
-_TRANSCENDENTAL = {
+_TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,

@@ -40,7 +40,7 @@ def _parameters(function: Function) -> list[tuple[inspect.Parameter, Any]]:
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints[name]
         if typing.get_origin(hint) in (types.UnionType, typing.Union):
-            hint = typing.Union[*(arg for arg in typing.get_args(hint) if arg is not type(None))]  # noqa: UP007
+            hint = typing.Union[*(arg for arg in typing.get_args(hint) if arg is not type(None))]
         parameters.append((parameter, hint))
     return parameters
 

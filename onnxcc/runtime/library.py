@@ -84,7 +84,8 @@ def _numpy_type(code: int) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # slow to import, and few models need it
 
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def type_code(dtype: np.dtype[Any]) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onnxcc.backends.targets import Target
 from onnxcc.dialects.builders import kernels
@@ -64,7 +65,7 @@ def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
     if name not in unit.names:
         types = [DType.ADDRESS if isinstance(a, Pointer) else DType.I64 for a in arguments]
         with unit.function(name, types) as parameters:
-            fields = {
+            fields: dict[str, Any] = {
                 field: Pointer(value, a.dtype) if isinstance(a, Pointer) else value.index(MAX_SIZE)
                 for (field, a), value in zip(vars(product).items(), parameters, strict=True)
             }

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from xdsl.ir import Operation, SSAValue
@@ -24,7 +25,7 @@ from onnxcc.dialects.attributes import TensorType, dtype_of, shape_of
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+from onnxcc.dialects.dims import Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.provider import THREADS, Work
 
@@ -90,7 +91,7 @@ class _Product:
         )
         return Work(items, grain(4 * steps // maximum(items, 1)), self.body.scratch.bytes)
 
-    def enter(self, batch: Shape, row: Dim, column: Dim) -> None:
+    def enter(self, batch: Sequence[Dim], row: Dim, column: Dim) -> None:
         """Set the nest's axes."""
         contraction = self.contraction
         index = dict(zip(contraction.batch, batch, strict=True))
@@ -102,7 +103,7 @@ class _Product:
         position = dims.linearize(self.body.resolve(load), shape_of(load.source))
         return self.body.buffers[load.source].pointer + position
 
-    def fill_table(self, batch: Shape, first_row: Dim, rows: Dim) -> None:
+    def fill_table(self, batch: Sequence[Dim], first_row: Dim, rows: Dim) -> None:
         contraction, body, total = self.contraction, self.body, self.contraction.total
         with for_range(0, rows) as row, ExitStack() as loops:
             self.enter(batch, opaque(first_row + row), 0)
@@ -119,9 +120,9 @@ class _Product:
             for operand in op.operands:
                 self.compute(operand)
             self.body.step(op)
-        return self.body.scalar(value)
+        return self.body.value(value)
 
-    def multiply(self, batch: Shape, rows: Dim, first_panel: Dim, panels: Dim) -> None:
+    def multiply(self, batch: Sequence[Dim], rows: Dim, first_panel: Dim, panels: Dim) -> None:
         tile, total = self.tile, self.contraction.total
         self.enter(batch, 0, first_panel * tile.columns)
         self.body.bind(total.body.block, [0] * len(total.extents.data))
@@ -156,7 +157,7 @@ class _Product:
                 multiply_panel(self.body.frame.unit, tile, product)
 
     def finish(
-        self, batch: Shape, first_row: Dim, rows: Dim, first_panel: Dim, panels: Dim
+        self, batch: Sequence[Dim], first_row: Dim, rows: Dim, first_panel: Dim, panels: Dim
     ) -> None:
         body, width = self.body, self.tile.columns
         sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [MAX_ROWS, self.stride]))

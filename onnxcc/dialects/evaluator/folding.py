@@ -94,7 +94,7 @@ def _arithmetic(op: graph.TensorOp, inputs: list[Array]) -> Any:
 def _cast(x: Dim, dtype: DType) -> Dim | None:
     low, high = dims.bounds(x)
     if dtype is DType.BOOL:
-        return x if 0 <= low and high <= 1 else 1 - dims.eq(x, 0)
+        return x if low >= 0 and high <= 1 else 1 - dims.eq(x, 0)
     # Sizes are taken to fit in 32 bits, as the exporter took them; a fed value may not.
     if dtype is DType.I32 and any(symbol.signed for symbol in dims.symbols(x)):
         return None

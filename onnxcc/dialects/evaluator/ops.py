@@ -62,7 +62,7 @@ def _broadcast(op: graph.BroadcastOp, state: State, x: Array) -> Array:
 
 @_evaluate.register
 def _slice(op: graph.SliceOp, state: State, x: Array) -> Any:
-    ranges = []
+    ranges: list[Any] = []
     for start, step, count in zip(
         *map(state.shape, (op.starts.data, op.steps.data, op.shape)), strict=True
     ):
@@ -143,7 +143,7 @@ def _scatter(op: graph.ScatterOp, state: State, x: Array, updates: Array, *place
 
 
 @_evaluate.register
-def _sort(op: graph.SortOp, state: State, x: Array) -> Array:
+def _sort(op: graph.SortOp, state: State, x: Array) -> Any:
     if not op.descending.data:
         return np.argsort(x, kind="stable")
     # Reversing before and after keeps ties in their order.

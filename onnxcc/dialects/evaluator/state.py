@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -16,7 +16,7 @@ from onnxcc.dialects.dims import Atom, Dim
 from onnxcc.dialects.dtypes import Array
 from onnxcc.errors import RunError
 
-NUMPY_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+NUMPY_FUNCTIONS: Mapping[str, Any] = {
     "floordiv": lambda a, b: a // np.maximum(b, 1),
     "mod": lambda a, b: a % np.maximum(b, 1),
     "min": lambda *args: reduce(np.minimum, args),
