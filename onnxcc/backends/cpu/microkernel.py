@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onnxcc.backends.memory import CACHE_LINE
 from onnxcc.backends.targets import Target
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import equal, fma, not_equal, select
 from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import MAX_SIZE, Dim, maximum
+from onnxcc.dialects.dims import MAX_SIZE, Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 
 UNROLL = 4
@@ -52,8 +53,11 @@ class PanelProduct:
     start: Dim
     run: Dim
     panel: Pointer
-    upcoming: Pointer
-    """The panel of the next call, which is fetched meanwhile."""
+    next_panel: Pointer
+    """That of the next call. It is fetched into the cache meanwhile, a little with each step."""
+    next_inputs: Pointer
+    next_input_bytes: Dim
+    """So is this much of the inputs of a later call."""
     sums: Pointer
     sums_stride: Dim
     resumes: Dim
@@ -75,26 +79,40 @@ def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
     unit.call(name, *(a.address if isinstance(a, Pointer) else a for a in arguments))
 
 
+class _Stream:
+    """Memory that is prefetched in steps of `advance` bytes."""
+
+    def __init__(self, start: Pointer, advance: Dim) -> None:
+        self.place, self.advance = Cell.holding(start.address), opaque(advance)
+
+    def fetch(self) -> None:
+        line = Pointer(self.place.get(), DType.U8)
+        line.prefetch()
+        self.place.set((line + self.advance).address)
+
+
 def _build(tile: Tile, product: PanelProduct) -> None:
     # Tiles of nearly equal height: a last one of a row or two could not fill the pipeline.
     tiles = opaque((product.rows + tile.rows - 1) // tile.rows)
     short, tall_tiles = opaque(product.rows // tiles), opaque(product.rows % tiles)
-    # Each step fetches a little of the upcoming panel, so that all of it is there at the end.
-    panel_step = UNROLL * tile.columns * tile.dtype.bytes
-    ahead = Cell.holding(product.upcoming.address)
-    advance = opaque((panel_step // 2 + tiles - 1) // maximum(tiles, 1))
+    steps = tiles * product.taps * (product.run // UNROLL)
+    half_step = UNROLL * tile.columns * tile.dtype.bytes // 2
+    panel = _Stream(product.next_panel, ceildiv(half_step, maximum(tiles, 1)))
+    inputs = _Stream(
+        product.next_inputs, minimum(ceildiv(product.next_input_bytes, steps), CACHE_LINE)
+    )
     first_row = Cell.holding(integer(0))
     for height in range(tile.rows, 0, -1):
         count = select(equal(integer(short), height), integer(tiles - tall_tiles), 0)
         count = select(equal(integer(short), height - 1), integer(tall_tiles), count)
         with for_range(0, count.index()):
             row = first_row.get()
-            _build_tile(tile, product, row.index(MAX_SIZE), height, ahead, advance)
+            _build_tile(tile, product, row.index(MAX_SIZE), height, (panel, inputs, panel))
             first_row.set(row + height)
 
 
 def _build_tile(
-    tile: Tile, product: PanelProduct, first_row: Dim, height: int, ahead: Cell, advance: Dim
+    tile: Tile, product: PanelProduct, first_row: Dim, height: int, fetches: Sequence[_Stream]
 ) -> None:
     zero = Scalar.literal(0, tile.dtype)
     sums = [[Cell.holding(zero, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
@@ -124,10 +142,8 @@ def _build_tile(
         unrolled = opaque(product.run // UNROLL * UNROLL)
         with for_range(0, unrolled, UNROLL) as k:
             for offset in range(UNROLL):
-                if offset % 2 == 0:
-                    line = Pointer(ahead.get(), DType.U8)
-                    line.prefetch()
-                    ahead.set((line + advance).address)
+                if offset < len(fetches):
+                    fetches[offset].fetch()
                 step([source + k for source in inputs], panel + k * tile.columns, offset)
         with for_range(unrolled, product.run) as k:
             step([source + k for source in inputs], panel + k * tile.columns, 0)

@@ -9,9 +9,9 @@ each row: no patch is ever copied.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
@@ -29,10 +29,10 @@ from onnxcc.dialects.dims import Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.provider import THREADS, Work
 
-MAX_ROWS = int(os.environ.get("MR", 144))
-MAX_PANELS = int(os.environ.get("MP", 8))
-KC = int(os.environ.get("KC", 384))
-ITEMS_PER_THREAD = int(os.environ.get("IT", 4))
+MAX_ROWS = 144
+MAX_PANELS = 8
+ITEMS_PER_THREAD = 4
+"""Enough that a thread which is held up can be helped out."""
 
 
 def schedule_product(contraction: Contraction, body: BodyBuilder) -> Work:
@@ -40,6 +40,32 @@ def schedule_product(contraction: Contraction, body: BodyBuilder) -> Work:
     if contraction.panel_width != tile.columns:
         return schedule_loops(contraction.nest, body)
     return _Product(contraction, body, tile).build()
+
+
+@dataclass(frozen=True)
+class _Share:
+    start: Dim
+    count: Dim
+
+    @staticmethod
+    def of(total: Dim, parts: Dim, part: Dim) -> _Share:
+        """One of `parts` nearly equal shares of `total`."""
+        if parts == 1:
+            return _Share(0, total)
+        total, parts = opaque(total), opaque(parts)
+        start, end = (opaque(total * boundary // parts) for boundary in (part, part + 1))
+        return _Share(start, integer(end - start).index(dims.MAX_SIZE))
+
+    @property
+    def end(self) -> Dim:
+        return self.start + self.count
+
+
+@dataclass(frozen=True)
+class _Item:
+    batch: Sequence[Dim]
+    rows: _Share
+    panels: _Share
 
 
 class _Product:
@@ -53,66 +79,58 @@ class _Product:
         self.panels = ceildiv(self.columns, tile.columns)
 
         # A slice of the depth is several whole taps, or a part of one.
-        depth = KC
-        self.parts = maximum(ceildiv(self.run, depth + depth // 2), 1)
-        self.taps_per_slice = max(depth // max(self.run, 1), 1) if isinstance(self.run, int) else 1
+        depth = body.target.l2_bytes // 2 // (MAX_ROWS * tile.dtype.bytes)
+        taps_per_slice = max(depth // max(self.run, 1), 1) if isinstance(self.run, int) else 1
+        self.tap_slices = ceildiv(self.taps, taps_per_slice)
+        self.run_slices = maximum(ceildiv(self.run, depth + depth // 4), 1)
 
         self.row_blocks = ceildiv(self.rows, MAX_ROWS)
         others = dims.product(self.batch_shape) * self.row_blocks
         wanted = ceildiv(ITEMS_PER_THREAD * THREADS.dim, maximum(others, 1))
         self.column_blocks = minimum(maximum(ceildiv(self.panels, MAX_PANELS), wanted), self.panels)
 
-        self.stride = MAX_PANELS * tile.columns + tile.columns
+        # One panel too many, so that the rows do not all fall into the same sets of the cache.
+        self.stride = (MAX_PANELS + 1) * tile.columns
         self.sums = body.scratch.take(tile.dtype, MAX_ROWS * self.stride)
         self.table = body.scratch.take(DType.ADDRESS, self.taps * MAX_ROWS)
         self.zeros = body.scratch.take(tile.dtype, self.run if contraction.guard else 0)
 
     def build(self) -> Work:
-        frame = self.body.frame
+        body, frame = self.body, self.body.frame
         if self.contraction.guard is not None:
             zeros = Buffer(self.zeros.address, TensorType.of(self.tile.dtype, [self.run]))
             zero = Scalar.literal(0, self.tile.dtype)
-            self.body.vector_loop(
-                self.run, self.tile.lanes, lambda i: zeros.store(zero, [i], self.body.lanes)
+            body.vector_loop(
+                self.run, self.tile.lanes, lambda i: zeros.store(zero, [i], body.lanes)
             )
         counts = [*self.batch_shape, self.row_blocks, self.column_blocks]
-        with for_range(frame.first_item, frame.end_item) as item:
-            *batch, row_block, column_block = map(
-                opaque, dims.delinearize(item, [*map(opaque, counts)])
-            )
-            first_row, rows = _share(self.rows, self.row_blocks, row_block)
-            first_panel, panels = _share(self.panels, self.column_blocks, column_block)
-            self.fill_table(batch, first_row, rows)
-            self.multiply(batch, rows, first_panel, panels)
-            self.finish(batch, first_row, rows, first_panel, panels)
-        items = dims.product(counts)
-        steps = (
-            dims.product(self.batch_shape) * self.rows * self.panels * (self.taps * self.run + 16)
-        )
-        return Work(items, grain(4 * steps // maximum(items, 1)), self.body.scratch.bytes)
+        with for_range(frame.first_item, frame.end_item) as number:
+            index = dims.delinearize(number, [opaque(count) for count in counts])
+            *batch, row_block, column_block = map(opaque, index)
+            rows = _Share.of(self.rows, self.row_blocks, row_block)
+            item = _Item(batch, rows, _Share.of(self.panels, self.column_blocks, column_block))
+            self.fill_table(item)
+            self.multiply(item)
+            self.finish(item)
+        items, outputs = dims.product(counts), dims.product(self.contraction.nest.extents.data)
+        cost = outputs * (self.taps * self.run // 4 + len(self.contraction.epilogue))
+        return Work(items, grain(cost // maximum(items, 1)), body.scratch.bytes)
 
-    def enter(self, batch: Sequence[Dim], row: Dim, column: Dim) -> None:
-        """Set the nest's axes."""
-        contraction = self.contraction
-        index = dict(zip(contraction.batch, batch, strict=True))
-        index.update(zip(contraction.rows, dims.delinearize(row, self.row_shape), strict=True))
-        outer = [index[axis] for axis in range(len(index))]
-        self.body.bind(contraction.nest.body.block, [*outer, column])
+    def enter(self, item: _Item, row: Dim, column: Dim = 0, tap: Sequence[Dim] = ()) -> None:
+        """Set the axes of the nest and of its sum. `row` and `column` count from the item's."""
+        contraction, total = self.contraction, self.contraction.total
+        index = dict(zip(contraction.batch, item.batch, strict=True))
+        place = dims.delinearize(opaque(item.rows.start + row), self.row_shape)
+        index.update(zip(contraction.rows, place, strict=True))
+        index[len(index)] = item.panels.start * self.tile.columns + column
+        self.body.bind(contraction.nest.body.block, [index[axis] for axis in sorted(index)])
+        self.body.bind(total.body.block, [*tap, *[0] * (len(total.extents.data) - len(tap))])
+
+    def position(self, load: scalar.LoadOp) -> Dim:
+        return dims.linearize(self.body.resolve(load), shape_of(load.source))
 
     def address(self, load: scalar.LoadOp) -> Pointer:
-        position = dims.linearize(self.body.resolve(load), shape_of(load.source))
-        return self.body.buffers[load.source].pointer + position
-
-    def fill_table(self, batch: Sequence[Dim], first_row: Dim, rows: Dim) -> None:
-        contraction, body, total = self.contraction, self.body, self.contraction.total
-        with for_range(0, rows) as row, ExitStack() as loops:
-            self.enter(batch, opaque(first_row + row), 0)
-            tap = [loops.enter_context(for_range(0, extent)) for extent in contraction.taps]
-            body.bind(total.body.block, [*tap, *[0] * (len(total.extents.data) - len(tap))])
-            address = self.address(contraction.input).address
-            if contraction.guard is not None:
-                address = select(self.compute(contraction.guard), address, self.zeros.address)
-            self.table.store(address, dims.linearize(tap, contraction.taps) * MAX_ROWS + row)
+        return self.body.buffers[load.source].pointer + self.position(load)
 
     def compute(self, value: SSAValue) -> Scalar:
         """A value that follows from the axes alone."""
@@ -122,63 +140,73 @@ class _Product:
             self.body.step(op)
         return self.body.value(value)
 
-    def multiply(self, batch: Sequence[Dim], rows: Dim, first_panel: Dim, panels: Dim) -> None:
-        tile, total = self.tile, self.contraction.total
-        self.enter(batch, 0, first_panel * tile.columns)
-        self.body.bind(total.body.block, [0] * len(total.extents.data))
-        weights = self.address(self.contraction.weights)
-        panel_size = self.taps * self.run * tile.columns
-        tap_slices = ceildiv(self.taps, self.taps_per_slice)
-        with for_range(0, tap_slices) as tap_slice, for_range(0, self.parts) as part:
-            first_tap, taps = _share(self.taps, tap_slices, tap_slice)
-            start, run = _share(self.run, self.parts, part)
-            done = first_tap * self.run + start
-            with for_range(0, panels) as panel:
-                here = panel * panel_size + done * tile.columns
-                # After the last panel comes the next slice of the first, or else the next item.
-                following = integer((done + taps * run) * tile.columns)
-                following = select(following < panel_size, following, integer(panels * panel_size))
-                following = select(
-                    integer(panel + 1) < panels, integer(here + panel_size), following
-                )
-                product = PanelProduct(
-                    table=self.table + first_tap * MAX_ROWS,
-                    table_stride=MAX_ROWS,
-                    rows=rows,
-                    taps=taps,
-                    start=start,
-                    run=run,
-                    panel=weights + here,
-                    upcoming=weights + following.index(),
-                    sums=self.sums + panel * tile.columns,
-                    sums_stride=self.stride,
-                    resumes=tap_slice + part,
-                )
-                multiply_panel(self.body.frame.unit, tile, product)
+    def fill_table(self, item: _Item) -> None:
+        contraction = self.contraction
+        with for_range(0, item.rows.count) as row, ExitStack() as loops:
+            tap = [loops.enter_context(for_range(0, extent)) for extent in contraction.taps]
+            self.enter(item, row, tap=tap)
+            address = self.address(contraction.input).address
+            if contraction.guard is not None:
+                address = select(self.compute(contraction.guard), address, self.zeros.address)
+            self.table.store(address, dims.linearize(tap, contraction.taps) * MAX_ROWS + row)
 
-    def finish(
-        self, batch: Sequence[Dim], first_row: Dim, rows: Dim, first_panel: Dim, panels: Dim
-    ) -> None:
+    def next_inputs(self, item: _Item) -> tuple[Pointer, Dim]:
+        """Where the next block of rows is likely to read, and how many elements to fetch there."""
+        source, last_tap = self.contraction.input, [count - 1 for count in self.contraction.taps]
+        self.enter(item, 0, tap=last_tap)
+        first = opaque(self.position(source))
+        self.enter(item, item.rows.count, tap=last_tap)
+        is_last = dims.le(self.panels, item.panels.end) * dims.lt(item.rows.end, self.rows)
+        return self.address(source), is_last * maximum(opaque(self.position(source)) - first, 0)
+
+    def multiply(self, item: _Item) -> None:
+        width, panels = self.tile.columns, item.panels.count
+        next_inputs, next_count = self.next_inputs(item)
+        calls = [self.tap_slices, self.run_slices, panels]
+        per_call = opaque(next_count // opaque(dims.product(calls)))
+        self.enter(item, 0)
+        weights, panel_size = self.address(self.contraction.weights), self.taps * self.run * width
+        with for_range(0, self.tap_slices) as i, for_range(0, self.run_slices) as j:
+            taps, run = (
+                _Share.of(self.taps, self.tap_slices, i),
+                _Share.of(self.run, self.run_slices, j),
+            )
+            done = (taps.start * self.run + run.start) * width
+            # After the last panel comes the next slice of the first, or else the next item.
+            next_slice = integer(done + taps.count * run.count * width)
+            afterwards = select(next_slice < panel_size, next_slice, panels * panel_size)
+            with for_range(0, panels) as panel:
+                here = panel * panel_size + done
+                following = select(integer(panel + 1) < panels, here + panel_size, afterwards)
+                product = PanelProduct(
+                    table=self.table + taps.start * MAX_ROWS,
+                    table_stride=MAX_ROWS,
+                    rows=item.rows.count,
+                    taps=taps.count,
+                    start=run.start,
+                    run=run.count,
+                    panel=weights + here,
+                    next_panel=weights + following.index(),
+                    next_inputs=next_inputs + dims.linearize([i, j, panel], calls) * per_call,
+                    next_input_bytes=per_call * self.tile.dtype.bytes,
+                    sums=self.sums + panel * width,
+                    sums_stride=self.stride,
+                    resumes=i + j,
+                )
+                multiply_panel(self.body.frame.unit, self.tile, product)
+
+    def finish(self, item: _Item) -> None:
         body, width = self.body, self.tile.columns
         sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [MAX_ROWS, self.stride]))
-        columns = panels * width
+        columns = item.panels.count * width
         if self.columns % width != 0:
-            columns = opaque(dims.clamp(self.columns - first_panel * width, 0, columns))
-        with for_range(0, rows) as row:
+            columns = opaque(dims.clamp(self.columns - item.panels.start * width, 0, columns))
+        with for_range(0, item.rows.count) as row:
 
             def element(column: Dim) -> None:
-                self.enter(batch, opaque(first_row + row), first_panel * width + column)
+                self.enter(item, row, column)
                 body.values[self.contraction.total.result] = sums.load([row, column], body.lanes)
                 for op in self.contraction.epilogue:
                     body.step(op)
 
             body.vector_loop(columns, body.target.lanes(), element)
-
-
-def _share(total: Dim, parts: Dim, part: Dim) -> tuple[Dim, Dim]:
-    """The start and the length of one of `parts` nearly equal shares."""
-    if parts == 1:
-        return 0, total
-    total, parts = opaque(total), opaque(parts)
-    start, end = (opaque(total * boundary // parts) for boundary in (part, part + 1))
-    return start, integer(end - start).index(dims.MAX_SIZE)
