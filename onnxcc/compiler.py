@@ -118,26 +118,39 @@ class Compilation:
 
 
 @contextmanager
-def workspace() -> Iterator[Path]:
-    """A temporary folder. A failure of the file system inside becomes a `CompileError`."""
+def _writing() -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
-            yield Path(folder)
+        yield
     except OSError as error:
         place = error.filename2 or error.filename or "the library"
         raise CompileError(f"cannot write {place}: {error.strerror}") from None
 
 
-def write_library(
-    source: ModelSource, output: Path, options: Options, progress: Progress = lambda step: None
-) -> Summary:
-    """Write `output` and its header. If compiling fails, both stay as they were."""
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A temporary folder. A failure of the file system inside becomes a `CompileError`."""
+    with _writing(), tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
+        yield Path(folder)
+
+
+def _require_free(output: Path, source: ModelSource) -> None:
     if output.suffix in (".h", ".onnx") or output.is_dir() or not output.name:
         raise CompileError(f"{output} is no name for a library: use one that ends in .so")
     if isinstance(source, str | os.PathLike) and Path(source).resolve() == output.resolve():
         raise CompileError(f"{output} is the model itself")
     if not output.parent.is_dir():
         raise CompileError(f"cannot write {output}: the folder {output.parent} does not exist")
+    for path in (output, output.with_suffix(".h")):
+        if path.exists() and not path.is_file():
+            raise CompileError(f"cannot write {path}: it is not a regular file")
+
+
+def write_library(
+    source: ModelSource, output: Path, options: Options, progress: Progress = lambda step: None
+) -> Summary:
+    """Write `output` and its header. If compiling fails, both stay as they were."""
+    with _writing():
+        _require_free(output, source)
     compilation = Compilation(source, options, progress)
     text = header.write_header(compilation.module)
     with workspace() as folder:

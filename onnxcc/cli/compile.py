@@ -47,7 +47,8 @@ def compile_model(
         summary = compiler.write_library(model, library, options, report)
     typer.echo(
         f"Wrote {library} and {library.with_suffix('.h').name}: "
-        f"{summary.kernels} kernels for {summary.launches} launches, "
+        f"{summary.kernels} kernel{'s' * (summary.kernels != 1)} "
+        f"for {summary.launches} launch{'es' * (summary.launches != 1)}, "
         f"{decimal(library.stat().st_size)} ({decimal(summary.weight_bytes)} of weights), "
         f"in {time.perf_counter() - start:.1f} s"
     )

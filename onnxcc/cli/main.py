@@ -10,6 +10,7 @@ import typer
 import onnxcc
 from onnxcc.cli.compile import compile_model
 from onnxcc.cli.run import run_model
+from onnxcc.cli.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_model)
@@ -35,5 +36,5 @@ def main() -> None:
     try:
         app(prog_name="onnxcc")
     except onnxcc.Error as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {printable(str(error))}", err=True)
         sys.exit(1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
+from onnxcc.cli.terminal import printable
 from onnxcc.errors import InputError, RunError
 from onnxcc.runtime.model import load
 
@@ -40,7 +42,7 @@ def run_model(
     outputs = model.run(feeds)
     elapsed = time.perf_counter() - start
     for name, array in outputs.items():
-        typer.echo(f"{name}: {array.dtype}{list(array.shape)}")
+        typer.echo(f"{printable(name)}: {array.dtype}{list(array.shape)}")
         if output is None:
             typer.echo(np.array2string(array, threshold=64, precision=5))
     if output is not None:
@@ -54,11 +56,16 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
             if not zipfile.is_zipfile(file):
                 raise InputError(f"{path} is not an .npz file; numpy.savez writes one")
         with np.load(path) as archive:
-            return dict(archive)
+            arrays = dict(archive)
     except InputError:
         raise
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path}: {cause}") from None
+    for name, value in arrays.items():
+        if not isinstance(value, np.ndarray):
+            raise InputError(f"cannot read {path}: {name!r} is not an array")
+    return arrays
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -1,4 +1,4 @@
-"""What the commands show on standard error, so that standard output stays clean."""
+"""What the commands show. Progress goes to standard error, so standard output stays clean."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.text import Text
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey: a model's names can hold both."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 @contextmanager

@@ -38,6 +38,8 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """The outputs by name. An input is an array of its port's type, or nested lists."""
+        if not hasattr(inputs, "get"):
+            raise InputError(f"give the inputs by name, in a dict, not as {type(inputs).__name__}")
         if not self._input_names.issuperset(inputs):
             unknown = next(name for name in inputs if name not in self._input_names)
             known = ", ".join(repr(port.name) for port in self.inputs) or "none"
@@ -76,6 +78,8 @@ def _from_numbers(port: Port, numbers: Any) -> NDArray[Any]:
     """Plain numbers take the port's type, unless that would change an integer's value."""
     try:
         array = np.array(numbers, port.dtype)
+        if np.array(numbers).dtype.kind in "OSU":  # NumPy reads None as NaN, and parses text
+            raise ValueError("it holds something other than numbers")
         if port.dtype.kind in "biu" and not np.array_equal(array, np.array(numbers, object)):
             raise ValueError("its values would change")
     except (ValueError, TypeError, OverflowError) as error:

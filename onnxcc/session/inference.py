@@ -40,6 +40,10 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
     ) -> None:
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
+            raise TypeError(
+                f"the model must be a path or bytes, not {type(path_or_bytes).__name__}"
+            )
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
         threads = (sess_options or SessionOptions()).intra_op_num_threads
         self._model = open_model(source, Options(_provider_names(providers or ())), threads)
