@@ -297,8 +297,12 @@ CHECK(a_context_survives_a_fork) {
   succeeds(call, MANY);
   pid_t child = fork();
   succeeds(call, MANY);
-  int status = 0;
-  EXPECT(child == 0 || (waitpid(child, &status, 0) == child && status == 0));
+  if (child == 0) {
+    onnxcc_context_free(call->context);
+    _exit(0);
+  }
+  int status;
+  EXPECT(waitpid(child, &status, 0) == child && status == 0);
 }
 
 #define ENTRY(name) {#name, name}
