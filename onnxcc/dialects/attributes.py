@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,12 +44,15 @@ def parse_list(parser: AttrParser, item: Callable[[], T]) -> tuple[T, ...]:
 def parse_number(parser: AttrParser) -> Number:
     if (truth := parser.parse_optional_boolean()) is not None:
         return truth
-    sign = -1 if parser.parse_optional_punctuation("-") else 1
+    is_negative = parser.parse_optional_punctuation("-") is not None
     special = parser.parse_optional_keyword_in(("inf", "nan"))
-    return sign * (float(special) if special else parser.parse_number())
+    magnitude = float(special) if special else parser.parse_number()
+    return -magnitude if is_negative else magnitude
 
 
 def format_number(value: Number) -> str:
+    if math.isnan(value):
+        return "-nan" if np.signbit(value) else "nan"
     text = repr(value).lower()
     return text.replace("e", ".0e") if isinstance(value, float) and "." not in text else text
 
@@ -67,6 +71,8 @@ def parse_dim(parser: AttrParser, operand: Callable[[], Dim | None] = lambda: No
             return dims.symbol(name, signed)
         parens = parser.Delimiter.PAREN
         args = parser.parse_comma_separated_list(parens, lambda: parse_dim(parser, operand))
+        if len(args) != 2 and not (args and name in ("min", "max", "broadcast")):
+            parser.raise_error(f"{name} does not take {len(args)} arguments")
         return dims.FUNCTIONS[name](*args)
 
     total: Dim = 0
@@ -210,7 +216,7 @@ class WeightsAttr(Bare[Weights]):
         dtype = DType.of(array.dtype)
         values = dtype.widened.convert(array).ravel()
         # Through `str`, a float32 prints with the fewest digits that identify it.
-        numbers = (float(str(value)) if dtype.is_float else value.item() for value in values)
+        numbers = (math.copysign(float(str(x)), x) if dtype.is_float else x.item() for x in values)
         return f"[{', '.join(map(format_number, numbers))}]"
 
     @classmethod

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import BaseAttr, IRDLOperation
-from xdsl.parser import Parser
+from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
@@ -53,7 +53,8 @@ def expect(condition: object, problem: str) -> None:
 def yielded(region: Region) -> Sequence[SSAValue]:
     """The operands of the region's terminator."""
     terminator = region.block.last_op
-    assert terminator is not None
+    if terminator is None:
+        raise VerifyException("the region yields nothing")
     return tuple(terminator.operands)
 
 
@@ -152,9 +153,9 @@ class Op(IRDLOperation):
         variables: list[SSAValue] = []
 
         def slot() -> Dim | None:
-            if (value := parser.parse_optional_operand()) is None:
+            if (name := parser.parse_optional_unresolved_operand()) is None:
                 return None
-            if value not in variables:
+            if (value := _defined(parser, name)) not in variables:
                 variables.append(value)
             return Slot(variables.index(value)).dim
 
@@ -171,7 +172,8 @@ class Op(IRDLOperation):
         listed, delimiter = parser.parse_optional_comma_separated_list, parser.Delimiter
         if cls.MNEMONIC:
             properties[cls.MNEMONIC] = parser.parse_identifier()
-        operands = listed(delimiter.PAREN, parser.parse_operand) or []
+        names = listed(delimiter.PAREN, parser.parse_unresolved_operand) or []
+        operands = [_defined(parser, name) for name in names]
         if INDICES in kinds:
             properties[INDICES] = tuple(listed(delimiter.SQUARE, expression) or ())
         listed(delimiter.ANGLE, property_)
@@ -191,6 +193,14 @@ class Op(IRDLOperation):
         if node:
             op.location = node_location(node)
         return op
+
+
+def _defined(parser: Parser, name: UnresolvedOperand) -> SSAValue:
+    """The syntax gives no operand's type, so each must have been defined."""
+    values = parser.ssa_values.get(name.operand_name, ())
+    if name.index >= len(values):
+        parser.raise_error("this value is used before its definition", name.span)
+    return values[name.index]
 
 
 def _print_region(printer: Printer, region: Region, extents: Sequence[str]) -> None:
@@ -219,4 +229,7 @@ def _parse_block(parser: Parser, expression: Callable[[], Dim], extents: list[Di
     arguments = []
     if parser.parse_optional_keyword("over"):
         arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument)
-    return parser.parse_region(arguments).detach_block(0)
+    region = parser.parse_region(arguments)
+    if len(region.blocks) > 1:
+        parser.raise_error("a region has one block")
+    return region.detach_block(0) if region.blocks else Block()

@@ -436,7 +436,7 @@ def le(a: Dim, b: Dim) -> Dim:
 
 
 def lt(a: Dim, b: Dim) -> Dim:
-    return le(a + 1, b)
+    return 1 - le(b, a)  # a + 1 would overflow at run time for the highest int64
 
 
 def eq(a: Dim, b: Dim) -> Dim:

@@ -196,6 +196,11 @@ class SliceOp(ViewOp):
         self.expect_result(self.input, self.shape)
         lists = shape_of(self.input), self.shape, self.starts.data, self.steps.data
         expect(len(set(map(len, lists))) == 1, "it takes a start and a step per axis")
+        for size, count, start, step in zip(*lists, strict=True):
+            if isinstance(count, int) and count > 0:
+                for place in (start, start + (count - 1) * step):
+                    outside = dims.surely_le(place, -1) or dims.surely_le(size, place)
+                    expect(not outside, f"element {place} lies outside an axis of size {size}")
 
 
 @irdl_op_definition
@@ -206,6 +211,7 @@ class PackOp(TensorOp):
     input = operand_def(TensorType)
 
     def verify_(self) -> None:
+        expect(len(self.shape) == len(shape_of(self.input)) + 1 >= 3, "it takes matrices")
         self.expect_result(self.input, packed_shape(shape_of(self.input), self.shape[-1]))
 
 
@@ -223,6 +229,7 @@ class UnpackOp(ViewOp):
     def verify_(self) -> None:
         source = shape_of(self.input)
         self.expect_result(self.input, self.shape)
+        expect(len(source) == len(self.shape) + 1 >= 3, "it gives matrices")
         expect(source == packed_shape(self.shape, source[-1]), "the panels do not fit the result")
 
 
@@ -240,6 +247,8 @@ class ConcatOp(TensorOp):
     def verify_(self) -> None:
         axis = self.axis.data
         self.expect_axes([axis], self.result)
+        ranks = {len(shape_of(value)) for value in self.inputs}
+        expect(ranks == {len(self.shape)}, "it takes inputs of the result's rank")
         total = sum(shape_of(value)[axis] for value in self.inputs)
         for value in self.inputs:
             shape = shape_of(value)
@@ -420,9 +429,14 @@ class ConvOp(ProductOp):
 
     def verify_(self) -> None:
         super().verify_()
+        expect(len(shape_of(self.input)) >= 3, "it takes at least one spatial axis")
+        steps = *self.window.data, *self.strides.data, *self.dilations.data, self.groups.data
+        expect(min(steps) > 0, "the window, strides, dilations and groups must be positive")
         batch, *spatial, channels = shape_of(self.input)
         lists = spatial, self.window.data, self.strides.data, self.dilations.data, self.pads.data
         expect({len(each) for each in lists} == {len(self.shape) - 2}, "the ranks differ")
+        for count in (channels, self.shape[-1]):
+            expect(dims.eq(count % self.groups.data, 0) != 0, "the groups are uneven")
         depth = dims.product(self.window.data) * (channels // self.groups.data)
         expect(shape_of(self.weights) == (depth, self.shape[-1]), "the weights do not fit")
         expect(batch == self.shape[0], "the batch sizes differ")

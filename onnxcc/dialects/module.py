@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
@@ -89,30 +89,42 @@ def bound_symbols(op: Operation) -> list[Symbol]:
         return [op.bound]
     if not isinstance(op, program.InputOp | program.IfOp | program.WhileOp):
         return []
-    values = [*op.results, *(arg for region in op.regions for arg in region.block.args)]
+    return _loop_symbols(op) + _axis_symbols(op.results)
+
+
+def _loop_symbols(op: Operation) -> list[Symbol]:
+    """The symbols that a loop binds for its body alone."""
+    if not isinstance(op, program.WhileOp):
+        return []
+    return [op.bound, *_axis_symbols(op.body.block.args)]
+
+
+def _axis_symbols(values: Sequence[SSAValue]) -> list[Symbol]:
     atoms = [dims.as_atom(size) for value in values for size in attributes.shape_of(value)]
-    counters = [op.bound] if isinstance(op, program.WhileOp) else []
-    return counters + [atom for atom in atoms if isinstance(atom, Symbol)]
+    return [atom for atom in atoms if isinstance(atom, Symbol)]
 
 
 def verify(module: ModuleOp) -> None:
     """xDSL's checks, and that each value and symbol is defined before it is used."""
-    _verify_order(module.body.block, set(), set())
     module.verify()
+    _verify_order(module.body.block, set(), set())
 
 
 def _verify_order(block: Block, values: set[SSAValue], symbols: set[Symbol]) -> None:
     values.update(block.args)
     for op in block.ops:
         expect(values.issuperset(op.operands), f"{op.name} uses a value before its definition")
-        symbols.update(bound_symbols(op))
+        local = _loop_symbols(op)
         for region in op.regions:
             # Symbols bound in a partition stay bound after it.
-            shared = symbols if isinstance(op, program.PartitionOp) else set(symbols)
+            shared = symbols if isinstance(op, program.PartitionOp) else {*symbols, *local}
             for inner in region.blocks:
                 _verify_order(inner, values, shared)
+        if isinstance(op, program.BindOp):
+            expect(op.bound not in symbols, f"the symbol {op.bound.key} is bound twice")
+        symbols.update(set(bound_symbols(op)).difference(local))
         if all(region.blocks for region in op.regions):
-            for symbol in set(dims.symbols(*dims_in(op))) - symbols:
+            for symbol in set(dims.symbols(*dims_in(op))).difference(symbols, local):
                 raise VerifyException(f"{op.name} uses the symbol {symbol.key} before it is bound")
         values.update(op.results)
     values.difference_update(block.args, *(op.results for op in block.ops))

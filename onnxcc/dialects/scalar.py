@@ -51,6 +51,10 @@ def verify_combiner(name: str, value: SSAValue) -> None:
     expect(dtype_of(value).widened is dtype_of(value), "a storage type cannot accumulate")
 
 
+def _expect_same_lanes(a: SSAValue, b: SSAValue) -> None:
+    expect(element_of(a.type)[1] == element_of(b.type)[1], "the lanes differ")
+
+
 def verify_yield(region: Region, types: Sequence[Attribute]) -> None:
     given = [value.type for value in yielded(region)]
     expect(given == list(types), "the region yields other types than the op needs")
@@ -88,6 +92,9 @@ class CastOp(Op):
     result = result_def()
     traits = traits_def(Pure())
 
+    def verify_(self) -> None:
+        _expect_same_lanes(self.input, self.result)
+
 
 @irdl_op_definition
 class BitcastOp(Op):
@@ -98,6 +105,7 @@ class BitcastOp(Op):
 
     def verify_(self) -> None:
         expect(dtype_of(self.input).bytes == dtype_of(self.result).bytes, "the widths differ")
+        _expect_same_lanes(self.input, self.result)
 
 
 @irdl_op_definition

@@ -54,12 +54,16 @@ def call_operator(
     for parameter, hint in _parameters(function):
         name = parameter.name
         if parameter.kind is parameter.VAR_POSITIONAL:
-            positional += [None if x is None else _convert(x, hint, name) for x in remaining]
+            if any(x is None for x in remaining):
+                raise CompileError("one of its inputs has no name")
+            positional += [_convert(x, hint, name) for x in remaining]
             remaining = []
             continue
         is_input = parameter.kind is not parameter.KEYWORD_ONLY
         given = remaining.pop(0) if is_input and remaining else None
-        if (attribute := name.removesuffix("_")) in names:
+        if hint is not Node and (attribute := name.removesuffix("_")) in names:
+            if given is not None:
+                raise CompileError(f"'{attribute}' is given as an input and as an attribute")
             given = attributes[names.pop(attribute)]
         if hint is Node:
             value = node
@@ -82,9 +86,7 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
     is_list = typing.get_origin(hint) is Sequence
     element = typing.get_args(hint)[0] if is_list else hint
     if hint is Tensor and isinstance(value, int | float | list | np.ndarray):
-        array = np.asarray(value)
-        is_plain_float = array.dtype == np.float64 and not isinstance(value, np.ndarray)
-        return tensors.constant(array, DType.F32 if is_plain_float else None)
+        return tensors.constant(_array(value, name))
     if hint is DType and isinstance(value, int):
         return element_type(value)
     if element == Dim and isinstance(value, Tensor):
@@ -92,7 +94,7 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
             raise CompileError(f"'{name}' must hold integers, not {value.dtype}")
         return tensors.as_dims(value) if is_list else tensors.bind(value)
     if hint == Array:
-        return static_value(value, name) if isinstance(value, Tensor) else np.asarray(value)
+        return static_value(value, name) if isinstance(value, Tensor) else _array(value, name)
     if element in _PLAIN or element == Dim:
         return _plain(value, int if element == Dim else element, is_list, name)
     if hint is not Any and not isinstance(value, typing.get_origin(hint) if is_list else hint):
@@ -100,12 +102,22 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
     return value
 
 
+def _array(value: Any, name: str) -> Array:
+    """An attribute's numbers, which ONNX holds as float32 or int64 unless they are a tensor."""
+    if isinstance(value, np.ndarray):
+        return value
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, int | float) for item in items):
+        raise CompileError(f"'{name}' must hold numbers")
+    return np.array(value, np.int64 if all(isinstance(x, int) for x in items) else np.float32)
+
+
 def _plain(value: Any, kind: type, is_list: bool, name: str) -> Any:
     if isinstance(value, Tensor):
         value = value.dtype.widened.convert(static_value(value, name))
     items = value.ravel().tolist() if isinstance(value, np.ndarray) else value
     items = items if isinstance(items, list) else [items]
-    allowed = str if kind is str else int | float
+    allowed = {str: (str,), float: (int, float)}.get(kind, (int,))
     if not all(isinstance(item, allowed) for item in items) or not (is_list or len(items) == 1):
         raise CompileError(f"'{name}' must be {'a list of' if is_list else 'one'} {kind.__name__}")
     return tuple(map(kind, items)) if is_list else kind(items[0])

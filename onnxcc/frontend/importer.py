@@ -69,8 +69,10 @@ class _Importer:
             raise CompileError(f"unsupported operators: {', '.join(sorted(missing))}")
 
     def define(self, name: str, value: Tensor) -> None:
+        if name in self.values:
+            raise CompileError(f"the value '{name}' is defined twice")
         if value.value.name_hint is None:
-            name_value(value.value, name)
+            name_value(value.value, str(name))  # protobuf gives bytes for text that is not UTF-8
         self.values[name] = value
 
     def lookup(self, name: str) -> Tensor:
@@ -102,5 +104,7 @@ class _Importer:
                 return self.model.array(value)
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
+        if attribute.ref_attr_name or not attribute.type:
+            raise CompileError(f"the attribute '{attribute.name}' has no value")
         value = onnx.helper.get_attribute_value(attribute)
         return [plain(item) for item in value] if isinstance(value, list) else plain(value)

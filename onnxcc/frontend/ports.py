@@ -30,16 +30,18 @@ class AxisNames:
         if axis.dim_param in _NO_NAMES:
             return fresh_symbol()
         if axis.dim_param not in self.symbols:
-            self.symbols[axis.dim_param] = fresh_symbol(axis.dim_param)
+            self.symbols[axis.dim_param] = fresh_symbol(str(axis.dim_param))
         return self.symbols[axis.dim_param]
 
 
 def _axis_names(declared: onnx.ValueInfoProto, rank: int) -> tuple[str, ...]:
     if rank > MAX_PORT_RANK:
         raise CompileError(f"'{declared.name}' has rank {rank}, and the limit is {MAX_PORT_RANK}")
-    if "\0" in declared.name:
-        raise CompileError(f"the name {declared.name!r} holds a null character")
     names = tuple(axis.dim_param for axis in declared.type.tensor_type.shape.dim)
+    for name in (declared.name, *names):
+        # Protobuf gives bytes for text that is not UTF-8.
+        if not isinstance(name, str) or "\0" in name:
+            raise CompileError(f"the name {name!r} is not UTF-8, or holds a null character")
     return names if len(names) == rank else ("",) * rank
 
 

@@ -36,7 +36,9 @@ class ModelFile:
     def array(self, tensor: onnx.TensorProto) -> Array:
         element_type(tensor.data_type)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            location = onnx.external_data_helper.ExternalDataInfo(tensor).location
+            location = {entry.key: entry.value for entry in tensor.external_data}.get(
+                "location", ""
+            )
             if self.folder is None:
                 raise CompileError(f"the weights are in the file {location}: give the model's path")
             if location not in self.external_data:

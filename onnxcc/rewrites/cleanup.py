@@ -25,10 +25,10 @@ def _sweep(block: Block, needed: set[Symbol]) -> None:
     for op in reversed(block.ops):
         removable = graph.TensorOp | program.ConstantOp | program.BindOp
         unused = all(result.first_use is None for result in op.results)
-        if isinstance(op, removable | program.IfOp | program.WhileOp) and unused:
-            if needed.isdisjoint(bound_symbols(op)):
-                erase(op)
-                continue
+        is_dead = isinstance(op, removable | program.IfOp | program.WhileOp) and unused
+        if is_dead and needed.isdisjoint(bound_symbols(op)):
+            erase(op)
+            continue
         if isinstance(op, program.IfOp | program.WhileOp | program.PartitionOp):
             for region in op.regions:
                 _sweep(region.block, needed)

@@ -7,8 +7,9 @@ from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.evaluator import folding
+from onnxcc.dialects.functions import FUNCTIONS
 from onnxcc.dialects.module import used_values
-from onnxcc.rewrites.driver import CANONICAL
+from onnxcc.rewrites.driver import CANONICAL, unbroadcast
 
 FREE_ELEMENTS = 1 << 16
 """A folded constant may be this large, or else no larger than what it is computed from."""
@@ -28,13 +29,23 @@ def fold_constants(op: graph.TensorOp) -> Tensor | None:
 
 
 @CANONICAL.add
+def fold_broadcast_constants(op: graph.ElementwiseOp) -> Tensor | None:
+    """f(c, broadcast(d)) becomes a constant the size of c, as when weights meet their scales."""
+    arrays = []
+    for value in op.inputs:
+        array = folding.known(unbroadcast(value))
+        if array is None or array.dtype == object:
+            return None
+        arrays.append(array)
+    if op.shape not in [array.shape for array in arrays]:
+        return None
+    return tensors.constant(FUNCTIONS[op.function.data].evaluate(*arrays))
+
+
+@CANONICAL.add
 def compute_before_broadcast(op: graph.ElementwiseOp | graph.CastOp) -> Tensor | None:
     """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), where x and y have one shape."""
-    inputs = []
-    for value in op.operands:
-        if isinstance(value.owner, graph.BroadcastOp):
-            value = value.owner.input
-        inputs.append(Tensor(value))
+    inputs = [Tensor(unbroadcast(value)) for value in op.operands]
     shapes = {x.shape for x in inputs} - {()}
     if len(shapes) > 1 or (shape := shapes.pop() if shapes else ()) == op.shape:
         return None

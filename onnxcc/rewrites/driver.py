@@ -40,7 +40,8 @@ class Patterns:
 
     def apply(self, root: Operation) -> None:
         for _ in range(1 if self.once else MAX_ROUNDS):
-            if not any([self._sweep(block) for block in tensor_blocks(root)]):
+            changed = [self._sweep(block) for block in tensor_blocks(root)]
+            if not any(changed):
                 return
 
     def _sweep(self, block: Block) -> bool:
@@ -67,6 +68,10 @@ class Patterns:
                     erase_unused(op)
                     return session.inserted
         return None
+
+
+def unbroadcast(value: SSAValue) -> SSAValue:
+    return value.owner.input if isinstance(value.owner, graph.BroadcastOp) else value
 
 
 def replace(old: SSAValue, new: SSAValue) -> None:

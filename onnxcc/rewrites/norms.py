@@ -11,7 +11,7 @@ from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
-from onnxcc.rewrites.driver import CANONICAL
+from onnxcc.rewrites.driver import CANONICAL, unbroadcast
 
 
 def _arguments(value: SSAValue, function: str) -> Sequence[SSAValue]:
@@ -23,10 +23,6 @@ def _arguments(value: SSAValue, function: str) -> Sequence[SSAValue]:
 def _either_order(value: SSAValue, function: str) -> Iterator[Sequence[SSAValue]]:
     if pair := _arguments(value, function):
         yield from (pair, pair[::-1])
-
-
-def _unbroadcast(value: SSAValue) -> SSAValue:
-    return value.owner.input if isinstance(value.owner, graph.BroadcastOp) else value
 
 
 def _as_mean(value: SSAValue) -> graph.ReduceOp | None:
@@ -53,7 +49,7 @@ def find_norm(op: graph.ElementwiseOp) -> Tensor | None:
     if op.function.data != "div" or op.dtype not in (DType.F32, DType.F64):
         return None
     x, divisor = op.inputs
-    for shifted in _arguments(_unbroadcast(divisor), "sqrt"):
+    for shifted in _arguments(unbroadcast(divisor), "sqrt"):
         for variance, constant in _either_order(shifted, "add"):
             total, epsilon = _as_mean(variance), Tensor(constant).splat
             if total is None or epsilon is None or shape_of(x) != op.shape:
@@ -68,7 +64,7 @@ def center_norm(op: graph.NormOp) -> Tensor | None:
     """norm(x - mean(x)) -> centered norm(x), where both are along the same axes."""
     match _arguments(op.input, "sub"):
         case [x, mean] if not op.centered.data and shape_of(x) == op.shape:
-            total = _as_mean(_unbroadcast(mean))
+            total = _as_mean(unbroadcast(mean))
             if total is not None and total.input is x and total.axes == op.axes:
                 return tensors.norm(Tensor(x), op.axes.data, op.epsilon.data)
     return None

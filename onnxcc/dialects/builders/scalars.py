@@ -74,7 +74,7 @@ class Scalar(Operand):
 def integer(dim: Dim) -> Scalar:
     """The value of a size or an index, as an int64."""
     if isinstance(dim, int):
-        return Scalar.literal(dim, DType.I64)
+        return Scalar.literal((dim + 2**63) % 2**64 - 2**63, DType.I64)  # wraps, as in a run
     if isinstance(atom := dims.as_atom(dim), Variable):
         return Scalar(atom.value)
     session = current().session

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
+from xdsl.utils.exceptions import VerifyException
 
 from onnxcc.dialects import dims, graph, program, scalar
 from onnxcc.dialects.attributes import Bare, TensorType, Weights, tensor_type
@@ -52,9 +53,8 @@ class Tensor(Operand):
         owner = self.value.owner
         while isinstance(owner, graph.ViewOp):
             owner = owner.input.owner
-        if isinstance(owner, program.ConstantOp) and dims.product(owner.array.shape) == 1:
-            return self.dtype.number(owner.array.reshape(()))
-        return None
+        array = owner.value.data.stored if isinstance(owner, program.ConstantOp) else None
+        return None if array is None or array.size != 1 else self.dtype.number(array.reshape(()))
 
     def __getitem__(self, index: Dim | Sequence[Dim]) -> Scalar:
         """An element, inside the body of `compute`."""
@@ -86,6 +86,10 @@ def build(
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise CompileError(f"the shape {list(shape)} has a negative size")
     op = op_type.of([x.value for x in operands], [TensorType.of(dtype, shape)], **properties)
+    try:
+        op.verify_()
+    except VerifyException as error:
+        raise CompileError(str(error)) from None
     if (folded := folding.fold(op, EAGER_ELEMENTS)) is None:
         return Tensor(emit_located(op).result)
     op.erase()

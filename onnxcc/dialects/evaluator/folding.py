@@ -101,9 +101,15 @@ def _cast(x: Dim, dtype: DType) -> Dim | None:
     return x if isinstance(x, Poly) else int(dtype.number(np.uint64(x % 2**64).view(np.int64)))
 
 
-def _natural(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    """Division truncates, so it is a floor division only where no operand is negative."""
-    return lambda a, b: function(a, b) if dims.surely_le(0, a) and dims.surely_le(0, b) else None
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    """Division truncates, so a negative dividend rounds up."""
+    if b == 0 or not dims.surely_le(0, b):
+        return None
+    return dims.floordiv(a + dims.lt(a, 0) * (b - 1), b)
+
+
+def _remainder(a: Dim, b: Dim) -> Dim | None:
+    return dims.mod(a, b) if dims.surely_le(0, a) and dims.surely_le(0, b) else None
 
 
 _LOGICAL: Mapping[str, Callable[..., Dim]] = {
@@ -117,8 +123,8 @@ _FUNCTIONS: Mapping[str, Callable[..., Dim | None]] = {
     "mul": operator.mul,
     "neg": operator.neg,
     "abs": lambda a: dims.maximum(a, -a),
-    "div": _natural(dims.floordiv),
-    "rem": _natural(dims.mod),
+    "div": _quotient,
+    "rem": _remainder,
     "min": dims.minimum,
     "max": dims.maximum,
     "eq": dims.eq,

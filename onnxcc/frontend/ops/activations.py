@@ -7,6 +7,7 @@ import math
 from onnxcc.dialects.builders import arithmetic, tensors
 from onnxcc.dialects.builders.arithmetic import erf, maximum, minimum, tanh
 from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.registry import operator
 
@@ -33,8 +34,10 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     wide = x.widen()
     if approximate == "tanh":
         step = tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
-    else:
+    elif approximate == "none":
         step = erf(wide * math.sqrt(0.5))
+    else:
+        raise CompileError(f"there is no approximation '{approximate}'")
     return (0.5 * wide * (1 + step)).cast(x.dtype)
 
 

@@ -67,8 +67,27 @@ def div(a: Tensor, b: Tensor) -> Tensor:
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.splat == 2:
         return tensors.broadcast_to(x * x, tensors.broadcast_shapes(x.shape, exponent.shape))
+    if x.dtype.is_integer and exponent.dtype.is_integer:
+        return _integer_power(x, exponent)
     wide = x.dtype.widened if x.dtype.is_float else DType.F64
     return arithmetic.power(x.cast(wide), exponent.cast(wide)).cast(x.dtype)
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, since a float64 cannot hold every int64. A negative power truncates."""
+    shape = tensors.broadcast_shapes(x.shape, exponent.shape)
+    bases, counts = (tensors.broadcast_to(each.widen(), shape) for each in (x, exponent))
+
+    def step(result: Scalar, square: Scalar, bits: Scalar) -> list[Scalar]:
+        return [select(not_equal(bits & 1, 0), result * square, result), square * square, bits >> 1]
+
+    def element(*index: Dim) -> Scalar:
+        base, count = bases[index], counts[index]
+        base = select(count < 0, 1 / base, base)
+        initial = [Scalar.literal(1, base.dtype), base, abs(count).cast(DType.U64)]
+        return scalars.repeat_while(initial, lambda *values: values[2] > 0, step)[0]
+
+    return tensors.compute(shape, element).cast(x.dtype)
 
 
 @operator("Reciprocal")

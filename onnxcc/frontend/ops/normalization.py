@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import sqrt
 from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.registry import operator
 
@@ -33,7 +34,12 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: bool = True,
+    training_mode: bool = False,
 ) -> Tensor:
+    if training_mode or not spatial:
+        raise CompileError("only inference with statistics per channel is supported")
+
     def per_channel(values: Tensor) -> Tensor:
         return tensors.reshape(values.cast(x.dtype.widened), [values.size, *[1] * (x.rank - 2)])
 
