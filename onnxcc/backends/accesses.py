@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -75,14 +76,17 @@ class Analysis:
 
         Those merged away have extent 1, so that the last axis alone runs through all their steps.
         """
-        axes, extents = self.axes(op), list(self.resolve(op))
+        # The last axis will run past its extent, so no simplification may rely on that extent.
+        free, extents = copy(self), list(self.resolve(op))
+        free.variables = self.variables | {x: Variable(x, 2**62) for x in op.body.block.args[-1:]}
+        axes = free.axes(op)
         expressions: list[Dim] = []
         direct: set[SSAValue] = set()
         for inner in op.body.walk():
             if isinstance(inner, Access):
-                expressions.append(self.address(inner))
+                expressions.append(free.address(inner))
             elif isinstance(inner, Op):
-                expressions += self.resolve(inner)
+                expressions += free.resolve(inner)
             slots = len(inner.slots()) if isinstance(inner, Op) else 0
             direct.update(inner.operands[: len(inner.operands) - slots])
         if not axes or axes[-1].value in direct:
@@ -93,7 +97,8 @@ class Analysis:
                 for expression in expressions
             ):
                 break
-            extents[position], extents[-1] = 1, extents[-1] * extents[position]
+            steps = dims.maximum(extents[position], 0)  # or two negative ones would make a loop
+            extents[position], extents[-1] = 1, extents[-1] * steps
         return tuple(extents)
 
 

@@ -21,7 +21,7 @@ from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of, tensor_type
 from onnxcc.dialects.base import Op, yielded
 from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.arithmetic import apply, equal, fma, minimum, select
+from onnxcc.dialects.builders.arithmetic import apply, fma, select
 from onnxcc.dialects.builders.kernels import Cell, for_range, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim, Shape
@@ -154,12 +154,7 @@ class BodyBuilder:
     def _check(self, op: scalar.CheckOp) -> None:
         failed = self._masked(~self.value(op.condition))
         with when(kernels.any_lane(failed)):
-            values = [self.value(value) for value in op.values]
-            if failed.lanes > 1:
-                lane = kernels.iota(failed.lanes)
-                first = kernels.combine_lanes(select(failed, lane, failed.lanes), minimum)
-                values = [select(equal(lane, first), value, 0) for value in values]
-            values = [kernels.combine_lanes(value, lambda a, b: a | b) for value in values]
+            values = [kernels.first_where(failed, self.value(value)) for value in op.values]
             kernels.fail(self.frame.context, self.frame.messages[op], values)
 
     def _branch(self, op: scalar.IfOp) -> list[Scalar]:
@@ -214,14 +209,12 @@ class BodyBuilder:
         width = self._free_lanes(op, REDUCTION_VECTORS)
         lanes = self.lanes.count if self.lanes else width
         partial = Cell.holding(Scalar.literal(identity(combiner, dtype), dtype), lanes)
-        product = yielded(op.body)[0].owner
 
         def accumulate(index: Shape) -> None:
             [term], old = self.run(op.body.block, *index), partial.get()
             new = apply(combiner, old, term)
-            if combiner == "add" and isinstance(product, scalar.ApplyOp):
-                if product.function.data == "mul":
-                    new = fma(self.value(product.inputs[0]), self.value(product.inputs[1]), old)
+            if combiner == "add" and (factors := _factors(yielded(op.body)[0])):
+                new = fma(self.value(factors[0]), self.value(factors[1]), old)
             mask = self.lanes.mask if self.lanes else None
             partial.set(select(mask, new, old) if width > 1 and mask is not None else new)
 
@@ -246,6 +239,12 @@ class BodyBuilder:
         with kernels.while_true(lambda: self.run(op.test.block, *(c.get() for c in cells))[0]):
             _assign(cells, self.run(op.body.block, *(cell.get() for cell in cells)))
         return [cell.get() for cell in cells]
+
+
+def _factors(value: SSAValue) -> Sequence[SSAValue]:
+    """The two values that `value` is the product of, or else none."""
+    op = value.owner
+    return op.inputs if isinstance(op, scalar.ApplyOp) and op.function.data == "mul" else ()
 
 
 def _assign(cells: Sequence[Cell], values: Sequence[Scalar]) -> None:

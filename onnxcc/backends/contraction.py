@@ -56,6 +56,7 @@ def match_contraction(nest: loop.NestOp, analysis: Analysis) -> Contraction | No
     if (
         (panel, lane) != (column.dim // width, column.dim % width)
         or depth != dims.linearize([axis.dim for axis in inner], extents)
+        or shape_of(weights.source)[-2] != dims.product(extents)
         or not dims.leaves(*matrix).isdisjoint([column, *inner])
         or column in dims.leaves(address) | guarded
     ):

@@ -1,7 +1,7 @@
 """Transcendental functions as float32 vector arithmetic. LLVM would call libm for each lane.
 
-The coefficients are minimax fits, lowest power first. Each function is within 4 units in the last
-place, and treats NaN and infinity as NumPy does.
+The coefficients are minimax fits, lowest power first. `exp` and `log` are within 4 units in the
+last place, and `erf` and `tanh` within 7. All treat NaN and infinity as NumPy does.
 """
 
 from __future__ import annotations

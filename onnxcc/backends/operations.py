@@ -33,9 +33,10 @@ def lower_function(
 
 
 def lower_cast(value: Scalar, source: DType, result: DType, target: Target) -> Scalar:
-    return storage.encode(
-        storage.decode(value, source, target).cast(result.widened), result, target
-    )
+    value = storage.decode(value, source, target)
+    if source is DType.F64 and result.is_float and result.widened is not result:
+        value = storage.round_to_odd(value)
+    return storage.encode(value.cast(result.widened), result, target)
 
 
 def _call_libm(name: str, values: Sequence[Scalar], unit: Unit) -> Scalar:

@@ -10,7 +10,14 @@ import ml_dtypes
 import numpy as np
 
 from onnxcc.backends.targets import Target
-from onnxcc.dialects.builders.arithmetic import equal, is_nan, minimum, round_even, select
+from onnxcc.dialects.builders.arithmetic import (
+    equal,
+    is_nan,
+    minimum,
+    not_equal,
+    round_even,
+    select,
+)
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dtypes import DType
 
@@ -94,6 +101,18 @@ def decode(bits: Scalar, dtype: DType, target: Target) -> Scalar:
     return select(code >= form.sign, -value, value)
 
 
+def round_to_odd(value: Scalar) -> Scalar:
+    """A float64 as a float32 that rounds to a narrower type as the float64 itself would.
+
+    Rounding to nearest twice could land on a tie that is not there. An inexact result is made odd
+    instead, which no tie of a narrower type is.
+    """
+    nearest = value.cast(F32)
+    back = nearest.cast(value.dtype)
+    truncated = nearest.bitcast(U32) - (abs(back) > abs(value)).cast(U32)
+    return (truncated | not_equal(back, value).cast(U32)).bitcast(F32)
+
+
 def encode(value: Scalar, dtype: DType, target: Target) -> Scalar:
     """The bits of the nearest value of `dtype`, from a value in `dtype.widened`."""
     if dtype.widened is dtype:
@@ -104,7 +123,7 @@ def encode(value: Scalar, dtype: DType, target: Target) -> Scalar:
         return value.cast(dtype).bitcast(DType.U16)
     bits = abs(value).bitcast(U32)
     if dtype is DType.F8E8M0:
-        nearest = select(value <= 2.0**-127, 0, minimum((bits + (1 << 22)) >> 23, 255))
+        nearest = select(value < 1.5 * 2.0**-127, 0, minimum((bits + (1 << 22)) >> 23, 255))
         return select(value > 0, nearest, 255).cast(DType.U8)
     form = _format(dtype)
     dropped = 23 - form.mantissa

@@ -58,6 +58,8 @@ def find_target(name: str | None = None) -> Target:
             f"onnxcc compiles on x86-64 Linux, and this is {platform.machine()} {sys.platform}"
         )
     if name is not None:
+        if name not in TARGETS:
+            raise CompileError(f"there is no target '{name}': choose from {', '.join(TARGETS)}")
         return TARGETS[name]
     present = llvm.get_host_cpu_features()
     best = next(t for t in TARGETS.values() if all(present.get(each) for each in t.features))

@@ -93,6 +93,8 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
 
 def _reads(op: graph.TensorOp, reader: _Access) -> Iterator[tuple[SSAValue, _Access]]:
     """How the group of `reader` reads the op's operands."""
+    if isinstance(op, ANCHORS):
+        reader = _Access(reader.group)  # its own loops give the index, whatever views follow it
     for value in used_values(op):
         if isinstance(op, graph.ElementwiseOp | graph.CastOp):
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)

@@ -92,7 +92,8 @@ class _Host:
             case loop.AllocOp():
                 self.allocate(op.result)
             case loop.NestOp():
-                self.launch(op)
+                if 0 not in op.extents.data:
+                    self.launch(op)
             case _:
                 assert isinstance(op, program.ConstantOp | program.YieldOp), op.name
 

@@ -19,7 +19,8 @@ def grain(cost_per_item: Dim) -> Dim:
 
 def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
     frame, block = body.frame, nest.body.block
-    extents, step_cost = body.analysis.merged_extents(nest), cost(list(block.ops))
+    extents = body.analysis.merged_extents(nest)
+    step_cost = dims.maximum(cost(list(block.ops)), 1)
     if not _vectorises_last_axis(nest, body.analysis):
         with for_range(frame.first_item, frame.end_item) as item:
             body.run(block, *map(opaque, dims.delinearize(item, extents)))

@@ -18,6 +18,7 @@ from xdsl.ir import Block, Operation, Region
 
 from onnxcc.dialects import dims, kernel
 from onnxcc.dialects.attributes import PointerType, scalar_type
+from onnxcc.dialects.builders.arithmetic import equal, minimum, select
 from onnxcc.dialects.builders.insertion import building, current, emit, emit_pure, nested
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim
@@ -66,6 +67,9 @@ def define_symbol(symbol: Atom, value: Scalar) -> None:
 @contextmanager
 def for_range(start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
     """A loop from a `start` that is not negative."""
+    if (start, stop) == (0, 1):
+        yield 0
+        return
     bounds = [integer(bound).value for bound in (start, stop, step)]
     with nested([i64]) as block:
         yield Scalar(block.args[0]).index(stop)
@@ -192,10 +196,21 @@ def first_lanes(count: Dim, lanes: int) -> Scalar:
 
 def combine_lanes(value: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
     """Fold a vector in halves down to one element."""
-    while value.lanes > 1:
-        half = value.lanes // 2
-        value = combine(shuffle([value], range(half)), shuffle([value], range(half, 2 * half)))
-    return value
+    if value.lanes == 1:
+        return value
+    half = value.lanes // 2
+    halves = shuffle([value], range(half)), shuffle([value], range(half, 2 * half))
+    total = combine_lanes(combine(*halves), combine)
+    return combine(total, lane(value, 2 * half)) if value.lanes % 2 else total
+
+
+def first_where(mask: Scalar, value: Scalar) -> Scalar:
+    """The integer in the first lane that `mask` leaves on."""
+    if 1 in (mask.lanes, value.lanes):
+        return lane(value, 0)
+    numbers = iota(mask.lanes)
+    first = combine_lanes(select(mask, numbers, mask.lanes), minimum)
+    return combine_lanes(select(equal(numbers, first), value, 0), lambda a, b: a | b)
 
 
 def fail(context: Scalar, message: Scalar, values: Sequence[Scalar]) -> None:
