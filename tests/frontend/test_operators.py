@@ -170,6 +170,13 @@ def test_views():
     check(proto, *feeds([2, 3, 4], [1, 1, 4], [0, 3, 4], [2, 0, 4]))
 
 
+def test_a_reshape_that_joins_a_symbolic_axis_with_a_fixed_one():
+    proto = graph("float[1, 2, n, 3] x", "r = Relu(x); Flatten<axis = 2>(r)", "Identity(r)")
+    check(proto, *feeds([1, 2, 3, 3], [1, 2, 1, 3]))
+    proto = graph("float[n, 2, n, 3] x", "r = Reshape(x, s); Neg(r)", s=[6, -1])
+    check(proto, *feeds([3, 2, 3, 3]))
+
+
 BOUNDS = [
     (1, INT64.max, 1),
     (INT64.min, -1, 2),
