@@ -6,6 +6,8 @@
 | `Dim`, `Sequence[Dim]` | Integers that may be known only at run time |
 | `int`, `float`, `bool`, `str`, a `Sequence` of these, `Array` | Values known at compile time |
 | `DType` | The element type that the attribute numbers |
+| `Subgraph` | A graph attribute, to import where the function wants it |
+| `AnySequence`, `Value` | A sequence; any value. Only `Value` leaves an optional wrapped |
 | `Node` | The node itself |
 """
 
@@ -28,6 +30,8 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.reader import element_type
 from onnxcc.frontend.registry import Function, Node
+from onnxcc.frontend.structure import static_value
+from onnxcc.frontend.values import Maybe
 
 _PLAIN = (int, float, bool, str)
 
@@ -85,6 +89,8 @@ def call_operator(
 def _convert(value: Any, hint: Any, name: str) -> Any:
     is_list = typing.get_origin(hint) is Sequence
     element = typing.get_args(hint)[0] if is_list else hint
+    if isinstance(value, Maybe) and hint is not Any and Maybe not in typing.get_args(hint):
+        value = value.unwrap()
     if hint is Tensor and isinstance(value, int | float | list | np.ndarray):
         return tensors.constant(_array(value, name))
     if hint is DType and isinstance(value, int):
@@ -121,12 +127,3 @@ def _plain(value: Any, kind: type, is_list: bool, name: str) -> Any:
     if not all(isinstance(item, allowed) for item in items) or not (is_list or len(items) == 1):
         raise CompileError(f"'{name}' must be {'a list of' if is_list else 'one'} {kind.__name__}")
     return tuple(map(kind, items)) if is_list else kind(items[0])
-
-
-def static_value(x: Tensor, name: str) -> Array:
-    """The elements of a tensor that decides the structure of the code."""
-    if x.size == 0 and all(isinstance(size, int) for size in x.shape):
-        return np.zeros(typing.cast(Sequence[int], x.shape), x.dtype.numpy)
-    if (known := x.known) is None or known.dtype == object:
-        raise CompileError(f"the value of '{name}' must be known at compile time")
-    return known

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -14,97 +17,205 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.errors import CompileError
 from onnxcc.frontend import ops, ports
 from onnxcc.frontend.binding import call_operator
+from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
+from onnxcc.frontend.ordering import describe, needed_nodes
 from onnxcc.frontend.reader import ModelFile
-from onnxcc.frontend.registry import Node, find_operator
+from onnxcc.frontend.registry import Node, Subgraph, find_operator
+from onnxcc.frontend.structure import Unsettled
+from onnxcc.frontend.support import (
+    FunctionKey,
+    call_key,
+    local_functions,
+    opset_for,
+    require_supported,
+)
+from onnxcc.frontend.values import Value
 
 ops.load_families()
 
+OLDEST_OPSET = 7
+_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
+"""What an operator's function runs into when a node's inputs and attributes do not fit together."""
+
 
 def import_model(model: ModelFile) -> ModuleOp:
-    module, graph = ModuleOp([]), model.proto.graph
-    importer = _Importer(model)
-    importer.require_supported(graph.node)
+    proto = _upgraded(model.proto)
+    module, graph = ModuleOp([]), proto.graph
+    nodes = needed_nodes(graph.node, (value.name for value in graph.output))
+    require_supported(proto, nodes)
+    scope = _Scope(model, local_functions(proto), opsets_of(proto))
     with building(module.body.block):
         defaults = {tensor.name: tensor for tensor in graph.initializer}
         axes = ports.AxisNames()
         for declared in graph.input:
             # Before version 4, the format listed every weight among the inputs.
-            if declared.name not in defaults or model.proto.ir_version >= 4:
-                tensor = defaults.pop(declared.name, None)
+            if declared.name not in defaults or proto.ir_version >= 4:
+                tensor = defaults.get(declared.name)
                 default = None if tensor is None else model.array(tensor)
-                importer.define(declared.name, ports.declare_input(declared, default, axes))
-        for name, tensor in defaults.items():
-            importer.define(name, tensors.constant(model.array(tensor)))
-        for node in graph.node:
-            importer.run(node)
+                scope.define(declared.name, ports.declare_input(declared, default, axes))
+        scope.define_initializers(graph)
+        try:
+            scope.run_all(nodes)
+        except Unsettled as error:
+            tensor_names = ((v.value, k) for k, v in scope.values.items() if isinstance(v, Tensor))
+            error.tensor = next((name for v, name in tensor_names if v is error.value), None)
+            raise
         for declared in graph.output:
-            ports.declare_output(declared, importer.lookup(declared.name))
+            ports.declare_output(declared, scope.lookup(declared.name))
     return module
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Where the converter fails, an operator that has changed since refuses its old attributes."""
+    if opsets_of(proto).get("", OLDEST_OPSET) < OLDEST_OPSET:
+        with contextlib.suppress(RuntimeError, ValueError, onnx.version_converter.ConvertError):
+            return onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+    return proto
 
 
-def _describe(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} '{node.name or next(iter(node.output), '')}'"
+@dataclass(frozen=True)
+class _Scope:
+    """The names of one graph or one call of a function."""
 
+    model: ModelFile
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    opsets: Opsets
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
+    """A function's input that its caller left out is None."""
+    arguments: Mapping[str, tuple[onnx.AttributeProto, _Scope]] = field(default_factory=dict)
+    """The attributes of the function's caller, each with the scope that its subgraphs see."""
+    caller: str | None = None
+    """The node of the standard's operator whose body this is. Errors name it, not the body's."""
 
-class _Importer:
-    def __init__(self, model: ModelFile) -> None:
-        self.model = model
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.proto.opset_import}
-        self.values: dict[str, Tensor] = {}
-
-    def opset(self, node: onnx.NodeProto) -> int:
-        return self.opsets.get(_domain(node.domain), 1)
-
-    def require_supported(self, nodes: Iterable[onnx.NodeProto]) -> None:
-        missing = {
-            f"{node.op_type} (domain {node.domain or 'ai.onnx'}, opset {self.opset(node)})"
-            for node in nodes
-            if not find_operator(_domain(node.domain), node.op_type, self.opset(node))
-        }
-        if missing:
-            raise CompileError(f"unsupported operators: {', '.join(sorted(missing))}")
-
-    def define(self, name: str, value: Tensor) -> None:
-        if name in self.values:
+    def define(self, name: str, value: Value) -> None:
+        if name in self.values.maps[0]:
             raise CompileError(f"the value '{name}' is defined twice")
-        if value.value.name_hint is None:
+        if isinstance(value, Tensor) and value.value.name_hint is None:
             name_value(value.value, str(name))  # protobuf gives bytes for text that is not UTF-8
         self.values[name] = value
 
-    def lookup(self, name: str) -> Tensor:
-        if name not in self.values:
+    def define_initializers(self, graph: onnx.GraphProto) -> None:
+        dense = ((tensor.name, tensor) for tensor in graph.initializer)
+        sparse = ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
+        for name, tensor in (*dense, *sparse):
+            if name not in self.values.maps[0]:
+                self.define(name, tensors.constant(self.model.array(tensor)))
+
+    def lookup(self, name: str) -> Value:
+        if (value := self.values.get(name)) is None:
             raise CompileError(f"nothing defines the value '{name}'")
-        return self.values[name]
+        return value
+
+    def run_all(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        for node in nodes:
+            try:
+                with located(self.caller or describe(node)):
+                    self.run(node)
+            except CompileError as error:
+                if self.caller is None:
+                    error.args = (f"{describe(node)}: {error}",)
+                raise
+            except _MALFORMED as error:
+                problem = f"its inputs and attributes do not fit together ({error})"
+                raise CompileError(f"{describe(node)}: {problem}") from error
 
     def run(self, node: onnx.NodeProto) -> None:
-        function = find_operator(_domain(node.domain), node.op_type, self.opset(node))
-        assert function is not None
-        about = Node(node.op_type, self.opset(node), tuple(map(bool, node.output)))
-        try:
-            inputs = [self.lookup(name) if name else None for name in node.input]
-            attributes = {entry.name: self.attribute(entry) for entry in node.attribute}
-            with located(_describe(node)):
-                result = call_operator(function, about, inputs, attributes)
+        absent = {name for name in node.input if not name or self.values.get(name, True) is None}
+        inputs = [None if name in absent else self.lookup(name) for name in node.input]
+        attributes = self.resolve(node)
+        opset = opset_for(node, self.opsets)
+        results: Sequence[Value | None]
+        if (body := self.functions.get(call_key(node))) is not None:
+            results = self.call(body, node, inputs, attributes, self.caller)
+        elif function := find_operator(domain_of(node.domain), node.op_type, opset):
+            about = Node(node.op_type, opset, tuple(map(bool, node.output)))
+            plain = {name: scope.plain(given) for name, (given, scope) in attributes.items()}
+            result = call_operator(function, about, inputs, plain)
             results = result if isinstance(result, Sequence) else [result]
-            if any(node.output[len(results) :]):
-                raise CompileError(f"it gives {len(results)} outputs, not {len(node.output)}")
-        except CompileError as error:
-            raise CompileError(f"{_describe(node)}: {error}") from None
-        for name, value in zip(node.output, results, strict=False):
-            if name:
+        elif schema := function_schema(node, opset):
+            body = standard_body(schema, _resolved(node, inputs, attributes), opset, inputs)
+            results = self.call(body, node, inputs, attributes, self.caller or describe(node))
+        else:
+            raise CompileError(f"it needs {node.op_type} of opset {opset}, which is not supported")
+        for position, name in enumerate(node.output):
+            value = results[position] if position < len(results) else None
+            if name and value is None:
+                raise CompileError(f"it has no output number {position + 1}")
+            if name and value is not None:
                 self.define(name, value)
 
-    def attribute(self, attribute: onnx.AttributeProto) -> Any:
-        def plain(value: Any) -> Any:
-            if isinstance(value, onnx.TensorProto):
+    def resolve(self, node: onnx.NodeProto) -> dict[str, tuple[onnx.AttributeProto, _Scope]]:
+        """The node's attributes. One may refer to an attribute of the function's caller."""
+        return {
+            given.name: self.arguments[given.ref_attr_name]
+            if given.ref_attr_name
+            else (given, self)
+            for given in node.attribute
+            if not given.ref_attr_name or given.ref_attr_name in self.arguments
+        }
+
+    def call(
+        self,
+        body: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, tuple[onnx.AttributeProto, _Scope]],
+        caller: str | None,
+    ) -> list[Value | None]:
+        if len(inputs) > len(body.input):
+            raise CompileError(f"it takes {len(body.input)} inputs, not {len(inputs)}")
+        values = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
+        arguments = {given.name: (given, self) for given in body.attribute_proto} | dict(attributes)
+        opsets = {**self.opsets, **opsets_of(body)}
+        scope = _Scope(self.model, self.functions, opsets, ChainMap(values), arguments, caller)
+        wanted = [
+            inner if outer else "" for inner, outer in zip(body.output, node.output, strict=False)
+        ]
+        scope.run_all(needed_nodes(body.node, wanted))
+        return [scope.lookup(name) if name else None for name in wanted]
+
+    def subgraph(self, graph: onnx.GraphProto) -> Subgraph:
+        nodes = needed_nodes(graph.node, (value.name for value in graph.output))
+
+        def build(*arguments: Value) -> list[Value]:
+            if not len(graph.input) - len(graph.initializer) <= len(arguments) <= len(graph.input):
+                raise CompileError(
+                    f"its graph takes {len(graph.input)} inputs, not {len(arguments)}"
+                )
+            scope = replace(self, values=self.values.new_child())
+            for declared, value in zip(graph.input, arguments, strict=False):
+                scope.define(declared.name, value)
+            scope.define_initializers(graph)
+            scope.run_all(nodes)
+            return [scope.lookup(value.name) for value in graph.output]
+
+        return Subgraph(graph, build)
+
+    def plain(self, attribute: onnx.AttributeProto) -> Any:
+        def convert(value: Any) -> Any:
+            if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
                 return self.model.array(value)
+            if isinstance(value, onnx.GraphProto):
+                return self.subgraph(value)
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-        if attribute.ref_attr_name or not attribute.type:
+        if not attribute.type:
             raise CompileError(f"the attribute '{attribute.name}' has no value")
         value = onnx.helper.get_attribute_value(attribute)
-        return [plain(item) for item in value] if isinstance(value, list) else plain(value)
+        return [convert(item) for item in value] if isinstance(value, list) else convert(value)
+
+
+def _resolved(
+    node: onnx.NodeProto,
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, tuple[onnx.AttributeProto, _Scope]],
+) -> onnx.NodeProto:
+    """`node` as it would stand outside any function."""
+    names = [
+        name if value is not None else "" for name, value in zip(node.input, inputs, strict=True)
+    ]
+    copy = onnx.helper.make_node(node.op_type, names, node.output, domain=node.domain)
+    for name, (attribute, _) in attributes.items():
+        copy.attribute.append(attribute)
+        copy.attribute[-1].name = name
+    return copy

@@ -15,6 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import onnx
+
+from onnxcc.frontend.values import Value
+
 Function = Callable[..., Any]
 FunctionT = TypeVar("FunctionT", bound=Function)
 
@@ -30,6 +34,14 @@ class Node:
     opset: int
     outputs: tuple[bool, ...]
     """For each output that the node lists, whether it has a name."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An attribute that holds a graph. `build` imports it, given its inputs, where it is called."""
+
+    proto: onnx.GraphProto
+    build: Callable[..., list[Value]]
 
 
 def operator(*names: str, domain: str = "", since: int = 1) -> Callable[[FunctionT], FunctionT]:

@@ -34,6 +34,9 @@ class NodeArg:
 class InferenceSession:
     """Compiles a model, given as a path or as bytes, the first time that it is opened anywhere."""
 
+    _uses_python = False
+    _is_specialized = False
+
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,

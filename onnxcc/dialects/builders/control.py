@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from onnxcc.dialects import dims, program
 from onnxcc.dialects.attributes import TensorType
-from onnxcc.dialects.builders.insertion import emit, emit_located, fresh_symbol, nested
+from onnxcc.dialects.builders.insertion import (
+    Scope,
+    current,
+    emit,
+    emit_located,
+    fresh_symbol,
+    nested,
+    resumed,
+)
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
+
+T = TypeVar("T")
 
 
 class RankMismatch(CompileError):
@@ -26,25 +38,45 @@ def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None
             raise RankMismatch(f"{paths} give a value with rank {x.rank} and with rank {y.rank}")
 
 
-def if_else(
-    condition: Tensor,
-    then: Callable[[], Sequence[Tensor]],
-    otherwise: Callable[[], Sequence[Tensor]],
+@dataclass(frozen=True)
+class Arm(Generic[T]):
+    """One side of a branch, built but not yet ended, so that both sides can be compared first."""
+
+    scope: Scope
+    result: T
+
+    @staticmethod
+    def of(build: Callable[[], T]) -> Arm[T]:
+        with nested(sealed=True):
+            return Arm(current(), build())
+
+
+def join(
+    condition: Tensor, then: Arm[T], otherwise: Arm[T], flatten: Callable[[T], Sequence[Tensor]]
 ) -> list[Tensor]:
-    blocks, results = [], []
+    """The branch between two arms, each of which yields `flatten` of its result."""
+    results = []
     for arm in (then, otherwise):
-        with nested(sealed=True) as block:
-            results.append(arm())
+        with resumed(arm.scope):
+            results.append(flatten(arm.result))
             emit(program.YieldOp.of([x.value for x in results[-1]]))
-        blocks.append(block)
     _require_alike(results[0], results[1], "the branches")
     types = []
     for a, b in zip(*results, strict=True):
         # Sizes that are written alike use no symbol that only one branch binds.
         shape = [m if m == n else fresh_symbol() for m, n in zip(a.shape, b.shape, strict=True)]
         types.append(TensorType.of(a.dtype, shape))
+    blocks = [then.scope.block, otherwise.scope.block]
     op = emit_located(program.IfOp.of([condition.value], types, blocks))
     return [Tensor(value) for value in op.results]
+
+
+def if_else(
+    condition: Tensor,
+    then: Callable[[], Sequence[Tensor]],
+    otherwise: Callable[[], Sequence[Tensor]],
+) -> list[Tensor]:
+    return join(condition, Arm.of(then), Arm.of(otherwise), list)
 
 
 Step = Callable[[Dim, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]]

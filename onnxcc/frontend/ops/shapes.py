@@ -14,6 +14,7 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axes_of, axis_of
 from onnxcc.frontend.registry import operator
+from onnxcc.frontend.values import Value
 
 
 @operator("Constant")
@@ -44,7 +45,7 @@ def constant_of_shape(shape: Sequence[Dim], *, value: Array | None = None) -> Te
 
 
 @operator("Identity")
-def identity(x: Tensor) -> Tensor:
+def identity(x: Value) -> Value:
     return x
 
 

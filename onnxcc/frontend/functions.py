@@ -1,0 +1,69 @@
+"""Operators that are defined by a body of other nodes: the standard's, and a model's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.errors import CompileError
+from onnxcc.frontend.values import Maybe, Value
+
+Opsets = Mapping[str, int]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def function_schema(node: onnx.NodeProto, opset: int) -> Any:
+    """The standard's schema for the node, if that gives it a body."""
+    try:
+        schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_of(node.domain))
+    except onnx.defs.SchemaError:
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def standard_body(
+    schema: Any, node: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]
+) -> onnx.FunctionProto:
+    """The body for this node and these inputs, with the attributes' defaults filled in."""
+
+    def nearest(versions: Sequence[int]) -> int:
+        return max((version for version in versions if version <= opset), default=min(versions))
+
+    if schema.has_context_dependent_function:
+        version = nearest(schema.context_dependent_function_opset_versions)
+        types = [_type_of(value).SerializeToString() for value in inputs]
+        serialized = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    else:
+        serialized = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+    body = onnx.FunctionProto.FromString(serialized)
+    if not body.node:
+        raise CompileError("the standard does not define it for these inputs and attributes")
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    body.attribute_proto.extend(default for default in defaults if default.name)
+    if unknown := {attribute.name for attribute in node.attribute} - set(schema.attributes):
+        raise CompileError(f"it takes no attribute '{min(unknown)}'")
+    return body
+
+
+def _type_of(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    if isinstance(value, Maybe):
+        return onnx.helper.make_optional_type_proto(_type_of(value.value))
+    if isinstance(value, Tensor):
+        shape = [size if isinstance(size, int) else None for size in value.shape]
+        return onnx.helper.make_tensor_type_proto(value.dtype.onnx, shape)
+    item = onnx.helper.make_tensor_type_proto(value.dtype.onnx, None)
+    return onnx.helper.make_sequence_type_proto(item)
