@@ -20,7 +20,7 @@ _GLOBAL_OBJECT, _HIDDEN = 0x11, 2
 
 
 def write_weights(path: Path, pieces: Iterable[tuple[int, Array]]) -> int:
-    """`pieces` are contiguous arrays, each with its offset, in ascending order. Gives their size."""
+    """`pieces` are contiguous arrays, with ascending offsets. Gives their total size."""
     names = [b"", b".lrodata", b".symtab", b".strtab", b".note.GNU-stack", WEIGHTS_SYMBOL.encode()]
     strings = b"\0".join(names) + b"\0"
     at = [sum(len(name) + 1 for name in names[:count]) for count in range(len(names))]

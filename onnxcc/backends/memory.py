@@ -1,4 +1,4 @@
-"""Loads and stores for a vector of iterations: contiguous where the address allows, else by lane."""
+"""Loads and stores for a vector of iterations: contiguous if the address allows, else by lane."""
 
 from __future__ import annotations
 

@@ -79,7 +79,9 @@ def integer(dim: Dim) -> Scalar:
         return Scalar(atom.value)
     session = current().session
     if session.symbol_values is not None:
-        return _arithmetic(dim)
+        scope = current()
+        computed: Scalar | None = scope.recall(dim)
+        return scope.memo.setdefault(dim, _arithmetic(dim)) if computed is None else computed
     indices, variables = with_slots([dim])
     value = emit_pure(scalar.IndexOp, variables, i64, indices=indices)
     session.indices.setdefault(value, dim)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import onnxcc
 from onnxcc.frontend.structure import Unsettled
-from tests.models import assert_same, check, compiled, lowered, model, ops_of, random
+from tests.models import assert_same, check, compiled, lowered, model, ops_of, random, reference_outputs
 
 TRUE, FALSE = np.array(True), np.array(False)
 ONE, ZERO = np.array([1]), np.array([0])
@@ -23,7 +23,8 @@ def test_branches_capture_outer_values_and_differ_in_size():
             }>
     }""")
     flags = [(c, d) for c in (TRUE, FALSE) for d in (TRUE, FALSE)]
-    check(proto, *({"c": c, "d": d, "x": random(n, 3)} for c, d in flags for n in (0, 2)))
+    feeds = ({"c": c, "d": d, "x": random(n, 3)} for c, d in flags for n in (0, 2))
+    check(proto, *feeds, oracle=reference_outputs)
 
 
 SQUEEZE_IF_ONE = """(float[{size}, 3] x) => (float y) {{
@@ -39,7 +40,8 @@ SQUEEZE_IF_ONE = """(float[{size}, 3] x) => (float y) {{
 def test_a_known_condition_leaves_one_branch(size):
     proto = model(SQUEEZE_IF_ONE.format(size=size), one=ONE, zero=ZERO)
     assert not ops_of(proto, "graph", "graph.if")
-    check(proto, {"x": random(size, 3)})
+    x = random(size, 3)
+    check(proto, {"x": x}, oracle=lambda *_: [x.squeeze()])
 
 
 def test_branches_of_unequal_rank_name_the_size_that_decides():
