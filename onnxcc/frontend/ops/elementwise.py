@@ -2,30 +2,65 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import arithmetic, scalars, tensors
-from onnxcc.dialects.builders.arithmetic import apply, not_equal, select
+from onnxcc.dialects.builders.arithmetic import apply, equal, not_equal, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.errors import CompileError
 from onnxcc.frontend.registry import Node, operator
 
-UNARY = ("Abs", "Neg", "Not", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Floor", "Ceil", "Round")
-BINARY = ("Add", "Sub", "Mul", "And", "Or", "Xor")
+UNARY = (
+    *("Abs", "Neg", "Not", "BitwiseNot", "Floor", "Ceil", "Round"),
+    *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
+BINARY = ("Add", "Sub", "Mul", "And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le"}
+SHIFTS = {"LEFT": "shl", "RIGHT": "shr"}
+
+
+def _function_of(node: Node) -> str:
+    return COMPARISONS.get(node.op_type, node.op_type.removeprefix("Bitwise").lower())
 
 
 @operator(*UNARY)
 def unary(x: Tensor, *, node: Node) -> Tensor:
-    return apply(node.op_type.lower(), x)
+    return apply(_function_of(node), x)
 
 
 @operator(*BINARY, *COMPARISONS)
 def binary(a: Tensor, b: Tensor, *, node: Node) -> Tensor:
-    return apply(COMPARISONS.get(node.op_type, node.op_type.lower()), a, b)
+    return apply(_function_of(node), a, b)
+
+
+@operator("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    if direction not in SHIFTS:
+        raise CompileError(f"there is no direction '{direction}'")
+    return apply(SHIFTS[direction], x, count)
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    return select(x > 0, 1, select(x < 0, -1, x))
+
+
+@operator("IsNaN")
+def is_nan(x: Tensor) -> Tensor:
+    return arithmetic.is_nan(x)
+
+
+@operator("IsInf")
+def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
+    wide = x.widen()  # some narrow floats have no infinity to compare with
+    return (equal(wide, -math.inf) & detect_negative) | (equal(wide, math.inf) & detect_positive)
 
 
 @operator("Greater")
@@ -63,14 +98,40 @@ def div(a: Tensor, b: Tensor) -> Tensor:
     return a / nonzero_divisor(b)
 
 
+@operator("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
+    """The result has the sign of `b`, or with `fmod` that of `a`."""
+    rest = arithmetic.remainder(a, nonzero_divisor(b))
+    if fmod or a.dtype.is_unsigned:
+        return rest
+    is_zero, is_negative = equal(rest, 0), b < 0
+    if a.dtype.is_float:
+        rest = select(is_zero, select(is_negative, -abs(rest), abs(rest)), rest)
+    return select(is_zero | equal(rest < 0, is_negative), rest, rest + b)
+
+
 @operator("Pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
-    if exponent.splat == 2:
-        return tensors.broadcast_to(x * x, tensors.broadcast_shapes(x.shape, exponent.shape))
+    if exponent.splat is not None and (simple := _simple_power(x, exponent.splat)) is not None:
+        return tensors.broadcast_to(simple, tensors.broadcast_shapes(x.shape, exponent.shape))
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(x, exponent)
-    wide = x.dtype.widened if x.dtype.is_float else DType.F64
+    # A float32 would lose whether a large integer exponent is odd.
+    wide = DType.F32 if x.dtype.widened is exponent.dtype.widened is DType.F32 else DType.F64
     return arithmetic.power(x.cast(wide), exponent.cast(wide)).cast(x.dtype)
+
+
+def _simple_power(x: Tensor, exponent: float) -> Tensor | None:
+    """A few products or a square root, where those do."""
+    if exponent == 2:
+        return x * x
+    if abs(exponent) not in (0.5, 1, 2, 3, 4) or (exponent < 1 and not x.dtype.is_float):
+        return None
+    base = x.widen()
+    if abs(exponent) == 0.5:  # unlike a square root, the power is positive at -0 and -inf
+        base = select(equal(base, -math.inf), math.inf, abs(arithmetic.sqrt(base)))
+    factors = [1 / base if exponent < 0 else base] * math.ceil(abs(exponent))
+    return reduce(Tensor.__mul__, factors).cast(x.dtype)
 
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
@@ -99,6 +160,12 @@ def reciprocal(x: Tensor) -> Tensor:
 def combine(first: Tensor, *others: Tensor, node: Node) -> Tensor:
     function = {"Sum": "add", "Min": "min", "Max": "max"}[node.op_type]
     return reduce(lambda a, b: apply(function, a, b), others, first)
+
+
+@operator("Mean")
+def mean(first: Tensor, *others: Tensor) -> Tensor:
+    total = sum((x.widen() for x in others), first.widen())
+    return (total / (1 + len(others))).cast(first.dtype)
 
 
 @operator("Where")

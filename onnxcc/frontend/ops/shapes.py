@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.builders.tensors import Tensor, as_size, replaced, require
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axes_of, axis_of
-from onnxcc.frontend.registry import operator
+from onnxcc.frontend.registry import Node, operator
+from onnxcc.frontend.structure import unsettled
 from onnxcc.frontend.values import Value
 
 
@@ -21,6 +23,7 @@ from onnxcc.frontend.values import Value
 def constant(
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
     value_float: float | None = None,
@@ -29,7 +32,7 @@ def constant(
     numbers = ((value_int, value_ints), DType.I64), ((value_float, value_floats), DType.F32)
     given = [
         (x, dtype)
-        for values, dtype in (((value,), None), *numbers)
+        for values, dtype in (((value, sparse_value), None), *numbers)
         for x in values
         if x is not None
     ]
@@ -93,10 +96,10 @@ def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     if axes is None:
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
         for size in x.shape:
-            if size != 1:
-                require(1 - dims.eq(size, 1), "without axes, a size of 1 would change the rank")
+            if not isinstance(dims.eq(size, 1), int):
+                raise unsettled(f"without axes, the rank depends on whether {size} is 1", size)
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
     for axis in axes_of(axes, x.rank):
         require(dims.eq(x.shape[axis], 1), "cannot squeeze an axis of size {}", x.shape[axis])
     return tensors.squeeze(x, *axes_of(axes, x.rank))
@@ -156,6 +159,69 @@ def _slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim) -> Tensor
     return tensors.narrow(x, axis, start, as_size(dims.minimum(count, size)), step)
 
 
-@operator("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return tensors.gather(x, indices, axis_of(axis, x.rank))
+@operator("Split")
+def split(
+    x: Tensor,
+    split: Sequence[Dim] = (),
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    node: Node,
+) -> list[Tensor]:
+    axis, parts = axis_of(axis, x.rank), len(node.outputs)
+    size = x.shape[axis]
+    if (asked := len(split) or num_outputs or parts) != parts:
+        raise CompileError(f"it has {parts} outputs for {asked} parts")
+    if not split and num_outputs is None:
+        split = [size // parts] * parts
+    elif not split:  # the last parts may be smaller
+        most = dims.ceildiv(size, parts)
+        split = [most, *(dims.clamp(size - i * most, 0, most) for i in range(1, parts))]
+    require(dims.eq(sum(split), size), "parts of {} in all do not make up {}", sum(split), size)
+    counts = [as_size(count) for count in split]
+    starts = itertools.accumulate(counts, initial=0)
+    return [tensors.narrow(x, axis, *part) for part in zip(starts, counts, strict=False)]
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Sequence[Dim]) -> Tensor:
+    if len(repeats) != x.rank:
+        raise CompileError(f"{len(repeats)} repeats do not fit rank {x.rank}")
+    for axis, (count, size) in enumerate(zip(map(as_size, repeats), x.shape, strict=True)):
+        if count != 1:
+            spread = replaced(x.shape, axis, count, size)
+            copies = tensors.broadcast_to(tensors.unsqueeze(x, axis), spread)
+            x = tensors.reshape(copies, replaced(x.shape, axis, count * size))
+    return x
+
+
+def _block_order(x: Tensor, blocksize: int, mode: str) -> list[int]:
+    """The axes of [batch, channel, row, row in block, column, column in block], blocks in depth."""
+    if x.rank != 4:
+        raise CompileError(f"it takes a tensor of rank 4, not {x.rank}")
+    if blocksize < 1:
+        raise CompileError(f"the blocksize must be positive, not {blocksize}")
+    if mode not in ("DCR", "CRD"):
+        raise CompileError(f"there is no mode '{mode}'")
+    return [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    order = _block_order(x, blocksize, mode)
+    batch, depth, rows, columns = x.shape
+    channels = depth // blocksize**2
+    spread = [batch, channels, rows, blocksize, columns, blocksize]
+    blocks = tensors.reshape(x, [spread[axis] for axis in order])
+    blocks = tensors.transpose(blocks, [order.index(axis) for axis in range(len(order))])
+    return tensors.reshape(blocks, [batch, channels, rows * blocksize, columns * blocksize])
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    order = _block_order(x, blocksize, mode)
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = tensors.reshape(x, [batch, channels, rows, blocksize, columns, blocksize])
+    blocks = tensors.transpose(blocks, order)
+    return tensors.reshape(blocks, [batch, channels * blocksize**2, rows, columns])

@@ -1,0 +1,121 @@
+"""Operators that pick out elements, so that the data decides the result's size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import control, scalars, tensors
+from onnxcc.dialects.builders.arithmetic import equal, is_nan, not_equal, select
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import DType
+from onnxcc.frontend.axes import axis_of
+from onnxcc.frontend.ops.indexing import gather_elements
+from onnxcc.frontend.registry import operator
+from onnxcc.frontend.values import flag
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """The row-major positions of the elements that are not zero, in order."""
+    mask = tensors.reshape(mask, [mask.size]).cast(DType.BOOL)
+    ones = mask.cast(DType.I64)
+    count = tensors.bind(tensors.reduce("add", ones, [0]), signed=False)
+    places = select(mask, tensors.scan("add", ones, 0), 0)  # the others all land in place 0
+    found = tensors.scatter(
+        tensors.full([count + 1], 0, DType.I64), [places], tensors.iota(mask.size)
+    )
+    return tensors.narrow(found, 0, 1, count)
+
+
+def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """Without an axis, an operator works on the flattened tensor."""
+    return (tensors.reshape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.rank))
+
+
+@operator("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    positions = true_positions(x)
+
+    def row(axis: int) -> Tensor:
+        return tensors.compute(
+            [1, positions.size],
+            lambda _, i: integer(dims.delinearize(positions[i].index(x.size), x.shape)[axis]),
+        )
+
+    no_rows = tensors.full([0, positions.size], 0, DType.I64)
+    return tensors.concat([no_rows, *map(row, range(x.rank))], 0)
+
+
+@operator("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x, axis = _along(x, axis)
+    return tensors.gather(x, true_positions(condition), axis)
+
+
+@operator("TopK")
+def top_k(
+    x: Tensor, k: Dim, *, axis: int = -1, largest: bool = True, sorted_: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The result is sorted even where it need not be."""
+    axis, k = axis_of(axis, x.rank), as_size(k)
+    require(dims.le(k, x.shape[axis]), "cannot take {} of {} elements", k, x.shape[axis])
+    order = tensors.argsort(tensors.move_axis(x, axis, -1), descending=largest)
+    indices = tensors.narrow(tensors.move_axis(order, -1, axis), axis, 0, k)
+    return gather_elements(x, indices, axis=axis), indices
+
+
+@operator("Unique")
+def unique(
+    x: Tensor, *, axis: int | None = None, sorted_: bool = True
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x, axis = _along(x, axis)
+    count, width = x.shape[axis], dims.product(tensors.replaced(x.shape, axis))
+    rows = tensors.reshape(tensors.move_axis(x, axis, 0), [count, width])
+    order = _lexicographic_order(rows)
+    is_new = _differs_from_previous(tensors.gather(rows, order))
+    firsts = tensors.gather(order, true_positions(is_new))
+    groups = tensors.scan("add", is_new.cast(DType.I64), 0) - 1
+    inverse = tensors.scatter(tensors.full([count], 0, DType.I64), [order], groups)
+    if not sorted_:
+        by_occurrence = tensors.argsort(firsts)
+        firsts = tensors.gather(firsts, by_occurrence)
+        inverse = tensors.gather(tensors.argsort(by_occurrence), inverse)
+    zeros, ones = tensors.full(firsts.shape, 0, DType.I64), tensors.full([count], 1, DType.I64)
+    counts = tensors.scatter(zeros, [inverse], ones, "add")
+    return tensors.gather(x, firsts, axis), firsts, inverse, counts
+
+
+def _lexicographic_order(rows: Tensor) -> Tensor:
+    """A stable sort by each column, from the last to the first."""
+    count, width = rows.shape
+
+    def column(position: Dim) -> Tensor:
+        return tensors.squeeze(tensors.narrow(rows, 1, position, 1), 1)
+
+    def step(i: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        [order] = carried
+        keys = tensors.gather(column(width - 1 - i), order)
+        return flag(True), [tensors.gather(order, tensors.argsort(keys))], []
+
+    if width == 1:
+        return tensors.argsort(column(0))
+    if width == 0:
+        return tensors.iota(count)
+    [order], _ = control.loop(width, flag(True), [tensors.iota(count)], step)
+    return tensors.with_shape(order, [count])
+
+
+def _differs_from_previous(rows: Tensor) -> Tensor:
+    """True for the first row. All NaNs count as one value, as in NumPy."""
+    count, width = rows.shape
+
+    def element(i: Dim) -> Scalar:
+        def differs(j: Dim) -> Scalar:
+            a, b = rows[i, j], rows[dims.maximum(i - 1, 0), j]
+            return not_equal(a, b) & ~(is_nan(a) & is_nan(b))
+
+        return equal(integer(i), 0) | scalars.reduce_over("max", [width], differs)
+
+    return tensors.compute([count], element)
