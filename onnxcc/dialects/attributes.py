@@ -262,15 +262,19 @@ class PointerType(ParametrizedAttribute, TypeAttribute):
     name = "kernel.ptr"
 
 
+@irdl_attr_definition
+class StringType(ParametrizedAttribute, TypeAttribute):
+    name = "graph.string"
+
+
 @cache
 def scalar_type(dtype: DType, lanes: int = 1) -> Attribute:
     """The builtin type of one element, or of a vector of them."""
     if lanes > 1:
         element: Any = scalar_type(dtype)
         return VectorType(element, [lanes])
-    return (
-        PointerType() if dtype is DType.ADDRESS else Parser(Context(), dtype.spelling).parse_type()
-    )
+    own = {DType.ADDRESS: PointerType, DType.STRING: StringType}.get(dtype)
+    return own() if own else Parser(Context(), dtype.spelling).parse_type()
 
 
 @cache

@@ -42,6 +42,8 @@ class DType(Enum):
     F6E2M3 = "f6E2M3FN", 27, ml_dtypes.float6_e2m3fn
     F6E3M2 = "f6E3M2FN", 28, ml_dtypes.float6_e3m2fn
     F4E2M1 = "f4E2M1FN", 23, ml_dtypes.float4_e2m1fn
+    # A handle (frontend/strings.py). NumPy's type is one of 64-bit integers that no number has.
+    STRING = "!graph.string", 8, "timedelta64[ns]"
     ADDRESS = "!kernel.ptr", -1, np.void  # only in the kernel dialect
 
     def __init__(self, spelling: str, onnx: int, numpy: DTypeLike) -> None:
@@ -52,7 +54,7 @@ class DType(Enum):
         self.is_unsigned = spelling.startswith("ui")
 
     def __str__(self) -> str:
-        return self.numpy.name
+        return "string" if self is DType.STRING else self.numpy.name
 
     @staticmethod
     def of(numpy: DTypeLike) -> DType:

@@ -20,12 +20,16 @@ class Domain(Flag):
     BOOL = auto()
     INTEGER = auto()
     FLOAT = auto()
+    STRING = auto()
     NUMBER = INTEGER | FLOAT
     BITS = BOOL | INTEGER
-    ANY = BOOL | INTEGER | FLOAT
+    ORDERED = BOOL | INTEGER | FLOAT
+    ANY = ORDERED | STRING
 
     @staticmethod
     def of(dtype: DType) -> Domain:
+        if dtype is DType.STRING:
+            return Domain.STRING
         return (
             Domain.FLOAT if dtype.is_float else Domain.INTEGER if dtype.is_integer else Domain.BOOL
         )
@@ -100,8 +104,8 @@ FUNCTIONS = {
         Function("div", 2, Domain.NUMBER, _divide),  # integers: truncates; x / 0 is 0
         Function("rem", 2, Domain.NUMBER, np.fmod),  # has the dividend's sign
         Function("pow", 2, Domain.FLOAT, np.power),
-        Function("min", 2, Domain.ANY, np.minimum),
-        Function("max", 2, Domain.ANY, np.maximum),
+        Function("min", 2, Domain.ORDERED, np.minimum),
+        Function("max", 2, Domain.ORDERED, np.maximum),
         Function("neg", 1, Domain.NUMBER, np.negative),
         Function("abs", 1, Domain.NUMBER, np.abs),
         Function("and", 2, Domain.BITS, np.bitwise_and),
@@ -112,8 +116,8 @@ FUNCTIONS = {
         Function("shr", 2, Domain.INTEGER, np.right_shift),
         Function("eq", 2, Domain.ANY, np.equal, compares=True),
         Function("ne", 2, Domain.ANY, np.not_equal, compares=True),
-        Function("lt", 2, Domain.ANY, np.less, compares=True),
-        Function("le", 2, Domain.ANY, np.less_equal, compares=True),
+        Function("lt", 2, Domain.ORDERED, np.less, compares=True),
+        Function("le", 2, Domain.ORDERED, np.less_equal, compares=True),
         Function("select", 3, Domain.ANY, np.where),
         Function("sqrt", 1, Domain.FLOAT, np.sqrt),
         Function("floor", 1, Domain.FLOAT, np.floor),

@@ -108,6 +108,8 @@ class CastOp(TensorOp):
 
     def verify_(self) -> None:
         expect(shape_of(self.input) == self.shape, "the shapes differ")
+        types = {dtype_of(self.input), self.dtype}
+        expect(DType.STRING not in types or DType.I64 in types, "it does not take strings")
 
 
 @irdl_op_definition
@@ -381,6 +383,7 @@ class SortOp(TensorOp):
     input = operand_def(TensorType)
 
     def verify_(self) -> None:
+        expect(dtype_of(self.input) is not DType.STRING, "it cannot sort strings")
         wanted = TensorType.of(DType.I64, shape_of(self.input))
         expect(self.shape and self.result.type == wanted, f"the result must be {wanted.text()}")
 

@@ -26,6 +26,7 @@ GRAPH = Dialect(
     [*graph.OPS, *program.OPS],
     [
         attributes.TensorType,
+        attributes.StringType,
         attributes.TextAttr,
         attributes.TextsAttr,
         attributes.IntAttr,

@@ -9,6 +9,8 @@
 | `Subgraph` | A graph attribute, to import where the function wants it |
 | `AnySequence`, `Value` | A sequence; any value. Only `Value` leaves an optional wrapped |
 | `Node` | The node itself |
+
+A `**` parameter takes the other attributes as they are, to hand on to `call_standard`.
 """
 
 from __future__ import annotations
@@ -22,14 +24,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import onnx
 
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
+from onnxcc.frontend import strings
 from onnxcc.frontend.reader import element_type
-from onnxcc.frontend.registry import Function, Node
+from onnxcc.frontend.registry import Function, Node, find_operator
 from onnxcc.frontend.structure import static_value
 from onnxcc.frontend.values import Maybe
 
@@ -63,6 +67,10 @@ def call_operator(
             positional += [_convert(x, hint, name) for x in remaining]
             remaining = []
             continue
+        if parameter.kind is parameter.VAR_KEYWORD:
+            keywords |= {other: attributes[other] for other in names.values()}
+            names = {}
+            continue
         is_input = parameter.kind is not parameter.KEYWORD_ONLY
         given = remaining.pop(0) if is_input and remaining else None
         if hint is not Node and (attribute := name.removesuffix("_")) in names:
@@ -86,12 +94,26 @@ def call_operator(
     return function(*positional, **keywords)
 
 
+def call_standard(
+    name: str,
+    inputs: Sequence[Tensor | None],
+    attributes: Mapping[str, Any],
+    opset: int = onnx.defs.onnx_opset_version(),
+) -> Tensor:
+    """The first output of one of the standard's operators, for another that is defined by it."""
+    if (function := find_operator("", name, opset)) is None:
+        raise CompileError(f"it needs {name} of opset {opset}, which is not supported")
+    result = call_operator(function, Node(name, opset, (True,)), inputs, attributes)
+    first: Tensor = result[0] if isinstance(result, Sequence) else result
+    return first
+
+
 def _convert(value: Any, hint: Any, name: str) -> Any:
     is_list = typing.get_origin(hint) is Sequence
     element = typing.get_args(hint)[0] if is_list else hint
     if isinstance(value, Maybe) and hint is not Any and Maybe not in typing.get_args(hint):
         value = value.unwrap()
-    if hint is Tensor and isinstance(value, int | float | list | np.ndarray):
+    if hint is Tensor and isinstance(value, int | float | str | list | np.ndarray):
         return tensors.constant(_array(value, name))
     if hint is DType and isinstance(value, int):
         return element_type(value)
@@ -113,6 +135,8 @@ def _array(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray):
         return value
     items = value if isinstance(value, list) else [value]
+    if items and all(isinstance(item, str) for item in items):
+        return strings.interned(np.array(value, object))
     if not all(isinstance(item, int | float) for item in items):
         raise CompileError(f"'{name}' must hold numbers")
     return np.array(value, np.int64 if all(isinstance(x, int) for x in items) else np.float32)

@@ -15,7 +15,7 @@ from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import building, located, name_value
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.errors import CompileError
-from onnxcc.frontend import ops, ports
+from onnxcc.frontend import ops, ports, strings
 from onnxcc.frontend.binding import call_operator
 from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
 from onnxcc.frontend.ordering import describe, needed_nodes
@@ -51,7 +51,7 @@ def import_model(model: ModelFile) -> ModuleOp:
             # Before version 4, the format listed every weight among the inputs.
             if declared.name not in defaults or proto.ir_version >= 4:
                 tensor = defaults.get(declared.name)
-                default = None if tensor is None else model.array(tensor)
+                default = None if tensor is None else strings.interned(model.array(tensor))
                 scope.define(declared.name, ports.declare_input(declared, default, axes))
         scope.define_initializers(graph)
         try:
@@ -99,7 +99,7 @@ class _Scope:
         sparse = ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
         for name, tensor in (*dense, *sparse):
             if name not in self.values.maps[0]:
-                self.define(name, tensors.constant(self.model.array(tensor)))
+                self.define(name, tensors.constant(strings.interned(self.model.array(tensor))))
 
     def lookup(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
@@ -194,7 +194,7 @@ class _Scope:
     def plain(self, attribute: onnx.AttributeProto) -> Any:
         def convert(value: Any) -> Any:
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-                return self.model.array(value)
+                return strings.interned(self.model.array(value))
             if isinstance(value, onnx.GraphProto):
                 return self.subgraph(value)
             return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -11,7 +11,7 @@ from onnxcc.dialects.functions import FUNCTIONS, Domain
 from tests.lowering.programs import agree, program, types_of
 from tests.models import compiled, lowered
 
-TYPES = [dtype for dtype in DType if dtype is not DType.ADDRESS]
+TYPES = [dtype for dtype in DType if dtype not in (DType.ADDRESS, DType.STRING)]
 STORAGE_FLOATS = [dtype for dtype in TYPES if dtype.is_float and dtype.bits < 32]
 EXACT = {"add", "sub", "mul", "div", "rem", "min", "max", "neg", "abs", "select", "sqrt"}
 EXACT |= {"floor", "ceil", "round"}

@@ -122,7 +122,9 @@ def test_any_text_stays_text(names):
     assert [op.port.data for op in ops[::2]] == [node_of(op) for op in ops[1::2]] == names
 
 
-@pytest.mark.parametrize("dtype", [each for each in DType if each is not DType.ADDRESS], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [each for each in DType if each not in (DType.ADDRESS, DType.STRING)], ids=str
+)
 def test_constants_keep_their_bits(dtype):
     arrays = [dtype.convert(np.array([*dtype.limits, 1], dtype.widened.numpy))]
     arrays += [np.zeros((0, 3), dtype.numpy), np.ones((), dtype.numpy)]

@@ -16,6 +16,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.base import Op, node_location
 from onnxcc.dialects.dims import Atom, Dim, Poly
 from onnxcc.dialects.module import block_of
+from onnxcc.runtime.python.texts import Texts
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -32,6 +33,8 @@ class Session:
     symbol_names: set[str] = field(default_factory=lambda: set(dims.FUNCTIONS))
     symbol_values: dict[Atom, SSAValue] | None = None
     """In the kernel dialect, where index expressions become arithmetic: each symbol's value."""
+    texts: Texts = field(default_factory=Texts)
+    """Those of the constant strings."""
 
 
 @dataclass

@@ -1,0 +1,32 @@
+"""Tensors of strings. An element is a handle, and equal strings have equal handles.
+
+So whatever only moves or compares elements is compiled. `x.cast(DType.I64)` gives the handles as
+numbers, to search a table with; their order says nothing about the texts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.insertion import current
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dtypes import Array, DType
+
+
+def handle(text: str) -> int:
+    """Not negative, and 0 for the empty string."""
+    return current().session.texts.handle(text)
+
+
+def interned(array: Array) -> Array:
+    """An array of `str` as one of `DType.STRING`. Any other array stays as it is."""
+    if array.dtype.kind not in "OU":
+        return array
+    return DType.STRING.convert(current().session.texts.handles(array))
+
+
+def constant(texts: str | Sequence[str]) -> Tensor:
+    return tensors.constant(interned(np.array(texts, object)))
