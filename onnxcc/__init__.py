@@ -11,6 +11,7 @@ from onnxcc.errors import CompileError, Error, InputError, LoadError, RunError
 
 if TYPE_CHECKING:
     from onnxcc.compiler import compile
+    from onnxcc.ops import operator
     from onnxcc.runtime.model import Model, load
     from onnxcc.session.inference import InferenceSession
     from onnxcc.session.options import SessionOptions
@@ -27,11 +28,13 @@ __all__ = [
     "SessionOptions",
     "compile",
     "load",
+    "operator",
 ]
 
 _HOMES = {
     "compile": "compiler",
     "load": "runtime.model",
+    "operator": "ops",
     "Model": "runtime.model",
     "InferenceSession": "session.inference",
     "SessionOptions": "session.options",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -20,8 +21,8 @@ from onnxcc.backends.targets import Target, find_target
 from onnxcc.dialects import kernel
 from onnxcc.dialects.module import to_text
 from onnxcc.errors import CompileError
-from onnxcc.frontend.importer import import_model
-from onnxcc.frontend.reader import ModelSource, read_model
+from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
+from onnxcc.frontend.specialization import import_specialized
 from onnxcc.lowering.fusion import fuse
 from onnxcc.lowering.host import lower_to_kernels
 from onnxcc.lowering.partition import partition
@@ -68,24 +69,35 @@ class Summary:
     kernels: int
     launches: int
     weight_bytes: int
-    external_data: Sequence[str]
-    """The files that the model's weights were read from, as the model names them."""
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        detail = f": {error}" if str(error) else ""
+        raise CompileError(f"there is not enough memory to compile the model{detail}") from None
 
 
 class Compilation:
     """One model on its way through the pipeline."""
 
+    @within_memory()
     def __init__(
-        self, source: ModelSource, options: Options, progress: Progress = lambda step: None
+        self,
+        source: ModelSource | ModelFile,
+        options: Options,
+        progress: Progress = lambda step: None,
     ) -> None:
         self.progress, self.target = progress, find_target(options.target)
         self.remaining = pipeline(options, self.target)
         progress("read")
-        model = read_model(source)
+        model = source if isinstance(source, ModelFile) else read_model(source)
         progress("import")
-        self.module = import_model(model)
-        self.external_data = model.external_data
+        self.module = import_specialized(model, options)
 
+    @within_memory()
     def lower(self, stage: str) -> ModuleOp:
         """Run the passes that lead to one of `IR_STAGES`."""
         while self.remaining and IR_STAGES.index(self.remaining[0].stage) <= IR_STAGES.index(stage):
@@ -94,6 +106,7 @@ class Compilation:
             step.run(self.module)
         return self.module
 
+    @within_memory()
     def emit(self, stage: str) -> str:
         """The text of one of `IR_STAGES`, or of "llvm" or "asm"."""
         if stage in IR_STAGES:
@@ -102,6 +115,7 @@ class Compilation:
         self.progress("llvm")
         return machine.to_text(sources, self.target, assembled=stage == "asm")
 
+    @within_memory()
     def build(self, library: Path, workspace: Path) -> Summary:
         """Write the library. Afterwards the module holds no weights."""
         module = self.lower("kernel")
@@ -114,7 +128,7 @@ class Compilation:
         weight_bytes = elf.write_weights(objects[0], kernel.take_weights(module))
         linker.link(objects, library, workspace)
         launches = [op.kernel.data for op in module.walk() if isinstance(op, kernel.LaunchOp)]
-        return Summary(len(set(launches)), len(launches), weight_bytes, self.external_data)
+        return Summary(len(set(launches)), len(launches), weight_bytes)
 
 
 @contextmanager
@@ -162,13 +176,21 @@ def write_library(
 
 
 def compile(
-    model: ModelSource, output: str | os.PathLike[str] | None = None, *, threads: int = 0
+    model: ModelSource,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    threads: int = 0,
+    shapes: Mapping[str, int | Sequence[int | None]] | None = None,
+    bind: Mapping[str, Any] | None = None,
 ) -> Model:
     """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
 
     The library is written to `output`, and its C header beside it. Without one, nothing is kept.
+    `shapes` fixes an input's sizes, other than those given as None, or the size of a dimension's
+    name. `bind` makes inputs constants.
     """
+    options = Options.of(shapes or {}, bind or {})
     with workspace() as folder:
         library = folder / "model.so" if output is None else Path(output)
-        write_library(model, library, Options())
+        write_library(model, library, options)
         return Model(library, threads=threads)

@@ -2,7 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hashlib
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxcc.errors import InputError
+
+Sizes: TypeAlias = tuple[int | None, ...]
+"""None stands for a size that stays as the model declares it."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A value for one of the model's tensors. Two are equal if their bits are."""
+
+    name: str
+    array: NDArray[Any] = field(compare=False, repr=False)
+    is_typed: bool
+    """Otherwise it was given as plain numbers, which take the tensor's type."""
+    digest: str
+
+    @staticmethod
+    def of(name: str, value: Any) -> Binding:
+        try:
+            array = np.array(value)
+        except ValueError as error:
+            raise InputError(f"the value of {name!r} is not an array: {error}") from None
+        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        digest = hashlib.sha256(repr((array.dtype, array.shape)).encode() + content).hexdigest()
+        return Binding(name, array, isinstance(value, np.ndarray | np.generic), digest)
 
 
 @dataclass(frozen=True)
@@ -13,3 +46,28 @@ class Options:
     """In order of priority."""
     target: str | None = None
     """The name of an instruction set, or None for this machine's."""
+    shapes: tuple[tuple[str, Sizes], ...] = ()
+    """Each for an input, or with one size for a dimension's name."""
+    bindings: tuple[Binding, ...] = ()
+    """Each makes a constant of an input, or of a tensor that a node of the main graph gives."""
+    fed_defaults: tuple[str, ...] | None = None
+    """The initializers that stay inputs. By default, all that decide nothing of the structure."""
+    ties_axes: bool = True
+    """Whether the inputs' axes of one name have one size."""
+    probe: str | None = None
+    """A tensor to compute in place of the model's outputs."""
+
+    @staticmethod
+    def of(shapes: Mapping[str, int | Sequence[int | None]], bind: Mapping[str, Any]) -> Options:
+        return Options(
+            shapes=tuple((name, _sizes(name, shape)) for name, shape in shapes.items()),
+            bindings=tuple(Binding.of(name, value) for name, value in bind.items()),
+        )
+
+
+def _sizes(name: str, shape: int | Sequence[int | None]) -> Sizes:
+    try:
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        return tuple(None if size is None else operator.index(size) for size in sizes)
+    except TypeError:
+        raise InputError(f"the shape of {name!r} must hold integers or None: {shape!r}") from None

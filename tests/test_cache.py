@@ -83,10 +83,10 @@ def test_external_data_is_part_of_the_key(tmp_path, builds):
 
 def test_options_and_environment_are_part_of_the_key(path, monkeypatch):
     answer(path)
-    assert cache.Entry(path, Options()).find() is not None
-    assert cache.Entry(path, Options(target="sse2")).find() is None
+    assert cache.Entry(path, Options(fed_defaults=())).find() is not None
+    assert cache.Entry(path, Options(fed_defaults=(), target="sse2")).find() is None
     monkeypatch.setattr(cache, "_environment", lambda: "another CPU, or another onnxcc")
-    assert cache.Entry(path, Options()).find() is None
+    assert cache.Entry(path, Options(fed_defaults=())).find() is None
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,9 @@ def test_options_and_environment_are_part_of_the_key(path, monkeypatch):
         ("*.json", lambda data: b"\xff{"),
         ("*.json", lambda data: b"[7]"),
         ("*.seal", lambda data: b""),
+        ("*.report", lambda data: b"{}"),
     ],
-    ids=["truncated", "wrong-weight", "not-json", "wrong-json", "empty-seal"],
+    ids=["truncated", "wrong-weight", "not-json", "wrong-json", "empty-seal", "report"],
 )
 def test_a_damaged_entry_is_replaced(path, root, builds, pattern, damage):
     answer(path)
@@ -137,3 +138,21 @@ def test_the_default_place_is_private(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache.folder("models") == tmp_path / "onnxcc" / "models"
     assert (tmp_path / "onnxcc").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_damaged_runtime_object_is_compiled_again(path, root):
+    answer(path)
+    for file in (root / "toolchain").glob("runtime-*.o"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert answer(save(path, 2)) == 2
+
+
+def test_a_model_has_a_bounded_number_of_entries(path, root, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES_PER_MODEL", 3)
+    other = cache.Entry(b"another model", Options())
+    entries = [cache.Entry(path, Options(probe=str(number))) for number in range(6)]
+    for entry in (other, *entries):
+        (tmp_path / "library").write_bytes(b"code")
+        entry.keep(tmp_path / "library", [], {})
+    assert len(list((root / "models").iterdir())) == 4 * (3 + 1)
+    assert other.find() and entries[-1].find()

@@ -65,7 +65,7 @@ def link(objects: Sequence[Path], output: Path, workspace: Path) -> None:
     sources = b"".join(path.read_bytes() for path in sorted(runtime.C_SOURCES.iterdir()))
     digest = hashlib.sha256(repr((toolchain, C_FLAGS)).encode() + sources).hexdigest()
     runtime_object = shared / f"runtime-{digest[:24]}.o"
-    if not runtime_object.exists():
+    if not cache.is_intact(runtime_object):
         run(*toolchain.compile, *C_FLAGS, "-c", runtime.C_SOURCES / "runtime.c", "-o", "runtime.o")
-        cache.install(workspace / "runtime.o", runtime_object)
+        cache.install_sealed(workspace / "runtime.o", runtime_object)
     run(*toolchain.link, *objects, runtime_object, f"{toolchain.output_flag}{output}")

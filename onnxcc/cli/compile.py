@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
+from onnxcc.cli.assignments import parse_options
 from onnxcc.cli.terminal import progress
 from onnxcc.errors import CompileError
 from onnxcc.options import Options
@@ -34,9 +35,20 @@ def compile_model(
     emit: Annotated[
         Stage | None, typer.Option(help="Print this stage, or write it to -o, and stop.")
     ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=SIZES",
+            help="Fix an input's shape (x=1x128, x=?x3x224x224) or a dimension (batch=1).",
+        ),
+    ] = None,
+    bind: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Make an input a constant: JSON, or an .npy file."),
+    ] = None,
 ) -> None:
     """Compile a model into a shared library, with a C header beside it."""
-    start, options = time.perf_counter(), Options()
+    start, options = time.perf_counter(), parse_options(shape or (), bind or ())
     if emit is not None:
         _emit(model, emit, output, options)
         return

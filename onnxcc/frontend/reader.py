@@ -1,70 +1,170 @@
-"""Reads a model and its tensors."""
+"""Reads a model, and takes its weights out, so that what remains is cheap to copy and to change."""
 
 from __future__ import annotations
 
+import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
 
-from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.dtypes import Array
 from onnxcc.errors import CompileError
+from onnxcc.frontend import arrays
+from onnxcc.frontend.arrays import element_type as element_type
+from onnxcc.frontend.formats import parse_model
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
-_DTYPES = {dtype.onnx: dtype for dtype in DType}
+
+LARGEST_INLINE_TENSOR = 1024
+_EXTERNAL = onnx.TensorProto.EXTERNAL
+_DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+_ATTRIBUTE_TYPES = {
+    "f": onnx.AttributeProto.FLOAT,
+    "i": onnx.AttributeProto.INT,
+    "s": onnx.AttributeProto.STRING,
+    "t": onnx.AttributeProto.TENSOR,
+    "g": onnx.AttributeProto.GRAPH,
+    "floats": onnx.AttributeProto.FLOATS,
+    "ints": onnx.AttributeProto.INTS,
+    "strings": onnx.AttributeProto.STRINGS,
+}
 
 
-def element_type(code: int) -> DType:
-    if code not in _DTYPES or code < 0:
-        known = code in onnx.TensorProto.DataType.values()
-        name = onnx.TensorProto.DataType.Name(code).lower() if known else code
-        raise CompileError(f"the element type {name} is not supported")
-    return _DTYPES[code]
-
-
-@dataclass
+@dataclass(frozen=True)
 class ModelFile:
     proto: onnx.ModelProto
-    folder: Path | None
-    """Where its external data lies, if it came from a file."""
-    external_data: list[str] = field(default_factory=list)
-    """The locations that `array` has read from."""
+    """Never the caller's. A large tensor is marked as external, with its place in `weights`."""
+    weights: Sequence[Array]
+    external_data: Sequence[str]
+    """The files that weights were read from, as the model names them."""
 
-    def array(self, tensor: onnx.TensorProto) -> Array:
-        element_type(tensor.data_type)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            location = {entry.key: entry.value for entry in tensor.external_data}.get(
-                "location", ""
-            )
-            if self.folder is None:
-                raise CompileError(f"the weights are in the file {location}: give the model's path")
-            if location not in self.external_data:
-                self.external_data.append(location)
-        try:
-            return onnx.numpy_helper.to_array(tensor, str(self.folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise CompileError(f"cannot read the tensor '{tensor.name}': {error}") from None
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            values, indices = self.array(tensor.values), self.array(tensor.indices)
+            with arrays.reading(tensor.values):
+                return arrays.densify(values, indices, tensor.dims)
+        if tensor.data_location == _EXTERNAL:
+            return self.weights[int(tensor.external_data[0].value)]
+        with arrays.reading(tensor):
+            return arrays.decode(tensor)
 
 
 def read_model(source: ModelSource) -> ModelFile:
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    weights = _Weights(arrays.ExternalData(path))
     if isinstance(source, onnx.ModelProto):
-        return ModelFile(source, None)
-    if isinstance(source, bytes):
-        return ModelFile(_parse(source, "the model"), None)
-    try:
-        return ModelFile(_parse(Path(source).read_bytes(), str(source)), Path(source).parent)
-    except OSError as error:
-        raise CompileError(f"cannot read {source}: {error.strerror}") from None
+        proto, initializers = _without_initializers(source), source.graph.initializer
+    elif isinstance(source, bytes):
+        proto, initializers = parse_model(source, "the model"), None
+    elif path is not None:
+        proto, initializers = parse_model(_read_file(path), str(path)), None
+    else:
+        raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    weights.take_from_graph(proto.graph)
+    for function in proto.functions:
+        weights.take_from_nodes(function.node)
+        weights.take_from_attributes(function.attribute_proto, is_weight=False)
+    for original in initializers or ():
+        tensor = onnx.TensorProto()
+        tensor.CopyFrom(original)
+        weights.take(tensor, is_weight=True)
+        proto.graph.initializer.append(tensor)
+    _keep_last_initializers(proto.graph)
+    # Protobuf frees nothing of a message until all of it goes.
+    return ModelFile(copy_of(proto), weights.arrays, list(weights.external.files))
 
 
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
+def copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def _read_file(path: Path) -> bytes:
     try:
-        proto = onnx.ModelProto.FromString(data)
-    except DecodeError:
-        proto = onnx.ModelProto()
-    if not proto.HasField("graph"):
-        raise CompileError(f"{name} is truncated, corrupt or not an ONNX model")
-    return proto
+        if path.is_char_device() or path.is_block_device():
+            raise CompileError(f"{path} is a device, not an ONNX model")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise CompileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _without_initializers(model: onnx.ModelProto) -> onnx.ModelProto:
+    if not model.HasField("graph"):
+        raise CompileError("the model has no graph")
+    copy = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    for part in ("node", "input", "output", "value_info", "sparse_initializer"):
+        getattr(copy.graph, part).extend(getattr(model.graph, part))
+    return copy
+
+
+def _keep_last_initializers(graph: onnx.GraphProto) -> None:
+    """Of several with one name, ONNX Runtime takes the last."""
+    last = {tensor.name: position for position, tensor in enumerate(graph.initializer)}
+    for position in reversed(range(len(graph.initializer))):
+        if last[graph.initializer[position].name] != position:
+            del graph.initializer[position]
+
+
+class _Weights:
+    """Walks every tensor of a model, and mends on its way what ONNX Runtime overlooks."""
+
+    def __init__(self, external: arrays.ExternalData) -> None:
+        self.external = external
+        self.arrays: list[Array] = []
+
+    def take_from_graph(self, graph: onnx.GraphProto) -> None:
+        _keep_last_initializers(graph)
+        for tensor in (*graph.initializer, *_parts(graph.sparse_initializer)):
+            self.take(tensor, is_weight=True)
+        self.take_from_nodes(graph.node)
+
+    def take_from_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for node in nodes:
+            self.take_from_attributes(node.attribute, is_weight=node.op_type == "Constant")
+
+    def take_from_attributes(
+        self, attributes: Iterable[onnx.AttributeProto], is_weight: bool
+    ) -> None:
+        for attribute in attributes:
+            for field, value in attribute.ListFields():
+                if not attribute.type and field.name in _ATTRIBUTE_TYPES:
+                    attribute.type = _ATTRIBUTE_TYPES[field.name]
+                if field.message_type is None:
+                    continue
+                for item in value if field.name.endswith("s") else [value]:
+                    if isinstance(item, onnx.GraphProto):
+                        self.take_from_graph(item)
+                    elif isinstance(item, onnx.TensorProto):
+                        self.take(item, is_weight)
+                    elif isinstance(item, onnx.SparseTensorProto):
+                        for part in _parts([item]):
+                            self.take(part, is_weight)
+
+    def take(self, tensor: onnx.TensorProto, is_weight: bool) -> None:
+        """Afterwards the tensor holds its data itself, or else its place among `arrays`."""
+        is_large = is_weight and math.prod(tensor.dims[:64]) > LARGEST_INLINE_TENSOR
+        is_external = tensor.data_location == _EXTERNAL
+        if not is_external and (not is_large or tensor.data_type == onnx.TensorProto.STRING):
+            return
+        with arrays.reading(tensor):
+            array = self.external.decode(tensor) if is_external else arrays.decode(tensor)
+        for field in (*_DATA_FIELDS, "external_data", "data_location"):
+            tensor.ClearField(field)  # type: ignore[arg-type]
+        if is_large:
+            tensor.data_location = _EXTERNAL
+            tensor.external_data.add(key="location", value=str(len(self.arrays)))
+            self.arrays.append(array)
+        else:
+            tensor.raw_data = onnx.numpy_helper.from_array(array).raw_data
+
+
+def _parts(tensors: Iterable[onnx.SparseTensorProto]) -> Iterator[onnx.TensorProto]:
+    for tensor in tensors:
+        yield from (tensor.values, tensor.indices)

@@ -12,8 +12,8 @@ from typing import Any
 from onnxcc.errors import InputError
 from onnxcc.options import Options
 from onnxcc.runtime.library import ELEMENT_TYPES, Port, type_code
-from onnxcc.session.libraries import open_model
 from onnxcc.session.options import SessionOptions
+from onnxcc.session.variants import Variants
 
 PROVIDERS = {"CPUExecutionProvider": "cpu"}
 
@@ -35,7 +35,6 @@ class InferenceSession:
     """Compiles a model, given as a path or as bytes, the first time that it is opened anywhere."""
 
     _uses_python = False
-    _is_specialized = False
 
     def __init__(
         self,
@@ -49,22 +48,36 @@ class InferenceSession:
             )
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
         threads = (sess_options or SessionOptions()).intra_op_num_threads
-        self._model = open_model(source, Options(_provider_names(providers or ())), threads)
+        self._variants = Variants(source, Options(_provider_names(providers or ())), threads)
+        self._output_names = [name for name, *_ in self._variants.report.outputs]
+
+    @property
+    def _is_specialized(self) -> bool:
+        """Whether the model's code depends on the values, sizes or ranks that it is fed."""
+        return self._variants.is_specialized
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg.of(port) for port in self._model.inputs if not port.optional]
+        if (model := self._variants.general) is not None:
+            return [NodeArg.of(port) for port in model.inputs]
+        return [NodeArg(*port) for port in self._variants.report.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg.of(port) for port in self._model.outputs]
+        if (model := self._variants.general) is not None:
+            return [NodeArg.of(port) for port in model.outputs]
+        return [NodeArg(*port) for port in self._variants.report.outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that need not be fed. Feeding one takes a library of its own."""
+        return [NodeArg(*port) for port in self._variants.report.overridable]
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them in order."""
-        names = [port.name for port in self._model.outputs]
+        names = self._output_names
         for name in output_names or ():
             if name not in names:
                 known = ", ".join(map(repr, names))
                 raise InputError(f"the model has no output {name!r}; its outputs are {known}")
-        outputs = self._model.run(input_feed)
+        outputs = self._variants.run(input_feed)
         return [outputs[name] for name in output_names or names]
 
 

@@ -3,25 +3,74 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from onnxcc import cache
 from onnxcc.errors import CompileError, LoadError
 from onnxcc.options import Options
 from onnxcc.runtime.model import Model
+from onnxcc.session.reports import Report
+
+LARGEST_REMEMBERED_FILE = 1 << 24
 
 
-def open_model(source: Path | bytes, options: Options, threads: int) -> Model:
-    try:
-        entry = cache.Entry(source, options)
-    except OSError as error:
-        raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None
-    if (library := entry.find()) is not None:
-        with contextlib.suppress(LoadError):  # a damaged entry is compiled again
-            return Model(library, threads=threads)
+@dataclass(frozen=True)
+class Variant:
+    report: Report
+    model: Model | None
+    """None if the report has needs."""
 
-    from onnxcc import compiler  # takes seconds to import
 
-    with compiler.workspace() as folder:
-        summary = compiler.Compilation(source, options).build(folder / "model.so", folder)
-        return Model(entry.keep(folder / "model.so", summary.external_data), threads=threads)
+class Libraries:
+    """Those of one model, as it was when this was made."""
+
+    def __init__(self, source: Path | bytes, threads: int) -> None:
+        self._source = source.absolute() if isinstance(source, Path) else source
+        self._threads = threads
+        with self._reading():
+            if isinstance(source, Path) and source.is_fifo():
+                self._source = source.read_bytes()
+            self._content = cache.content_digest(self._source)
+
+    def remember_file(self) -> None:
+        """Read the model's file if it is small, so that a later variant does not need it."""
+        with contextlib.suppress(OSError):
+            path = self._source
+            if isinstance(path, Path) and path.stat().st_size <= LARGEST_REMEMBERED_FILE:
+                self._source = path.read_bytes()
+
+    def open(self, options: Options) -> Variant:
+        entry = cache.Entry(self._source, options, self._content)
+        # A damaged entry is compiled again.
+        with contextlib.suppress(LoadError, KeyError, TypeError):
+            if (fields := entry.recall()) is not None:
+                report = Report.from_json(fields)
+                if not cache.depends_on_user_code(report.operators):
+                    if report.needs:
+                        return Variant(report, None)
+                    if (library := entry.find()) is not None:
+                        return Variant(report, Model(library, threads=self._threads))
+        return self._compile(options, entry)
+
+    def _compile(self, options: Options, entry: cache.Entry) -> Variant:
+        from onnxcc import compiler  # takes seconds to import
+        from onnxcc.session.building import build
+
+        with self._reading():
+            if cache.content_digest(self._source) != self._content:
+                raise CompileError("the model's file has changed since the session opened it")
+        with compiler.within_memory(), compiler.workspace() as folder:
+            library = folder / "model.so"
+            report = build(self._source, options, library)
+            if not cache.depends_on_user_code(report.operators):
+                library = entry.keep(library, report.external_data, asdict(report))
+            return Variant(report, None if report.needs else Model(library, threads=self._threads))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None

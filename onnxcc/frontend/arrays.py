@@ -1,0 +1,134 @@
+"""Turns a model's tensors into arrays, having checked that their data fits their shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnxcc.dialects.builders.tensors import MAX_RANK
+from onnxcc.dialects.dims import MAX_SIZE
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.errors import CompileError
+from onnxcc.frontend.formats import refuse_other_file
+from onnxcc.locations import locate
+
+MAX_SPARSE_ELEMENTS = 1 << 30
+SMALLEST_MAPPED_FILE = 1 << 24
+"""A mapping holds a file descriptor, and some models have a file for each of their tensors."""
+_DTYPES = {dtype.onnx: dtype for dtype in DType}
+
+
+def element_type(code: int) -> DType:
+    if code not in _DTYPES or code < 0:
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code).lower() if known else code
+        raise CompileError(f"the element type {name} is not supported")
+    return _DTYPES[code]
+
+
+@contextmanager
+def reading(tensor: onnx.TensorProto) -> Iterator[None]:
+    try:
+        yield
+    except (CompileError, OSError, OverflowError, TypeError, ValueError) as error:
+        raise CompileError(f"cannot read the tensor '{tensor.name}': {error}") from None
+
+
+def _element_count(shape: Sequence[int]) -> int:
+    if len(shape) > MAX_RANK:
+        raise CompileError(f"it has rank {len(shape)}, and the limit is {MAX_RANK}")
+    if not all(0 <= size <= MAX_SIZE for size in shape):
+        raise CompileError(f"its shape {list(shape)} has a size that is not from 0 to {MAX_SIZE}")
+    return math.prod(shape)
+
+
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    dtype = element_type(tensor.data_type)
+    if tensor.data_type == onnx.TensorProto.STRING:
+        raise CompileError("strings cannot be stored as raw bytes")
+    return -(-_element_count(tensor.dims) * (8 if dtype is DType.BOOL else dtype.bits) // 8)
+
+
+def _from_bytes(tensor: onnx.TensorProto, data: Array) -> Array:
+    dtype, shape = element_type(tensor.data_type), list(tensor.dims)
+    if data.size != (needed := _byte_count(tensor)):
+        raise CompileError(f"{dtype}{shape} takes {needed} bytes, and it has {data.size}")
+    if dtype is DType.BOOL:
+        return data.astype(bool).reshape(shape)
+    if dtype.bits >= 8:
+        return data.view(dtype.numpy).reshape(shape)
+    packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
+    return onnx.numpy_helper.to_array(packed)
+
+
+def decode(tensor: onnx.TensorProto) -> Array:
+    """Of a tensor that holds its data itself. Strings come as an array of `str`."""
+    dtype, count = element_type(tensor.data_type), _element_count(tensor.dims)
+    if raw := tensor.raw_data:
+        return _from_bytes(tensor, np.frombuffer(raw, np.uint8))
+    listed = getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))
+    per_entry = 1 if dtype is DType.BOOL else max(8 // dtype.bits, 1)
+    if len(listed) != (needed := -(-count // per_entry)):
+        shape = list(tensor.dims)
+        raise CompileError(f"{dtype}{shape} takes {needed} values, and it has {len(listed)}")
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return np.array([text.decode() for text in listed], object).reshape(tensor.dims)
+    if dtype is DType.BOOL:
+        return np.array(listed, bool).reshape(tensor.dims)
+    if tensor.HasField("raw_data"):  # empty, yet ONNX's helper would take it before the list
+        tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
+        tensor.ClearField("raw_data")
+    return onnx.numpy_helper.to_array(tensor)
+
+
+def densify(values: Array, indices: Array, shape: Sequence[int]) -> Array:
+    """`indices` holds a position in the flat tensor, or a row of coordinates, for each value."""
+    if (count := _element_count(shape)) > MAX_SPARSE_ELEMENTS:
+        raise CompileError(f"it has {count} elements, and the limit is {MAX_SPARSE_ELEMENTS}")
+    if indices.dtype.kind != "i" or indices.shape not in (values.shape, (values.size, len(shape))):
+        raise CompileError("it needs an integer index for each of its values")
+    if np.any((indices < 0) | (indices >= (count if indices.ndim == 1 else list(shape)))):
+        raise CompileError(f"an index lies outside its shape {list(shape)}")
+    dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+    if indices.ndim == 1:
+        dense.reshape(-1)[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return dense
+
+
+class ExternalData:
+    """The files beside a model. Each is opened once, and mapped if it is large."""
+
+    def __init__(self, model: Path | None) -> None:
+        self.model = model
+        self.files: dict[str, Array] = {}
+
+    def decode(self, tensor: onnx.TensorProto) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, needed = entries.get("location", ""), _byte_count(tensor)
+        start, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
+        if start < 0 or length < 0:
+            raise CompileError("the offset or the length of its external data is negative")
+        if (data := self._contents(location)).size < start + length:
+            raise CompileError(
+                f"the external data {location!r} is too short: "
+                f"it has {data.size} bytes, and the tensor ends at {start + length}"
+            )
+        return _from_bytes(tensor, data[start : start + length])
+
+    def _contents(self, location: str) -> Array:
+        if location not in self.files:
+            path = locate(self.model, location)
+            if path.stat().st_size >= SMALLEST_MAPPED_FILE:
+                self.files[location] = np.asarray(np.memmap(path, mode="r"))
+            else:
+                if (data := path.read_bytes()).startswith(b"version http"):
+                    refuse_other_file(data, f"the external data {location!r}")
+                self.files[location] = np.frombuffer(data, np.uint8)
+        return self.files[location]

@@ -1,0 +1,37 @@
+"""What compiling finds out about a model. The cache keeps it, so nothing here needs ONNX."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Declared: TypeAlias = tuple[str, str, list[int | str | None]]
+"""A port's name, type and shape."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Why there is no library for some options, and so what more specific ones must say."""
+
+    problem: str
+    values: list[str] = field(default_factory=list)
+    axes: list[tuple[str, int]] = field(default_factory=list)
+    ranks: list[str] = field(default_factory=list)
+    tensor: str | None = None
+    """The tensor in the main graph that follows from those, and whose value would do instead."""
+    distinct_axes: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    inputs: list[Declared]
+    overridable: list[Declared]
+    outputs: list[Declared]
+    external_data: list[str]
+    operators: list[str]
+    """The names of those that the model uses."""
+    needs: Needs | None = None
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> Report:
+        return Report(**fields | {"needs": fields["needs"] and Needs(**fields["needs"])})

@@ -1,0 +1,126 @@
+"""Picks the library that fits a run's inputs, for a model that no single library covers.
+
+Compiling under some options gives a library, or else says what it needs to know. A run's inputs
+answer that, which gives more specific options, and so on. Every step is cached.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxcc.errors import CompileError, InputError
+from onnxcc.options import Binding, Options
+from onnxcc.runtime.model import Model
+from onnxcc.session.libraries import Libraries
+from onnxcc.session.reports import Needs
+
+MAX_VARIANTS = 32
+"""How many a session keeps loaded."""
+LARGEST_BOUND_INPUT = 64
+"""An input with more elements, like one of floats, is data: it seldom has the same value twice."""
+
+Feeds = Mapping[str, Any]
+
+
+class Variants:
+    def __init__(self, source: Path | bytes, options: Options, threads: int) -> None:
+        libraries = Libraries(source, threads)
+        self._open = functools.lru_cache(MAX_VARIANTS)(libraries.open)
+        self._options = replace(options, fed_defaults=())
+        first = self._open(self._options)
+        if first.report.needs and first.report.needs.distinct_axes:
+            self._options = replace(self._options, ties_axes=False)
+            first = self._open(self._options)
+        self.report = first.report
+        self.general = first.model
+        """The library that needs no specialising, if there is one."""
+        self.is_specialized = self.general is None
+        self._ports = {port[0]: port for port in (*self.report.inputs, *self.report.overridable)}
+        self._overridable = frozenset(name for name, *_ in self.report.overridable)
+        if not self.report.external_data:
+            libraries.remember_file()
+
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        if not hasattr(feeds, "get"):
+            raise InputError(f"give the inputs by name, in a dict, not as {type(feeds).__name__}")
+        try:
+            if self.general is not None and self._overridable.isdisjoint(feeds):
+                return self.general.run(feeds)
+            return self._run(self._options_for(feeds), feeds)
+        except InputError:
+            if not self._options.ties_axes or not self._has_name_with_two_sizes(feeds):
+                raise
+        return self._run(replace(self._options_for(feeds), ties_axes=False), feeds)
+
+    def _options_for(self, feeds: Feeds) -> Options:
+        fed = (name for name in self._overridable if feeds.get(name) is not None)
+        return replace(self._options, fed_defaults=tuple(sorted(fed)))
+
+    def _has_name_with_two_sizes(self, feeds: Feeds) -> bool:
+        pairs = {
+            (axis, size)
+            for name, _, shape in self._ports.values()
+            for axis, size in zip(shape, _shape_of(name, feeds.get(name)), strict=False)
+            if isinstance(axis, str)
+        }
+        return len(dict(pairs)) < len(pairs)
+
+    def _run(self, options: Options, feeds: Feeds) -> dict[str, Any]:
+        while needs := (variant := self._open(options)).report.needs:
+            self.is_specialized |= not needs.distinct_axes
+            if (settled := self._settle(options, needs, feeds)) == options:
+                raise CompileError(needs.problem)
+            options = settled
+        assert isinstance(variant.model, Model)
+        constants = self._ports.keys() - {port.name for port in variant.model.inputs}
+        return variant.model.run({name: feeds[name] for name in feeds if name not in constants})
+
+    def _settle(self, options: Options, needs: Needs, feeds: Feeds) -> Options:
+        if needs.distinct_axes:
+            return replace(options, ties_axes=False)
+        for name in (*needs.values, *needs.ranks, *(name for name, _ in needs.axes)):
+            if feeds.get(name) is None and not self._ports[name][1].startswith("optional"):
+                raise InputError(f"input {name!r} is missing")
+        is_plain = all(self._is_structure(name, feeds.get(name)) for name in needs.values)
+        has_causes = needs.values or needs.axes or needs.ranks
+        if not (is_plain and has_causes) and needs.tensor not in (None, *self._ports):
+            assert needs.tensor is not None
+            value = self._run(replace(options, probe=needs.tensor), feeds)[needs.tensor]
+            return _with_bindings(options, {needs.tensor: value})
+        tensors = (name for name in needs.values if self._ports[name][1].startswith("tensor"))
+        options = _with_bindings(options, {name: feeds[name] for name in tensors})
+        shapes = dict(options.shapes)
+        for name in dict.fromkeys([*needs.ranks, *(name for name, _ in needs.axes)]):
+            shape = _shape_of(name, self._tensor_in(name, feeds.get(name)))
+            axes = {axis for other, axis in needs.axes if other == name}
+            axes |= {axis for axis, size in enumerate(shapes.get(name, ())) if size is not None}
+            shapes[name] = tuple(size if axis in axes else None for axis, size in enumerate(shape))
+        return replace(options, shapes=tuple(shapes.items()))
+
+    def _is_structure(self, name: str, value: Any) -> bool:
+        type_ = self._ports[name][1]
+        is_exact = type_.startswith(("tensor(int", "tensor(uint", "tensor(bool"))
+        return is_exact and np.prod(_shape_of(name, value)) <= LARGEST_BOUND_INPUT
+
+    def _tensor_in(self, name: str, value: Any) -> Any:
+        """A sequence's first item stands for all."""
+        return next(iter(value or ()), None) if "seq(" in self._ports[name][1] else value
+
+
+def _shape_of(name: str, value: Any) -> tuple[int, ...]:
+    try:
+        return np.shape(value)
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
+
+
+def _with_bindings(options: Options, values: Feeds) -> Options:
+    bindings = {binding.name: binding for binding in options.bindings}
+    bindings |= {name: Binding.of(name, value) for name, value in values.items()}
+    return replace(options, bindings=tuple(bindings.values()))
