@@ -15,7 +15,7 @@ from onnxcc.errors import CompileError
 class Windows:
     """Where the windows over an input's spatial axes lie."""
 
-    size: Sequence[int]
+    size: Sequence[Dim]
     strides: Sequence[int]
     dilations: Sequence[int]
     before: Shape
@@ -28,9 +28,30 @@ class Windows:
         return tuple(at * stride + i * dilation - pad for at, stride, i, dilation, pad in axes)
 
 
+def _checked(
+    x: Tensor,
+    size: Sequence[Dim],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The strides, dilations and pads, with their defaults."""
+    rank = x.rank - 2
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
+    if rank < 1 or {len(size), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise CompileError(f"the kernel, strides, dilations and pads do not fit rank {x.rank}")
+    message = "the kernel, strides and dilations must be positive, and no pad negative"
+    require(dims.le(1, dims.minimum(*size, *strides, *dilations, min(pads) + 1)), message)
+    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise CompileError(f"there is no auto_pad '{auto_pad}'")
+    return strides, dilations, pads
+
+
 def windows_over(
     x: Tensor,
-    size: Sequence[int],
+    size: Sequence[Dim],
     strides: Sequence[int] | None,
     dilations: Sequence[int] | None,
     pads: Sequence[int] | None,
@@ -39,16 +60,7 @@ def windows_over(
 ) -> Windows:
     """`x` is [batch, channels, *spatial]."""
     rank = x.rank - 2
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
-    if rank < 1 or {len(size), len(strides), len(dilations), len(pads) / 2} != {rank}:
-        raise CompileError(f"the kernel, strides, dilations and pads do not fit rank {x.rank}")
-    if min(*size, *strides, *dilations) < 1 or min(pads) < 0:
-        raise CompileError(
-            "the kernel, strides and dilations must be positive, and no pad negative"
-        )
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise CompileError(f"there is no auto_pad '{auto_pad}'")
+    strides, dilations, pads = _checked(x, size, strides, dilations, pads, auto_pad)
     axes = []
     for axis, length in enumerate(x.shape[2:]):
         stride, extent = strides[axis], (size[axis] - 1) * dilations[axis] + 1
@@ -64,7 +76,38 @@ def windows_over(
             count = (dims.ceildiv(slack, stride) if ceil_mode else slack // stride) + 1
             if ceil_mode:  # no window may start in the padding at the end
                 count = dims.minimum(count, dims.ceildiv(length + before, stride))
-            message = f"a window of size {extent} does not fit into an axis of size {{}}"
-            require(dims.le(0, count), message, length)
+            message = "a window of size {} does not fit into an axis of size {}"
+            require(dims.le(0, count), message, extent, length)
         axes.append((before, after, as_size(dims.maximum(count, 0))))
     return Windows(size, strides, dilations, *zip(*axes, strict=True))
+
+
+def windows_from(
+    x: Tensor,
+    size: Sequence[int],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+) -> tuple[Windows, Shape]:
+    """The transpose of `windows_over`: a window per pixel of `x`, and the image they lie in."""
+    rank = x.rank - 2
+    strides, dilations, pads = _checked(x, size, strides, dilations, pads, auto_pad)
+    extra = output_padding or [0] * rank
+    if len(extra) != rank or min(extra) < 0 or len(output_shape or extra) not in (rank, x.rank):
+        raise CompileError(f"output_padding and output_shape do not fit rank {x.rank}")
+    axes = []
+    for axis, count in enumerate(x.shape[2:]):
+        whole = (count - 1) * strides[axis] + (size[axis] - 1) * dilations[axis] + 1 + extra[axis]
+        before: Dim = pads[axis]
+        length = whole - before - pads[rank + axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[axis - rank] if output_shape else count * strides[axis]
+            total = dims.maximum(whole - length, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        require(dims.le(0, length), "the pads leave an axis of size {}", length)
+        axes.append((before, whole - before - length, as_size(dims.maximum(length, 0))))
+    befores, afters, image = zip(*axes, strict=True)
+    return Windows(size, strides, dilations, befores, afters, x.shape[2:]), image

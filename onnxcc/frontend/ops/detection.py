@@ -1,0 +1,240 @@
+"""Object detection: pooling over regions, and choosing among overlapping boxes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import control, scalars, tensors
+from onnxcc.dialects.builders.arithmetic import ceil, clip, floor, maximum, minimum, select
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, with_shape
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import DType
+from onnxcc.errors import CompileError
+from onnxcc.frontend.interpolation import FAR
+from onnxcc.frontend.registry import Node, operator
+
+LONGEST_OVERHANG = 4096
+"""By how much a bin may be longer than the image. Each of its pixels costs a sample."""
+
+
+def _require_images(x: Tensor, bins: Sequence[int]) -> None:
+    if x.rank != 4 or len(bins) != 2 or min(bins) < 1:
+        raise CompileError(f"cannot pool an input {list(x.shape)} into {list(bins)} bins")
+
+
+def _image_index(number: Scalar, x: Tensor) -> Dim:
+    number, batch = number.cast(DType.I64), x.shape[0]
+    message = "a region lies in image {}, but there are {}"
+    scalars.check((number >= 0) & (number < batch), message, number, batch)
+    return number.index(batch)
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(
+    x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    _require_images(x, pooled_shape)
+    wide, regions = x.widen(), with_shape(rois.widen(), [*rois.shape[:1], 5])
+
+    def pixel(coordinate: Scalar) -> Scalar:
+        scaled = clip(coordinate * spatial_scale, -FAR, FAR)
+        return select(scaled < 0, ceil(scaled - 0.5), floor(scaled + 0.5))
+
+    def element(region: Dim, channel: Dim, *cell: Dim) -> Scalar:
+        image, starts, extents = _image_index(regions[region, 0], x), [], []
+        for axis, at in enumerate(cell):
+            first, last = pixel(regions[region, 2 - axis]), pixel(regions[region, 4 - axis])
+            step = maximum(last - first + 1, 1) / pooled_shape[axis]
+            start, end = (
+                clip((first + edge).cast(DType.I64), 0, x.shape[2 + axis])
+                for edge in (floor(step * at), ceil(step * (at + 1)))
+            )
+            starts.append(start.index())
+            extents.append(maximum(end - start, 0).index())
+        highest = scalars.reduce_over(
+            "max", extents, lambda i, j: wide[image, channel, starts[0] + i, starts[1] + j]
+        )
+        return select(integer(dims.product(extents)) > 0, highest, 0)
+
+    return tensors.compute([regions.shape[0], x.shape[1], *pooled_shape], element).cast(x.dtype)
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """The evenly spaced points of one bin, along an axis of size `length`."""
+
+    start: Scalar
+    width: Scalar
+    count: Scalar
+    length: Dim
+
+    def point(self, number: Dim) -> Scalar:
+        place = Scalar.literal(number, self.start.dtype) + 0.5
+        return self.start + place * self.width / self.count.cast(place.dtype)
+
+    def is_near(self, point: Scalar) -> Scalar:
+        return (point >= -1) & (point <= self.length) & (integer(self.length) > 0)
+
+    def neighbours(self, point: Scalar) -> list[tuple[Dim, Scalar]]:
+        """The two pixels around a near point, with their weights."""
+        point = clip(point, 0, self.length - 1)
+        below = floor(point)
+        low, high = (minimum(below.cast(DType.I64) + i, self.length - 1) for i in (0, 1))
+        return [(low.index(), 1 - (point - below)), (high.index(), point - below)]
+
+
+@operator("RoiAlign")
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    node: Node,
+) -> Tensor:
+    bins = output_height, output_width
+    _require_images(x, bins)
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    transformation = coordinate_transformation_mode or default
+    if transformation not in ("half_pixel", "output_half_pixel"):
+        raise CompileError(f"there is no coordinate_transformation_mode '{transformation}'")
+    if mode not in ("avg", "max"):
+        raise CompileError(f"there is no mode '{mode}'")
+    wide, regions = x.widen(), with_shape(rois.widen(), [*rois.shape[:1], 4])
+    images = with_shape(batch_indices, regions.shape[:1])
+    shift = 0.5 if transformation == "half_pixel" else 0
+
+    def samples(region: Dim, axis: int, at: Dim) -> _Samples:
+        first, last = (regions[region, i - axis] * spatial_scale - shift for i in (1, 3))
+        width = (last - first if shift else maximum(last - first, 1)) / bins[axis]
+        length, count = x.shape[2 + axis], integer(sampling_ratio)
+        if sampling_ratio <= 0:
+            message = "region {} is far larger than the image, or not finite"
+            scalars.check(width <= length + LONGEST_OVERHANG, message, region)
+            count = ceil(maximum(width, 0)).cast(DType.I64)
+        return _Samples(first + width * at, width, count, length)
+
+    def element(region: Dim, channel: Dim, row: Dim, column: Dim) -> Scalar:
+        image, zero = _image_index(images[region], x), Scalar.literal(0, wide.dtype)
+        rows, columns = samples(region, 0, row), samples(region, 1, column)
+
+        def sample(i: Dim, j: Dim) -> Scalar:
+            down, across = rows.point(i), columns.point(j)
+
+            def blended() -> Scalar:
+                corners = itertools.product(rows.neighbours(down), columns.neighbours(across))
+                a, b, c, d = (v * w * wide[image, channel, p, q] for (p, v), (q, w) in corners)
+                return a + b + c + d if mode == "avg" else maximum(maximum(a, b), maximum(c, d))
+
+            return scalars.guarded(rows.is_near(down) & columns.is_near(across), blended, zero)
+
+        counts = [rows.count.index(), columns.count.index()]
+        total = scalars.reduce_over("add" if mode == "avg" else "max", counts, sample)
+        count = rows.count * columns.count
+        return select(count > 0, total / count.cast(total.dtype) if mode == "avg" else total, 0)
+
+    return tensors.compute([regions.shape[0], x.shape[1], *bins], element).cast(x.dtype)
+
+
+def _edges(boxes: Tensor, center_point_box: bool) -> Tensor:
+    """[count, 4] as [4, count]: the low edge along both axes, then the high ones."""
+    a, b = (narrow(tensors.transpose(boxes, [1, 0]), 0, start, 2) for start in (0, 2))
+    halves = [a - b / 2, a + b / 2] if center_point_box else [minimum(a, b), maximum(a, b)]
+    return tensors.concat(halves, 0)
+
+
+def _intersection_over_union(edges: Tensor, i: Dim, j: Dim) -> Scalar:
+    def area(box: Dim) -> Scalar:
+        return (edges[2, box] - edges[0, box]) * (edges[3, box] - edges[1, box])
+
+    height, width = (
+        minimum(edges[axis + 2, i], edges[axis + 2, j]) - maximum(edges[axis, i], edges[axis, j])
+        for axis in (0, 1)
+    )
+    shared = height * width
+    return select((height > 0) & (width > 0), shared / (area(i) + area(j) - shared), -math.inf)
+
+
+def _ranked(scores: Tensor, threshold: Tensor | None) -> Tensor:
+    """The positions of the scores above `threshold`, best first. Only those are sorted."""
+    if threshold is None:
+        return tensors.argsort(scores, descending=True)
+    is_above = scores > threshold
+    ones = is_above.cast(DType.I64)
+    count = tensors.bind(tensors.reduce("add", ones, [0]), signed=False)
+    slots = select(is_above, tensors.scan("add", ones, 0), 0)  # slot 0 takes all the others
+    above = tensors.scatter(
+        tensors.full([count + 1], 0, DType.I64), [slots], tensors.iota(scores.size)
+    )
+    above = narrow(above, 0, 1, count)
+    return tensors.gather(above, tensors.argsort(tensors.gather(scores, above), descending=True))
+
+
+def _survivors(edges: Tensor, limit: Dim, threshold: Tensor) -> Tensor:
+    """Takes the first box that is left and drops all that overlap it, until none is left."""
+    count = edges.shape[1]
+
+    def step(_: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        left, first = carried  # `left` holds each box's number, or `count` once it is gone
+
+        def remaining(box: Dim) -> Scalar:
+            overlap = _intersection_over_union(edges, first[()].index(count), box)
+            return select((overlap > threshold[()]) | (left[box] <= first[()]), count, left[box])
+
+        rest = tensors.compute([count], remaining)
+        following = reshape(tensors.reduce("min", rest, [0]), ())
+        return following < count, [rest, following], [first]
+
+    initial = [tensors.iota(count), tensors.sizes([0], ())]
+    _, [kept] = control.loop(limit, tensors.sizes([count], ()) > 0, initial, step)
+    return kept
+
+
+def _optional_scalar(x: Tensor | None) -> Tensor | None:
+    return None if x is None or x.size == 0 else reshape(x, ())
+
+
+@operator("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: bool = False,
+) -> Tensor:
+    if scores.rank != 3:
+        raise CompileError(f"'scores' must have rank 3, not {scores.rank}")
+    batch, classes, count = scores.shape
+    boxes = with_shape(boxes, [batch, count, 4])
+    most, overlap, least = map(
+        _optional_scalar, (max_output_boxes_per_class, iou_threshold, score_threshold)
+    )
+    limit = 0 if most is None else dims.clamp(tensors.bind(most), 0, count)
+    threshold = Tensor.literal(0, boxes.dtype) if overlap is None else overlap
+    always = tensors.constant(True)
+
+    def one_class(row: Dim, _: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        image, label = dims.delinearize(row, [batch, classes])
+        order = _ranked(
+            reshape(tensors.strided(scores, [image, label, 0], [1, 1, count]), [count]), least
+        )
+        candidates = tensors.gather(reshape(narrow(boxes, 0, image, 1), [count, 4]), order)
+        kept = _survivors(_edges(candidates, center_point_box), limit, threshold)
+        places = tensors.broadcast_to(tensors.sizes([image, label]), [kept.size, 2])
+        numbers = tensors.unsqueeze(tensors.gather(order, kept), 1)
+        return always, [], [tensors.concat([places, numbers], 1)]
+
+    _, [selected] = control.loop(batch * classes, always, [], one_class)
+    return reshape(selected, [selected.size // 3, 3])
