@@ -34,7 +34,7 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend import strings
 from onnxcc.frontend.reader import element_type
 from onnxcc.frontend.registry import Function, Node, find_operator
-from onnxcc.frontend.structure import static_value
+from onnxcc.frontend.structure import static_size, static_value
 from onnxcc.frontend.values import Maybe
 
 _PLAIN = (int, float, bool, str)
@@ -48,6 +48,8 @@ def _parameters(function: Function) -> list[tuple[inspect.Parameter, Any]]:
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints[name]
         if typing.get_origin(hint) in (types.UnionType, typing.Union):
+            if type(None) in typing.get_args(hint) and parameter.default is parameter.empty:
+                parameter = parameter.replace(default=None)  # optional, before a required input
             hint = typing.Union[*(arg for arg in typing.get_args(hint) if arg is not type(None))]
         parameters.append((parameter, hint))
     return parameters
@@ -120,6 +122,8 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
     if element == Dim and isinstance(value, Tensor):
         if not value.dtype.is_integer:
             raise CompileError(f"'{name}' must hold integers, not {value.dtype}")
+        if is_list:
+            static_size(value.size, f"the length of '{name}'")
         return tensors.as_dims(value) if is_list else tensors.bind(value)
     if hint == Array:
         return static_value(value, name) if isinstance(value, Tensor) else _array(value, name)

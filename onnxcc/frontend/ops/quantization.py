@@ -1,0 +1,160 @@
+"""Quantisation, and products of quantised values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.arithmetic import V, equal, maximum, minimum, select
+from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.tensors import Tensor, replaced
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import DType
+from onnxcc.errors import CompileError
+from onnxcc.frontend import quantized
+from onnxcc.frontend.axes import axis_of
+from onnxcc.frontend.quantized import F32, along, scalar, to_grid
+from onnxcc.frontend.reader import element_type
+from onnxcc.frontend.registry import operator
+
+
+def _map_with_parameters(
+    function: Callable[..., Any], x: Tensor, *parameters: Tensor, axis: int, block_size: int
+) -> Tensor:
+    """`function` of each element and its parameters: those of the tensor, its axis or its block."""
+    if block_size < 0:
+        raise CompileError(f"the block size {block_size} is negative")
+    if not block_size or all(parameter.size == 1 for parameter in parameters):
+        if any(parameter.rank > 1 and parameter.size != 1 for parameter in parameters):
+            raise CompileError("without a block size, the scale must be a scalar or a vector")
+        result: Tensor = function(x, *(along(parameter, x, axis) for parameter in parameters))
+        return result
+    axis = axis_of(axis, x.rank)
+    blocks = replaced(x.shape, axis, dims.ceildiv(x.shape[axis], block_size))
+    tables = [
+        tensors.with_shape(each, blocks) if each.rank else tensors.broadcast_to(each, blocks)
+        for each in parameters
+    ]
+
+    def element(*index: Dim) -> Scalar:
+        block = replaced(index, axis, index[axis] // block_size)
+        value: Scalar = function(x[index], *(table[block] for table in tables))
+        return value
+
+    return tensors.compute(x.shape, element)
+
+
+@operator("QuantizeLinear")
+@operator("QuantizeLinear", domain="com.microsoft")
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: bool = True,
+) -> Tensor:
+    if zero_point is None:
+        zero_point = tensors.constant(0, element_type(output_dtype) if output_dtype else DType.U8)
+    elif output_dtype and element_type(output_dtype) is not zero_point.dtype:
+        raise CompileError(f"output_dtype is not the zero point's type, {zero_point.dtype}")
+    if precision:
+        division = element_type(precision)
+    elif x.dtype.is_integer or scale.dtype.is_integer:
+        division = DType.F64
+    else:
+        division = x.dtype if x.dtype is scale.dtype else F32
+
+    def quantize(x: V, scale: V, zero_point: V) -> V:
+        return to_grid(x.cast(division) / scale.cast(division), zero_point, saturate)
+
+    return _map_with_parameters(quantize, x, scale, zero_point, axis=axis, block_size=block_size)
+
+
+@operator("DequantizeLinear")
+@operator("DequantizeLinear", domain="com.microsoft")
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    operands = x, scale, quantized.zero_point_of(x, zero_point)
+    y = _map_with_parameters(quantized.dequantize, *operands, axis=axis, block_size=block_size)
+    return y.cast(element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x = x.widen()
+    low = minimum(scalar(tensors.reduce("min", x, range(x.rank))), 0)
+    high = maximum(scalar(tensors.reduce("max", x, range(x.rank))), 0)
+    scale = select(equal(low, high), 1, (high - low) / 255)
+    zero_point = to_grid(-low / scale, tensors.constant(0, DType.U8))
+    return to_grid(x / scale, zero_point), scale, zero_point
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    return quantized.matmul(a, a_zero_point, b, b_zero_point)
+
+
+@operator("ConvInteger")
+def conv_integer(
+    x: Tensor,
+    weights: Tensor,
+    x_zero_point: Tensor | None = None,
+    weights_zero_point: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    return quantized.conv(x, x_zero_point, weights, weights_zero_point, None, attributes)
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Tensor:
+    total = quantized.matmul(a, a_zero_point, b, b_zero_point)
+    scale = quantized.matmul_scale(a, a_scale, b, b_scale, total)
+    steps = total.cast(F32) * (scale / along(y_scale.widen(), total, -2))
+    return to_grid(steps, along(y_zero_point, total, -2))
+
+
+@operator("QLinearConv")
+@operator("QLinearConv", domain="com.microsoft")
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    weights: Tensor,
+    weights_scale: Tensor,
+    weights_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    bias: Tensor | None = None,
+    *,
+    channels_last: bool = False,
+    **attributes: Any,
+) -> Tensor:
+    x = tensors.move_axis(x, -1, 1) if channels_last else x
+    total = quantized.conv(x, x_zero_point, weights, weights_zero_point, bias, attributes)
+    ratio = along(scalar(x_scale) * weights_scale / scalar(y_scale), total, 1)
+    y = to_grid(total.cast(F32) * ratio, scalar(y_zero_point))
+    return tensors.move_axis(y, 1, -1) if channels_last else y
