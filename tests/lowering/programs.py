@@ -43,7 +43,7 @@ def program(build, **inputs):
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
 
     first = next(iter(inputs))
-    lowered(with_outputs(["unused"], {first: inputs[first][0]}), "graph")  # to learn the outputs
+    lowered(with_outputs(["probe"], {"probe": inputs[first][0]}), "graph")  # to learn the outputs
     return with_outputs(list(outputs), outputs)
 
 
