@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from onnxcc.dialects.builders.arithmetic import clip, equal, fma, select
+from onnxcc.dialects.builders.arithmetic import clip, equal, fma, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dtypes import DType
 
@@ -71,10 +71,21 @@ def erf(x: Scalar) -> Scalar:
     return _saturating(x, 4.25, above, below)
 
 
+def erfc(x: Scalar) -> Scalar:
+    """1 - erf(x) without the cancellation. Rounding x*x costs up to 80 units in the far tail."""
+    a = minimum(abs(x), 10.1)
+    above = polynomial(a, (1, 1.0223932, 0.47680554, 0.095895655))
+    below = polynomial(a, (1, 2.1507537, 1.903924, 0.8445415, 0.16999055))
+    tail = exp(-a * a) * (above / below)
+    return select(x < 0, 2 - tail, tail)
+
+
 def tanh(x: Scalar) -> Scalar:
     above = (1, 0.13374475, 0.0034878103, 2.0481175e-05, 1.3177509e-08)
     below = (1, 0.46707788, 0.025847385, 0.0003272919, 7.7040403e-07)
     return _saturating(x, 10, above, below)
 
 
-EXPANSIONS: Mapping[str, Callable[..., Scalar]] = {"exp": exp, "log": log, "erf": erf, "tanh": tanh}
+EXPANSIONS: Mapping[str, Callable[..., Scalar]] = {
+    function.__name__: function for function in (exp, log, erf, erfc, tanh)
+}

@@ -66,8 +66,8 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _erf(x: Array) -> Array:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), np.float64)
 
 
 def _fma(a: Array, b: Array, c: Array) -> Any:
@@ -79,7 +79,8 @@ _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     "expm1": np.expm1,
     "log": np.log,
     "log1p": np.log1p,
-    "erf": _erf,
+    "erf": _each(math.erf),
+    "erfc": _each(math.erfc),
     "sin": np.sin,
     "cos": np.cos,
     "tan": np.tan,

@@ -11,8 +11,9 @@ from onnxcc.dialects.dtypes import DType
 from tests.lowering.programs import program
 from tests.models import compiled
 
-EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
-CLAIMED_ERROR = {"exp": 4, "log": 4, "tanh": 7, "erf": 7}
+EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh}
+EXACT |= {"erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc)}
+CLAIMED_ERROR = {"exp": 4, "log": 4, "tanh": 7, "erf": 7, "erfc": 80}
 
 
 @pytest.fixture(scope="module", params=[None, "sse2"])

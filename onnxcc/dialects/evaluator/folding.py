@@ -63,6 +63,13 @@ def _fold_sizes(op: graph.TensorOp, state: State) -> Array | None:
         return None
     if isinstance(op, graph.ViewOp | graph.ConcatOp | graph.GatherOp):
         result = evaluate_op(op, state)
+    elif isinstance(op, graph.ScatterOp):
+        if any(state.values[positions].dtype == object for positions in op.positions):
+            return None
+        if op.combiner.data != "replace" or op.input in op.positions:
+            return None
+        state.values[op.input] = state.values[op.input].astype(object)
+        result = evaluate_op(op, state)
     elif any(dtype_of(value) not in _SIZE_TYPES for value in op.operands):
         return None
     else:

@@ -10,9 +10,7 @@ from onnxcc.dialects.builders import arithmetic, tensors
 from onnxcc.dialects.builders.arithmetic import (
     apply,
     equal,
-    erf,
     exp,
-    log,
     maximum,
     minimum,
     select,
@@ -129,18 +127,22 @@ def mish(x: Tensor) -> Tensor:
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     wide = x.widen()
     if approximate == "tanh":
-        step = tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
+        step = 1 + tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
     elif approximate == "none":
-        step = erf(wide * math.sqrt(0.5))
+        step = apply("erfc", wide * -math.sqrt(0.5))  # 1 + erf would cancel for negative x
     else:
         raise CompileError(f"there is no approximation '{approximate}'")
-    return (0.5 * wide * (1 + step)).cast(x.dtype)
+    return (0.5 * wide * step).cast(x.dtype)
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     wide = x.widen()
     shifted = wide - tensors.reduce("max", wide, axes)
-    return (shifted - log(tensors.reduce("add", exp(shifted), axes))).cast(x.dtype)
+    # The highest element adds exactly 1 to the sum, which would swallow what the small ones add.
+    is_highest = equal(shifted, 0)
+    ties = tensors.reduce("add", is_highest.cast(wide.dtype), axes) - 1
+    others = tensors.reduce("add", select(is_highest, 0, exp(shifted)), axes)
+    return (shifted - apply("log1p", ties + others)).cast(x.dtype)
 
 
 def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -111,13 +111,16 @@ def _scatter(x: Tensor, positions: Sequence[Tensor], updates: Tensor, reduction:
 
 
 def _scatter_mean(x: Tensor, positions: Sequence[Tensor], updates: Tensor) -> Tensor:
-    """The old element counts as one of the values."""
+    """The old element counts as one of the values. Integers round down."""
     if x.dtype is DType.BOOL:
         raise CompileError("booleans have no mean")
     wide = DType.F64 if x.dtype.is_float else DType.U64 if x.dtype.is_unsigned else DType.I64
     totals = tensors.scatter(x.cast(wide), positions, updates.cast(wide), "add")
     old, new = (tensors.full(each.shape, 1, wide) for each in (x, updates))
-    return (totals / tensors.scatter(old, positions, new, "add")).cast(x.dtype)
+    counts = tensors.scatter(old, positions, new, "add")
+    if wide is DType.I64:
+        totals -= select(totals < 0, counts - 1, 0)
+    return (totals / counts).cast(x.dtype)
 
 
 @operator("TensorScatter")
