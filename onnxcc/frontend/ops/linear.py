@@ -1,11 +1,19 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
-from onnxcc.dialects.builders import products, tensors
-from onnxcc.dialects.builders.tensors import Tensor
+from collections.abc import Sequence
+
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import control, products, scalars, tensors
+from onnxcc.dialects.builders.arithmetic import equal, select
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.tensors import Tensor, compute, gather
+from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.registry import operator
+from onnxcc.frontend.registry import Node, operator
+from onnxcc.frontend.values import flag
 
 
 @operator("MatMul")
@@ -23,16 +31,92 @@ def gemm(
     beta: float = 1,
     trans_a: bool = False,
     trans_b: bool = False,
+    node: Node,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
+    if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         raise CompileError(f"it takes two matrices, not ranks {a.rank} and {b.rank}")
+    # Integers stay exact unless a factor has a fraction. Then the result is truncated.
+    is_whole = alpha % 1 == 0 and (c is None or beta % 1 == 0)
+    dtype = a.dtype.widened if a.dtype.is_float or is_whole else DType.F64
 
     def scaled(x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else x * factor
+        x = x.cast(dtype)
+        return x if factor == 1 else x * (factor if dtype.is_float else int(factor) % 2**64)
 
-    left = tensors.transpose(a, [1, 0]) if trans_a else a
+    left = tensors.move_axis(a, -1, -2) if trans_a and a.rank > 1 else a
     right = tensors.transpose(b, [1, 0]) if trans_b else b
     y = scaled(products.matmul(left.widen(), right.widen()), alpha)
     if c is not None and beta != 0:
-        y += tensors.broadcast_to(scaled(c.widen(), beta), y.shape)
+        y += tensors.broadcast_to(scaled(c, beta), y.shape)
     return y.cast(a.dtype)
+
+
+@operator("GroupedMatMul", since=29)
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, trans_b: bool = False
+) -> Tensor:
+    """One product for each group in use. The standard's body copies a matrix for every row."""
+    if (ranks := (x.rank, weights.rank, groups.rank)) != (2, 3, 2):
+        raise CompileError(f"its inputs must have ranks (2, 3, 2), not {ranks}")
+    rows, choices = tensors.same_size(x.shape[0], groups.shape[0]), groups.shape[1]
+    matrices = tensors.move_axis(weights, 1, 2) if trans_b else weights
+    count, _, width = matrices.shape
+    chosen = tensors.reshape(groups, [total := rows * choices])
+    order = tensors.argsort(chosen)
+
+    def step(_: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        start = tensors.bind(done := carried[0], signed=False)
+        group = gather(chosen, gather(order, done))
+        members = tensors.reduce("add", equal(chosen, group).cast(DType.I64), [0])
+        size, number = tensors.bind(members, signed=False), tensors.bind(group)
+        tensors.require(dims.le(0, number) * dims.lt(number, count), "there is no group {}", number)
+        sources = tensors.narrow(order, 0, start, size) / choices
+        matrix = tensors.squeeze(tensors.narrow(matrices, 0, number, 1), 0)
+        product = products.matmul(gather(x, sources).widen(), matrix.widen())
+        return done + size < total, [done + size], [product]
+
+    _, [collected] = control.loop(total, flag(True), [tensors.sizes([0], ())], step)
+    y = gather(tensors.reshape(collected, [total, width]), tensors.argsort(order))
+    if bias is not None:
+        y += gather(tensors.with_shape(bias, [count, width]), chosen).widen()
+    return tensors.reshape(y, [rows, choices, width]).cast(x.dtype)
+
+
+@operator("Det")
+def det(x: Tensor) -> Tensor:
+    """By elimination with partial pivoting, in float64."""
+    if x.rank < 2 or not x.dtype.is_float:
+        raise CompileError(f"it takes matrices of floats, not {x.dtype}{list(x.shape)}")
+    size = tensors.same_size(x.shape[-2], x.shape[-1], "a matrix of {} by {} is not square")
+    count = dims.product(x.shape[:-2])
+
+    def step(i: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        factors, rest = _eliminate(carried[1], tensors.as_size(size - 1 - i))
+        return flag(True), [carried[0] * factors, rest], []
+
+    matrices = tensors.reshape(x.cast(DType.F64), [count, size, size])
+    initial = [tensors.full([count], 1, DType.F64), matrices]
+    [product, _], _ = control.loop(size, flag(True), initial, step)
+    return tensors.reshape(product, x.shape[:-2]).cast(x.dtype)
+
+
+def _eliminate(a: Tensor, smaller: Dim) -> tuple[Tensor, Tensor]:
+    """Factors, and matrices less a row and a column, whose determinants they turn into `a`'s."""
+    count = a.shape[0]
+
+    def largest_in_first_column(m: Dim) -> Scalar:
+        def better(i: Dim, best: Scalar) -> list[Scalar]:
+            return [select(abs(a[m, i + 1, 0]) > abs(a[m, best.index(), 0]), i + 1, best)]
+
+        return scalars.repeat(smaller, [integer(0)], better)[0]
+
+    chosen = compute([count], largest_in_first_column)
+    pivots = compute([count], lambda m: a[m, chosen[m].index(), 0])
+
+    def reduced(m: Dim, i: Dim, j: Dim) -> Scalar:
+        swapped, pivot = chosen[m], pivots[m]
+        row = select(equal(swapped, i + 1), 0, integer(i + 1)).index()
+        ratio = a[m, row, 0] / select(equal(pivot, 0), 1, pivot)
+        return a[m, row, j + 1] - ratio * a[m, swapped.index(), j + 1]
+
+    return select(equal(chosen, 0), pivots, -pivots), compute([count, smaller, smaller], reduced)

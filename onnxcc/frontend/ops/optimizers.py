@@ -1,0 +1,93 @@
+"""One step of an optimiser. The inputs are all weights, then all gradients, then each state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.arithmetic import power, select, sqrt
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dtypes import DType
+from onnxcc.errors import CompileError
+from onnxcc.frontend.registry import operator
+
+TRAINING = "ai.onnx.preview.training"
+
+
+def _number(x: Tensor) -> Tensor:
+    return tensors.reshape(x, ()).cast(DType.F64)
+
+
+def _update_each(
+    inputs: Sequence[Tensor], states: int, decay: float, update: Callable[..., Sequence[Tensor]]
+) -> list[Tensor]:
+    """`update(weights, gradient, *states)` gives the new weights and states."""
+    count, extra = divmod(len(inputs), 2 + states)
+    if extra or not count:
+        raise CompileError(f"it takes {2 + states} inputs for each tensor that it optimises")
+    groups = (inputs[i::count] for i in range(count))
+    results = [update(x, gradient + decay * x, *held) for x, gradient, *held in groups]
+    return [value for kind in zip(*results, strict=True) for value in kind]
+
+
+@operator("Adagrad", domain=TRAINING)
+def adagrad(
+    rate: Tensor,
+    step: Tensor,
+    *inputs: Tensor,
+    decay_factor: float = 0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0,
+) -> Sequence[Tensor]:
+    decayed = _number(rate) / (1 + _number(step) * decay_factor)
+
+    def update(x: Tensor, gradient: Tensor, squares: Tensor) -> Sequence[Tensor]:
+        squares += gradient * gradient
+        return x - decayed.cast(x.dtype) * gradient / (sqrt(squares) + epsilon), squares
+
+    return _update_each(inputs, 1, norm_coefficient, update)
+
+
+@operator("Momentum", domain=TRAINING)
+def momentum(
+    rate: Tensor,
+    step: Tensor,
+    *inputs: Tensor,
+    alpha: float,
+    beta: float,
+    mode: str,
+    norm_coefficient: float,
+) -> Sequence[Tensor]:
+    if mode not in ("standard", "nesterov"):
+        raise CompileError(f"there is no mode '{mode}'")
+
+    def update(x: Tensor, gradient: Tensor, velocity: Tensor) -> Sequence[Tensor]:
+        velocity = alpha * velocity + select(_number(step) > 0, beta * gradient, gradient)
+        direction = gradient + alpha * velocity if mode == "nesterov" else velocity
+        return x - _number(rate).cast(x.dtype) * direction, velocity
+
+    return _update_each(inputs, 1, norm_coefficient, update)
+
+
+@operator("Adam", domain=TRAINING)
+def adam(
+    rate: Tensor,
+    step: Tensor,
+    *inputs: Tensor,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0,
+    norm_coefficient_post: float = 0,
+) -> Sequence[Tensor]:
+    time = _number(step)
+    first, second = (1 - power(Tensor.literal(x, time.dtype), time) for x in (alpha, beta))
+    corrected = _number(rate) * select(time > 0, sqrt(second) / first, 1)
+
+    def update(x: Tensor, gradient: Tensor, mean: Tensor, squares: Tensor) -> Sequence[Tensor]:
+        mean = alpha * mean + (1 - alpha) * gradient
+        squares = beta * squares + (1 - beta) * (gradient * gradient)
+        moved = x - corrected.cast(x.dtype) * (mean / (sqrt(squares) + epsilon))
+        return (1 - norm_coefficient_post) * moved, mean, squares
+
+    return _update_each(inputs, 2, norm_coefficient, update)
