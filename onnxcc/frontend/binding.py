@@ -60,7 +60,8 @@ def call_operator(
 ) -> Any:
     """An input that the node leaves out is None."""
     names = {re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(): name for name in attributes}
-    remaining, positional, keywords = list(inputs), [], {}
+    remaining, positional = list(inputs), []
+    keywords: dict[str, Any] = {}
     for parameter, hint in _parameters(function):
         name = parameter.name
         if parameter.kind is parameter.VAR_POSITIONAL:

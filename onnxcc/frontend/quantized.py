@@ -41,7 +41,7 @@ def packed_element(x: Tensor, index: Sequence[Dim], axis: int, bits: int) -> Sca
     """An element of bytes that each hold several along `axis`, the first in the lowest bits."""
     place, per_byte = index[axis], 8 // bits
     byte = x[tensors.replaced(index, axis, place // per_byte)].cast(DType.I32)
-    return (byte >> (place % per_byte * bits)) & (2**bits - 1)
+    return (byte >> (place % per_byte * bits)) & ((1 << bits) - 1)
 
 
 def dequantize(x: V, scale: V, zero_point: V) -> V:

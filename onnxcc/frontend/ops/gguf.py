@@ -53,7 +53,7 @@ class Block:
 
 
 def _bits(word: Scalar, start: Dim, count: int) -> Scalar:
-    return (word >> start) & (2**count - 1)
+    return (word >> start) & ((1 << count) - 1)
 
 
 def _half(bits: Scalar) -> Scalar:

@@ -95,9 +95,9 @@ def multi_head_attention(
     if mask is not None:
         is_padding = _is_padding(mask, batch, length, total)
         padding = is_padding.cast(query.dtype.widened) * mask_filter_value
-    if unidirectional:  # a single query is the newest position, however many keys there are
-        first = dims.select(dims.eq(length, 1), total, past)
-        visible = iota(total) <= unsqueeze(iota(length), 1) + first
+    if unidirectional:  # the last query is the newest position, however many keys there are
+        rows = unsqueeze(iota(length), 1)
+        visible = (iota(total) <= rows + past) | (rows >= length - 1)
     y, scores = heads.attend(
         query, key, value, padding, attention_bias, scale=scale, visible=visible
     )
@@ -126,7 +126,8 @@ def _self_attention(
     require_rank(projected, 3, "the input")
     if len(qkv_hidden_sizes) not in (0, 3) or min(qkv_hidden_sizes, default=0) < 0:
         raise CompileError(f"qkv_hidden_sizes {list(qkv_hidden_sizes)} are not three sizes")
-    query, key, value = split(projected, 2, *(qkv_hidden_sizes or [projected.shape[2] // 3] * 3))
+    thirds = [projected.shape[2] // 3] * 3
+    query, key, value = split(projected, 2, *(qkv_hidden_sizes or thirds))
     y, *present, _ = multi_head_attention(
         *(query, key, value, None, mask, attention_bias),
         *([] if past is None else _unstack(past, 0, 2)),
