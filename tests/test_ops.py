@@ -42,7 +42,7 @@ def test_the_guide_shows_the_example_and_lists_every_name():
     guide = (ROOT / "docs/models.md").read_text()
     [code] = re.findall(r"```python\n(@onnxcc.operator.*?)```", guide, re.DOTALL)
     assert code in (ROOT / "examples/custom_operator.py").read_text()
-    assert [name for name in ops.__all__ if f"`{name}" not in guide] == ["operator"]
+    assert [name for name in ops.__all__ if not re.search(rf"[`.]{name}\b", guide)] == []
 
 
 def test_a_new_definition_is_never_served_an_old_library():

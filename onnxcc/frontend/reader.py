@@ -156,7 +156,7 @@ class _Weights:
         with arrays.reading(tensor):
             array = self.external.decode(tensor) if is_external else arrays.decode(tensor)
         for field in (*_DATA_FIELDS, "external_data", "data_location"):
-            tensor.ClearField(field)  # type: ignore[arg-type]
+            tensor.ClearField(field)
         if is_large:
             tensor.data_location = _EXTERNAL
             tensor.external_data.add(key="location", value=str(len(self.arrays)))

@@ -58,7 +58,7 @@ def _specialized(model: onnx.ModelProto, options: Options, fed: set[str]) -> onn
             array = _typed(binding, inputs[binding.name])
             sizes.fit(inputs[binding.name], array.shape)
         else:
-            _disconnect(graph, binding.name)
+            _disconnect(graph, binding)
         _remove(graph, "initializer", [binding.name])
         graph.initializer.append(onnx.numpy_helper.from_array(array, binding.name))
     defaults = {tensor.name for tensor in graph.initializer}
@@ -137,10 +137,10 @@ def _typed(binding: Binding, declared: onnx.ValueInfoProto) -> Array:
     raise InputError(f"{subject} must be {dtype}, but is {array.dtype}")
 
 
-def _disconnect(graph: onnx.GraphProto, name: str) -> None:
+def _disconnect(graph: onnx.GraphProto, binding: Binding) -> None:
     """Free the name of a node's output. The node may have others, which are still needed."""
-    taken = {output for node in graph.node for output in node.output}
-    if not name or name not in taken:
+    name, taken = binding.name, {output for node in graph.node for output in node.output}
+    if not (name and name in taken and binding.is_typed):
         raise InputError(f"the model has no input {name!r}; {_listing(graph)}")
     taken |= {value.name for values in (graph.input, graph.initializer) for value in values}
     unused = name

@@ -43,13 +43,13 @@ def build(source: Path | bytes, options: Options, library: Path) -> Report:
 def _describe(model: ModelFile) -> Report:
     proto, graph = model.proto, model.proto.graph
     defaults = interface.overridable(proto)
-    bodies = (graph, *proto.functions)
+    bodies = (graph.node, *(function.node for function in proto.functions))
     return Report(
         _declared(interface.required_inputs(graph)),
         _declared(value for value in graph.input if value.name in defaults),
         _declared(graph.output),
         list(model.external_data),
-        sorted({name for body in bodies for name in _operators(body.node)}),
+        sorted({name for body in bodies for name in _operators(body)}),
     )
 
 

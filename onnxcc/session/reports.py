@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 Declared: TypeAlias = tuple[str, str, list[int | str | None]]
@@ -34,4 +34,5 @@ class Report:
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Report:
-        return Report(**fields | {"needs": fields["needs"] and Needs(**fields["needs"])})
+        needs = fields["needs"] and Needs(**fields["needs"])
+        return replace(Report(**fields), needs=needs)

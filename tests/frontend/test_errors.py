@@ -31,7 +31,7 @@ INPUTS = "float[2, 3] x, float[n] v, int64[1] k, int64[n] ks, bool[2] b, float[1
         ("Constant()", "exactly one value"),
         ("Cast<to = 8>(x)", "element type string is not supported"),
         ("Unsqueeze(x, k)", "'axes' must be known at compile time"),
-        ("Reshape(x, ks)", "number of values, n, must be known"),
+        ("Reshape(x, ks)", "length of 'shape', which is n, must be known"),
         ("Reshape(x, x)", "must hold integers"),
         ("Reshape(x, five)", r"cannot reshape \[2, 3\] into \[5\]"),
         ("Add(x, k)", "does not take float32 and int64"),

@@ -32,8 +32,8 @@ class _BranchFails(Exception):
 
 
 @operator("If")
-def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
-    condition, branches = _condition(condition), {True: then_branch, False: else_branch}
+def if_(cond: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+    condition, branches = _condition(cond), {True: then_branch, False: else_branch}
     if (known := condition.splat) is not None:
         return branches[bool(known)].build()
 
@@ -58,7 +58,7 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> S
             Form.of(a) | Form.of(b) for a, b in zip(arms[0].result, arms[1].result, strict=True)
         ]
     except control.RankMismatch as error:
-        raise unsettled(str(error), condition) from None
+        raise unsettled(str(error), cond) from None
     return restore(forms, control.join(condition, *arms, lambda values: flatten(forms, values)))
 
 
