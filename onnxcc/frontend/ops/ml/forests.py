@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.arithmetic import equal, is_nan, select
+from onnxcc.dialects.builders.arithmetic import apply, equal, is_nan, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
@@ -81,10 +81,12 @@ class Forest:
         table = tensors.constant(weights)
 
         def total(row: Dim, group: Dim, column: Dim) -> Scalar:
-            def vote(tree: Dim) -> Scalar:
-                return table[reached[row, group * trees + tree].index(), column]
+            def count(tree: Dim, so_far: Scalar) -> Sequence[Scalar]:
+                leaf = reached[row, group * trees + tree].index()
+                return [apply(combiner, so_far, table[leaf, column])]
 
-            return scalars.reduce_over(combiner, [trees], vote)
+            # In the trees' order, as ONNX Runtime adds them: rounding decides a tied vote.
+            return scalars.repeat(trees, [Scalar.literal(nothing, dtype)], count)[0]
 
         totals = tensors.compute([x.shape[0], groups, columns], total)
         totals = tensors.reshape(totals, [x.shape[0], self.target_count])

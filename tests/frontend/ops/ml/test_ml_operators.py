@@ -96,6 +96,15 @@ def test_binary_classifiers_with_one_score():
     check(side_by_side("float[n, 1] x", *nodes), {"x": random(9, 1)})
 
 
+def test_a_tied_vote_goes_as_in_onnx_runtime():
+    def tied(trees):
+        tests = [("LT" if tree % 2 else "GTE", 0, 0) for tree in range(trees)]
+        weights = [1 / trees, 0.0] * trees
+        return stumps(tests, "class", [0] * 2 * trees, weights, classlabels_int64s=[0, 1])
+
+    check(side_by_side("float[n, 1] x", *map(tied, (10, 40, 100))), {"x": random(3, 1)})
+
+
 def test_a_binary_classifier_with_two_scores_picks_the_higher():
     node = stumps([("LT", 0, 0)] * 2, "class", [0, 0, 1, 1], [0.75, 0.25, 0.25, 0.75])
     node[2]["classlabels_int64s"] = [5, 7]
