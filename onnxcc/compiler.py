@@ -21,12 +21,13 @@ from onnxcc.backends.targets import Target, find_target
 from onnxcc.dialects import kernel
 from onnxcc.dialects.module import to_text
 from onnxcc.errors import CompileError
+from onnxcc.frontend import python
 from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
 from onnxcc.frontend.specialization import import_specialized
 from onnxcc.lowering.fusion import fuse
 from onnxcc.lowering.host import lower_to_kernels
 from onnxcc.lowering.partition import partition
-from onnxcc.options import Options
+from onnxcc.options import PYTHON, Options
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.runtime.model import Model
 
@@ -96,6 +97,8 @@ class Compilation:
         model = source if isinstance(source, ModelFile) else read_model(source)
         progress("import")
         self.module = import_specialized(model, options)
+        if PYTHON not in options.providers:
+            python.make_standalone(self.module)
 
     @within_memory()
     def lower(self, stage: str) -> ModuleOp:

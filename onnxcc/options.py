@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 from onnxcc.errors import InputError
 
+PYTHON = "python"
+"""The provider for strings, maps and images. A library that needs it runs only from Python."""
+
 Sizes: TypeAlias = tuple[int | None, ...]
 """None stands for a size that stays as the model declares it."""
 

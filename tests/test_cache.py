@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -7,7 +8,7 @@ import pytest
 
 import onnxcc
 from onnxcc import cache, compiler
-from onnxcc.options import Options
+from onnxcc.options import PYTHON, Options
 from tests.models import model
 from tests.runtime.programs import compiler_imports
 
@@ -82,11 +83,12 @@ def test_external_data_is_part_of_the_key(tmp_path, builds):
 
 
 def test_options_and_environment_are_part_of_the_key(path, monkeypatch):
+    options = Options((PYTHON, "cpu"), fed_defaults=())
     answer(path)
-    assert cache.Entry(path, Options(fed_defaults=())).find() is not None
-    assert cache.Entry(path, Options(fed_defaults=(), target="sse2")).find() is None
+    assert cache.Entry(path, options).find() is not None
+    assert cache.Entry(path, replace(options, target="sse2")).find() is None
     monkeypatch.setattr(cache, "_environment", lambda: "another CPU, or another onnxcc")
-    assert cache.Entry(path, Options(fed_defaults=())).find() is None
+    assert cache.Entry(path, options).find() is None
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -13,14 +14,20 @@ from onnxcc.dialects import program
 def write_header(module: ModuleOp) -> str:
     lines = ["/* A model compiled by onnxcc."]
     for title, kind in (("Inputs", program.InputOp), ("Outputs", program.OutputOp)):
-        ports = [op for op in module.body.block.ops if isinstance(op, kind)]
         lines += [" *", f" * {title}:"]
-        for position, op in enumerate(ports):
-            assert isinstance(op, program.PortOp)
-            dtype, shape = op.type.data
-            lines.append(f" *   {position}  {_inert(op.port.data)}  {dtype}{list(shape)}")
+        for position, parts in enumerate(program.ports_of(module.ops, kind)):
+            lines.append(f" *   {position}  {_inert(parts[0].port.data)}  {_type_of(parts)}")
     api = (runtime.C_SOURCES / "onnxcc.h").read_text(encoding="ascii")
     return "\n".join([*lines, " */", "", api])
+
+
+def _type_of(parts: Sequence[program.PortOp]) -> str:
+    dtype, shape = parts[0].type.data
+    text = f"{dtype}{list(shape)}"
+    if parts[0].holds is program.Part.ELEMENTS:
+        rank = parts[0].item_rank
+        text = f"sequence of {dtype}" + ("" if rank is None else f" with rank {rank.data}")
+    return "optional " * (parts[-1].holds is program.Part.PRESENT) + text
 
 
 def _inert(name: str) -> str:

@@ -88,7 +88,7 @@ def bound_symbols(op: Operation) -> list[Symbol]:
     """The symbols that the op gives a value, unless they have one already."""
     if isinstance(op, program.BindOp):
         return [op.bound]
-    if not isinstance(op, program.InputOp | program.IfOp | program.WhileOp):
+    if not isinstance(op, program.InputOp | program.CallOp | program.IfOp | program.WhileOp):
         return []
     return _loop_symbols(op) + _axis_symbols(op.results)
 

@@ -7,14 +7,16 @@ of a result or of a region's argument.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import ClassVar, Self
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import ClassVar, Self, TypeVar
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -29,6 +31,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import (
     DimAttr,
     DimsAttr,
+    IntAttr,
     TensorType,
     TextAttr,
     TextsAttr,
@@ -63,11 +66,32 @@ def _as_symbol(attribute: DimAttr) -> Symbol:
     return atom
 
 
+class Part(StrEnum):
+    """What a port op holds of its port's value. A port's parts follow each other in this order."""
+
+    WHOLE = "whole"
+    ELEMENTS = "elements"
+    """Of all items of a sequence, end to end."""
+    ROWS = "rows"
+    """For each item of a sequence: its rank, its sizes, and then ones."""
+    PRESENT = "present"
+    """Whether an optional holds a value."""
+    KEYS = "keys"
+    """Of a map. To the runtime they are a port of their own, before the one with the values."""
+
+
 class PortOp(Op):
     """An input or an output, with the model's name for it and for each axis ("" for none)."""
 
     port = prop_def(TextAttr)
     axes = prop_def(TextsAttr)
+    part = opt_prop_def(TextAttr)
+    item_rank = opt_prop_def(IntAttr)
+    """With the elements of a sequence whose items all have one rank."""
+
+    @property
+    def holds(self) -> Part:
+        return Part.WHOLE if self.part is None else Part(self.part.data)
 
     @property
     def type(self) -> TensorType:
@@ -75,6 +99,21 @@ class PortOp(Op):
 
     def verify_(self) -> None:
         expect(len(self.axes.data) == len(self.type.shape), "it takes a name per axis")
+        expect(self.part is None or self.part.data in list(Part), "there is no such part")
+
+
+PortT = TypeVar("PortT", bound=PortOp)
+
+
+def ports_of(ops: Iterable[Operation], kind: type[PortT]) -> list[list[PortT]]:
+    """The inputs or the outputs in order, each as the ops of its parts."""
+    ports: list[list[PortT]] = []
+    for op in ops:
+        if isinstance(op, kind):
+            if op.holds not in (Part.ROWS, Part.PRESENT):
+                ports.append([])
+            ports[-1].append(op)
+    return ports
 
 
 @irdl_op_definition
@@ -136,6 +175,18 @@ class BindOp(Op):
 
 
 @irdl_op_definition
+class RandomOp(Op):
+    """A key for random numbers: another each time that the op runs, so it never folds or merges.
+
+    If `repeatable`, it counts the keys that the context has drawn. Otherwise no context repeats it.
+    """
+
+    name = "graph.random"
+    repeatable = prop_def(IntAttr)
+    result = result_def(INTEGER)
+
+
+@irdl_op_definition
 class CheckOp(Op):
     """Ends the run if `condition` is 0. The `values` fill each `{}` of the message."""
 
@@ -194,6 +245,30 @@ class WhileOp(Op):
 
 
 @irdl_op_definition
+class CallOp(Op):
+    """A function of the `python` provider, with keyword `settings` in JSON. It has no effects."""
+
+    name = "graph.call"
+    MNEMONIC: ClassVar = "function"
+    MAX_ARGUMENTS: ClassVar = 4
+    function = prop_def(TextAttr)
+    settings = prop_def(TextAttr)
+    arguments = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+
+    def verify_(self) -> None:
+        expect(len(self.arguments) <= self.MAX_ARGUMENTS, "it has too many arguments")
+
+
+@irdl_op_definition
+class StringsOp(Op):
+    """Marks a module that needs the `python` provider, and gives it the constant strings."""
+
+    name = "graph.strings"
+    texts = prop_def(TextsAttr)
+
+
+@irdl_op_definition
 class PartitionOp(Op):
     """Ops that one provider has claimed. They use outer values directly."""
 
@@ -219,9 +294,12 @@ OPS: list[type[Op]] = [
     OutputOp,
     ConstantOp,
     BindOp,
+    RandomOp,
     CheckOp,
     IfOp,
     WhileOp,
+    CallOp,
+    StringsOp,
     PartitionOp,
     YieldOp,
 ]

@@ -9,7 +9,7 @@ import onnx
 
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.errors import CompileError
-from onnxcc.frontend.values import Maybe, Value
+from onnxcc.frontend.values import Map, Maybe, Value
 
 Opsets = Mapping[str, int]
 
@@ -26,7 +26,7 @@ def function_schema(node: onnx.NodeProto, opset: int) -> Any:
     """The standard's schema for the node, if that gives it a body."""
     try:
         schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_of(node.domain))
-    except onnx.defs.SchemaError:
+    except (onnx.defs.SchemaError, TypeError):  # a name that is not UTF-8 comes as bytes
         return None
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
@@ -58,7 +58,7 @@ def standard_body(
 
 
 def _type_of(value: Value | None) -> onnx.TypeProto:
-    if value is None:
+    if value is None or isinstance(value, Map):
         return onnx.TypeProto()
     if isinstance(value, Maybe):
         return onnx.helper.make_optional_type_proto(_type_of(value.value))

@@ -15,7 +15,7 @@ from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import building, located, name_value
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.errors import CompileError
-from onnxcc.frontend import ops, ports, strings
+from onnxcc.frontend import ops, ports, python, strings
 from onnxcc.frontend.binding import call_operator
 from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
 from onnxcc.frontend.ordering import describe, needed_nodes
@@ -62,6 +62,7 @@ def import_model(model: ModelFile) -> ModuleOp:
             raise
         for declared in graph.output:
             ports.declare_output(declared, scope.lookup(declared.name))
+        python.declare_strings(module)
     return module
 
 

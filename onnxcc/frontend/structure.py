@@ -86,6 +86,17 @@ def unsettled(problem: str, cause: Tensor | Dim) -> Unsettled:
     return Unsettled(problem, Causes(frozenset(inputs), frozenset(axes)), next(iter(values), None))
 
 
+def unranked(problem: str, rows: Tensor) -> Unsettled:
+    """Blames the input sequences without a rank that `rows` follows from, or else all such."""
+    names = frozenset(
+        op.port.data
+        for op in _visible_ops()
+        if isinstance(op, program.InputOp) and op.holds is program.Part.ELEMENTS
+        if op.item_rank is None
+    )
+    return Unsettled(problem, Causes(ranks=names & unsettled(problem, rows).causes.values or names))
+
+
 def _is_small_and_fixed(op: graph.TensorOp) -> bool:
     return not used_symbols(op) and dims.surely_le(dims.product(op.shape), LARGEST_STATIC_TENSOR)
 

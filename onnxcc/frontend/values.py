@@ -12,8 +12,10 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
+from onnxcc.frontend.structure import unranked
 
 MAX_ITEM_RANK = 16
+ANY_RANK = frozenset(range(MAX_ITEM_RANK + 1))
 ROW = 1 + MAX_ITEM_RANK
 """An item's row in a packed sequence: its rank, its sizes, and then ones."""
 
@@ -68,6 +70,8 @@ class PackedSequence:
 
     def item(self, position: Dim) -> Tensor:
         """`position` is below the length."""
+        if self.ranks == ANY_RANK:
+            raise unranked("the model does not say what rank the sequence's items have", self.rows)
         if len(self.ranks) != 1:
             kinds = f"have ranks {sorted(self.ranks)}" if self.ranks else "have no known rank"
             raise control.RankMismatch(f"the items of the sequence {kinds}")
@@ -95,7 +99,15 @@ class Maybe:
         return self.value
 
 
-Value: TypeAlias = Tensor | AnySequence | Maybe
+@dataclass(frozen=True)
+class Map:
+    """If `values` has rows, a sequence of maps that all have the same keys."""
+
+    keys: Tensor
+    values: Tensor
+
+
+Value: TypeAlias = Tensor | AnySequence | Maybe | Map
 
 
 def flag(truth: bool) -> Tensor:
@@ -141,6 +153,8 @@ class Form:
     def of(value: Value | None) -> Form:
         if value is None:
             return Form()
+        if isinstance(value, Map):
+            raise CompileError("a map cannot pass through a branch or a loop")
         if isinstance(value, Maybe):
             return Form.of(value.value) | Form(is_optional=True)
         if isinstance(value, Tensor):
@@ -163,6 +177,7 @@ class Form:
         )
 
     def flatten(self, value: Value) -> list[Tensor]:
+        assert not isinstance(value, Map)
         inner = value.value if isinstance(value, Maybe) else value
         parts = [value.present if isinstance(value, Maybe) else flag(True)] * self.is_optional
         if self.dtype is None:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from onnxcc.dialects import kernel, program
 from onnxcc.dialects.attributes import Weights
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.kernel import WEIGHTS_SYMBOL, Address, Field
+from onnxcc.dialects.program import Part
+from onnxcc.runtime.library import PYTHON_SYMBOL, Kind
 
 ALIGNMENT = 64
 MAIN_SYMBOL = "onnxcc_main"
 RECORD_SYMBOL = "onnxcc_model"
-_TENSOR_KIND = 1
+_KINDS = {Part.WHOLE: Kind.TENSOR, Part.ELEMENTS: Kind.SEQUENCE, Part.KEYS: Kind.KEYS}
 
 
 class WeightTable:
@@ -36,11 +40,11 @@ class WeightTable:
 
 
 def describe(
-    ports: Sequence[program.PortOp], weights: WeightTable, slots: int, features: Sequence[str]
-) -> kernel.RecordOp:
-    """The `struct model` of `runtime/c/model.h`."""
-    inputs = [_port(op, weights) for op in ports if isinstance(op, program.InputOp)]
-    outputs = [_port(op, weights) for op in ports if isinstance(op, program.OutputOp)]
+    module: ModuleOp, weights: WeightTable, slots: int, features: Sequence[str]
+) -> Iterator[kernel.RecordOp]:
+    """The `struct model` of `runtime/c/model.h`, and what the `python` provider needs, if any."""
+    inputs = [_port(parts, weights) for parts in program.ports_of(module.ops, program.InputOp)]
+    outputs = [_port(parts, weights) for parts in program.ports_of(module.ops, program.OutputOp)]
     fields = (
         Address(MAIN_SYMBOL),
         Address(WEIGHTS_SYMBOL),
@@ -51,19 +55,27 @@ def describe(
         len(outputs),
         tuple(outputs),
     )
-    return kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=fields)
+    yield kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=fields)
+    for op in module.ops:
+        if isinstance(op, program.StringsOp):
+            python = json.dumps(op.texts.data), Address("onnxcc_rt_connect")
+            yield kernel.RecordOp.of(symbol=PYTHON_SYMBOL, fields=python)
 
 
-def _port(op: program.PortOp, weights: WeightTable) -> Field:
+def _port(parts: Sequence[program.PortOp], weights: WeightTable) -> Field:
     """A `struct port`."""
-    dtype, shape = op.type.data
-    sizes = tuple(size if isinstance(size, int) else -1 for size in shape)
-    names = tuple(name or None for name in op.axes.data)
+    op = parts[0]
+    sizes = tuple(size if isinstance(size, int) else -1 for size in op.type.shape)
+    rank, names = len(sizes), tuple(name or None for name in op.axes.data)
+    if op.holds is Part.ELEMENTS:
+        rank = -1 if op.item_rank is None else op.item_rank.data
+        sizes, names = (-1,) * rank, (None,) * rank
     default: tuple[Field, Field] = (None, None)
     if isinstance(op, program.InputOp) and op.default is not None:
         constant = op.default.owner
         assert isinstance(constant, program.ConstantOp)
         default = (Address(WEIGHTS_SYMBOL, weights.offset(constant)), constant.array.shape)
-    optional = int(default[0] is not None)
-    public = (op.port.data, _TENSOR_KIND, dtype.onnx, len(shape), sizes, names, optional)
-    return public, *default
+    has_default = default[0] is not None
+    flags = int(has_default or parts[-1].holds is Part.PRESENT), int(has_default)
+    kind = int(_KINDS[op.holds])
+    return (op.port.data, kind, op.type.dtype.onnx, rank, sizes, names, *flags), *default

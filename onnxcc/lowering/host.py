@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import dims, kernel, loop, program
 from onnxcc.dialects.attributes import shape_of, tensor_type
-from onnxcc.dialects.base import yielded
+from onnxcc.dialects.base import node_of, yielded
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import clip, not_equal
 from onnxcc.dialects.builders.insertion import emit_located, located, name_value
@@ -17,6 +17,7 @@ from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Symbol
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.program import Part
 from onnxcc.lowering import services
 from onnxcc.lowering.description import MAIN_SYMBOL, WeightTable, describe
 from onnxcc.lowering.memory import origin, plan_memory, steps
@@ -33,8 +34,8 @@ def lower_to_kernels(
     with unit.function(MAIN_SYMBOL, [DType.ADDRESS] * 2, public=True) as (context, weights):
         host = _Host(module, providers, Services(unit, context), Pointer(weights, DType.U8))
         host.build(module.body.block)
-    ports = [op for op in module.body.block.ops if isinstance(op, program.PortOp)]
-    unit.add(describe(ports, host.weights, len(host.plan.sizes), features))
+    for record in describe(module, host.weights, len(host.plan.sizes), features):
+        unit.add(record)
     for op in module.walk():
         if isinstance(op, program.ConstantOp):
             op.properties.clear()  # the new module alone keeps the arrays alive
@@ -54,7 +55,12 @@ class _Host:
         self.addresses: dict[SSAValue, Scalar] = {}
         self.bound: set[Atom] = set()
         self.first_axes: dict[Atom, str] = {}
-        self.input_count = self.output_count = 0
+        self.port_numbers = {
+            op: number
+            for kind in (program.InputOp, program.OutputOp)
+            for number, parts in enumerate(program.ports_of(module.ops, kind))
+            for op in parts
+        }
         self.bind(THREADS, runtime.integer("threads"))
 
     def bind(self, symbol: Symbol, value: Scalar) -> None:
@@ -85,17 +91,22 @@ class _Host:
             case program.BindOp():
                 value = self.runtime.integer("read", self.address(op.value), DType.I64.bytes)
                 self.bind(op.bound, value if op.bound.signed else self.checked_size(value, op))
+            case program.RandomOp():
+                self.allocate(op.result)
+                self.runtime.call("random", self.address(op.result), op.repeatable.data)
             case program.IfOp():
                 self.branch(op)
             case program.WhileOp():
                 self.loop(op)
+            case program.CallOp():
+                self.call(op)
             case loop.AllocOp():
                 self.allocate(op.result)
             case loop.NestOp():
                 if 0 not in op.extents.data:
                     self.launch(op)
             case _:
-                assert isinstance(op, program.ConstantOp | program.YieldOp), op.name
+                assert isinstance(op, program.ConstantOp | program.YieldOp | program.StringsOp)
 
     def checked_size(self, value: Scalar, op: Operation) -> Scalar:
         size = value.index()
@@ -106,7 +117,7 @@ class _Host:
     # Ports and memory
 
     def input(self, op: program.InputOp) -> None:
-        position, self.input_count = self.input_count, self.input_count + 1
+        position = services.input_index(self.port_numbers[op], op.holds)
         self.addresses[op.result] = self.runtime.address("input", position)
         for axis, size in enumerate(shape_of(op.result)):
             if not isinstance(symbol := dims.as_atom(size), Symbol):
@@ -128,8 +139,12 @@ class _Host:
         return self.runtime.address("output", position, size, shape)
 
     def output(self, op: program.OutputOp) -> None:
-        position, self.output_count = self.output_count, self.output_count + 1
-        if self.plan.outputs.get(origin(op.value)) != position:
+        position = self.port_numbers[op]
+        if op.holds is Part.ROWS:
+            self.runtime.call("output_rows", position, self.address(op.value), op.type.shape[0])
+        elif op.holds is Part.PRESENT:
+            self.runtime.call("output_present", position, self.address(op.value))
+        elif self.plan.outputs.get(origin(op.value)) != position:
             self.copy(op.value, self.new_output(position, op.value))
 
     def allocate(self, buffer: SSAValue) -> None:
@@ -156,6 +171,20 @@ class _Host:
             *(integer(symbol.dim) for symbol in call.symbols),
         ]
         emit_located(kernel.LaunchOp.of([value.value for value in operands], kernel=call.kernel))
+
+    def call(self, op: program.CallOp) -> None:
+        for position, value in enumerate(op.arguments):
+            self.runtime.call("argument", position, *services.outline(value), self.address(value))
+        texts = map(kernels.text, (node_of(op).replace("\0", " "), op.function.data, op.settings.data))
+        self.runtime.call("call", *texts, len(op.arguments))
+        for position, result in enumerate(op.results):
+            for axis, size in enumerate(shape_of(result)):
+                if isinstance(symbol := dims.as_atom(size), Symbol) and symbol not in self.bound:
+                    given = self.runtime.integer("result_size", position, axis)
+                    self.bind(symbol, self.checked_size(given, op))
+            source = self.runtime.address("result", position, *services.outline(result))
+            self.allocate(result)
+            self.runtime.call("copy", self.address(result), source, byte_count(tensor_type(result)))
 
     # Control flow. A value passes from one path to another through a slot, and its sizes in cells.
 

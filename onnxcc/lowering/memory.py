@@ -50,8 +50,7 @@ def steps(block: Block) -> Iterator[Operation]:
 
 def plan_memory(module: ModuleOp) -> MemoryPlan:
     plan = MemoryPlan()
-    outputs = (op for op in module.body.block.ops if isinstance(op, program.OutputOp))
-    for position, op in enumerate(outputs):
+    for position, (op, *_) in enumerate(program.ports_of(module.ops, program.OutputOp)):
         if isinstance(origin(op.value).owner, loop.AllocOp):
             plan.outputs.setdefault(origin(op.value), position)
     _plan_block(module.body.block, plan, free=[])
@@ -80,7 +79,8 @@ def _plan_block(block: Block, plan: MemoryPlan, free: list[int]) -> None:
 def _buffers(op: Operation) -> list[SSAValue]:
     if isinstance(op, program.WhileOp):
         return [*op.results, *op.body.block.args]
-    return list(op.results) if isinstance(op, loop.AllocOp | program.IfOp) else []
+    holders = loop.AllocOp | program.IfOp | program.RandomOp | program.CallOp
+    return list(op.results) if isinstance(op, holders) else []
 
 
 def _typical_bytes(value: SSAValue) -> int:

@@ -35,7 +35,7 @@ def _runs(block: Block, providers: Sequence[Provider]) -> list[tuple[Provider, l
             is_open = True
         elif is_open and isinstance(op, program.BindOp | program.CheckOp):
             runs[-1][1].append(op)
-        elif not isinstance(op, program.ConstantOp):
+        elif not isinstance(op, program.ConstantOp | program.RandomOp):
             is_open = False
     return runs
 

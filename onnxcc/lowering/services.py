@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.attributes import TensorType
+from onnxcc.dialects.attributes import TensorType, tensor_type
 from onnxcc.dialects.base import node_of
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import minimum
@@ -19,6 +19,7 @@ from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.program import Part
 
 TOO_LARGE = 2**62
 
@@ -49,6 +50,17 @@ def byte_count(type_: TensorType) -> Scalar:
         if not isinstance(size, int):
             total = minimum(total * size, TOO_LARGE)
     return integer(min(fixed, TOO_LARGE)) if total.constant is not None else total.cast(DType.I64)
+
+
+def input_index(port: int, part: Part) -> int:
+    """The runtime keeps three tensors for each input."""
+    return 3 * port + {Part.ROWS: 1, Part.PRESENT: 2}.get(part, 0)
+
+
+def outline(value: SSAValue) -> tuple[int, int, Scalar]:
+    """A tensor's element type, rank and shape."""
+    dtype, shape = tensor_type(value).data
+    return dtype.onnx, len(shape), integers(shape)
 
 
 class Services:

@@ -9,7 +9,8 @@ import os
 import struct
 import weakref
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from onnxcc.errors import LoadError
 
 API_VERSION = 1
 MAX_RANK = 16
+PYTHON_SYMBOL = "onnxcc_python"
 
 ELEMENT_TYPES = {
     1: ("float32", "float"),
@@ -28,6 +30,7 @@ ELEMENT_TYPES = {
     5: ("int16", "int16"),
     6: ("int32", "int32"),
     7: ("int64", "int64"),
+    8: ("object", "string"),
     9: ("bool", "bool"),
     10: ("float16", "float16"),
     11: ("float64", "double"),
@@ -59,6 +62,7 @@ class _CPort(ctypes.Structure):
         ("shape", POINTER(c_int64)),
         ("axis_names", POINTER(c_char_p)),
         ("optional", c_int64),
+        ("has_default", c_int64),
     )
 
 
@@ -66,19 +70,50 @@ class Options(ctypes.Structure):
     _fields_ = (("struct_size", c_uint32), ("threads", c_int32))
 
 
+class _Python(ctypes.Structure):
+    """What a library exports if it needs the `python` provider."""
+
+    _fields_ = (("texts", c_char_p), ("connect", ctypes.CFUNCTYPE(None, c_void_p, c_void_p)))
+
+
+class Kind(IntEnum):
+    """`onnxcc_kind`, and two that only the `python` provider takes."""
+
+    NONE = 0
+    TENSOR = 1
+    SEQUENCE = 2
+    KEYS = 3
+    """A tensor with the keys for the next port, which holds the values."""
+    MAP = 4
+    """Those two ports as one: a dict, or a list of dicts if the values have rank 2."""
+
+
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a model."""
+    """An input or an output of a model. Of a sequence, `dtype` and `shape` describe the items."""
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...]
     """A size that is known only at run time is its name in the model, or None."""
     optional: bool
-    """Whether it is an input that need not be fed."""
+    """Whether its value may be None."""
+    has_default: bool = False
+    kind: Kind = Kind.TENSOR
+    key_dtype: np.dtype[Any] | None = None
+
+    @property
+    def type(self) -> str:
+        """As ONNX Runtime spells it, such as `seq(tensor(float))`."""
+        text = f"tensor({ELEMENT_TYPES[type_code(self.dtype)][1]})"
+        if self.key_dtype is not None:
+            text = f"map({ELEMENT_TYPES[type_code(self.key_dtype)][1]},{text})"
+        if self.kind is Kind.SEQUENCE or (self.kind is Kind.MAP and len(self.shape) == 2):
+            text = f"seq({text})"
+        return f"optional({text})" if self.optional and not self.has_default else text
 
 
-def _numpy_type(code: int) -> np.dtype[Any]:
+def numpy_type(code: int) -> np.dtype[Any]:
     name = ELEMENT_TYPES[code][0]
     if name in np.sctypeDict:
         return np.dtype(name)
@@ -93,10 +128,20 @@ def type_code(dtype: np.dtype[Any]) -> int:
 
 
 def _port(described: _CPort) -> Port:
-    axes = zip(described.shape[: described.rank], described.axis_names, strict=False)
+    axes = zip(described.shape[: max(described.rank, 0)], described.axis_names, strict=False)
     shape = tuple(size if size >= 0 else name and name.decode() for size, name in axes)
-    return Port(
-        described.name.decode(), _numpy_type(described.type), shape, bool(described.optional)
+    name, dtype = described.name.decode(), numpy_type(described.type)
+    flags = bool(described.optional), bool(described.has_default)
+    return Port(name, dtype, shape, *flags, Kind(described.kind))
+
+
+def _with_maps(ports: tuple[Port, ...]) -> tuple[Port, ...]:
+    return tuple(
+        replace(port, kind=Kind.MAP, key_dtype=before.dtype)
+        if before and before.kind is Kind.KEYS
+        else port
+        for before, port in zip((None, *ports), ports, strict=False)
+        if port.kind is not Kind.KEYS
     )
 
 
@@ -150,7 +195,10 @@ class Library:
             count = function(f"{role}_count", c_size_t)()
             return tuple(_port(describe(index).contents) for index in range(count))
 
-        self.inputs, self.outputs = ports("input"), ports("output")
+        self.c_inputs, self.c_outputs = ports("input"), ports("output")
+        self.inputs, self.outputs = _with_maps(self.c_inputs), _with_maps(self.c_outputs)
+        needs_python = hasattr(native, PYTHON_SYMBOL)
+        self.python = _Python.in_dll(native, PYTHON_SYMBOL) if needs_python else None
         self.context_create = function("context_create", c_int, POINTER(Options), POINTER(c_void_p))
         self.context_free = function("context_free", None, c_void_p)
         self.run = function("run", c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)

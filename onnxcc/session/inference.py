@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxcc.errors import InputError
-from onnxcc.options import Options
-from onnxcc.runtime.library import ELEMENT_TYPES, Port, type_code
+from onnxcc.options import PYTHON, Options
+from onnxcc.runtime.library import Kind, Port
 from onnxcc.session.options import SessionOptions
 from onnxcc.session.variants import Variants
 
@@ -26,15 +26,11 @@ class NodeArg:
 
     @staticmethod
     def of(port: Port) -> NodeArg:
-        return NodeArg(
-            port.name, f"tensor({ELEMENT_TYPES[type_code(port.dtype)][1]})", [*port.shape]
-        )
+        return NodeArg(port.name, port.type, [*port.shape] if port.kind is Kind.TENSOR else [])
 
 
 class InferenceSession:
     """Compiles a model, given as a path or as bytes, the first time that it is opened anywhere."""
-
-    _uses_python = False
 
     def __init__(
         self,
@@ -48,8 +44,13 @@ class InferenceSession:
             )
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
         threads = (sess_options or SessionOptions()).intra_op_num_threads
-        self._variants = Variants(source, Options(_provider_names(providers or ())), threads)
+        options = Options((PYTHON, *_provider_names(providers or ())))
+        self._variants = Variants(source, options, threads)
         self._output_names = [name for name, *_ in self._variants.report.outputs]
+
+    @property
+    def _uses_python(self) -> bool:
+        return self._variants.uses_python
 
     @property
     def _is_specialized(self) -> bool:

@@ -7,6 +7,7 @@ answer that, which gives more specific options, and so on. Every step is cached.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,7 @@ class Variants:
         self.general = first.model
         """The library that needs no specialising, if there is one."""
         self.is_specialized = self.general is None
+        self.uses_python = self.general is not None and self.general.uses_python
         self._ports = {port[0]: port for port in (*self.report.inputs, *self.report.overridable)}
         self._overridable = frozenset(name for name, *_ in self.report.overridable)
         if not self.report.external_data:
@@ -66,6 +68,7 @@ class Variants:
         pairs = {
             (axis, size)
             for name, _, shape in self._ports.values()
+            if shape
             for axis, size in zip(shape, _shape_of(name, feeds.get(name)), strict=False)
             if isinstance(axis, str)
         }
@@ -78,6 +81,7 @@ class Variants:
                 raise CompileError(needs.problem)
             options = settled
         assert isinstance(variant.model, Model)
+        self.uses_python |= variant.model.uses_python
         constants = self._ports.keys() - {port.name for port in variant.model.inputs}
         return variant.model.run({name: feeds[name] for name in feeds if name not in constants})
 
@@ -88,12 +92,13 @@ class Variants:
             if feeds.get(name) is None and not self._ports[name][1].startswith("optional"):
                 raise InputError(f"input {name!r} is missing")
         is_plain = all(self._is_structure(name, feeds.get(name)) for name in needs.values)
+        is_plain &= all(self._is_tensor(name) for name, _ in needs.axes)
         has_causes = needs.values or needs.axes or needs.ranks
         if not (is_plain and has_causes) and needs.tensor not in (None, *self._ports):
             assert needs.tensor is not None
             value = self._run(replace(options, probe=needs.tensor), feeds)[needs.tensor]
             return _with_bindings(options, {needs.tensor: value})
-        tensors = (name for name in needs.values if self._ports[name][1].startswith("tensor"))
+        tensors = filter(self._is_tensor, needs.values)
         options = _with_bindings(options, {name: feeds[name] for name in tensors})
         shapes = dict(options.shapes)
         for name in dict.fromkeys([*needs.ranks, *(name for name, _ in needs.axes)]):
@@ -103,10 +108,13 @@ class Variants:
             shapes[name] = tuple(size if axis in axes else None for axis, size in enumerate(shape))
         return replace(options, shapes=tuple(shapes.items()))
 
+    def _is_tensor(self, name: str) -> bool:
+        return self._ports[name][1].startswith("tensor")
+
     def _is_structure(self, name: str, value: Any) -> bool:
         type_ = self._ports[name][1]
         is_exact = type_.startswith(("tensor(int", "tensor(uint", "tensor(bool"))
-        return is_exact and np.prod(_shape_of(name, value)) <= LARGEST_BOUND_INPUT
+        return is_exact and math.prod(_shape_of(name, value)) <= LARGEST_BOUND_INPUT
 
     def _tensor_in(self, name: str, value: Any) -> Any:
         """A sequence's first item stands for all."""
@@ -115,7 +123,7 @@ class Variants:
 
 def _shape_of(name: str, value: Any) -> tuple[int, ...]:
     try:
-        return np.shape(value)
+        return tuple(np.shape(value))
     except ValueError as error:
         raise InputError(f"input {name!r} is not an array: {error}") from None
 

@@ -252,6 +252,11 @@ def test_a_missing_opset_and_an_attribute_without_a_type():
     assert_same(answer(proto), np.maximum(X, X / 2))
 
 
+def test_an_operator_name_that_is_not_utf8():
+    with pytest.raises(onnxcc.CompileError, match="not supported"):
+        lowered(adder(w=W).SerializeToString().replace(b"Add", b"\xffdd"), "graph")
+
+
 def test_an_old_opset_is_converted_with_its_weights():
     text = "(float[1, 2000] x, float[2000] w) => (float y) { y = Add<broadcast = 1>(x, w) }"
     proto = model(text, opset=6, w=W)

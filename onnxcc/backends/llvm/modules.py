@@ -12,8 +12,8 @@ from onnxcc.backends.llvm.instructions import type_name
 from onnxcc.backends.targets import Target
 from onnxcc.dialects import kernel
 from onnxcc.dialects.attributes import element_of, quote
-from onnxcc.dialects.kernel import WEIGHTS_SYMBOL, Address, Field
-from onnxcc.lowering.description import MAIN_SYMBOL
+from onnxcc.dialects.kernel import Address, Field
+from onnxcc.lowering.description import MAIN_SYMBOL, RECORD_SYMBOL
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ class _ModuleWriter:
         self.definitions[name] = "\n".join(lines)
 
     def record(self, op: kernel.RecordOp) -> None:
-        self.declarations[WEIGHTS_SYMBOL] = f"@{WEIGHTS_SYMBOL} = external hidden constant i8"
         name = op.symbol.data
-        self.definitions[name] = f"@{name} = hidden constant {self.struct(op.fields.data)}"
+        visibility = "hidden" if name == RECORD_SYMBOL else "default"
+        self.definitions[name] = f"@{name} = {visibility} constant {self.struct(op.fields.data)}"
 
     def struct(self, fields: tuple[Field, ...]) -> str:
         values = [self.field(field) for field in fields]
@@ -100,5 +100,6 @@ class _ModuleWriter:
             case str():
                 return f"ptr {self.string(field)}"
             case Address(symbol, offset):
+                self.declarations[symbol] = f"@{symbol} = external hidden constant i8"
                 return f"ptr getelementptr (i8, ptr @{symbol}, i64 {offset})"
         return "ptr null" if field is None else f"i64 {field}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -12,22 +13,24 @@ from onnxcc.dialects import dims, graph, program
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.ops import evaluate_op
+from onnxcc.dialects.evaluator.ports import part_of, value_of
 from onnxcc.dialects.evaluator.state import State, failure
 
 
-def evaluate(module: ModuleOp, feeds: Mapping[str, Array]) -> dict[str, Array]:
+def evaluate(module: ModuleOp, feeds: Mapping[str, Any]) -> dict[str, Any]:
     """The outputs of a module of `graph` ops. Each value is checked against its type."""
-    state, outputs = State(), {}
+    state = State()
+    outputs: dict[str, dict[program.Part, Array]] = {}
     for op in module.body.block.ops:
         if isinstance(op, program.InputOp):
             fed = op.default is None or op.port.data in feeds
-            array = feeds[op.port.data] if fed else state.values[op.operands[0]]
+            array = part_of(feeds.get(op.port.data), op) if fed else state.values[op.operands[0]]
             _define(op.results, [array], state)
         elif isinstance(op, program.OutputOp):
-            outputs[op.port.data] = np.array(state.values[op.value])
+            outputs.setdefault(op.port.data, {})[op.holds] = np.array(state.values[op.value])
         else:
             _define(op.results, _step(op, state), state)
-    return outputs
+    return {name: value_of(parts) for name, parts in outputs.items()}
 
 
 def _define(values: Sequence[SSAValue], arrays: Sequence[Array], state: State) -> None:
@@ -50,7 +53,7 @@ def _run(block: Block, arguments: Sequence[Array], state: State) -> list[Array]:
 
 def _inner(state: State) -> State:
     """The state for a region, whose symbols end with it."""
-    return State(state.values, dict(state.symbols))
+    return State(state.values, dict(state.symbols), state.random_keys)
 
 
 def _step(op: Operation, state: State) -> Sequence[Array]:
@@ -64,6 +67,8 @@ def _step(op: Operation, state: State) -> Sequence[Array]:
             if not op.bound.bounds[0] <= value <= op.bound.bounds[1]:
                 raise failure(op, program.BAD_SIZE, value)
             return []
+        case program.RandomOp():
+            return [np.array(next(state.random_keys), np.int64)]
         case program.CheckOp():
             if not state.size(op.condition.data):
                 raise failure(op, op.message.data, *state.shape(op.values.data))

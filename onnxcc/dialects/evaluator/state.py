@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -31,6 +32,7 @@ NUMPY_FUNCTIONS: Mapping[str, Any] = {
 class State:
     values: dict[SSAValue, Array] = field(default_factory=dict)
     symbols: dict[Atom, int] = field(default_factory=dict)
+    random_keys: Iterator[int] = field(default_factory=itertools.count)
 
     def size(self, dim: Dim) -> int:
         if isinstance(dim, int):

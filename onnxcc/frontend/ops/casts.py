@@ -7,6 +7,7 @@ from onnxcc.dialects.builders.arithmetic import clip, equal, is_nan, select
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
+from onnxcc.frontend import python
 from onnxcc.frontend.registry import operator
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023  # of a float64
@@ -17,9 +18,17 @@ _E8M0_BIAS, _E8M0_NAN = 127, 255
 
 @operator("Cast")
 def cast(x: Tensor, *, to: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    if to is DType.STRING:
+        return python.to_strings(x)
+    if x.dtype is DType.STRING:
+        x = python.to_numbers(x, to)
     if to is DType.F8E8M0:
         return _to_power_of_two(x, saturate, round_mode)
-    if saturate and to.is_float and to.bits == 8:
+    if x.dtype.is_float and to.is_integer and to.bits < 8:
+        # The standard leaves a value out of range open. Its reference implementation gives 0.
+        low, high = to.limits
+        x = select((x.widen() > low - 1) & (x.widen() < high + 1), x.widen(), 0)
+    elif saturate and to.is_float and to.bits == 8:
         x = clip(x if x.dtype is DType.F64 else x.cast(DType.F32), *to.limits)
     return x.cast(to)
 
@@ -43,6 +52,8 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: DType) -> Tensor:
     source, target = (DType.U8 if dtype is DType.BOOL else dtype for dtype in (x.dtype, to))
+    if DType.STRING in (source, target):
+        raise CompileError("it does not take strings")
     if source.bits != target.bits:
         raise CompileError(f"{x.dtype} and {to} differ in width")
     return tensors.compute(x.shape, lambda *index: x[index].cast(source).bitcast(target).cast(to))

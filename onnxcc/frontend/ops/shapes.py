@@ -28,11 +28,14 @@ def constant(
     value_ints: Sequence[int] | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
+    value_string: Array | None = None,
+    value_strings: Array | None = None,
 ) -> Tensor:
     numbers = ((value_int, value_ints), DType.I64), ((value_float, value_floats), DType.F32)
+    texts = (value_string, value_strings), DType.STRING
     given = [
         (x, dtype)
-        for values, dtype in (((value, sparse_value), None), *numbers)
+        for values, dtype in (((value, sparse_value), None), *numbers, texts)
         for x in values
         if x is not None
     ]

@@ -37,7 +37,7 @@ static onnxcc_status set_up(onnxcc_context *context, const onnxcc_options *optio
                 "compile it on this machine",
                 missing);
   context->slots = calloc((size_t)onnxcc_model.slot_count + 1, sizeof *context->slots);
-  context->inputs = calloc((size_t)onnxcc_model.input_count + 1, sizeof *context->inputs);
+  context->inputs = calloc(onnxcc_input_count() * PARTS + 1, sizeof *context->inputs);
   if (!context->slots || !context->inputs)
     return fail(context, ONNXCC_OUT_OF_MEMORY, "out of memory");
   return ONNXCC_OK;
@@ -57,6 +57,8 @@ void onnxcc_context_free(onnxcc_context *context) {
   pool_free(context->pool);
   for (int64_t i = 0; context->slots && i < onnxcc_model.slot_count; i++)
     free(context->slots[i].data);
+  for (size_t i = 0; context->inputs && i < onnxcc_input_count() * PARTS; i++)
+    free(context->inputs[i].copy.data);
   free(context->scratch.data);
   free(context->slots);
   free(context->inputs);
@@ -82,8 +84,9 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
   }
   context->outputs = outputs;
   onnxcc_model.main(context, onnxcc_model.weights);
-  for (size_t i = 0; has_failed(context) && i < output_count; i++)
-    onnxcc_value_free(value_at(outputs, i));
+  for (size_t i = 0; i < output_count; i++)
+    if (has_failed(context) || value_at(outputs, i)->kind == ONNXCC_NONE)
+      onnxcc_value_free(value_at(outputs, i));
 }
 
 onnxcc_status onnxcc_run(onnxcc_context *context, const onnxcc_value *inputs, size_t input_count,
@@ -107,8 +110,11 @@ void onnxcc_value_free(onnxcc_value *value) {
     return;
   if (value->release)
     value->release(value->release_state, value->data);
+  free((void *)value->items);
   value->kind = ONNXCC_NONE;
   value->data = NULL;
+  value->items = NULL;
+  value->item_count = 0;
 }
 
 const char *onnxcc_last_error(const onnxcc_context *context) {

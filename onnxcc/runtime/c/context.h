@@ -6,11 +6,12 @@
 
 #include "model.h"
 #include "pool.h"
+#include "python.h"
 
 enum { MAX_ERROR_LENGTH = 1024, CACHE_LINE = 64 };
 
 /* The size of a value in version 1 of the API. Later versions only add to its end. */
-#define FIRST_VALUE_SIZE (offsetof(onnxcc_value, release_state) + sizeof(void *))
+#define FIRST_VALUE_SIZE (offsetof(onnxcc_value, item_count) + sizeof(size_t))
 
 /* Memory that only grows. */
 struct slot {
@@ -18,9 +19,16 @@ struct slot {
   int64_t capacity;
 };
 
+/* Generated code sees a value as up to three tensors: the elements, end to end for a sequence; a row
+ * for each item, with its rank, its sizes and then ones; and whether an optional holds a value. */
+enum { ELEMENTS, ROWS, PRESENT, PARTS };
+enum { ROW_LENGTH = 1 + ONNXCC_MAX_RANK };
+
+/* One part of an input. */
 struct input {
   const void *data;
-  const int64_t *shape;
+  int64_t shape[ONNXCC_MAX_RANK];
+  struct slot copy; /* holds the data where the caller's cannot be used in place */
 };
 
 struct onnxcc_context {
@@ -29,11 +37,13 @@ struct onnxcc_context {
   atomic_flag is_running;
   atomic_int status;
   char error[MAX_ERROR_LENGTH];
+  uint64_t random_keys; /* how many have been drawn */
   struct pool *pool;
   struct slot scratch;
   struct slot *slots;
-  struct input *inputs;
+  struct input *inputs; /* PARTS for each port */
   onnxcc_value *outputs;
+  struct python python;
 };
 
 /* errors.c. Only a run's first failure is kept. Both return the status of the run. */
@@ -50,7 +60,12 @@ static inline bool has_failed(const onnxcc_context *context) {
 static const char *missing_cpu_feature(const char *const *features);
 static int available_cpus(void);
 
+/* services.c. Grows a slot to `bytes`, of which the first `kept` stay. NULL after a failure. */
+static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept);
+
 /* values.c */
+static int64_t type_size(int64_t type);
+static int64_t element_count(const onnxcc_value *tensor);
 static onnxcc_value *value_at(const onnxcc_value *values, size_t index);
 static onnxcc_status check_values(onnxcc_context *context, const char *role,
                                   const onnxcc_value *values, size_t count, int64_t wanted);

@@ -62,13 +62,15 @@ typedef enum onnxcc_type {
 } onnxcc_type;
 
 typedef enum onnxcc_kind {
-  ONNXCC_NONE = 0, /* no value, for an optional input */
-  ONNXCC_TENSOR = 1
+  ONNXCC_NONE = 0, /* no value, for an optional port */
+  ONNXCC_TENSOR = 1,
+  ONNXCC_SEQUENCE = 2 /* of tensors, which may differ in shape */
 } onnxcc_kind;
 
 typedef enum onnxcc_device { ONNXCC_CPU = 0 } onnxcc_device;
 
-/* An input or an output of the model. It lives as long as the library is loaded. */
+/* An input or an output of the model. It lives as long as the library is loaded. For a sequence,
+ * the type, rank and shape are those of its items, and a rank of -1 stands for any. */
 typedef struct onnxcc_port {
   const char *name; /* UTF-8 */
   int64_t kind;     /* an onnxcc_kind */
@@ -76,10 +78,12 @@ typedef struct onnxcc_port {
   int64_t rank;
   const int64_t *shape;          /* -1 where the size is known only at run time */
   const char *const *axis_names; /* the model's name for each axis, or NULL */
-  int64_t optional;              /* an input that may be left as ONNXCC_NONE */
+  int64_t optional;              /* its value may be ONNXCC_NONE */
+  int64_t has_default;           /* an input for which ONNXCC_NONE selects the model's default */
 } onnxcc_port;
 
-/* A tensor in row-major order. An input's data is never written, and needs no special alignment. */
+/* A tensor in row-major order, or a sequence of them: of an input sequence, set only `kind`, `items`
+ * and `item_count`. An input is never written, and its data needs no special alignment. */
 typedef struct onnxcc_value {
   uint32_t struct_size;
   int32_t kind;   /* an onnxcc_kind */
@@ -91,9 +95,12 @@ typedef struct onnxcc_value {
   /* Set in outputs, for onnxcc_value_free. */
   void (*release)(void *state, void *data);
   void *release_state;
+  const struct onnxcc_value *items; /* those of an output live until it is freed */
+  size_t item_count;
 } onnxcc_value;
 
-#define ONNXCC_VALUE_INIT {sizeof(onnxcc_value), ONNXCC_TENSOR, ONNXCC_CPU, 0, 0, {0}, 0, 0, 0}
+#define ONNXCC_VALUE_INIT \
+  {sizeof(onnxcc_value), ONNXCC_TENSOR, ONNXCC_CPU, 0, 0, {0}, 0, 0, 0, 0, 0}
 
 typedef struct onnxcc_options {
   uint32_t struct_size;
@@ -132,7 +139,7 @@ ONNXCC_API onnxcc_status onnxcc_run(onnxcc_context *context, const onnxcc_value 
                                     size_t input_count, onnxcc_value *outputs,
                                     size_t output_count);
 
-/* Frees an output's data. It may outlive its context, but not the library. */
+/* Frees an output's data and items. It may outlive its context, but not the library. */
 ONNXCC_API void onnxcc_value_free(onnxcc_value *value);
 
 /* Why the last call on `context` failed, or "". It is valid until the next call. */

@@ -6,5 +6,6 @@
 #include "cpu.c"
 #include "errors.c"
 #include "pool.c"
+#include "python.c"
 #include "services.c"
 #include "values.c"

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "services.h"
 
@@ -63,12 +64,40 @@ void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes,
   onnxcc_value *value = value_at(context->outputs, (size_t)index);
   value->kind = ONNXCC_TENSOR;
   value->type = (int32_t)port->type;
-  value->rank = port->rank;
-  memcpy(value->shape, shape, (size_t)port->rank * sizeof *shape);
+  value->rank = port->kind == ONNXCC_SEQUENCE ? 0 : port->rank;
+  memcpy(value->shape, shape, (size_t)value->rank * sizeof *shape);
   value->data = data;
   value->release = options->allocate ? options->release : release;
   value->release_state = options->allocator_state;
   return data;
+}
+
+void onnxcc_rt_output_rows(onnxcc_context *context, int64_t index, const int64_t *rows,
+                           int64_t count) {
+  if (has_failed(context))
+    return;
+  onnxcc_value *sequence = value_at(context->outputs, (size_t)index);
+  char *items = calloc((size_t)count + 1, sequence->struct_size), *data = sequence->data;
+  if (!items) {
+    out_of_memory(context, count * sequence->struct_size);
+    return;
+  }
+  for (int64_t i = 0; i < count; i++, rows += ROW_LENGTH) {
+    onnxcc_value *item = (onnxcc_value *)(items + i * sequence->struct_size);
+    *item = (onnxcc_value){sequence->struct_size, ONNXCC_TENSOR, .type = sequence->type,
+                           .rank = rows[0], .data = data};
+    memcpy(item->shape, rows + 1, (size_t)item->rank * sizeof *rows);
+    data += element_count(item) * type_size(item->type);
+  }
+  sequence->kind = ONNXCC_SEQUENCE;
+  sequence->items = (onnxcc_value *)items;
+  sequence->item_count = (size_t)count;
+}
+
+void onnxcc_rt_output_present(onnxcc_context *context, int64_t index, const bool *flag) {
+  /* Its memory is freed when the run ends, since later outputs may be copied from it. */
+  if (!has_failed(context) && !*flag)
+    value_at(context->outputs, (size_t)index)->kind = ONNXCC_NONE;
 }
 
 void *onnxcc_rt_reserve(onnxcc_context *context, int64_t slot, int64_t bytes) {
@@ -100,6 +129,19 @@ int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t byte
   int64_t value = 0;
   onnxcc_rt_copy(context, &value, source, bytes);
   return value;
+}
+
+void onnxcc_rt_random(onnxcc_context *context, uint64_t *key, int64_t repeatable) {
+  if (has_failed(context))
+    return;
+  *key = context->random_keys++;
+  if (repeatable)
+    return;
+  /* The time tells processes apart, forked ones too, and the address a process's contexts. */
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  uint64_t nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+  *key += (nanoseconds ^ (uint64_t)(uintptr_t)context << 24) * UINT64_C(0x9E3779B97F4A7C15);
 }
 
 void onnxcc_rt_check(onnxcc_context *context, int64_t condition, int64_t status,

@@ -4,11 +4,20 @@
 #include "context.h"
 
 int64_t onnxcc_rt_threads(onnxcc_context *context);
+
+/* `index` counts the parts of all inputs. */
 const void *onnxcc_rt_input(onnxcc_context *context, int64_t index);
 int64_t onnxcc_rt_input_size(onnxcc_context *context, int64_t index, int64_t axis);
 
 /* Allocates an output for the caller. */
 void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes, const int64_t *shape);
+
+/* Cuts an output that holds the elements of a sequence into its items. */
+void onnxcc_rt_output_rows(onnxcc_context *context, int64_t index, const int64_t *rows,
+                           int64_t count);
+
+/* Withdraws an optional output, unless the flag is set. */
+void onnxcc_rt_output_present(onnxcc_context *context, int64_t index, const bool *flag);
 
 /* A slot's memory, of at least `bytes`. Its contents are lost if it has to grow. */
 void *onnxcc_rt_reserve(onnxcc_context *context, int64_t slot, int64_t bytes);
@@ -21,6 +30,9 @@ void onnxcc_rt_copy(onnxcc_context *context, void *target, const void *source, i
 
 /* A flag or an integer that a kernel has computed. */
 int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t bytes);
+
+/* Writes a new key for random numbers. A fresh context repeats the keys that are `repeatable`. */
+void onnxcc_rt_random(onnxcc_context *context, uint64_t *key, int64_t repeatable);
 
 /* In a message, "{}" stands for the next of `values` and "{{" for a brace. */
 void onnxcc_rt_check(onnxcc_context *context, int64_t condition, int64_t status,

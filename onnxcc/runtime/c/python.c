@@ -1,0 +1,41 @@
+#include <string.h>
+
+#include "context.h"
+
+void onnxcc_rt_connect(onnxcc_context *context, python_call *call) { context->python.call = call; }
+
+void onnxcc_rt_argument(onnxcc_context *context, int64_t index, int64_t type, int64_t rank,
+                        const int64_t *shape, void *data) {
+  onnxcc_value *value = &context->python.arguments[index];
+  *value = (onnxcc_value){sizeof *value, ONNXCC_TENSOR, .type = (int32_t)type, .rank = rank,
+                          .data = data};
+  memcpy(value->shape, shape, (size_t)rank * sizeof *shape);
+}
+
+void onnxcc_rt_call(onnxcc_context *context, const char *node, const char *function,
+                    const char *attributes, int64_t count) {
+  struct python *python = &context->python;
+  if (has_failed(context))
+    return;
+  python->node = node;
+  if (!python->call)
+    fail(context, ONNXCC_RUN_FAILED, "%s: it needs Python", node);
+  else if (!(python->results = python->call(function, attributes, python->arguments, count)))
+    fail(context, ONNXCC_RUN_FAILED, "%s", node); /* Python adds the cause */
+}
+
+int64_t onnxcc_rt_result_size(onnxcc_context *context, int64_t index, int64_t axis) {
+  return has_failed(context) ? 0 : context->python.results[index].shape[axis];
+}
+
+const void *onnxcc_rt_result(onnxcc_context *context, int64_t index, int64_t type, int64_t rank,
+                             const int64_t *shape) {
+  if (has_failed(context))
+    return NULL;
+  const onnxcc_value *value = &context->python.results[index];
+  if (value->type == type && value->rank == rank &&
+      memcmp(value->shape, shape, (size_t)rank * sizeof *shape) == 0)
+    return value->data;
+  fail(context, ONNXCC_RUN_FAILED, "%s: a result has the wrong type or shape", context->python.node);
+  return NULL;
+}

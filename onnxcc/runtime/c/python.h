@@ -1,0 +1,31 @@
+/* How generated code reaches the `python` provider. This is no part of the C API: only a library
+ * that InferenceSession compiled exports `onnxcc_python`, which leads to `onnxcc_rt_connect`. */
+#pragma once
+
+#include "onnxcc.h"
+
+enum { MAX_ARGUMENTS = 4 };
+
+/* Gives the results, which live until the next call, or NULL if the function failed. */
+typedef const onnxcc_value *python_call(const char *function, const char *attributes,
+                                        const onnxcc_value *arguments, int64_t count);
+
+struct python {
+  python_call *call;
+  onnxcc_value arguments[MAX_ARGUMENTS];
+  const onnxcc_value *results;
+  const char *node;
+};
+
+void onnxcc_rt_connect(onnxcc_context *context, python_call *call);
+
+/* The steps of a call, in order. Once a run has failed, they do nothing and return zero. */
+void onnxcc_rt_argument(onnxcc_context *context, int64_t index, int64_t type, int64_t rank,
+                        const int64_t *shape, void *data);
+void onnxcc_rt_call(onnxcc_context *context, const char *node, const char *function,
+                    const char *attributes, int64_t count);
+int64_t onnxcc_rt_result_size(onnxcc_context *context, int64_t index, int64_t axis);
+
+/* The data of a result. The run fails unless that has this type and shape. */
+const void *onnxcc_rt_result(onnxcc_context *context, int64_t index, int64_t type, int64_t rank,
+                             const int64_t *shape);

@@ -1,0 +1,120 @@
+"""Runs a library that has strings or maps as ports, or that calls back into Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_char_p, c_int64, c_void_p
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxcc.errors import InputError, RunError
+from onnxcc.runtime import values
+from onnxcc.runtime.context import Context
+from onnxcc.runtime.library import Library, numpy_type, type_code
+from onnxcc.runtime.python.functions import FUNCTIONS
+from onnxcc.runtime.python.texts import Texts, table_of
+
+_CALL = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_char_p, c_void_p, c_int64)
+"""`python_call` of `c/python.h`."""
+
+
+class Provider:
+    """What the contexts of one library share."""
+
+    def __init__(self, library: Library) -> None:
+        assert library.python is not None
+        self.constants = table_of(json.loads(library.python.texts))
+        self.function = functools.cache(_function)
+
+    def context(self, library: Library, threads: int) -> Context:
+        return _PythonContext(library, threads, self)
+
+
+def _function(name: bytes, settings: bytes) -> Callable[..., Any]:
+    return functools.partial(FUNCTIONS[name.decode()], **json.loads(settings))
+
+
+class _PythonContext(Context):
+    def __init__(self, library: Library, threads: int, provider: Provider) -> None:
+        super().__init__(library, threads)
+        self.provider, self.texts = provider, Texts(provider.constants)
+        self.results: object = None
+        """Those of the last call, which the library has yet to copy."""
+        self.failure: BaseException | None = None
+        # Through a proxy, so that no cycle keeps the context and its workspace alive.
+        self.callback = _CALL(functools.partial(_PythonContext._answer, weakref.proxy(self)))
+        assert library.python is not None
+        library.python.connect(self.handle, ctypes.cast(self.callback, c_void_p))
+
+    def run(self, given: Sequence[Any]) -> list[Any]:
+        try:
+            return list(self._outputs(iter(super().run(self._inputs(given)))))
+        except RunError as error:
+            if self.failure is None:
+                raise
+            if not isinstance(self.failure, Exception):  # such as KeyboardInterrupt
+                raise self.failure from None
+            raise RunError(f"{error}: {self.failure}") from self.failure
+        finally:
+            self.texts.own.clear()
+            self.results = self.failure = None
+
+    def _inputs(self, given: Sequence[Any]) -> list[Any]:
+        parts = (part for value in given for part in (value if type(value) is tuple else [value]))
+        try:
+            return [_each(self._encoded, part) for part in parts]
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+    def _outputs(self, parts: Iterator[Any]) -> Iterator[Any]:
+        for port in self.library.outputs:
+            if port.key_dtype is None:
+                yield _each(functools.partial(self._decoded, port.dtype), next(parts))
+                continue
+            keys = self._decoded(port.key_dtype, next(parts)).tolist()
+            rows = self._decoded(port.dtype, next(parts))
+            maps = list(map(dict, map(zip, repeat(keys), np.atleast_2d(rows).tolist())))
+            yield maps if rows.ndim == 2 else maps[0]
+
+    def _encoded(self, array: NDArray[Any]) -> NDArray[Any]:
+        return self.texts.handles(array) if array.dtype.hasobject else array
+
+    def _decoded(self, dtype: np.dtype[Any], array: NDArray[Any]) -> NDArray[Any]:
+        return self.texts.texts(array) if dtype.hasobject else array
+
+    def _argument(self, value: bytes) -> NDArray[Any]:
+        _, code, shape, address = values.fields_of(value)
+        dtype = numpy_type(code)
+        if 0 in shape:  # it may have no address
+            return np.zeros(shape, dtype)
+        return self._decoded(dtype, values.array_at(address, shape, dtype, None).copy())
+
+    def _answer(self, name: bytes, settings: bytes, arguments: int, count: int) -> int | None:
+        """No exception can pass through the library, so `run` raises it afterwards."""
+        try:
+            function = self.provider.function(name, settings)
+            given = function(*map(self._argument, values.values_at(arguments, count)))
+            arrays = given if isinstance(given, tuple) else (given,)
+            encoded = [np.asarray(self._encoded(array), order="C") for array in arrays]
+            results = values.blank(len(arrays))
+            for index, array in enumerate(arrays):
+                values.put_tensor(results, index, type_code(array.dtype), encoded[index])
+        except BaseException as error:
+            self.failure = error
+            return None
+        self.results = results, encoded
+        return ctypes.addressof(results)
+
+
+def _each(convert: Callable[[NDArray[Any]], NDArray[Any]], value: Any) -> Any:
+    """Converts a tensor, or the items of a sequence."""
+    if value is None:
+        return None
+    return list(map(convert, value)) if isinstance(value, list) else convert(value)
