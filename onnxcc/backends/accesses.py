@@ -104,7 +104,7 @@ class Analysis:
 
 def _is_local(buffer: SSAValue) -> bool:
     owner = buffer.owner
-    return isinstance(owner, loop.AllocOp) and isinstance(owner.parent_op(), loop.NestOp)
+    return isinstance(owner, loop.AllocOp) and isinstance(owner.parent_op(), Loop)
 
 
 def _continues(expression: Dim, outer: Atom, inner: Atom, extent: Dim) -> bool:

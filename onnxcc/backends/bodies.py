@@ -38,6 +38,8 @@ class BodyBuilder:
         self.scratch = Scratch(frame.scratch)
         self.buffers = {v: Buffer(at, tensor_type(v)) for v, at in frame.buffers.items()}
         self.values: dict[SSAValue, Scalar | Dim] = {}
+        self.scheduled: dict[Operation, Callable[[], None]] = {}
+        """The inner loops that a schedule builds itself."""
         self.lanes: Lanes | None = None
         """The vectorised axis, if inside one."""
 
@@ -99,6 +101,8 @@ class BodyBuilder:
                 self.buffers[op.target].store(self.value(op.value), self.resolve(op), self.lanes)
             case loop.AllocOp():
                 self.buffers[op.result] = self.scratch.buffer(op.result, self.lanes)
+            case loop.EachOp() if op in self.scheduled:
+                self.scheduled[op]()
             case loop.EachOp():
                 self._iterate(op, self._free_lanes(op, 1), lambda i: self.run(op.body.block, *i))
             case _:

@@ -10,9 +10,13 @@ from xdsl.traits import Pure
 
 from onnxcc.backends.accesses import Analysis
 from onnxcc.dialects import dims, loop, scalar
-from onnxcc.dialects.attributes import shape_of
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.dims import Atom, Dim
+from onnxcc.dialects.dtypes import DType
+
+NARROW_WEIGHTS = (DType.BF16, DType.F16)
+"""The types that panels of float32 weights may be stored in."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Contraction:
     the taps. Where `guard` is false, the input counts as zero.
     """
 
-    nest: loop.NestOp
+    nest: loop.NestOp | loop.EachOp
     total: scalar.ReduceOp
     input: scalar.LoadOp
     weights: scalar.LoadOp
@@ -36,11 +40,17 @@ class Contraction:
     epilogue: Sequence[Operation]
 
     @property
+    def term(self) -> str:
+        product = yielded(self.total.body)[0].owner
+        assert isinstance(product, scalar.ApplyOp)
+        return product.function.data
+
+    @property
     def panel_width(self) -> Dim:
         return shape_of(self.weights.source)[-1]
 
 
-def match_contraction(nest: loop.NestOp, analysis: Analysis) -> Contraction | None:
+def match_contraction(nest: loop.NestOp | loop.EachOp, analysis: Analysis) -> Contraction | None:
     ops, axes = list(nest.body.block.ops), analysis.axes(nest)
     total = next((op for op in ops if not op.has_trait(Pure)), None)
     if not axes or not isinstance(total, scalar.ReduceOp) or (factors := _factors(total)) is None:
@@ -82,9 +92,11 @@ def _factors(total: scalar.ReduceOp) -> tuple[scalar.LoadOp, scalar.LoadOp, SSAV
     product = yielded(total.body)[0].owner
     if not isinstance(product, scalar.ApplyOp):
         return None
-    if (total.combiner.data, product.function.data) != ("add", "mul"):
+    if (total.combiner.data, product.function.data) not in (("add", "mul"), ("add", "dot2")):
         return None
     source, weights = (value.owner for value in product.inputs)
+    if isinstance(weights, scalar.CastOp) and dtype_of(weights.input) in NARROW_WEIGHTS:
+        weights = weights.input.owner if dtype_of(weights.result) is DType.F32 else weights
     guard = None
     if isinstance(source, scalar.IfOp) and len(source.results) == 1:
         default = yielded(source.otherwise)[0].owner

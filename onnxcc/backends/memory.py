@@ -68,13 +68,22 @@ class Buffer:
     def _gather(self, position: Dim, lanes: Lanes) -> Scalar:
         lane = dims.as_atom(lanes.index)
         assert lane is not None
-        if lanes.mask is None and _vectors(position) == {lane}:
+        is_regular = _vectors(position) == {lane}
+        if lanes.mask is None and is_regular:
             places = [dims.substitute(position, {lane: number}) for number in range(lanes.count)]
             return kernels.shuffle([self.pointer.load(at) for at in places], range(lanes.count))
-        if lanes.mask is not None:
-            # Some lane is on, so the buffer has a first element for the others to read.
-            position = select(lanes.mask, integer(position), 0).index()
-        return self.pointer.load(position)
+        if lanes.mask is None:
+            return self.pointer.load(position)
+        # Some lane is on, so the buffer has a first element for the others to read.
+        safe = select(lanes.mask, integer(position), 0).index()
+        if not is_regular:
+            return self.pointer.load(safe)
+        result = Cell(self.pointer.dtype, lanes.count)
+        with kernels.when(kernels.any_lane(~lanes.mask)):
+            result.set(self.pointer.load(safe))
+        with kernels.otherwise():
+            result.set(self._gather(position, Lanes(lanes.count)))
+        return result.get()
 
     def store(self, value: Scalar, index: Sequence[Dim], lanes: Lanes | None) -> None:
         position, value = self._position(index, lanes), value.cast(self.pointer.dtype)

@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -219,7 +220,10 @@ class PackOp(TensorOp):
 
 @irdl_op_definition
 class UnpackOp(ViewOp):
-    """The matrices that were packed. It is never folded: it tells a product how to read them."""
+    """The matrices that were packed. It is never folded: it tells a product how to read them.
+
+    Panels of a narrow float are widened.
+    """
 
     name = "graph.unpack"
 
@@ -229,8 +233,8 @@ class UnpackOp(ViewOp):
         return *batch, column // width, row, column % width
 
     def verify_(self) -> None:
-        source = shape_of(self.input)
-        self.expect_result(self.input, self.shape)
+        source, stored = shape_of(self.input), dtype_of(self.input)
+        expect(self.dtype in (stored, stored.widened), "the element types differ")
         expect(len(source) == len(self.shape) + 1 >= 3, "it gives matrices")
         expect(source == packed_shape(self.shape, source[-1]), "the panels do not fit the result")
 
@@ -391,10 +395,18 @@ class SortOp(TensorOp):
 class ProductOp(TensorOp):
     """A sum of products, accumulated in the result's type."""
 
+    multiplier = opt_prop_def(TextAttr)
     input = operand_def(TensorType)
     weights = operand_def(TensorType)
 
+    @property
+    def term(self) -> str:
+        """The function that multiplies an input by a weight."""
+        return "mul" if self.multiplier is None else self.multiplier.data
+
     def verify_(self) -> None:
+        expect(self.term in ("mul", "dot2"), f"'{self.term}' does not multiply")
+        verify_function(self.term, self.operands, self.result)
         verify_combiner("add", self.result)
         self.expect_result(self.input, self.shape)
         self.expect_result(self.weights, self.shape)

@@ -14,7 +14,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from onnxcc.dialects import attributes, dims, graph, program
+from onnxcc.dialects import attributes, dims, graph, program, winograd
 from onnxcc.dialects.base import dims_in, expect
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.kernel import KERNEL
@@ -23,7 +23,7 @@ from onnxcc.dialects.scalar import SCALAR
 
 GRAPH = Dialect(
     "graph",
-    [*graph.OPS, *program.OPS],
+    [*graph.OPS, *winograd.OPS, *program.OPS],
     [
         attributes.TensorType,
         attributes.StringType,

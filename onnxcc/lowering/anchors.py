@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import singledispatch
 
 from xdsl.ir import SSAValue
 
-from onnxcc.dialects import dims, graph, loop
+from onnxcc.dialects import dims, graph, loop, winograd
 from onnxcc.dialects.attributes import TensorType, shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, exp, sqrt
 from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.replay import Read
-from onnxcc.dialects.builders.scalars import Scalar, each, load, nest, reduce_over, store
+from onnxcc.dialects.builders.scalars import Scalar, each, load, reduce_over, store
 from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity
+from onnxcc.lowering.winograd import build_tiles
 
 Finish = Callable[[Sequence[Dim], Scalar], None]
+Loops = Callable[[Sequence[Dim]], AbstractContextManager[Shape]]
+"""Opens the loops over some extents: a nest, unless the op runs inside another's."""
 
 
 def allocate(dtype: DType, shape: Sequence[Dim]) -> SSAValue:
@@ -33,30 +37,31 @@ def _overlay(outer: Sequence[Dim], axes: Sequence[int], inner: Sequence[Dim]) ->
 
 
 @singledispatch
-def build_anchor(op: graph.TensorOp, read: Read, finish: Finish) -> None:
+def build_anchor(op: graph.TensorOp, read: Read, finish: Finish, loops: Loops) -> None:
     raise NotImplementedError(op.name)
 
 
 @build_anchor.register
-def _matmul(op: graph.MatmulOp, read: Read, finish: Finish) -> None:
+def _matmul(op: graph.MatmulOp, read: Read, finish: Finish, loops: Loops) -> None:
     *stacked, depth, _ = shape_of(op.weights)
-    with nest(op.shape) as index:
+    with loops(op.shape) as index:
         *batch, row, column = index
         matrix = [0 if size == 1 else i for i, size in zip(batch, stacked, strict=True)]
 
         def term(k: Dim) -> Scalar:
-            return read(op.input, (*batch, row, k)) * read(op.weights, (*matrix, k, column))
+            value = read(op.input, (*batch, row, k))
+            return apply(op.term, value, read(op.weights, (*matrix, k, column)))
 
         finish(index, reduce_over("add", [depth], term))
 
 
 @build_anchor.register
-def _conv(op: graph.ConvOp, read: Read, finish: Finish) -> None:
+def _conv(op: graph.ConvOp, read: Read, finish: Finish, loops: Loops) -> None:
     _, *spatial, channels = shape_of(op.input)
     groups = op.groups.data
     depth, filters = channels // groups, op.shape[-1] // groups
     extents = (*op.window.data, depth)
-    with nest((*op.shape[:-1], groups, filters)) as (image, *pixel, group, member):
+    with loops((*op.shape[:-1], groups, filters)) as (image, *pixel, group, member):
         column = group * filters + member
 
         def term(*tap: Dim) -> Scalar:
@@ -69,16 +74,16 @@ def _conv(op: graph.ConvOp, read: Read, finish: Finish) -> None:
                 lambda: read(op.input, (image, *place, group * depth + tap[-1])),
                 Scalar.literal(0, op.dtype),
             )
-            return value * read(op.weights, (dims.linearize(tap, extents), column))
+            return apply(op.term, value, read(op.weights, (dims.linearize(tap, extents), column)))
 
         finish((image, *pixel, column), reduce_over("add", extents, term))
 
 
 @build_anchor.register
-def _reduce(op: graph.ReduceOp, read: Read, finish: Finish) -> None:
+def _reduce(op: graph.ReduceOp, read: Read, finish: Finish, loops: Loops) -> None:
     axes = op.axes.data
     extents = [shape_of(op.input)[axis] for axis in axes]
-    with nest(op.shape) as index:
+    with loops(op.shape) as index:
         total = reduce_over(
             op.combiner.data, extents, lambda *inner: read(op.input, _overlay(index, axes, inner))
         )
@@ -115,16 +120,16 @@ class _Row:
 
 
 @build_anchor.register
-def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish) -> None:
-    with nest(graph.reduced_shape(op.shape, op.axes.data)) as index:
+def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish, loops: Loops) -> None:
+    with loops(graph.reduced_shape(op.shape, op.axes.data)) as index:
         row = _Row(op, index, read)
         highest = row.reduce("max", lambda x: x)
         row.finish_scaled(1 / row.reduce("add", lambda x: exp(x - highest)), finish)
 
 
 @build_anchor.register
-def _norm(op: graph.NormOp, read: Read, finish: Finish) -> None:
-    with nest(graph.reduced_shape(op.shape, op.axes.data)) as index:
+def _norm(op: graph.NormOp, read: Read, finish: Finish, loops: Loops) -> None:
+    with loops(graph.reduced_shape(op.shape, op.axes.data)) as index:
         row = _Row(op, index, read)
         count = dims.product(row.extents)
         mean = row.reduce("add", lambda x: x) / count if op.centered.data else None
@@ -133,9 +138,9 @@ def _norm(op: graph.NormOp, read: Read, finish: Finish) -> None:
 
 
 @build_anchor.register
-def _scan(op: graph.ScanOp, read: Read, finish: Finish) -> None:
+def _scan(op: graph.ScanOp, read: Read, finish: Finish, loops: Loops) -> None:
     axis, combiner = op.axis.data, op.combiner.data
-    with nest(replaced(op.shape, axis, 1)) as outer:
+    with loops(replaced(op.shape, axis, 1)) as outer:
 
         def step(position: Dim, total: Scalar) -> list[Scalar]:
             index = replaced(outer, axis, position)
@@ -146,3 +151,8 @@ def _scan(op: graph.ScanOp, read: Read, finish: Finish) -> None:
         scalars.repeat(
             op.shape[axis], [Scalar.literal(identity(combiner, op.dtype), op.dtype)], step
         )
+
+
+@build_anchor.register
+def _tiles(op: winograd.TilesOp, read: Read, finish: Finish, loops: Loops) -> None:
+    build_tiles(op, read, finish)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
@@ -19,12 +20,26 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Number
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a value is stored: a buffer, and for each element its index in that."""
+
+    buffer: SSAValue
+    locate: Callable[[Sequence[Dim]], Sequence[Dim]] = tuple
+
+    def load(self, index: Sequence[Dim]) -> Scalar:
+        return scalars.load(self.buffer, self.locate(index))
+
+    def store(self, element: Scalar, index: Sequence[Dim]) -> None:
+        scalars.store(element, self.buffer, self.locate(index))
+
+
 class Elements:
     """Reads tensors: a stored one from its buffer, any other by computing the element."""
 
-    def __init__(self, buffers: Mapping[SSAValue, SSAValue]) -> None:
-        self.buffers = buffers
-        """The buffer of each value that the block defines and stores, or else nothing."""
+    def __init__(self) -> None:
+        self.places: dict[SSAValue, Place] = {}
+        """Where the block's own values are stored. One from outside is its own buffer."""
         self.given: dict[SSAValue, Scalar] = {}
         """While an epilogue is built: the anchor's element."""
 
@@ -36,8 +51,8 @@ class Elements:
         if element is None:
             if (number := _common_number(value)) is not None:
                 element = Scalar.literal(number, dtype_of(value))
-            elif value in self.buffers or not isinstance(value.owner, graph.TensorOp):
-                element = scalars.load(self.buffers.get(value, value), index)
+            elif value in self.places or not isinstance(value.owner, graph.TensorOp):
+                element = self.places.get(value, Place(value)).load(index)
             else:
                 element = self.compute(value.owner, index)
             scope.memo[key] = element
@@ -46,7 +61,7 @@ class Elements:
     def compute(self, op: graph.TensorOp, index: Sequence[Dim]) -> Scalar:
         match op:
             case graph.ViewOp():
-                return self.read(op.input, op.source_index(index))
+                return self.read(op.input, op.source_index(index)).cast(op.dtype)
             case graph.ElementwiseOp():
                 inputs = [self.read(x, index if shape_of(x) else ()) for x in op.inputs]
                 return apply(op.function.data, *inputs)

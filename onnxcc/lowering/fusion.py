@@ -13,8 +13,9 @@ from onnxcc.dialects.builders.insertion import building, located
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.module import tensor_blocks
-from onnxcc.lowering.anchors import allocate, build_anchor
-from onnxcc.lowering.elements import Elements
+from onnxcc.lowering.anchors import Loops, allocate, build_anchor
+from onnxcc.lowering.chains import BLOCK_ROWS, find_chains, row_blocks
+from onnxcc.lowering.elements import Elements, Place
 from onnxcc.lowering.groups import WRITERS, Group, plan_groups
 from onnxcc.lowering.writers import build_writer
 
@@ -27,37 +28,54 @@ def fuse(module: ModuleOp) -> None:
 
 def _fuse_block(block: Block) -> None:
     groups = plan_groups(block)
+    chains = find_chains(groups)
+    chained = {group for chain in chains.values() for group in chain}
     ops = [op for op in block.ops if isinstance(op, graph.TensorOp)]
+    elements = Elements()
     buffers: dict[SSAValue, SSAValue] = {}
     for op in ops:
-        if op in groups:
+        if (group := groups.get(op)) is not None and group not in chained:
             with building(block, before=op):
-                buffers[op.result] = _build_group(groups[op], Elements(buffers))
+                buffers[op.result] = buffer = allocate(op.dtype, op.shape)
+                buffer.name_hint = op.result.name_hint
+                if group in chains:
+                    _build_chain(chains[group], group, Place(buffer), elements)
+                else:
+                    _build_group(group, Place(buffer), elements)
     for op in reversed(ops):
         if op.result in buffers:
             op.result.replace_all_uses_with(buffers[op.result])
         block.erase_op(op)
 
 
-def _build_group(group: Group, elements: Elements) -> SSAValue:
+def _build_chain(inner: Sequence[Group], last: Group, target: Place, elements: Elements) -> None:
+    assert inner[-1].anchor is not None
+    with located(inner[-1].anchor.location), row_blocks(inner[-1].root.shape) as rows:
+        for group in inner:
+            buffer = allocate(group.root.dtype, [BLOCK_ROWS, group.root.shape[-1]])
+            _build_group(group, Place(buffer, rows.local), elements, rows.loops)
+        _build_group(last, target, elements, rows.loops)
+
+
+def _build_group(
+    group: Group, target: Place, elements: Elements, loops: Loops = scalars.nest
+) -> None:
     root, anchor = group.root, group.anchor
-    target = allocate(root.dtype, root.shape)
-    target.name_hint = root.result.name_hint
 
     def finish(index: Sequence[Dim], element: Scalar) -> None:
         assert anchor is not None
         for view in group.views:
             index = view.result_index(index)
         elements.given = {anchor.result: element}
-        scalars.store(elements.read(root.result, index), target, index)
+        target.store(elements.read(root.result, index), index)
         elements.given = {}
 
     if anchor is None:
-        with scalars.nest(root.shape) as index:
-            scalars.store(elements.compute(root, index), target, index)
+        with loops(root.shape) as index:
+            target.store(elements.compute(root, index), index)
     elif isinstance(anchor, WRITERS):
-        build_writer(anchor, elements.read, target)
+        build_writer(anchor, elements.read, target.buffer)
     else:
         with located(anchor.location):
-            build_anchor(anchor, elements.read, finish)
-    return target
+            build_anchor(anchor, elements.read, finish, loops)
+    elements.places[root.result] = target

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, SSAValue
 
-from onnxcc.dialects import dims, graph
+from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.module import used_values
 
@@ -22,9 +22,9 @@ MAX_GROUP_OPS = 64
 MAX_VIEW_DEPTH = 8
 """These bound the size of a kernel and of its index expressions."""
 
-ANCHORS = graph.ProductOp | graph.ReduceOp | graph.RowOp | graph.ScanOp
+ANCHORS = graph.ProductOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
-WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp
+WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp | winograd.PatchesOp
 """Ops that write their result in several steps, and so are always stored."""
 
 
@@ -35,6 +35,8 @@ class Group:
     views: tuple[graph.BijectionOp, ...] = ()
     """Those between the anchor and the root, in that order."""
     size: int = 1
+    feeds: Group | None = None
+    """The group whose anchor is all that reads the root, through nothing but elementwise ops."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ def plan_groups(block: Block) -> dict[graph.TensorOp, Group]:
         readers = accesses.pop(op.result, set())
         if op.result in stored or not _join(op, readers):
             groups[op] = Group(op, op if isinstance(op, ANCHORS | WRITERS) else None)
+            if op.result not in stored and len(readers) == 1:
+                [reader] = readers
+                groups[op].feeds = reader.group if reader.path == (reader.group.anchor,) else None
             readers = {_Access(groups[op])}
         for reader in readers:
             for value, access in _reads(op, reader):
@@ -100,7 +105,10 @@ def _reads(op: graph.TensorOp, reader: _Access) -> Iterator[tuple[SSAValue, _Acc
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)
         else:
             repeating = graph.BroadcastOp | graph.GatherOp | graph.ComputeOp | graph.ProductOp
-            yield value, reader.through(op, isinstance(op, repeating | graph.UnpackOp))
+            repeats = isinstance(
+                op, repeating | graph.UnpackOp | winograd.PatchesOp | winograd.TilesOp
+            )
+            yield value, reader.through(op, repeats)
 
 
 def _has_contiguous_rows(value: SSAValue) -> bool:

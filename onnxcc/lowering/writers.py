@@ -6,7 +6,7 @@ from functools import singledispatch
 
 from xdsl.ir import SSAValue
 
-from onnxcc.dialects import dims, graph
+from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, is_nan, minimum, select
@@ -16,11 +16,15 @@ from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.anchors import allocate
+from onnxcc.lowering.winograd import build_patches
 
 
 @singledispatch
 def build_writer(op: graph.TensorOp, read: Read, target: SSAValue) -> None:
     raise NotImplementedError(op.name)
+
+
+build_writer.register(winograd.PatchesOp, build_patches)
 
 
 @build_writer.register

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from onnxcc.rewrites import constants, norms, views
 from onnxcc.rewrites.cleanup import eliminate_common_subexpressions, eliminate_dead_code
@@ -20,9 +21,9 @@ __all__ = [
 ]
 
 
-def canonicalize(module: ModuleOp) -> None:
+def canonicalize(root: Operation) -> None:
     """Fold constants and views, and find normalisations."""
-    CANONICAL.apply(module)
+    CANONICAL.apply(root)
 
 
 def sink_transposes(module: ModuleOp) -> None:

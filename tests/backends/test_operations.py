@@ -76,7 +76,7 @@ def test_every_function(dtype, target):
         return {
             name: apply(name, *((flag, a, b) if name == "select" else (a, b, c)[: function.arity]))
             for name, function in FUNCTIONS.items()
-            if Domain.of(dtype) in function.domain
+            if Domain.of(dtype) in function.domain and (name != "dot2" or dtype is DType.I32)
         }
 
     proto = program(build, **types_of(feed))

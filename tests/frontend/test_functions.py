@@ -45,8 +45,7 @@ def test_nodes_may_come_in_any_order_and_unused_ones_are_ignored():
 
 def test_an_old_opset_is_converted():
     proto = model(
-        "(float[2, 3, 4] x, float[4] b) => (float[2, 3, 4] y) "
-        "{ y = Add <broadcast = 1> (x, b) }",
+        "(float[2, 3, 4] x, float[4] b) => (float[2, 3, 4] y) { y = Add <broadcast = 1> (x, b) }",
         opset=6,
     )
     feed = {"x": random(2, 3, 4), "b": random(4)}

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from xdsl.traits import Pure
+
 from onnxcc.backends.accesses import Analysis, IndependentLoop, cost, has_uniform_loops, loops_in
 from onnxcc.backends.bodies import BodyBuilder
-from onnxcc.dialects import dims, loop
+from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.builders.kernels import for_range, opaque
 from onnxcc.dialects.dims import Dim
 from onnxcc.lowering.provider import Work
 
 LEAST_SHARED_COST = 1 << 15
 """Work of a lower `cost` than this is done sooner than another thread could start on it."""
+CARRYING_VECTORS = 4
+"""How many vectors share one inner loop, its tests and its wait for the step before."""
+SHORT_BODY = 8
 
 
 def grain(cost_per_item: Dim) -> Dim:
@@ -21,14 +26,14 @@ def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
     frame, block = body.frame, nest.body.block
     extents = body.analysis.merged_extents(nest)
     step_cost = dims.maximum(cost(list(block.ops)), 1)
-    if not _vectorises_last_axis(nest, body.analysis):
+    if body.scheduled or not _vectorises_last_axis(nest, body.analysis):
         with for_range(frame.first_item, frame.end_item) as item:
             body.run(block, *map(opaque, dims.delinearize(item, extents)))
         return Work(dims.product(extents), grain(step_cost), body.scratch.bytes)
 
     # An item is a piece of the last axis, so that one long row can be shared too.
     *outer, length = extents
-    width = body.target.lanes()
+    width = body.target.lanes() * (CARRYING_VECTORS if _is_one_short_sum(nest) else 1)
     piece = width * (
         max(LEAST_SHARED_COST // (step_cost * width), 1) if isinstance(step_cost, int) else 8
     )
@@ -40,6 +45,14 @@ def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
         body.vector_loop(count, width, lambda i: body.run(block, *index, number * piece + i))
     item_cost = step_cost * dims.minimum(length, piece)
     return Work(dims.product(outer) * pieces, grain(item_cost), body.scratch.bytes)
+
+
+def _is_one_short_sum(nest: loop.NestOp) -> bool:
+    """As in pooling and depthwise convolution: few enough values to keep them all in registers."""
+    loops = list(loops_in(nest))
+    if len(loops) != 1 or not isinstance(loops[0], scalar.ReduceOp):
+        return False
+    return sum(not op.has_trait(Pure) for op in loops[0].walk()) <= SHORT_BODY
 
 
 def _piece_length(length: Dim, piece: int, number: Dim, width: int) -> Dim:

@@ -1,4 +1,4 @@
-"""The function behind every matrix product: a block of rows times one panel of weights.
+"""The functions behind every matrix product: rows times a panel, and one row times several.
 
 A tile of sums stays in registers while the panel streams past. Rows are read in place through a
 table of addresses, which is how one function serves matrices, views and convolutions alike. Each
@@ -7,39 +7,81 @@ sum takes its terms in order, so no choice of blocks changes a result.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from onnxcc.backends import storage
 from onnxcc.backends.memory import CACHE_LINE
 from onnxcc.backends.targets import Target
 from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.arithmetic import equal, fma, not_equal, select
+from onnxcc.dialects.builders.arithmetic import apply, equal, fma, not_equal, select
 from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import MAX_SIZE, Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 
-UNROLL = 4
+ROW_PANELS = 4
 
 
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType
-    rows: int
-    vectors: int
-    lanes: int
+    """Rows of two vectors of sums, for one kind of product."""
 
-    @staticmethod
-    def of(target: Target, dtype: DType) -> Tile:
-        """As many sums as leave registers for a row of the panel and one input, or its product."""
-        vectors = 2
-        rows = min((target.vector_registers - vectors - 2) // vectors, 8)
-        return Tile(dtype, rows, vectors, target.lanes(dtype))
+    target: Target
+    dtype: DType
+    stored: DType
+    """The type of the weights."""
+    term: str = "mul"
+
+    @property
+    def rows(self) -> int:
+        """As many as leave registers for a row of the panel, one input and its product."""
+        return min((self.target.vector_registers - 4) // 2, 8)
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
 
     @property
     def columns(self) -> int:
-        return self.vectors * self.lanes
+        return 2 * self.lanes
+
+    @property
+    def unroll(self) -> int:
+        """LLVM would regroup the integer sums of several steps, and run out of registers."""
+        return 4 if self.dtype.is_float else 1
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether one vector has the even columns and one the odd: so bfloat16 widens fastest."""
+        return self.stored is DType.BF16
+
+    def load_weights(self, row: Pointer) -> list[Scalar]:
+        if self.is_dealt:
+            pairs = Pointer(row.address, DType.U32).load(0, self.lanes)
+            return [half.bitcast(self.dtype) for half in (pairs << 16, pairs & 0xFFFF0000)]
+        vectors = (row.load(start, self.lanes) for start in (0, self.lanes))
+        return [storage.decode(vector, self.stored, self.target) for vector in vectors]
+
+    def load_sums(self, row: Pointer) -> list[Scalar]:
+        pair = [row.load(start, self.lanes) for start in (0, self.lanes)]
+        if not self.is_dealt:
+            return pair
+        return [kernels.shuffle(pair, range(parity, self.columns, 2)) for parity in (0, 1)]
+
+    def store_sums(self, pair: Sequence[Scalar], row: Pointer) -> None:
+        order = [i % 2 * self.lanes + i // 2 for i in range(self.columns)]
+        for start, vector in zip((0, self.lanes), pair, strict=True):
+            lanes = order[start : start + self.lanes]
+            row.store(kernels.shuffle(pair, lanes) if self.is_dealt else vector, start)
+
+    def accumulate(self, total: Scalar, value: Scalar, weight: Scalar) -> Scalar:
+        return (
+            fma(value, weight, total)
+            if self.term == "mul"
+            else total + apply(self.term, value, weight)
+        )
 
 
 @dataclass(frozen=True)
@@ -64,8 +106,35 @@ class PanelProduct:
     """0 to start the sums from zero."""
 
 
+@dataclass(frozen=True)
+class RowProduct:
+    """The arguments: `sums[panel] = table[tap] @ panel[tap]`, for up to `ROW_PANELS` panels."""
+
+    table: Pointer
+    table_stride: Dim
+    taps: Dim
+    run: Dim
+    first_panel: Pointer
+    panels: Dim
+    sums: Pointer
+
+
+Arguments = TypeVar("Arguments", PanelProduct, RowProduct)
+
+
 def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
-    name, arguments = f"multiply_panel_{tile.dtype.spelling}", list(vars(product).values())
+    _call(unit, "panel", _build_panel, tile, product)
+
+
+def multiply_row(unit: Unit, tile: Tile, product: RowProduct) -> None:
+    _call(unit, "row", _build_row, tile, product)
+
+
+def _call(
+    unit: Unit, kind: str, build: Callable[[Tile, Arguments], None], tile: Tile, product: Arguments
+) -> None:
+    """Call the function that `build` writes. A module has one of each kind for each tile."""
+    name, arguments = f"{tile.term}_{kind}_{tile.stored.spelling}", list(vars(product).values())
     if name not in unit.names:
         types = [DType.ADDRESS if isinstance(a, Pointer) else DType.I64 for a in arguments]
         with unit.function(name, types) as parameters:
@@ -75,8 +144,29 @@ def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
             }
             for field, value in zip(fields, parameters, strict=True):
                 value.value.name_hint = field
-            _build(tile, replace(product, **fields))
+            build(tile, replace(product, **fields))
     unit.call(name, *(a.address if isinstance(a, Pointer) else a for a in arguments))
+
+
+def _build_row(tile: Tile, product: RowProduct) -> None:
+    """One row is bound by memory, which is fastest with several plain streams and no prefetching."""
+    zero = Scalar.literal(0, tile.dtype)
+    sums = [[Cell.holding(zero, tile.lanes) for _ in range(2)] for _ in range(ROW_PANELS)]
+    size = product.taps * product.run * tile.columns
+    # Where there are fewer panels, the last is read again.
+    panels = [
+        product.first_panel + minimum(i, product.panels - 1) * size for i in range(ROW_PANELS)
+    ]
+    with for_range(0, product.taps) as tap:
+        source = Pointer(product.table.load(tap * product.table_stride), tile.dtype)
+        with for_range(0, product.run) as k:
+            value = kernels.splat(source.load(k), tile.lanes)
+            for cells, panel in zip(sums, panels, strict=True):
+                row = tile.load_weights(panel + (tap * product.run + k) * tile.columns)
+                for cell, weight in zip(cells, row, strict=True):
+                    cell.set(tile.accumulate(cell.get(), value, weight))
+    for number, cells in enumerate(sums):
+        tile.store_sums([cell.get() for cell in cells], product.sums + number * tile.columns)
 
 
 class _Stream:
@@ -91,13 +181,13 @@ class _Stream:
         self.place.set((line + self.advance).address)
 
 
-def _build(tile: Tile, product: PanelProduct) -> None:
+def _build_panel(tile: Tile, product: PanelProduct) -> None:
     # Tiles of nearly equal height: a last one of a row or two could not fill the pipeline.
     tiles = opaque((product.rows + tile.rows - 1) // tile.rows)
     short, tall_tiles = opaque(product.rows // tiles), opaque(product.rows % tiles)
-    steps = tiles * product.taps * (product.run // UNROLL)
-    half_step = UNROLL * tile.columns * tile.dtype.bytes // 2
-    panel = _Stream(product.next_panel, ceildiv(half_step, maximum(tiles, 1)))
+    steps = tiles * product.taps * (product.run // tile.unroll)
+    fetched = min(tile.unroll, 2) * tile.columns * tile.stored.bytes
+    panel = _Stream(product.next_panel, ceildiv(fetched, maximum(tiles, 1)))
     inputs = _Stream(
         product.next_inputs, minimum(ceildiv(product.next_input_bytes, steps), CACHE_LINE)
     )
@@ -115,37 +205,32 @@ def _build_tile(
     tile: Tile, product: PanelProduct, first_row: Dim, height: int, fetches: Sequence[_Stream]
 ) -> None:
     zero = Scalar.literal(0, tile.dtype)
-    sums = [[Cell.holding(zero, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
+    sums = [[Cell.holding(zero, tile.lanes) for _ in range(2)] for _ in range(height)]
     corner = product.sums + first_row * product.sums_stride
-    places = [
-        (cell, row * product.sums_stride + vector * tile.lanes)
-        for row, cells in enumerate(sums)
-        for vector, cell in enumerate(cells)
-    ]
+    places = [(cells, corner + row * product.sums_stride) for row, cells in enumerate(sums)]
     with when(not_equal(integer(product.resumes), 0)):
-        for cell, place in places:
-            cell.set(corner.load(place, tile.lanes))
+        for cells, place in places:
+            for cell, vector in zip(cells, tile.load_sums(place), strict=True):
+                cell.set(vector)
 
     def step(inputs: Sequence[Pointer], weights: Pointer, k: int) -> None:
-        row = [
-            weights.load(k * tile.columns + v * tile.lanes, tile.lanes) for v in range(tile.vectors)
-        ]
+        row = tile.load_weights(weights + k * tile.columns)
         for source, cells in zip(inputs, sums, strict=True):
             value = kernels.splat(source.load(k), tile.lanes)
             for cell, weight in zip(cells, row, strict=True):
-                cell.set(fma(value, weight, cell.get()))
+                cell.set(tile.accumulate(cell.get(), value, weight))
 
     with for_range(0, product.taps) as tap:
         addresses = product.table + (tap * product.table_stride + first_row)
         inputs = [Pointer(addresses.load(r), tile.dtype) + product.start for r in range(height)]
         panel = product.panel + tap * product.run * tile.columns
-        unrolled = opaque(product.run // UNROLL * UNROLL)
-        with for_range(0, unrolled, UNROLL) as k:
-            for offset in range(UNROLL):
+        unrolled = opaque(product.run // tile.unroll * tile.unroll)
+        with for_range(0, unrolled, tile.unroll) as k:
+            for offset in range(tile.unroll):
                 if offset < len(fetches):
                     fetches[offset].fetch()
                 step([source + k for source in inputs], panel + k * tile.columns, offset)
         with for_range(unrolled, product.run) as k:
             step([source + k for source in inputs], panel + k * tile.columns, 0)
-    for cell, place in places:
-        corner.store(cell.get(), place)
+    for cells, place in places:
+        tile.store_sums([cell.get() for cell in cells], place)

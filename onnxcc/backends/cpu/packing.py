@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 from xdsl.ir import SSAValue
 
 from onnxcc.backends.cpu.microkernel import Tile
@@ -16,6 +19,9 @@ from onnxcc.rewrites.driver import Patterns
 
 MULTIPLIED_TYPES = (DType.F32, DType.F64, DType.I32)
 FEW_CHANNELS = 16
+MOST_COPIES = 64
+FEWEST_NARROWED = 1 << 14
+"""Smaller weights stay in the cache anyway."""
 
 
 def packing_patterns(target: Target) -> Patterns:
@@ -26,20 +32,76 @@ def packing_patterns(target: Target) -> Patterns:
         columns = weights.shape[-1] // groups
         if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or _is_packed(op.weights):
             return None
-        width = Tile.of(target, op.dtype).columns
+        stored = _narrowest(weights, target)
+        width = Tile(target, op.dtype, stored).columns
         if groups == 1:
-            packed = products.packed(weights, width)
+            packed = _packed_once(weights, width, stored)
         else:
             matrices = tensors.reshape(weights, [weights.shape[0], groups, columns])
-            matrices = products.packed(tensors.move_axis(matrices, 1, 0), width)
+            matrices = products.packed(tensors.move_axis(matrices, 1, 0), width, stored)
             packed = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
         return tensors.rebuild(op, [Tensor(op.input), packed], op.shape)
 
-    return Patterns([pad_few_channels, pack_weights])
+    def narrow_table(op: graph.GatherOp) -> Tensor | None:
+        """Store a table of embeddings in a narrower type, if that holds it exactly."""
+        table = Tensor(op.input)
+        if (stored := _narrowest(table, target)) is table.dtype:
+            return None
+        return tensors.gather(table.cast(stored), Tensor(op.positions), op.axis.data).cast(op.dtype)
+
+    return Patterns([pad_few_channels, pack_weights, narrow_table])
+
+
+def _narrowest(weights: Tensor, target: Target) -> DType:
+    """A model trained in 16 bits is often exported in 32, which only doubles what is read."""
+    values = weights.known
+    if values is None or weights.dtype is not DType.F32 or values.size < FEWEST_NARROWED:
+        return weights.dtype
+    for dtype in (DType.BF16, DType.F16)[: 1 + target.converts_float16]:
+        pieces = np.nditer(values, ["external_loop", "buffered"], buffersize=FEWEST_NARROWED)
+        if all(np.array_equal(dtype.convert(x).astype(np.float32), x) for x in pieces):
+            return dtype
+    return weights.dtype
+
+
+def _packed_once(weights: Tensor, width: int, stored: DType) -> Tensor:
+    """Matrices that repeat along the last batch axis, as grouped heads' keys do, share panels."""
+    count = weights.shape[-3] if weights.rank > 2 else 1
+    if not isinstance(count, int) or (copies := _copies(weights, count)) == 1:
+        return products.packed(weights, width, stored)
+    distinct = products.packed(
+        tensors.narrow(weights, -3, 0, count // copies, copies), width, stored
+    )
+    spread = tensors.unsqueeze(distinct, weights.rank - 2)
+    spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
+    return tensors.reshape(spread, weights.shape)
+
+
+def _copies(weights: Tensor, count: int) -> int:
+    """How many matrices in a row are sure to be equal."""
+    for copies in (n for n in range(min(count, MOST_COPIES), 1, -1) if count % n == 0):
+        copy = dims.Variable(None, copies)
+        index = [dims.Variable(None, size).dim for size in weights.shape]
+        first = dims.Variable(None, count // copies).dim * copies
+        if not _depends_on(copy, weights.value, tensors.replaced(index, -3, first + copy.dim), 16):
+            return copies
+    return 1
+
+
+def _depends_on(variable: dims.Variable, value: SSAValue, index: Sequence[Dim], steps: int) -> bool:
+    op = value.owner
+    if variable not in dims.leaves(*index):
+        return False
+    if steps and isinstance(op, graph.ViewOp):
+        return _depends_on(variable, op.input, op.source_index(index), steps - 1)
+    if steps and isinstance(op, graph.ElementwiseOp | graph.CastOp):
+        operands = (x for x in op.operands if Tensor(x).rank)
+        return any(_depends_on(variable, x, index, steps // 2) for x in operands)
+    return True
 
 
 def _is_packed(value: SSAValue) -> bool:
-    while isinstance(value.owner, graph.BijectionOp):
+    while isinstance(value.owner, graph.BijectionOp | graph.BroadcastOp):
         value = value.owner.input
     return isinstance(value.owner, graph.UnpackOp)
 

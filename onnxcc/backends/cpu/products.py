@@ -12,34 +12,43 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.bodies import BodyBuilder
-from onnxcc.backends.contraction import Contraction
-from onnxcc.backends.cpu.loops import grain, schedule_loops
-from onnxcc.backends.cpu.microkernel import PanelProduct, Tile, multiply_panel
+from onnxcc.backends.contraction import Contraction, match_contraction
+from onnxcc.backends.cpu.loops import grain
+from onnxcc.backends.cpu.microkernel import (
+    ROW_PANELS,
+    PanelProduct,
+    RowProduct,
+    Tile,
+    multiply_panel,
+    multiply_row,
+)
 from onnxcc.backends.memory import Buffer
-from onnxcc.dialects import dims, scalar
+from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import TensorType, dtype_of, shape_of
-from onnxcc.dialects.builders.arithmetic import select
-from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque
+from onnxcc.dialects.builders.arithmetic import equal, select
+from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim, ceildiv, maximum, minimum
+from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.provider import THREADS, Work
 
 MAX_ROWS = 144
-MAX_PANELS = 8
+MAX_PANELS = 2 * ROW_PANELS
 ITEMS_PER_THREAD = 4
 """Enough that a thread which is held up can be helped out."""
 
 
-def schedule_product(contraction: Contraction, body: BodyBuilder) -> Work:
-    tile = Tile.of(body.target, dtype_of(contraction.total.result))
-    if contraction.panel_width != tile.columns:
-        return schedule_loops(contraction.nest, body)
-    return _Product(contraction, body, tile).build()
+def find_product(op: loop.NestOp | loop.EachOp, body: BodyBuilder) -> Product | None:
+    if (contraction := match_contraction(op, body.analysis)) is None:
+        return None
+    types = dtype_of(contraction.total.result), dtype_of(contraction.weights.result)
+    tile = Tile(body.target, *types, contraction.term)
+    return Product(contraction, body, tile) if contraction.panel_width == tile.columns else None
 
 
 @dataclass(frozen=True)
@@ -68,15 +77,10 @@ class _Item:
     panels: _Share
 
 
-class _Product:
+class Product:
     def __init__(self, contraction: Contraction, body: BodyBuilder, tile: Tile) -> None:
         self.contraction, self.body, self.tile = contraction, body, tile
-        extents = contraction.nest.extents.data
-        self.batch_shape = [extents[axis] for axis in contraction.batch]
-        self.row_shape = [extents[axis] for axis in contraction.rows]
-        self.rows, self.columns = dims.product(self.row_shape), extents[-1]
         self.taps, self.run = math.prod(contraction.taps), contraction.run
-        self.panels = ceildiv(self.columns, tile.columns)
 
         # A slice of the depth is several whole taps, or a part of one.
         depth = body.target.l2_bytes // 2 // (MAX_ROWS * tile.dtype.bytes)
@@ -84,37 +88,65 @@ class _Product:
         self.tap_slices = ceildiv(self.taps, taps_per_slice)
         self.run_slices = maximum(ceildiv(self.run, depth + depth // 4), 1)
 
-        self.row_blocks = ceildiv(self.rows, MAX_ROWS)
-        others = dims.product(self.batch_shape) * self.row_blocks
-        wanted = ceildiv(ITEMS_PER_THREAD * THREADS.dim, maximum(others, 1))
-        self.column_blocks = minimum(maximum(ceildiv(self.panels, MAX_PANELS), wanted), self.panels)
-
         # One panel too many, so that the rows do not all fall into the same sets of the cache.
         self.stride = (MAX_PANELS + 1) * tile.columns
         self.sums = body.scratch.take(tile.dtype, MAX_ROWS * self.stride)
         self.table = body.scratch.take(DType.ADDRESS, self.taps * MAX_ROWS)
         self.zeros = body.scratch.take(tile.dtype, self.run if contraction.guard else 0)
 
-    def build(self) -> Work:
-        body, frame = self.body, self.body.frame
+    @cached_property
+    def extents(self) -> Shape:
+        """Those of an inner loop can be read only once the loops around it are open."""
+        return self.body.resolve(self.contraction.nest)
+
+    @property
+    def row_shape(self) -> list[Dim]:
+        return [self.extents[axis] for axis in self.contraction.rows]
+
+    @property
+    def rows(self) -> Dim:
+        return dims.product(self.row_shape)
+
+    @property
+    def panels(self) -> Dim:
+        return ceildiv(self.extents[-1], self.tile.columns)
+
+    def blocks(self, wanted: Dim) -> list[Dim]:
+        """How many items there are along the batch's axes, the rows and the columns."""
+        batch = [self.extents[axis] for axis in self.contraction.batch]
+        others = [*batch, ceildiv(self.rows, MAX_ROWS)]
+        columns = ceildiv(wanted, maximum(dims.product(others), 1)) if wanted != 1 else 1
+        return [*others, minimum(maximum(ceildiv(self.panels, MAX_PANELS), columns), self.panels)]
+
+    def share(self) -> Work:
+        """Build a whole kernel, whose items the threads share."""
+        frame, counts = self.body.frame, self.blocks(ITEMS_PER_THREAD * THREADS.dim)
+        self.build(counts, frame.first_item, frame.end_item)
+        items, outputs = dims.product(counts), dims.product(self.extents)
+        cost = outputs * (self.taps * self.run // 4 + len(self.contraction.epilogue))
+        return Work(items, grain(cost // maximum(items, 1)), self.body.scratch.bytes)
+
+    def build_here(self) -> None:
+        """Build an inner loop of a kernel, for one thread."""
+        counts = self.blocks(1)
+        self.build(counts, 0, dims.product(counts))
+
+    def build(self, counts: Sequence[Dim], first: Dim, end: Dim) -> None:
+        body = self.body
         if self.contraction.guard is not None:
             zeros = Buffer(self.zeros.address, TensorType.of(self.tile.dtype, [self.run]))
             zero = Scalar.literal(0, self.tile.dtype)
             body.vector_loop(
                 self.run, self.tile.lanes, lambda i: zeros.store(zero, [i], body.lanes)
             )
-        counts = [*self.batch_shape, self.row_blocks, self.column_blocks]
-        with for_range(frame.first_item, frame.end_item) as number:
+        with for_range(first, end) as number:
             index = dims.delinearize(number, [opaque(count) for count in counts])
             *batch, row_block, column_block = map(opaque, index)
-            rows = _Share.of(self.rows, self.row_blocks, row_block)
-            item = _Item(batch, rows, _Share.of(self.panels, self.column_blocks, column_block))
+            rows = _Share.of(self.rows, counts[-2], row_block)
+            item = _Item(batch, rows, _Share.of(self.panels, counts[-1], column_block))
             self.fill_table(item)
             self.multiply(item)
             self.finish(item)
-        items, outputs = dims.product(counts), dims.product(self.contraction.nest.extents.data)
-        cost = outputs * (self.taps * self.run // 4 + len(self.contraction.epilogue))
-        return Work(items, grain(cost // maximum(items, 1)), body.scratch.bytes)
 
     def enter(self, item: _Item, row: Dim, column: Dim = 0, tap: Sequence[Dim] = ()) -> None:
         """Set the axes of the nest and of its sum. `row` and `column` count from the item's."""
@@ -160,6 +192,24 @@ class _Product:
         return self.address(source), is_last * maximum(opaque(self.position(source)) - first, 0)
 
     def multiply(self, item: _Item) -> None:
+        if isinstance(self.rows, int):
+            (self.multiply_row if self.rows == 1 else self.multiply_rows)(item)
+            return
+        with when(equal(integer(item.rows.count), 1)):
+            self.multiply_row(item)
+        with otherwise():
+            self.multiply_rows(item)
+
+    def multiply_row(self, item: _Item) -> None:
+        self.enter(item, 0)
+        weights, width = self.address(self.contraction.weights), self.tile.columns
+        with for_range(0, item.panels.count, ROW_PANELS) as panel:
+            first = weights + panel * self.taps * self.run * width
+            left, sums = item.panels.count - panel, self.sums + panel * width
+            product = RowProduct(self.table, MAX_ROWS, self.taps, self.run, first, left, sums)
+            multiply_row(self.body.frame.unit, self.tile, product)
+
+    def multiply_rows(self, item: _Item) -> None:
         width, panels = self.tile.columns, item.panels.count
         next_inputs, next_count = self.next_inputs(item)
         calls = [self.tap_slices, self.run_slices, panels]
@@ -199,8 +249,8 @@ class _Product:
         body, width = self.body, self.tile.columns
         sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [MAX_ROWS, self.stride]))
         columns = item.panels.count * width
-        if self.columns % width != 0:
-            columns = opaque(dims.clamp(self.columns - item.panels.start * width, 0, columns))
+        if self.extents[-1] % width != 0:
+            columns = opaque(dims.clamp(self.extents[-1] - item.panels.start * width, 0, columns))
         with for_range(0, item.rows.count) as row:
 
             def element(column: Dim) -> None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from onnxcc.backends.accesses import Analysis
 from onnxcc.backends.bodies import BodyBuilder
-from onnxcc.backends.contraction import match_contraction
+from onnxcc.backends.cpu.integers import pair_small_integers
 from onnxcc.backends.cpu.loops import schedule_loops
 from onnxcc.backends.cpu.packing import packing_patterns
-from onnxcc.backends.cpu.products import schedule_product
+from onnxcc.backends.cpu.products import find_product
+from onnxcc.backends.cpu.winograd import use_winograd
 from onnxcc.backends.targets import Target
 from onnxcc.dialects import graph, loop, program
 from onnxcc.lowering.provider import Frame, Provider, Work
+from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.passes import canonicalize
 
 
 class CpuProvider(Provider):
@@ -24,10 +27,15 @@ class CpuProvider(Provider):
         return True
 
     def rewrite(self, partition: program.PartitionOp) -> None:
+        Patterns([use_winograd, pair_small_integers]).apply(partition)
+        canonicalize(partition)  # so that packing finds constant weights
         self.patterns.apply(partition)
 
     def schedule(self, nest: loop.NestOp, frame: Frame) -> Work:
         body = BodyBuilder(frame, self.target, Analysis(nest))
-        if (contraction := match_contraction(nest, body.analysis)) is not None:
-            return schedule_product(contraction, body)
+        if (product := find_product(nest, body)) is not None:
+            return product.share()
+        for op in nest.body.block.ops:
+            if isinstance(op, loop.EachOp) and (product := find_product(op, body)) is not None:
+                body.scheduled[op] = product.build_here
         return schedule_loops(nest, body)

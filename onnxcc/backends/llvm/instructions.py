@@ -150,11 +150,28 @@ class Instructions:
                 return a if _sign(a) == "u" else self.intrinsic("abs", a, Value.of(0, DType.BOOL))
             case "not":
                 return self.binary("xor", a, a.like(1 if a.dtype is DType.BOOL else -1))
+            case "dot2":
+                return self._dot2(a, *rest)
             case "div" | "rem":
                 return self._divide(function, a, *rest)
             case "shl" | "shr":
                 return self._shift(function, a, *rest)
         return self.binary(function, a, *rest)
+
+    def _dot2(self, a: Value, b: Value) -> Value:
+        """Written as LLVM needs it to choose pmaddwd, or with VNNI to fuse the next addition."""
+
+        def halves(x: Value) -> Value:
+            count = 2 * x.lanes
+            split = self.define(f"bitcast {x} to {type_name(DType.I16, count)}", DType.I16, count)
+            return self.convert("sext", split, DType.I32)
+
+        products = self.binary("mul", halves(a), halves(b))
+        if a.lanes == 1:
+            parts = [self.define(f"extractelement {products}, i32 {i}", a.dtype) for i in (0, 1)]
+        else:
+            parts = [self.shuffle(products, products, [*range(i, 2 * a.lanes, 2)]) for i in (0, 1)]
+        return self.binary("add", *parts)
 
     def _divide(self, function: str, a: Value, b: Value) -> Value:
         """Dividing by 0, or the lowest value by -1, would trap."""

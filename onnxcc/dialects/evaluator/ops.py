@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import singledispatch
 from typing import Any
 
 import numpy as np
 
-from onnxcc.dialects import graph
+from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.bodies import evaluate_compute
 from onnxcc.dialects.evaluator.state import State, wrapped_positions
-from onnxcc.dialects.functions import COMBINERS, FUNCTIONS, identity
+from onnxcc.dialects.functions import COMBINERS, FUNCTIONS, halves, identity
 
 
 def evaluate_op(op: graph.TensorOp, state: State) -> Array:
@@ -85,7 +86,7 @@ def _pack(op: graph.PackOp, state: State, x: Array) -> Array:
 def _unpack(op: graph.UnpackOp, state: State, panels: Array) -> Array:
     *batch, count, rows, width = panels.shape
     padded = panels.swapaxes(-2, -3).reshape(*batch, rows, count * width)
-    return padded[..., : state.size(op.shape[-1])]
+    return op.dtype.convert(padded[..., : state.size(op.shape[-1])])
 
 
 @_evaluate.register
@@ -152,7 +153,11 @@ def _sort(op: graph.SortOp, state: State, x: Array) -> Any:
 
 @_evaluate.register
 def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
-    return a @ b
+    return sum(x @ w for x, w in _factors(op, a, b))
+
+
+def _factors(op: graph.ProductOp, x: Array, weights: Array) -> Iterable[tuple[Array, Array]]:
+    return zip(halves(x), halves(weights), strict=True) if op.term == "dot2" else [(x, weights)]
 
 
 @_evaluate.register
@@ -169,5 +174,28 @@ def _conv(op: graph.ConvOp, state: State, x: Array, weights: Array) -> Array:
             places, size = start + np.arange(count) * op.strides.data[axis], x.shape[1 + axis]
             patch = patch.take(np.where((places >= 0) & (places < size), places, size), 1 + axis)
         patch = patch.reshape(*result.shape[:-1], depth)
-        result += np.einsum("...gc,cgm->...gm", patch, taps[tap], optimize=True)
+        for factors in _factors(op, patch, taps[tap]):
+            result += np.einsum("...gc,cgm->...gm", *factors, optimize=True)
     return result.reshape(batch, *spatial, filters)
+
+
+@_evaluate.register
+def _patches(op: winograd.PatchesOp, state: State, x: Array) -> Any:
+    tile, shape = op.tile.data, state.shape(op.shape)
+    patches = np.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)])
+    for axis in (2, 1):
+        places = np.arange(shape[axis])[:, None] * tile + np.arange(tile + 2)
+        places, size = places - state.size(op.pads.data[axis - 1]), x.shape[axis]
+        patches = patches.take(np.where((places >= 0) & (places < size), places, size), axis)
+    matrix = np.array(winograd.TRANSFORMS[tile].patch, x.dtype)
+    return np.einsum("ai,nyixjc,bj->nyxabc", matrix, patches, matrix, optimize=True).reshape(shape)
+
+
+@_evaluate.register
+def _tiles(op: winograd.TilesOp, state: State, x: Array) -> Any:
+    tile, (batch, rows, columns, _, channels) = op.tile.data, x.shape
+    matrix = np.array(winograd.TRANSFORMS[tile].result, x.dtype)
+    points = x.reshape(batch, rows, columns, tile + 2, tile + 2, channels)
+    tiles = np.einsum("ia,nyxabc,jb->nyixjc", matrix, points, matrix, optimize=True)
+    _, height, width, _ = state.shape(op.shape)
+    return tiles.reshape(batch, rows * tile, columns * tile, channels)[:, :height, :width]

@@ -5,7 +5,16 @@ from hypothesis import strategies as st
 
 import onnxcc
 from onnxcc.frontend.structure import Unsettled
-from tests.models import assert_same, check, compiled, lowered, model, ops_of, random, reference_outputs
+from tests.models import (
+    assert_same,
+    check,
+    compiled,
+    lowered,
+    model,
+    ops_of,
+    random,
+    reference_outputs,
+)
 
 TRUE, FALSE = np.array(True), np.array(False)
 ONE, ZERO = np.array([1]), np.array([0])
