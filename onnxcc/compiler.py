@@ -20,6 +20,7 @@ from onnxcc.backends.registry import create_providers
 from onnxcc.backends.targets import Target, find_target
 from onnxcc.dialects import kernel
 from onnxcc.dialects.module import to_text
+from onnxcc.dialects.passes import Level, Pass
 from onnxcc.errors import CompileError
 from onnxcc.frontend import python
 from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
@@ -27,6 +28,7 @@ from onnxcc.frontend.specialization import import_specialized
 from onnxcc.lowering.fusion import fuse
 from onnxcc.lowering.host import lower_to_kernels
 from onnxcc.lowering.partition import partition
+from onnxcc.lowering.provider import Provider
 from onnxcc.options import PYTHON, Options
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.runtime.model import Model
@@ -35,30 +37,55 @@ Progress = Callable[[str], None]
 """Is told the name of each step as it starts."""
 
 
-@dataclass(frozen=True)
-class Pass:
-    stage: str
-    """The stage that is reached when this pass and its like have run."""
-    name: str
-    run: Callable[[ModuleOp], None]
+def pipeline(providers: Sequence[Provider], target: Target) -> dict[str, list[Pass]]:
+    """The passes that lead to each stage."""
+    dce = Pass("dce", Level.REQUIRED, rewrites.eliminate_dead_code)
+    cse = Pass("cse", Level.BASIC, rewrites.eliminate_common_subexpressions)
+    canonicalize = Pass("canonicalize", Level.BASIC, rewrites.canonicalize)
+    return {
+        "graph": [dce],
+        "optimized": [
+            cse,
+            canonicalize,
+            Pass("sink-transposes", Level.EXTENDED, rewrites.sink_transposes),
+            canonicalize,
+            cse,
+            dce,
+        ],
+        "partitioned": [
+            Pass("partition", Level.REQUIRED, lambda module: partition(module, providers)),
+            *(each for provider in providers for each in provider.passes([cse, canonicalize])),
+            dce,
+        ],
+        "loop": [
+            Pass("fuse", Level.BASIC, fuse),
+            Pass("make-loops", Level.REQUIRED, lambda module: fuse(module, merges=False)),
+        ],
+        "kernel": [
+            Pass(
+                "schedule",
+                Level.REQUIRED,
+                lambda m: lower_to_kernels(m, providers, target.features),
+            ),
+        ],
+    }
 
 
-def pipeline(options: Options, target: Target) -> list[Pass]:
-    providers = create_providers(options.providers, target)
+def chosen_passes(options: Options, target: Target) -> list[tuple[str, Pass]]:
+    """Those that the options ask for, each with its stage."""
+    stages = pipeline(create_providers(options.providers, target), target)
+    passes = [(stage, each) for stage, listed in stages.items() for each in listed]
+    optional = sorted({each.name for _, each in passes if each.level > Level.REQUIRED})
+    if options.level not in range(Level.ALL + 1):
+        raise CompileError(f"there is no level {options.level!r}: choose from 0 to {Level.ALL}")
+    for name in (*options.enabled, *options.disabled):
+        if name not in optional:
+            raise CompileError(f"'{name}' is no optional pass: choose from {', '.join(optional)}")
     return [
-        Pass("graph", "dce", rewrites.eliminate_dead_code),
-        Pass("optimized", "cse", rewrites.eliminate_common_subexpressions),
-        Pass("optimized", "canonicalize", rewrites.canonicalize),
-        Pass("optimized", "sink-transposes", rewrites.sink_transposes),
-        Pass("optimized", "canonicalize", rewrites.canonicalize),
-        Pass("optimized", "cse", rewrites.eliminate_common_subexpressions),
-        Pass("optimized", "dce", rewrites.eliminate_dead_code),
-        Pass("partitioned", "partition", lambda module: partition(module, providers)),
-        Pass("partitioned", "cse", rewrites.eliminate_common_subexpressions),
-        Pass("partitioned", "canonicalize", rewrites.canonicalize),
-        Pass("partitioned", "dce", rewrites.eliminate_dead_code),
-        Pass("loop", "fuse", fuse),
-        Pass("kernel", "schedule", lambda m: lower_to_kernels(m, providers, target.features)),
+        (stage, each)
+        for stage, each in passes
+        if (each.level <= options.level or each.name in options.enabled)
+        and each.name not in options.disabled
     ]
 
 
@@ -92,7 +119,7 @@ class Compilation:
         progress: Progress = lambda step: None,
     ) -> None:
         self.progress, self.target = progress, find_target(options.target)
-        self.remaining = pipeline(options, self.target)
+        self.remaining = chosen_passes(options, self.target)
         progress("read")
         model = source if isinstance(source, ModelFile) else read_model(source)
         progress("import")
@@ -103,8 +130,8 @@ class Compilation:
     @within_memory()
     def lower(self, stage: str) -> ModuleOp:
         """Run the passes that lead to one of `IR_STAGES`."""
-        while self.remaining and IR_STAGES.index(self.remaining[0].stage) <= IR_STAGES.index(stage):
-            step = self.remaining.pop(0)
+        while self.remaining and IR_STAGES.index(self.remaining[0][0]) <= IR_STAGES.index(stage):
+            _, step = self.remaining.pop(0)
             self.progress(step.name)
             step.run(self.module)
         return self.module

@@ -49,6 +49,11 @@ class Options:
     """In order of priority."""
     target: str | None = None
     """The name of an instruction set, or None for this machine's."""
+    level: int = 3
+    """Of optimisation, from 0 to 3."""
+    enabled: tuple[str, ...] = ()
+    disabled: tuple[str, ...] = ()
+    """The names of passes that run, and that do not, whatever the level."""
     shapes: tuple[tuple[str, Sizes], ...] = ()
     """Each for an input, or with one size for a dimension's name."""
     bindings: tuple[Binding, ...] = ()

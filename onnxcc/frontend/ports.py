@@ -136,7 +136,9 @@ def _sequence_input(declared: onnx.ValueInfoProto) -> PackedSequence:
     _require_rank(declared, len(item.shape.dim))
     ranks = frozenset([len(item.shape.dim)]) if item.HasField("shape") else ANY_RANK
     data = _input(declared, element_type(item.elem_type), [fresh_symbol()], Part.ELEMENTS, ranks)
-    return PackedSequence(data, _input(declared, DType.I64, [fresh_symbol(), ROW], Part.ROWS), ranks)
+    return PackedSequence(
+        data, _input(declared, DType.I64, [fresh_symbol(), ROW], Part.ROWS), ranks
+    )
 
 
 def _map_input(declared: onnx.ValueInfoProto, type_: onnx.TypeProto.Map, rows: list[Dim]) -> Map:
@@ -156,7 +158,10 @@ def declare_output(declared: onnx.ValueInfoProto, value: Value) -> None:
     present = flag(True) if kind == "optional_type" else None
     if isinstance(value, Maybe):
         if kind in ("optional_type", None):
-            present, value = value.present, _placeholder(declared) if value.value is None else value.value
+            present, value = (
+                value.present,
+                _placeholder(declared) if value.value is None else value.value,
+            )
         else:
             with located(f"output '{declared.name}'"):
                 value = value.unwrap()

@@ -20,14 +20,15 @@ from onnxcc.lowering.groups import WRITERS, Group, plan_groups
 from onnxcc.lowering.writers import build_writer
 
 
-def fuse(module: ModuleOp) -> None:
+def fuse(module: ModuleOp, merges: bool = True) -> None:
+    """Unless it `merges`, every op but a view gets a nest of its own."""
     for block in tensor_blocks(module):
         if isinstance(block.parent_op(), program.PartitionOp):
-            _fuse_block(block)
+            _fuse_block(block, merges)
 
 
-def _fuse_block(block: Block) -> None:
-    groups = plan_groups(block)
+def _fuse_block(block: Block, merges: bool) -> None:
+    groups = plan_groups(block, merges)
     chains = find_chains(groups)
     chained = {group for chain in chains.values() for group in chain}
     ops = [op for op in block.ops if isinstance(op, graph.TensorOp)]

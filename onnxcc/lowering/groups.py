@@ -53,7 +53,7 @@ class _Access:
         return _Access(self.group, (*self.path, op), self.repeats or repeats)
 
 
-def plan_groups(block: Block) -> dict[graph.TensorOp, Group]:
+def plan_groups(block: Block, merges: bool = True) -> dict[graph.TensorOp, Group]:
     """The group of each op whose result is stored."""
     groups: dict[graph.TensorOp, Group] = {}
     accesses: dict[SSAValue, set[_Access]] = defaultdict(set)
@@ -62,6 +62,8 @@ def plan_groups(block: Block) -> dict[graph.TensorOp, Group]:
         if not isinstance(op, graph.TensorOp):
             stored.update(used_values(op))
             continue
+        if not merges and not isinstance(op, graph.ViewOp):
+            stored.add(op.result)
         readers = accesses.pop(op.result, set())
         if op.result in stored or not _join(op, readers):
             groups[op] = Group(op, op if isinstance(op, ANCHORS | WRITERS) else None)

@@ -175,7 +175,9 @@ class _Host:
     def call(self, op: program.CallOp) -> None:
         for position, value in enumerate(op.arguments):
             self.runtime.call("argument", position, *services.outline(value), self.address(value))
-        texts = map(kernels.text, (node_of(op).replace("\0", " "), op.function.data, op.settings.data))
+        texts = map(
+            kernels.text, (node_of(op).replace("\0", " "), op.function.data, op.settings.data)
+        )
         self.runtime.call("call", *texts, len(op.arguments))
         for position, result in enumerate(op.results):
             for axis, size in enumerate(shape_of(result)):

@@ -17,7 +17,7 @@ from onnxcc.lowering.provider import Provider
 def partition(module: ModuleOp, providers: Sequence[Provider]) -> None:
     for block in tensor_blocks(module):
         for provider, ops in _runs(block, providers):
-            provider.rewrite(_wrap(ops, provider, block))
+            _wrap(ops, provider, block)
 
 
 def _runs(block: Block, providers: Sequence[Provider]) -> list[tuple[Provider, list[Operation]]]:
@@ -40,7 +40,7 @@ def _runs(block: Block, providers: Sequence[Provider]) -> list[tuple[Provider, l
     return runs
 
 
-def _wrap(ops: Sequence[Operation], provider: Provider, block: Block) -> program.PartitionOp:
+def _wrap(ops: Sequence[Operation], provider: Provider, block: Block) -> None:
     """Put a partition where the last of `ops` is, so that the constants among them come first."""
     body, following = Block(), ops[-1].next_op
     assert following is not None
@@ -57,4 +57,3 @@ def _wrap(ops: Sequence[Operation], provider: Provider, block: Block) -> program
     for value, result in zip(values, wrapper.results, strict=True):
         result.name_hint = value.name_hint
         value.replace_uses_with_if(result, lambda use: is_outside(use.operation))
-    return wrapper

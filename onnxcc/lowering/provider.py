@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.dialects import dims, graph, loop, program
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.module import tensor_blocks
+from onnxcc.dialects.passes import Level, Pass
 
 
 class _ThreadCount(dims.Symbol):
@@ -56,8 +59,21 @@ class Provider(ABC):
     def takes(self, op: graph.TensorOp) -> bool: ...
 
     @abstractmethod
-    def rewrite(self, partition: program.PartitionOp) -> None:
-        """Apply the provider's own rewrites, such as packing weights."""
+    def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
+        """The provider's own rewrites, such as packing weights, made with `own_pass`.
+
+        It may put the `tidy` passes between them, which merge what is equal and fold constants.
+        """
+
+    def own_pass(self, name: str, level: Level, rewrite: Callable[[Operation], None]) -> Pass:
+        """A pass that applies `rewrite` to each of this provider's partitions."""
+
+        def run(module: ModuleOp) -> None:
+            for op in [block.parent_op() for block in tensor_blocks(module)]:
+                if isinstance(op, program.PartitionOp) and op.provider.data == self.name:
+                    rewrite(op)
+
+        return Pass(name, level, run)
 
     @abstractmethod
     def schedule(self, nest: loop.NestOp, frame: Frame) -> Work:

@@ -25,7 +25,9 @@ def _sweep(block: Block, needed: set[Symbol]) -> None:
     for op in reversed(block.ops):
         removable = graph.TensorOp | program.ConstantOp | program.BindOp | program.RandomOp
         unused = all(result.first_use is None for result in op.results)
-        is_dead = isinstance(op, removable | program.CallOp | program.IfOp | program.WhileOp) and unused
+        is_dead = (
+            isinstance(op, removable | program.CallOp | program.IfOp | program.WhileOp) and unused
+        )
         if is_dead and needed.isdisjoint(bound_symbols(op)):
             erase(op)
             continue

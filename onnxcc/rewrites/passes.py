@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
 
 from onnxcc.rewrites import constants, norms, views
 from onnxcc.rewrites.cleanup import eliminate_common_subexpressions, eliminate_dead_code
@@ -21,9 +20,9 @@ __all__ = [
 ]
 
 
-def canonicalize(root: Operation) -> None:
+def canonicalize(module: ModuleOp) -> None:
     """Fold constants and views, and find normalisations."""
-    CANONICAL.apply(root)
+    CANONICAL.apply(module)
 
 
 def sink_transposes(module: ModuleOp) -> None:

@@ -49,7 +49,9 @@ class Context:
             if value is None:
                 values.put_none(self.inputs, index)
             elif type(value) is list:
-                items.append(values.put_sequence(self.inputs, index, self.input_types[index], value))
+                items.append(
+                    values.put_sequence(self.inputs, index, self.input_types[index], value)
+                )
             else:
                 values.put_tensor(self.inputs, index, self.input_types[index], value)
         ports = library.c_outputs

@@ -21,7 +21,9 @@ def accept(port: Port, value: Any) -> Any:
     if port.kind is Kind.TENSOR:
         return _array(port, port.dtype, value)
     if not isinstance(value, list | tuple):
-        raise InputError(f"input {port.name!r} must be a list of arrays, not {type(value).__name__}")
+        raise InputError(
+            f"input {port.name!r} must be a list of arrays, not {type(value).__name__}"
+        )
     return [_array(port, port.dtype, item, f"item {i} of input") for i, item in enumerate(value)]
 
 
@@ -73,7 +75,9 @@ def _keys_and_values(port: Port, value: Any) -> tuple[NDArray[Any], NDArray[Any]
     is_single = len(port.shape) == 1
     maps = value if isinstance(value, list | tuple) else [value]
     if (is_single and len(maps) != 1) or not all(isinstance(each, Mapping) for each in maps):
-        raise InputError(f"input {port.name!r} must be {'a dict' if is_single else 'a list of dicts'}")
+        raise InputError(
+            f"input {port.name!r} must be {'a dict' if is_single else 'a list of dicts'}"
+        )
     keys = list(maps[0]) if maps else []
     if any(each.keys() != maps[0].keys() for each in maps):
         raise InputError(f"the dicts of input {port.name!r} must have the same keys")

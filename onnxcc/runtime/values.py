@@ -24,7 +24,9 @@ _SEQUENCE = struct.Struct(f"Ii{VALUE_SIZE - 24}xPN")
 
 
 def blank(count: int) -> Values:
-    return ctypes.create_string_buffer(struct.pack("I", VALUE_SIZE).ljust(VALUE_SIZE, b"\0") * count)
+    return ctypes.create_string_buffer(
+        struct.pack("I", VALUE_SIZE).ljust(VALUE_SIZE, b"\0") * count
+    )
 
 
 def put_none(values: Values, index: int) -> None:

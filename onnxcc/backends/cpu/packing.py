@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from onnxcc.backends.cpu.microkernel import Tile
@@ -15,16 +14,14 @@ from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.driver import Pattern
 
 MULTIPLIED_TYPES = (DType.F32, DType.F64, DType.I32)
 FEW_CHANNELS = 16
 MOST_COPIES = 64
-FEWEST_NARROWED = 1 << 14
-"""Smaller weights stay in the cache anyway."""
 
 
-def packing_patterns(target: Target) -> Patterns:
+def packing_patterns(target: Target) -> list[Pattern]:
     def pack_weights(op: graph.ProductOp) -> Tensor | None:
         """Cut the weights into panels. Constant folding does that now, if they are constant."""
         weights = Tensor(op.weights)
@@ -32,46 +29,24 @@ def packing_patterns(target: Target) -> Patterns:
         columns = weights.shape[-1] // groups
         if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or _is_packed(op.weights):
             return None
-        stored = _narrowest(weights, target)
-        width = Tile(target, op.dtype, stored).columns
+        width = Tile(target, op.dtype, op.dtype).columns
         if groups == 1:
-            packed = _packed_once(weights, width, stored)
+            packed = _packed_once(weights, width)
         else:
             matrices = tensors.reshape(weights, [weights.shape[0], groups, columns])
-            matrices = products.packed(tensors.move_axis(matrices, 1, 0), width, stored)
+            matrices = products.packed(tensors.move_axis(matrices, 1, 0), width)
             packed = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
         return tensors.rebuild(op, [Tensor(op.input), packed], op.shape)
 
-    def narrow_table(op: graph.GatherOp) -> Tensor | None:
-        """Store a table of embeddings in a narrower type, if that holds it exactly."""
-        table = Tensor(op.input)
-        if (stored := _narrowest(table, target)) is table.dtype:
-            return None
-        return tensors.gather(table.cast(stored), Tensor(op.positions), op.axis.data).cast(op.dtype)
-
-    return Patterns([pad_few_channels, pack_weights, narrow_table])
+    return [pad_few_channels, pack_weights]
 
 
-def _narrowest(weights: Tensor, target: Target) -> DType:
-    """A model trained in 16 bits is often exported in 32, which only doubles what is read."""
-    values = weights.known
-    if values is None or weights.dtype is not DType.F32 or values.size < FEWEST_NARROWED:
-        return weights.dtype
-    for dtype in (DType.BF16, DType.F16)[: 1 + target.converts_float16]:
-        pieces = np.nditer(values, ["external_loop", "buffered"], buffersize=FEWEST_NARROWED)
-        if all(np.array_equal(dtype.convert(x).astype(np.float32), x) for x in pieces):
-            return dtype
-    return weights.dtype
-
-
-def _packed_once(weights: Tensor, width: int, stored: DType) -> Tensor:
+def _packed_once(weights: Tensor, width: int) -> Tensor:
     """Matrices that repeat along the last batch axis, as grouped heads' keys do, share panels."""
     count = weights.shape[-3] if weights.rank > 2 else 1
     if not isinstance(count, int) or (copies := _copies(weights, count)) == 1:
-        return products.packed(weights, width, stored)
-    distinct = products.packed(
-        tensors.narrow(weights, -3, 0, count // copies, copies), width, stored
-    )
+        return products.packed(weights, width)
+    distinct = products.packed(tensors.narrow(weights, -3, 0, count // copies, copies), width)
     spread = tensors.unsqueeze(distinct, weights.rank - 2)
     spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
     return tensors.reshape(spread, weights.shape)

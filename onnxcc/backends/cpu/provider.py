@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnxcc.backends.accesses import Analysis
 from onnxcc.backends.bodies import BodyBuilder
 from onnxcc.backends.cpu.integers import pair_small_integers
 from onnxcc.backends.cpu.loops import schedule_loops
+from onnxcc.backends.cpu.narrowing import narrowing_patterns
 from onnxcc.backends.cpu.packing import packing_patterns
 from onnxcc.backends.cpu.products import find_product
 from onnxcc.backends.cpu.winograd import use_winograd
 from onnxcc.backends.targets import Target
-from onnxcc.dialects import graph, loop, program
+from onnxcc.dialects import graph, loop
+from onnxcc.dialects.passes import Level, Pass
 from onnxcc.lowering.provider import Frame, Provider, Work
-from onnxcc.rewrites.driver import Patterns
-from onnxcc.rewrites.passes import canonicalize
+from onnxcc.rewrites.driver import Pattern, Patterns
 
 
 class CpuProvider(Provider):
@@ -21,15 +24,22 @@ class CpuProvider(Provider):
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.patterns = packing_patterns(target)
 
     def takes(self, op: graph.TensorOp) -> bool:
         return True
 
-    def rewrite(self, partition: program.PartitionOp) -> None:
-        Patterns([use_winograd, pair_small_integers]).apply(partition)
-        canonicalize(partition)  # so that packing finds constant weights
-        self.patterns.apply(partition)
+    def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
+        def applying(name: str, level: Level, *patterns: Pattern) -> Pass:
+            return self.own_pass(name, level, Patterns(patterns).apply)
+
+        return [
+            applying("winograd", Level.ALL, use_winograd),
+            applying("pair-integers", Level.EXTENDED, pair_small_integers),
+            *tidy,
+            applying("pack", Level.BASIC, *packing_patterns(self.target)),
+            *tidy,
+            applying("narrow-weights", Level.EXTENDED, *narrowing_patterns(self.target)),
+        ]
 
     def schedule(self, nest: loop.NestOp, frame: Frame) -> Work:
         body = BodyBuilder(frame, self.target, Analysis(nest))

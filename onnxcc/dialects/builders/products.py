@@ -65,8 +65,8 @@ def conv(
     ).cast(x.dtype)
 
 
-def packed(matrices: Tensor, width: int, stored: DType) -> Tensor:
-    """The same matrices, kept as panels of `width` columns, in a type that holds them exactly."""
+def packed(matrices: Tensor, width: int) -> Tensor:
+    """The same matrices, kept in memory as panels of `width` columns."""
     shape = graph.packed_shape(matrices.shape, width)
-    panels = build(graph.PackOp, [matrices.cast(stored)], stored, shape)
+    panels = build(graph.PackOp, [matrices], matrices.dtype, shape)
     return build(graph.UnpackOp, [panels], matrices.dtype, matrices.shape)

@@ -76,7 +76,9 @@ def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
         compile_re2(pattern)
     except ValueError as error:
         raise CompileError(str(error)) from None
-    return call(functions.full_match, [_typed(x, STRING)], (DType.BOOL, x.shape), pattern=pattern)[0]
+    return call(functions.full_match, [_typed(x, STRING)], (DType.BOOL, x.shape), pattern=pattern)[
+        0
+    ]
 
 
 @operator("ImageDecoder")
@@ -96,7 +98,10 @@ def _keys(integers: Tensor | None, texts: Tensor | None) -> Tensor:
 
 @operator("ZipMap", domain=ML)
 def zip_map(
-    x: Tensor, *, classlabels_int64s: Tensor | None = None, classlabels_strings: Tensor | None = None
+    x: Tensor,
+    *,
+    classlabels_int64s: Tensor | None = None,
+    classlabels_strings: Tensor | None = None,
 ) -> Map:
     keys = _keys(classlabels_int64s, classlabels_strings)
     if x.rank not in (1, 2):

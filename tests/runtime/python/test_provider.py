@@ -170,7 +170,9 @@ def test_an_interrupt_passes_through_and_a_wrong_result_does_not(monkeypatch):
     session = session_of(PARSE)
     with pytest.raises(KeyboardInterrupt):
         session.run(None, {"x": ["stop"]})
-    with pytest.raises(onnxcc.RunError, match="Cast 'number': a result has the wrong type or shape"):
+    with pytest.raises(
+        onnxcc.RunError, match="Cast 'number': a result has the wrong type or shape"
+    ):
         session.run(None, {"x": ["1", "2"]})
 
 
@@ -223,7 +225,10 @@ def test_maps_as_inputs():
 
 def test_a_sequence_of_maps_passes_through():
     ports = "(seq(map(int64, float)) x) => (seq(map(int64, float)) y)"
-    session, maps = session_of(model(f"{ports} {{ y = Identity(x) }}")), [{1: 2, 3: 4}, {3: 5, 1: 6}]
+    session, maps = (
+        session_of(model(f"{ports} {{ y = Identity(x) }}")),
+        [{1: 2, 3: 4}, {3: 5, 1: 6}],
+    )
     assert session.run(None, {"x": maps}) == [maps]
     with pytest.raises(onnxcc.InputError, match="must have the same keys"):
         session.run(None, {"x": [*maps, {}]})
