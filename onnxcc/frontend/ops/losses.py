@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.arithmetic import exp, log, not_equal
+from onnxcc.dialects.builders.arithmetic import not_equal
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
+from onnxcc.frontend.ops.activations import log_softmax
 from onnxcc.frontend.registry import operator
 
 
@@ -71,8 +72,7 @@ def softmax_cross_entropy_loss(
     reduction: str = "mean",
 ) -> list[Tensor]:
     _classes(scores)
-    shifted = scores.widen() - tensors.reduce("max", scores.widen(), [1])
-    log_prob = shifted - log(tensors.reduce("add", exp(shifted), [1]))
+    log_prob = log_softmax(scores.widen(), [1])
     loss = negative_log_likelihood_loss(
         log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction
     )
