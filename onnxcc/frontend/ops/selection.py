@@ -11,11 +11,12 @@ from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, as_size, require
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.ops.indexing import gather_elements
+from onnxcc.frontend.python import call
 from onnxcc.frontend.registry import operator
 from onnxcc.frontend.values import flag
+from onnxcc.runtime.python import functions
 
 
 def true_positions(mask: Tensor) -> Tensor:
@@ -71,12 +72,13 @@ def top_k(
 def unique(
     x: Tensor, *, axis: int | None = None, sorted_: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if x.dtype is DType.STRING and sorted_:
-        raise CompileError("compiled code cannot sort strings")
     x, axis = _along(x, axis)
     count, width = x.shape[axis], dims.product(tensors.replaced(x.shape, axis))
     rows = tensors.reshape(tensors.move_axis(x, axis, 0), [count, width])
-    order = _lexicographic_order(rows.cast(DType.I64) if x.dtype is DType.STRING else rows)
+    keys = rows.cast(DType.I64) if x.dtype is DType.STRING and not sorted_ else rows
+    if keys.dtype is DType.STRING:  # a handle does not tell where its text comes in order
+        [keys] = call(functions.text_ranks, [rows], (DType.I64, rows.shape))
+    order = _lexicographic_order(keys)
     is_new = _differs_from_previous(tensors.gather(rows, order))
     firsts = tensors.gather(order, true_positions(is_new))
     groups = tensors.scan("add", is_new.cast(DType.I64), 0) - 1

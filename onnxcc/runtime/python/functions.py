@@ -54,6 +54,13 @@ def split(x: Array, *, delimiter: str, limit: int) -> tuple[Array, Array]:
 
 
 @_callable
+def text_ranks(x: Array) -> Array:
+    """Integers that compare as the strings do."""
+    ranks = {text: rank for rank, text in enumerate(sorted(set(x.flat)))}
+    return _mapped(ranks.__getitem__, np.int64, x)
+
+
+@_callable
 def full_match(x: Array, *, pattern: str) -> Array:
     regex = compile_re2(pattern)
     return _mapped(lambda text: regex.fullmatch(text) is not None, np.bool_, x)
