@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,7 +39,7 @@ def run_model(
         if port.name in feeds and feeds[port.name].dtype == np.dtype(f"V{port.dtype.itemsize}"):
             feeds[port.name] = feeds[port.name].view(port.dtype)
     start = time.perf_counter()
-    outputs = model.run(feeds)
+    outputs = dict(_arrays_in(model.run(feeds)))
     elapsed = time.perf_counter() - start
     for name, array in outputs.items():
         typer.echo(f"{printable(name)}: {array.dtype}{list(array.shape)}")
@@ -48,6 +48,15 @@ def run_model(
     if output is not None:
         _write_arrays(output, outputs)
     typer.echo(f"Ran in {elapsed * 1e3:.3g} ms" + f"; wrote {output}" * bool(output))
+
+
+def _arrays_in(outputs: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Each item of a sequence is named `NAME[i]`, and an empty optional is left out."""
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            yield from ((f"{name}[{position}]", item) for position, item in enumerate(value))
+        elif value is not None:
+            yield name, value
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:

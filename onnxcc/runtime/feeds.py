@@ -40,8 +40,8 @@ def _array(port: Port, dtype: np.dtype[Any], value: Any, role: str = "input") ->
     if array.dtype != dtype:
         raise InputError(f"{role} {port.name!r} must be {dtype}, but is {array.dtype}")
     if array.ndim > MAX_RANK:
-        wanted = len(port.shape) if port.kind is Kind.TENSOR else f"{MAX_RANK} at most"
-        raise InputError(f"{role} {port.name!r} must have rank {wanted}, not {array.ndim}")
+        rank = len(port.shape) if port.kind is Kind.TENSOR else f"{MAX_RANK} at most"
+        raise InputError(f"{role} {port.name!r} must have rank {rank}, not {array.ndim}")
     return array
 
 

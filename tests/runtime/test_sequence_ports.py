@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import onnxcc
+from onnxcc.cli.run import run_model
 from onnxcc.dialects import module as modules
 from onnxcc.dialects.evaluator.modules import evaluate
 from tests.models import assert_same, lowered, model, random
@@ -54,15 +55,19 @@ def append(path):
 
 
 @pytest.fixture(scope="module")
-def reparsed():
-    return modules.parse(modules.to_text(lowered(APPEND, "graph")))
+def evaluated():
+    """A function, since Hypothesis would take minutes to print the module after a failure."""
+    module = lowered(APPEND, "graph")
+    text = modules.to_text(module)
+    assert modules.to_text(modules.parse(text)) == text
+    return lambda feeds: evaluate(module, feeds)
 
 
 @settings(max_examples=40)
 @given(st.lists(arrays(np.int16, SHAPES), max_size=5), st.none() | arrays(np.int16, 2))
-def test_items_of_any_shapes_pass_through(append, reparsed, items, extra):
+def test_items_of_any_shapes_pass_through(append, evaluated, items, extra):
     feeds = {"items": items, "extra": extra}
-    for outputs in (append.run(feeds), evaluate(reparsed, feeds)):
+    for outputs in (append.run(feeds), evaluated(feeds)):
         assert_same_value(outputs["longer"], items if extra is None else [*items, extra])
         assert_same_value(outputs["echo"], extra)
 
@@ -141,6 +146,21 @@ def test_only_a_rank_that_is_needed_is_specialised_on():
         y, count = session.run(None, {"a": a, "b": [random(), random(1, 2)]})
         assert_same(y, np.concatenate(a, -1))
         assert count == 2
+
+
+def test_the_command_saves_each_item(tmp_path):
+    proto = model(
+        """() => (seq(float[]) y, optional(float[1]) z) {
+            y = SequenceConstruct(w, w)
+            z = Optional<type = float[1]>()
+        }""",
+        w=random(2),
+    )
+    onnxcc.compile(proto, tmp_path / "model.so")
+    run_model(tmp_path / "model.so", output=tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as saved:
+        assert list(saved) == ["y[0]", "y[1]"]
+        assert_same(saved["y[1]"], random(2))
 
 
 def test_a_nested_sequence_is_refused():

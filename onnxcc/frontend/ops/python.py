@@ -84,7 +84,7 @@ def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
 @operator("ImageDecoder")
 def image_decoder(encoded: Tensor, *, pixel_format: str = "RGB") -> Tensor:
     channels = functions.CHANNELS[_choice(pixel_format, functions.CHANNELS)]
-    image = DType.U8, [fresh_symbol("height"), fresh_symbol("width"), channels]
+    image = DType.U8, (fresh_symbol("height"), fresh_symbol("width"), channels)
     arguments = [_typed(encoded, DType.U8)]
     return call(functions.decode_image, arguments, image, pixel_format=pixel_format)[0]
 

@@ -4,7 +4,25 @@ import pytest
 from onnxcc.runtime.python.patterns import compile_re2
 from tests.models import model, onnxruntime_outputs
 
-TEXTS = ["", "a", "A", "é", "É", "7", "٧", " ", "\v", "]", "[", "-", "^", ":", "&", "a.b", "a\n"]
+TEXTS = [
+    "",
+    "a",
+    "A",
+    "é",
+    "É",
+    "7",
+    "\u0667",
+    " ",
+    "\v",
+    "]",
+    "[",
+    "-",
+    "^",
+    ":",
+    "&",
+    "a.b",
+    "a\n",
+]
 TEXTS += ["aé", "a{,2}", "aa"]
 
 

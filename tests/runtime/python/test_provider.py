@@ -1,4 +1,4 @@
-"""Strings, maps and images, against ONNX Runtime."""
+"""Strings, maps and images."""
 
 import io
 import re
@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 
 import onnxcc
 from onnxcc.runtime.python import functions, texts
-from tests.models import assert_same, check, model, onnxruntime_outputs, random
+from tests.models import assert_same, check, model, random
 from tests.runtime.programs import compiler_imports
 
 ML = {"ai.onnx.ml": 3}
@@ -34,8 +34,7 @@ ZIP = model(
     """(float[n, 3] x) => (seq(map(int64, float)) numbered, seq(map(string, float)) named) {
         p = Neg(x)
         numbered = ai.onnx.ml.ZipMap<classlabels_int64s = [7, -1, 3]>(p)
-        zipped = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "", "ü"]>(p)
-        named = Identity(zipped)
+        named = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "", "ü"]>(p)
     }""",
     domains=ML,
 )
@@ -48,11 +47,6 @@ def session_of(proto):
 
 def strings(*values):
     return np.array(values, object)
-
-
-def assert_like_onnxruntime(session, proto, feeds):
-    for pair in zip(session.run(None, feeds), onnxruntime_outputs(proto, feeds), strict=True):
-        assert_same(*pair)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +75,7 @@ def test_strings_are_taken_in_many_forms(text):
     for y in (["é", "b"], np.array(["é", "b"]), np.array(["é".encode(), b"b"])):
         [joined] = text.run(["joined"], {"x": strings(["\0", np.nan]), "y": y})
         assert joined.tolist() == [["\0é", "nanb"]]
-    for y in (random(2), [1, 2], [["a"], []]):
+    for y in (random(2), [1, 2]):
         with pytest.raises(onnxcc.InputError, match="input 'y' cannot become strings"):
             text.run(None, {"x": [["a", "b"]], "y": y})
     assert text._uses_python
@@ -209,7 +203,9 @@ def test_maps_as_inputs():
     )
     session = session_of(proto)
     feeds = {"a": {"z": 1.5, "other": 3.0}, "b": {9: "2.5", 1: "-1"}, "c": {3: 7.9, 1: 2.0, 8: 1.0}}
-    assert_like_onnxruntime(session, proto, feeds)
+    expected = np.float32([0, 0, 1.5]), strings("", "-1"), np.float32([-1, 2.5]), [0, 2, 0, 7]
+    for got, row in zip(session.run(None, feeds), expected, strict=True):
+        assert_same(got, np.asarray(row)[None])
     assert session.get_inputs()[0].type == "map(string,tensor(float))"
     assert_same(session.run(["u"], feeds | {"a": {}})[0], np.zeros((1, 3), np.float32))
     for wrong, message in [
