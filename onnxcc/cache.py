@@ -127,7 +127,7 @@ def _environment() -> str:
                 code.update(file.read())
     flags = ""
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as cpu:
-        flags = next((line for line in cpu if line.startswith("flags")), "")
+        flags = next((line for line in cpu if line.startswith(("flags", "Features"))), "")
     return _digest(code.digest(), flags)
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from onnxcc.lowering.fusion import fuse
 from onnxcc.lowering.host import lower_to_kernels
 from onnxcc.lowering.partition import partition
 from onnxcc.lowering.provider import Provider
-from onnxcc.options import PYTHON, Options
+from onnxcc.options import PYTHON, Options, pass_names
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.runtime.model import Model
 
@@ -47,14 +47,21 @@ def pipeline(providers: Sequence[Provider], target: Target) -> dict[str, list[Pa
         "optimized": [
             cse,
             canonicalize,
+            Pass("find-norms", Level.EXTENDED, rewrites.find_norms),
+            Pass("approximate-gelu", Level.ON_REQUEST, rewrites.approximate_gelu),
             Pass("sink-transposes", Level.EXTENDED, rewrites.sink_transposes),
+            Pass("sink-concats", Level.EXTENDED, rewrites.sink_concats),
             canonicalize,
             cse,
             dce,
+            Pass("merge-matmuls", Level.EXTENDED, rewrites.merge_matmuls),
         ],
         "partitioned": [
             Pass("partition", Level.REQUIRED, lambda module: partition(module, providers)),
             *(each for provider in providers for each in provider.passes([cse, canonicalize])),
+            dce,
+            Pass("hoist-invariants", Level.EXTENDED, rewrites.hoist_invariants),
+            Pass("share-weights", Level.BASIC, rewrites.share_weights),
             dce,
         ],
         "loop": [
@@ -155,8 +162,9 @@ class Compilation:
             objects.append(workspace / f"code{number}.o")
             objects[-1].write_bytes(machine.to_object(source, self.target))
         self.progress("link")
-        weight_bytes = elf.write_weights(objects[0], kernel.take_weights(module))
-        linker.link(objects, library, workspace)
+        architecture = self.target.architecture
+        weight_bytes = elf.write_weights(objects[0], kernel.take_weights(module), architecture)
+        linker.link(objects, library, workspace, architecture)
         launches = [op.kernel.data for op in module.walk() if isinstance(op, kernel.LaunchOp)]
         return Summary(len(set(launches)), len(launches), weight_bytes)
 
@@ -212,14 +220,21 @@ def compile(
     threads: int = 0,
     shapes: Mapping[str, int | Sequence[int | None]] | None = None,
     bind: Mapping[str, Any] | None = None,
+    level: int = Options.level,
+    disable: Iterable[str] = (),
+    enable: Iterable[str] = (),
 ) -> Model:
     """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
 
     The library is written to `output`, and its C header beside it. Without one, nothing is kept.
     `shapes` fixes an input's sizes, other than those given as None, or the size of a dimension's
-    name. `bind` makes inputs constants.
+    name. `bind` makes inputs constants. `level` chooses the optimiser's passes, from 0 to 3, and
+    `disable` and `enable` name exceptions.
     """
     options = Options.of(shapes or {}, bind or {})
+    options = replace(
+        options, level=level, disabled=pass_names(disable), enabled=pass_names(enable)
+    )
     with workspace() as folder:
         library = folder / "model.so" if output is None else Path(output)
         write_library(model, library, options)

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
+from onnxcc.backends.targets import Architecture
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.kernel import WEIGHTS_SYMBOL
 
@@ -13,13 +14,15 @@ PAGE = 4096
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
-_RELOCATABLE, _X86_64 = 1, 62
+_RELOCATABLE = 1
 _PROGBITS, _SYMTAB, _STRTAB = 1, 2, 3
-_ALLOCATED, _LARGE = 0x2, 0x10000000  # large data lies apart, so code still reaches its own
+_ALLOCATED = 0x2
 _GLOBAL_OBJECT, _HIDDEN = 0x11, 2
 
 
-def write_weights(path: Path, pieces: Iterable[tuple[int, Array]]) -> int:
+def write_weights(
+    path: Path, pieces: Iterable[tuple[int, Array]], architecture: Architecture
+) -> int:
     """`pieces` are contiguous arrays, with ascending offsets. Gives their total size."""
     names = [b"", b".lrodata", b".symtab", b".strtab", b".note.GNU-stack", WEIGHTS_SYMBOL.encode()]
     strings = b"\0".join(names) + b"\0"
@@ -35,9 +38,10 @@ def write_weights(path: Path, pieces: Iterable[tuple[int, Array]]) -> int:
         symbols_at = PAGE + size
         sections_at = symbols_at + len(symbols)
         strings_at = sections_at + 5 * _SECTION.size
+        flags = _ALLOCATED | architecture.elf_large_flag
         sections = [
             bytes(_SECTION.size),
-            _SECTION.pack(at[1], _PROGBITS, _ALLOCATED | _LARGE, 0, PAGE, size, 0, 0, PAGE, 0),
+            _SECTION.pack(at[1], _PROGBITS, flags, 0, PAGE, size, 0, 0, PAGE, 0),
             _SECTION.pack(at[2], _SYMTAB, 0, 0, symbols_at, len(symbols), 3, 1, 8, _SYMBOL.size),
             _SECTION.pack(at[3], _STRTAB, 0, 0, strings_at, len(strings), 0, 0, 1, 0),
             _SECTION.pack(at[4], _PROGBITS, 0, 0, strings_at, 0, 0, 0, 1, 0),
@@ -45,7 +49,7 @@ def write_weights(path: Path, pieces: Iterable[tuple[int, Array]]) -> int:
         file.seek(symbols_at)
         file.write(symbols + b"".join(sections) + strings)
         file.seek(0)
-        identity = (b"\x7fELF\x02\x01\x01", _RELOCATABLE, _X86_64, 1)
+        identity = (b"\x7fELF\x02\x01\x01", _RELOCATABLE, architecture.elf_machine, 1)
         layout = (0, 0, sections_at, 0, _HEADER.size, 0, 0, _SECTION.size, len(sections), 3)
         file.write(_HEADER.pack(*identity, *layout))
     return size

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxcc import cache, runtime
+from onnxcc.backends.targets import Architecture
 from onnxcc.errors import CompileError
 
-ZIG_TARGET = "x86_64-linux-gnu.2.17"
 C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 
 
@@ -28,30 +28,26 @@ class Toolchain:
     output_flag: str
 
 
-def find_toolchain() -> Toolchain:
+def find_toolchain(architecture: Architecture) -> Toolchain:
     if (package := importlib.util.find_spec("ziglang")) and package.origin:
         zig = str(Path(package.origin).with_name("zig"))
-        link = [
-            "build-lib",
-            "-dynamic",
-            "-target",
-            ZIG_TARGET,
-            "-OReleaseFast",
-            "-lc",
-            "-z",
-            "defs",
-        ]
+        target = ["-target", architecture.zig_target]
+        link = ["build-lib", "-dynamic", *target, "-OReleaseFast", "-lc", "-z", "defs"]
         link += ["-fno-compiler-rt", "-fno-ubsan-rt", "-fno-soname", "-Bsymbolic"]
-        return Toolchain([zig, "cc", "-target", ZIG_TARGET], [zig, *link], "-femit-bin=")
+        return Toolchain([zig, "cc", *target], [zig, *link], "-femit-bin=")
+    if not architecture.is_host:
+        raise CompileError(f"linking for {architecture.name} needs the ziglang package")
     if compiler := shutil.which("cc"):
         link = ["-shared", "-Wl,-z,defs,-Bsymbolic,--no-as-needed", "-lm", "-lpthread"]
         return Toolchain([compiler], [compiler, *link], "-o")
     raise CompileError("linking needs the ziglang package, or a C compiler named cc")
 
 
-def link(objects: Sequence[Path], output: Path, workspace: Path) -> None:
+def link(
+    objects: Sequence[Path], output: Path, workspace: Path, architecture: Architecture
+) -> None:
     """`workspace` is a folder that holds the `objects`, and that the caller removes."""
-    toolchain = find_toolchain()
+    toolchain = find_toolchain(architecture)
     shared = cache.folder("toolchain") or workspace
     environment = {"ZIG_GLOBAL_CACHE_DIR": str(shared), "ZIG_LOCAL_CACHE_DIR": str(workspace)}
 

@@ -7,7 +7,7 @@ sum takes its terms in order, so no choice of blocks changes a result.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -36,8 +36,7 @@ class Tile:
 
     @property
     def rows(self) -> int:
-        """As many as leave registers for a row of the panel, one input and its product."""
-        return min((self.target.vector_registers - 4) // 2, 8)
+        return self.target.tile_rows
 
     @property
     def lanes(self) -> int:
@@ -56,6 +55,17 @@ class Tile:
     def is_dealt(self) -> bool:
         """Whether one vector has the even columns and one the odd: so bfloat16 widens fastest."""
         return self.stored is DType.BF16
+
+    def load_inputs(self, rows: Sequence[Pointer]) -> Iterator[Iterator[Scalar]]:
+        """For each of `unroll` steps, an element of each row. None is loaded before it is needed."""
+        count = min(self.lanes, self.unroll) if self.target.multiplies_by_lane else 1
+        for start in range(0, self.unroll, count):
+            if count == 1:
+                yield (row.load(start) for row in rows)
+                continue
+            vectors = [row.load(start, count) for row in rows]
+            for lane in range(count):
+                yield (kernels.lane(vector, lane) for vector in vectors)
 
     def load_weights(self, row: Pointer) -> list[Scalar]:
         if self.is_dealt:
@@ -213,10 +223,10 @@ def _build_tile(
             for cell, vector in zip(cells, tile.load_sums(place), strict=True):
                 cell.set(vector)
 
-    def step(inputs: Sequence[Pointer], weights: Pointer, k: int) -> None:
-        row = tile.load_weights(weights + k * tile.columns)
-        for source, cells in zip(inputs, sums, strict=True):
-            value = kernels.splat(source.load(k), tile.lanes)
+    def step(factors: Iterable[Scalar], weights: Pointer) -> None:
+        row = tile.load_weights(weights)
+        for factor, cells in zip(factors, sums, strict=True):
+            value = kernels.splat(factor, tile.lanes)
             for cell, weight in zip(cells, row, strict=True):
                 cell.set(tile.accumulate(cell.get(), value, weight))
 
@@ -226,11 +236,12 @@ def _build_tile(
         panel = product.panel + tap * product.run * tile.columns
         unrolled = opaque(product.run // tile.unroll * tile.unroll)
         with for_range(0, unrolled, tile.unroll) as k:
-            for offset in range(tile.unroll):
+            columns = tile.load_inputs([source + k for source in inputs])
+            for offset, factors in enumerate(columns):
                 if offset < len(fetches):
                     fetches[offset].fetch()
-                step([source + k for source in inputs], panel + k * tile.columns, offset)
+                step(factors, panel + (k + offset) * tile.columns)
         with for_range(unrolled, product.run) as k:
-            step([source + k for source in inputs], panel + k * tile.columns, 0)
+            step((source.load(k) for source in inputs), panel + k * tile.columns)
     for cells, place in places:
         tile.store_sums([cell.get() for cell in cells], place)

@@ -8,6 +8,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.backends.llvm.instructions import Instructions, Value, mangled, type_name
+from onnxcc.backends.targets import Target
 from onnxcc.dialects import kernel, scalar
 from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.dtypes import DType
@@ -24,9 +25,9 @@ def entry_name(kernel_name: str) -> str:
 
 class FunctionWriter(Instructions):
     def __init__(
-        self, declarations: dict[str, str], has_fma: bool, string: Callable[[str], str]
+        self, declarations: dict[str, str], target: Target, string: Callable[[str], str]
     ) -> None:
-        super().__init__(declarations, has_fma)
+        super().__init__(declarations, target)
         self.string = string
         self.values: dict[SSAValue, Value] = {}
         self.allocations: list[str] = []

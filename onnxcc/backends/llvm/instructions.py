@@ -8,6 +8,7 @@ from __future__ import annotations
 import struct
 from dataclasses import dataclass
 
+from onnxcc.backends.targets import Target
 from onnxcc.dialects.dtypes import DType, Number
 
 _SIMPLE = {"add", "sub", "mul", "fma", "div", "min", "max", "neg", "abs", "select"}
@@ -60,9 +61,9 @@ class Value:
 class Instructions:
     """Appends instructions to the text of one function."""
 
-    def __init__(self, declarations: dict[str, str], has_fma: bool) -> None:
+    def __init__(self, declarations: dict[str, str], target: Target) -> None:
         self.lines: list[str] = []
-        self.declarations, self.has_fma = declarations, has_fma
+        self.declarations, self.target = declarations, target
 
     def define(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
         name = f"%v{len(self.lines)}"
@@ -121,7 +122,7 @@ class Instructions:
             return self.select(*operands)
         if function in _COMPARISONS:
             return self.compare(function, *operands)
-        if function == "fma" and not (operands[0].dtype.is_float and self.has_fma):
+        if function == "fma" and not (operands[0].dtype.is_float and self.target.has_fma):
             return self.apply("add", self.apply("mul", *operands[:2]), operands[2])
         build = self._float if operands[0].dtype.is_float else self._integer
         return build(function, *operands)

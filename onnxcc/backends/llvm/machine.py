@@ -24,10 +24,11 @@ def to_text(sources: Sequence[Source], target: Target, assembled: bool) -> str:
 
 
 def _prepare(source: Source, target: Target) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu="x86-64", opt=2 if source.is_hot else 0, reloc="pic", codemodel="small"
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    architecture = target.architecture
+    machine = llvm.Target.from_triple(architecture.triple).create_target_machine(
+        cpu=architecture.baseline, opt=2 if source.is_hot else 0, reloc="pic", codemodel="small"
     )
     # A context of its own, so that threads can compile at once and nothing outlives the module.
     module = llvm.parse_assembly(source.text, llvm.create_context())

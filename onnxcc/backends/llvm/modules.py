@@ -50,7 +50,7 @@ class _ModuleWriter:
             f' "min-legal-vector-width"="{self.target.vector_bytes * 8}"'
         )
         parts = [
-            f'target triple = "{self.target.triple}"',
+            f'target triple = "{self.target.architecture.triple}"',
             *(f"{name} = private constant {value}" for value, name in self.constants.items()),
             *self.definitions.values(),
             *(text for name, text in self.declarations.items() if name not in self.definitions),
@@ -66,7 +66,7 @@ class _ModuleWriter:
 
     def function(self, op: func.FuncOp) -> None:
         name = op.sym_name.data
-        writer = FunctionWriter(self.declarations, self.target.has_fma, self.string)
+        writer = FunctionWriter(self.declarations, self.target, self.string)
         parameters, body = writer.write(op)
         linkage = "hidden" if name == MAIN_SYMBOL else "internal"
         self.definitions[name] = f"define {linkage} void @{name}({parameters}) #0 {{\n{body}\n}}"

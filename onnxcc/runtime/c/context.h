@@ -59,6 +59,7 @@ static inline bool has_failed(const onnxcc_context *context) {
 /* cpu.c */
 static const char *missing_cpu_feature(const char *const *features);
 static int available_cpus(void);
+static void spin_hint(void);
 
 /* services.c. Grows a slot to `bytes`, of which the first `kept` stay. NULL after a failure. */
 static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept);

@@ -1,10 +1,31 @@
-/* What the processor offers. This file, like the whole runtime, is built for any x86-64. */
-#include <cpuid.h>
+/* What the processor offers. This file, like the whole runtime, is built for the baseline of its
+ * architecture. Features are named as LLVM names them. */
 #include <sched.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "context.h"
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+
+static bool has_feature(const char *name) {
+  unsigned long present = getauxval(AT_HWCAP);
+  enum { ASIMD = 1 << 1, ASIMD_DOT = 1 << 20 }; /* older headers lack the second */
+  return (strcmp(name, "neon") == 0 && (present & ASIMD)) ||
+         (strcmp(name, "dotprod") == 0 && (present & ASIMD_DOT));
+}
+
+static const char *missing_cpu_feature(const char *const *features) {
+  while (*features && has_feature(*features))
+    features++;
+  return *features;
+}
+
+static void spin_hint(void) { __asm__ volatile("yield"); }
+
+#else
+#include <cpuid.h>
 
 enum { EBX = 1, ECX = 2, OSXSAVE_BIT = 27 };
 
@@ -22,6 +43,7 @@ static const struct feature {
     {"bmi", 7, EBX, 3, NO_STATE},        {"bmi2", 7, EBX, 8, NO_STATE},
     {"avx512f", 7, EBX, 16, ZMM_STATE},  {"avx512dq", 7, EBX, 17, ZMM_STATE},
     {"avx512bw", 7, EBX, 30, ZMM_STATE}, {"avx512vl", 7, EBX, 31, ZMM_STATE},
+    {"avx512vnni", 7, ECX, 11, ZMM_STATE},
 };
 
 static bool has_feature(const char *name, unsigned (*leaves)[4], unsigned saved_state) {
@@ -44,6 +66,9 @@ static const char *missing_cpu_feature(const char *const *features) {
     features++;
   return *features;
 }
+
+static void spin_hint(void) { __builtin_ia32_pause(); }
+#endif
 
 static int available_cpus(void) {
   cpu_set_t allowed;

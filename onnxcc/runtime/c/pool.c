@@ -47,7 +47,7 @@ static void relax(unsigned spins) {
   if (spins % SPINS_PER_YIELD == 0)
     sched_yield();
   else
-    __builtin_ia32_pause();
+    spin_hint();
 }
 
 static int64_t nanoseconds(void) {
