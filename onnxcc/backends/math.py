@@ -1,7 +1,7 @@
 """Transcendental functions as float32 vector arithmetic. LLVM would call libm for each lane.
 
-The coefficients are minimax fits, lowest power first. `exp` and `log` are within 4 units in the
-last place, and `erf` and `tanh` within 7. All treat NaN and infinity as NumPy does.
+The coefficients are minimax fits or Taylor's, lowest power first. `erf` and `tanh` are within 7
+units in the last place, and the others but `erfc` within 4. All treat NaN and infinity as NumPy does.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from onnxcc.dialects.builders.arithmetic import clip, equal, fma, minimum, select
+from onnxcc.dialects.builders.arithmetic import clip, equal, fma, minimum, round_even, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dtypes import DType
 
@@ -17,6 +17,8 @@ F32, I32 = DType.F32, DType.I32
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 LN2_HIGH = 0.693145751953125  # so few bits that its product with any exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
+HALF_PI_HIGH = 1.570796325802803  # so few bits that its product with any n within reach is exact
+HALF_PI_LOW = 9.920935796805404e-10
 ROUNDER = 1.5 * 2**MANTISSA_BITS  # adding it rounds to an integer, and leaves that in the low bits
 
 
@@ -58,6 +60,38 @@ def log(x: Scalar) -> Scalar:
     return select((x > 0) & (x < math.inf), result, special)
 
 
+def log1p(x: Scalar) -> Scalar:
+    """The quotient makes up for what rounding 1 + x has lost."""
+    whole = x + 1
+    is_plain = equal(whole, 1) | equal(x, math.inf)
+    return select(is_plain, x, log(whole) * (x / (whole - 1)))
+
+
+def expm1(x: Scalar) -> Scalar:
+    series = x * polynomial(x, [1 / math.factorial(power) for power in range(1, 10)])
+    return select(abs(x) < 0.5, series, exp(x) - 1)
+
+
+def _sine(x: Scalar, quarter_turns: int) -> Scalar:
+    """sin(x + quarter_turns * pi/2), from r = x - n * pi/2, which is taken in float64."""
+    wide = x.cast(DType.F64)
+    n = round_even(wide * (2 / math.pi))
+    r = ((wide - n * HALF_PI_HIGH) - n * HALF_PI_LOW).cast(F32)
+    square, quadrant = r * r, n.cast(I32) + quarter_turns
+    sine = r * polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)])
+    cosine = polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(6)])
+    value = select(equal(quadrant & 1, 0), sine, cosine)
+    return select(equal(quadrant & 2, 0), value, -value)
+
+
+def sin(x: Scalar) -> Scalar:
+    return select(equal(x, 0), x, _sine(x, 0))  # keeps the sign of a zero
+
+
+def cos(x: Scalar) -> Scalar:
+    return _sine(x, 1)
+
+
 def _saturating(x: Scalar, limit: float, above: Sequence[float], below: Sequence[float]) -> Scalar:
     """An odd rational function that has reached 1 at `limit`."""
     x = clip(x, -limit, limit)
@@ -87,5 +121,7 @@ def tanh(x: Scalar) -> Scalar:
 
 
 EXPANSIONS: Mapping[str, Callable[..., Scalar]] = {
-    function.__name__: function for function in (exp, log, erf, erfc, tanh)
+    function.__name__: function for function in (exp, expm1, log, log1p, erf, erfc, tanh, sin, cos)
 }
+REACH = {"sin": 2.0**20, "cos": 2.0**20}
+"""The magnitude of the argument up to which an expansion holds, if not for all."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from onnxcc.backends import storage
 from onnxcc.backends.llvm.instructions import has_instruction
-from onnxcc.backends.math import EXPANSIONS
+from onnxcc.backends.math import EXPANSIONS, REACH
 from onnxcc.backends.targets import Target
 from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.arithmetic import apply
+from onnxcc.dialects.builders.arithmetic import apply, select
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dtypes import DType
@@ -26,7 +26,7 @@ def lower_function(
     if has_instruction(name, dtype.widened):
         result = apply(name, *values)
     elif dtype.widened is DType.F32 and name in EXPANSIONS:
-        result = EXPANSIONS[name](*values)
+        result = _expanded(name, values[0], unit)
     else:
         result = _call_libm(name, values, unit)
     return result if FUNCTIONS[name].compares else storage.encode(result, dtype, target)
@@ -37,6 +37,15 @@ def lower_cast(value: Scalar, source: DType, result: DType, target: Target) -> S
     if source is DType.F64 and result.is_float and result.widened is not result:
         value = storage.round_to_odd(value)
     return storage.encode(value.cast(result.widened), result, target)
+
+
+def _expanded(name: str, x: Scalar, unit: Unit) -> Scalar:
+    if name not in REACH:
+        return EXPANSIONS[name](x)
+    result = kernels.Cell.holding(EXPANSIONS[name](x))
+    with kernels.when(kernels.any_lane(is_beyond := abs(x) > REACH[name])):
+        result.set(select(is_beyond, _call_libm(name, [x], unit), result.get()))
+    return result.get()
 
 
 def _call_libm(name: str, values: Sequence[Scalar], unit: Unit) -> Scalar:

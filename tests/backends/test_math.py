@@ -14,6 +14,8 @@ from tests.models import compiled
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh}
 EXACT |= {"erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc)}
 CLAIMED_ERROR = {"exp": 4, "log": 4, "tanh": 7, "erf": 7, "erfc": 80}
+for name in ("expm1", "log1p", "sin", "cos"):
+    EXACT[name], CLAIMED_ERROR[name] = getattr(np, name), 4
 
 
 @pytest.fixture(scope="module", params=[None, "sse2"])
