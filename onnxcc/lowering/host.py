@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -22,20 +23,25 @@ from onnxcc.lowering import services
 from onnxcc.lowering.description import MAIN_SYMBOL, WeightTable, describe
 from onnxcc.lowering.memory import origin, plan_memory, steps
 from onnxcc.lowering.outlining import Outliner
+from onnxcc.lowering.profiling import Reporter
 from onnxcc.lowering.provider import THREADS, Provider
 from onnxcc.lowering.services import Services, Status, byte_count, message_of, verbatim
 
 
 def lower_to_kernels(
-    module: ModuleOp, providers: Sequence[Provider], features: Sequence[str]
+    module: ModuleOp, providers: Sequence[Provider], features: Sequence[str], profiles: bool = False
 ) -> None:
     """Replace a module of nests by one of functions. `features` are those that its code needs."""
     unit = Unit()
     with unit.function(MAIN_SYMBOL, [DType.ADDRESS] * 2, public=True) as (context, weights):
-        host = _Host(module, providers, Services(unit, context), Pointer(weights, DType.U8))
+        runtime = Services(unit, context)
+        reporter = Reporter(runtime) if profiles else None
+        host = _Host(module, providers, runtime, Pointer(weights, DType.U8), reporter)
         host.build(module.body.block)
     for record in describe(module, host.weights, len(host.plan.sizes), features):
         unit.add(record)
+    if reporter is not None:
+        unit.add(reporter.record())
     for op in module.walk():
         if isinstance(op, program.ConstantOp):
             op.properties.clear()  # the new module alone keeps the arrays alive
@@ -45,10 +51,15 @@ def lower_to_kernels(
 
 class _Host:
     def __init__(
-        self, module: ModuleOp, providers: Sequence[Provider], runtime: Services, base: Pointer
+        self,
+        module: ModuleOp,
+        providers: Sequence[Provider],
+        runtime: Services,
+        base: Pointer,
+        reporter: Reporter | None,
     ) -> None:
         self.providers = {provider.name: provider for provider in providers}
-        self.runtime, self.weights_base = runtime, base
+        self.runtime, self.weights_base, self.reporter = runtime, base, reporter
         self.plan = plan_memory(module)
         self.outliner = Outliner(runtime.unit)
         self.weights = WeightTable(runtime.unit)
@@ -170,7 +181,8 @@ class _Host:
             *(kernels.text(message_of(check, check.message.data)) for check in call.checks),
             *(integer(symbol.dim) for symbol in call.symbols),
         ]
-        emit_located(kernel.LaunchOp.of([value.value for value in operands], kernel=call.kernel))
+        with self.reporter.timing(nest, call.kernel) if self.reporter else nullcontext():
+            emit_located(kernel.LaunchOp.of([each.value for each in operands], kernel=call.kernel))
 
     def call(self, op: program.CallOp) -> None:
         for position, value in enumerate(op.arguments):

@@ -1,0 +1,49 @@
+"""Listens to the launches that a profiling build reports. See `c/profile.c`."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+PROFILE_SYMBOL = "onnxcc_profile"
+_Observer = ctypes.CFUNCTYPE(None, *[c_int64] * 5)
+
+
+class Site(NamedTuple):
+    """A place in the host program that launches a kernel. Equal layers share the kernel."""
+
+    kernel: str
+    nodes: list[str]
+
+
+class Launch(NamedTuple):
+    site: int
+    start_ns: int
+    end_ns: int
+    operations: int
+    bytes: int
+
+
+class _Profile(ctypes.Structure):
+    _fields_ = (("sites", c_char_p), ("observe", ctypes.CFUNCTYPE(None, c_void_p)))
+
+
+@contextmanager
+def observing(library: Path) -> Iterator[tuple[list[Site], list[Launch]]]:
+    """The library's sites, and a list that grows with each launch of any model loaded from it."""
+    native = ctypes.CDLL(library.absolute())
+    profile = _Profile.in_dll(native, PROFILE_SYMBOL)
+    launches: list[Launch] = []
+    observer = _Observer(lambda *fields: launches.append(Launch(*fields)))
+    profile.observe(observer)
+    try:
+        yield [Site(*site) for site in json.loads(profile.sites)], launches
+    finally:
+        profile.observe(None)
+        _ctypes.dlclose(native._handle)
