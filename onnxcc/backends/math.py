@@ -1,7 +1,7 @@
 """Transcendental functions as float32 vector arithmetic. LLVM would call libm for each lane.
 
 The coefficients are minimax fits or Taylor's, lowest power first. `erf` and `tanh` are within 7
-units in the last place, and the others but `erfc` within 4. All treat NaN and infinity as NumPy does.
+units in the last place, and the others but `erfc` within 4. NaN and infinity are as in NumPy.
 """
 
 from __future__ import annotations

@@ -96,9 +96,10 @@ class _Scope:
         self.values[name] = value
 
     def define_initializers(self, graph: onnx.GraphProto) -> None:
-        dense = ((tensor.name, tensor) for tensor in graph.initializer)
-        sparse = ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
-        for name, tensor in (*dense, *sparse):
+        named: list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]] = []
+        named += ((tensor.name, tensor) for tensor in graph.initializer)
+        named += ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
+        for name, tensor in named:
             if name not in self.values.maps[0]:
                 self.define(name, tensors.constant(strings.interned(self.model.array(tensor))))
 

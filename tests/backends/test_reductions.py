@@ -1,0 +1,12 @@
+import numpy as np
+import pytest
+
+from tests.models import check, model, ops_of, random, reference_outputs
+
+
+@pytest.mark.parametrize(("shape", "count"), [("a, b, 64", 2), ("a, b, 3", 1), ("2, 3, 64", 1)])
+def test_a_long_reduction_to_one_value_goes_row_by_row(shape, count):
+    proto = model(f"(float[{shape}] x) => (float y) {{ y = ReduceMax(x) }}")
+    assert len(ops_of(proto, "partitioned", "graph.reduce")) == count
+    x = random(2, 3, int(shape.split()[-1]))
+    check(proto, {"x": x}, {"x": np.where(x == x.min(), np.nan, x)}, oracle=reference_outputs)
