@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from onnxcc.ops import operator
     from onnxcc.runtime.model import Model, load
     from onnxcc.session.inference import InferenceSession
-    from onnxcc.session.options import SessionOptions
+    from onnxcc.session.options import GraphOptimizationLevel, SessionOptions
 
 __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "Error",
+    "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
     "LoadError",
@@ -36,6 +37,7 @@ _HOMES = {
     "load": "runtime.model",
     "operator": "ops",
     "Model": "runtime.model",
+    "GraphOptimizationLevel": "session.options",
     "InferenceSession": "session.inference",
     "SessionOptions": "session.options",
 }

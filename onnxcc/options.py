@@ -64,6 +64,8 @@ class Options:
     """Whether the inputs' axes of one name have one size."""
     probe: str | None = None
     """A tensor to compute in place of the model's outputs."""
+    profiles: bool = False
+    """Whether the library reports each launch, as `runtime/launches.py` hears it."""
 
     @staticmethod
     def of(shapes: Mapping[str, int | Sequence[int | None]], bind: Mapping[str, Any]) -> Options:
@@ -71,6 +73,12 @@ class Options:
             shapes=tuple((name, _sizes(name, shape)) for name, shape in shapes.items()),
             bindings=tuple(Binding.of(name, value) for name, value in bind.items()),
         )
+
+
+def pass_names(names: Iterable[str]) -> tuple[str, ...]:
+    """In one order, for the cache's key. A lone string is one name."""
+    listed = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    return tuple(sorted(set(map(str, listed))))
 
 
 def _sizes(name: str, shape: int | Sequence[int | None]) -> Sizes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,7 @@ from rich.filesize import decimal
 from onnxcc.cli.assignments import parse_options
 from onnxcc.cli.terminal import progress
 from onnxcc.errors import CompileError
-from onnxcc.options import Options
+from onnxcc.options import Options, pass_names
 
 
 class Stage(StrEnum):
@@ -46,9 +47,21 @@ def compile_model(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Make an input a constant: JSON, or an .npy file."),
     ] = None,
+    level: Annotated[
+        int, typer.Option("-O", min=0, max=3, metavar="LEVEL", help="How much to optimise.")
+    ] = Options.level,
+    disable: Annotated[
+        list[str] | None, typer.Option(metavar="PASS", help="Leave out a pass of the level.")
+    ] = None,
+    enable: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PASS", help="Run a further pass, such as approximate-gelu."),
+    ] = None,
 ) -> None:
     """Compile a model into a shared library, with a C header beside it."""
     start, options = time.perf_counter(), parse_options(shape or (), bind or ())
+    disabled, enabled = pass_names(disable or ()), pass_names(enable or ())
+    options = replace(options, level=level, disabled=disabled, enabled=enabled)
     if emit is not None:
         _emit(model, emit, output, options)
         return

@@ -30,11 +30,13 @@ build_writer.register(winograd.PatchesOp, build_patches)
 @build_writer.register
 def _concat(op: graph.ConcatOp, read: Read, target: SSAValue) -> None:
     axis = op.axis.data
+    is_halved = len(op.inputs) == 2 and op.inputs[0].type == op.inputs[1].type
     start: Dim = 0
-    for part in op.inputs:
-        with nest(shape_of(part)) as index:
-            store(read(part, index), target, replaced(index, axis, start + index[axis]))
-        start += shape_of(part)[axis]
+    for parts in [op.inputs] if is_halved else [[part] for part in op.inputs]:
+        with nest(shape_of(parts[0])) as index:  # halves often read the same elements
+            for part in parts:
+                store(read(part, index), target, replaced(index, axis, start + index[axis]))
+                start += shape_of(part)[axis]
 
 
 @build_writer.register

@@ -1,19 +1,21 @@
-"""Dead code and common subexpressions."""
+"""Dead code, common subexpressions and equal weights."""
 
 from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.dims import Symbol
-from onnxcc.dialects.module import bound_symbols, structure, used_symbols
+from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.module import bound_symbols, structure, tensor_blocks, used_symbols
 from onnxcc.rewrites.driver import erase, replace
 
-LARGEST_COMPARED_CONSTANT = 1 << 16  # bytes
+FINGERPRINT_ELEMENTS = 256
 
 
 def eliminate_dead_code(module: ModuleOp) -> None:
@@ -57,6 +59,37 @@ def _identity(op: Operation) -> Hashable:
     if isinstance(op, graph.TensorOp):
         return structure(op, lambda value: value)
     if isinstance(op, program.ConstantOp) and (array := op.value.data.stored) is not None:
-        small = array.nbytes <= LARGEST_COMPARED_CONSTANT
-        return op.result.type, array.tobytes() if small else id(array)
+        return op.result.type, _Bits(array)
     return None
+
+
+class _Bits:
+    """An array as a key. Only a sample is hashed, so most weights are never read in full."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        step = self.array.size // FINGERPRINT_ELEMENTS | 1  # an even step may stay in one column
+        return hash(self.array.flat[::step].tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Bits):
+            return NotImplemented
+        a, b = self.array, other.array
+        return a is b or np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+def share_weights(module: ModuleOp) -> None:
+    """Keep one of the equal constants that cannot see each other, as in the branches of an `if`."""
+    top = module.body.block
+    seen: dict[Hashable, program.ConstantOp] = {}
+    for op in [op for block in tensor_blocks(module) for op in block.ops]:
+        if not isinstance(op, program.ConstantOp) or (key := _identity(op)) is None:
+            continue
+        if (kept := seen.setdefault(key, op)) is not op:
+            if top.first_op not in (None, kept):
+                kept.detach()
+                top.insert_op_before(kept, next(iter(top.ops)))
+            replace(op.result, kept.result)
+            erase(op)

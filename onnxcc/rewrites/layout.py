@@ -61,6 +61,17 @@ def through_op(
 
 
 @SINK_TRANSPOSES.add
+def through_gather(op: graph.GatherOp) -> Tensor | None:
+    """gather(transpose(x)) -> transpose(gather(x)), where a list of positions keeps the rank."""
+    transpose, positions = _transposition([op.input]), Tensor(op.positions)
+    if transpose is None or positions.rank != 1:
+        return None
+    perm = transpose.perm.data
+    result = tensors.gather(Tensor(transpose.input), positions, perm[op.axis.data])
+    return tensors.transpose(result, perm)
+
+
+@SINK_TRANSPOSES.add
 def through_compute(op: graph.ComputeOp) -> Tensor | None:
     """Compute in the layout of a transposed source, if that makes reading it contiguous."""
     for load in op.walk():
@@ -77,9 +88,15 @@ def _follows_axis(load: scalar.LoadOp, op: graph.ComputeOp, axis: int) -> bool:
     return op.body.block.args[axis] in used
 
 
+def _load_source(value: SSAValue, index: Sequence[Dim]) -> Scalar:
+    if transpose := _transposition([value]):
+        return scalars.load(transpose.input, transpose.source_index(index))
+    return scalars.load(value, index)
+
+
 def _compute_before(op: graph.ComputeOp, transpose: graph.TransposeOp) -> Tensor:
     def element(*index: Dim) -> Scalar:
-        return replay(op, transpose.result_index(index), scalars.load)
+        return replay(op, transpose.result_index(index), _load_source)
 
     shape: Shape = transpose.source_index(op.shape)
     return tensors.transpose(tensors.compute(shape, element), transpose.perm.data)

@@ -4,25 +4,52 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnxcc.rewrites import constants, norms, views
-from onnxcc.rewrites.cleanup import eliminate_common_subexpressions, eliminate_dead_code
+from onnxcc.rewrites import constants, views
+from onnxcc.rewrites.cleanup import (
+    eliminate_common_subexpressions,
+    eliminate_dead_code,
+    share_weights,
+)
+from onnxcc.rewrites.concats import SINK_CONCATS
 from onnxcc.rewrites.driver import CANONICAL
+from onnxcc.rewrites.gelu import APPROXIMATE_GELU
+from onnxcc.rewrites.invariants import hoist_invariants
 from onnxcc.rewrites.layout import SINK_TRANSPOSES
+from onnxcc.rewrites.norms import FIND_NORMS
+from onnxcc.rewrites.siblings import merge_matmuls
 
-FAMILIES = (constants, views, norms)
+FAMILIES = (constants, views)
 """The modules that add to `CANONICAL` as they are imported."""
 
 __all__ = [
+    "approximate_gelu",
     "canonicalize",
     "eliminate_common_subexpressions",
     "eliminate_dead_code",
+    "find_norms",
+    "hoist_invariants",
+    "merge_matmuls",
+    "share_weights",
+    "sink_concats",
     "sink_transposes",
 ]
 
 
 def canonicalize(module: ModuleOp) -> None:
-    """Fold constants and views, and find normalisations."""
+    """Fold constants and views."""
     CANONICAL.apply(module)
+
+
+def find_norms(module: ModuleOp) -> None:
+    FIND_NORMS.apply(module)
+
+
+def approximate_gelu(module: ModuleOp) -> None:
+    APPROXIMATE_GELU.apply(module)
+
+
+def sink_concats(module: ModuleOp) -> None:
+    SINK_CONCATS.apply(module)
 
 
 def sink_transposes(module: ModuleOp) -> None:

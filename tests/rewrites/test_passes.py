@@ -132,7 +132,7 @@ NORM = f"""
 
 @pytest.mark.parametrize("operands", ["%variance, %epsilon", "%epsilon, %variance"])
 def test_finds_a_norm(operands):
-    after = rewritten(NORM.replace("%variance, %epsilon", operands), passes.canonicalize)
+    after = rewritten(NORM.replace("%variance, %epsilon", operands), passes.find_norms)
     assert after == [f"norm(%x) <axes = [2], epsilon = 0.25, centered = true> : {CUBE}"]
 
 
@@ -155,7 +155,7 @@ def test_finds_a_norm(operands):
     ],
 )
 def test_leaves_what_is_nearly_a_norm(old, new):
-    assert "norm" not in names(rewritten(NORM.replace(old, new), passes.canonicalize))
+    assert "norm" not in names(rewritten(NORM.replace(old, new), passes.find_norms))
 
 
 @pytest.mark.parametrize(
@@ -174,13 +174,13 @@ def test_does_not_center_on_another_mean(changes):
     body = NORM
     for old, new in changes.items():
         body = body.replace(old, new)
-    assert "centered = false" in rewritten(body, passes.canonicalize)[-1]
+    assert "centered = false" in rewritten(body, passes.find_norms)[-1]
 
 
 def test_patterns_decline_an_elided_constant():
     text = f'%x = graph.input <port = "x", axes = ["", "", ""]> : {CUBE} {NORM}'
     module = parse(text.replace("[0.25]", "elided"))
-    passes.canonicalize(module)
+    passes.find_norms(module)
     assert "graph.norm" not in to_text(module)
 
 

@@ -1,0 +1,86 @@
+"""Merges products of one input with constant weights, such as attention's three projections.
+
+The input is then read once, by one launch. A slice of a product has no epilogue, so a product is
+merged only if its own would have held no more than a bias.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+
+from onnxcc.dialects import graph
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.insertion import building
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.module import tensor_blocks
+from onnxcc.rewrites.driver import erase_unused, replace, unbroadcast
+from onnxcc.rewrites.matching import either_order
+
+
+@dataclass(frozen=True)
+class _Projection:
+    product: graph.MatmulOp
+    weights: Array
+    bias: Array | None
+    last: graph.TensorOp
+    """The sum with the bias, or else the product."""
+
+
+def merge_matmuls(module: ModuleOp) -> None:
+    for block in tensor_blocks(module):
+        families: dict[object, list[_Projection]] = defaultdict(list)
+        for op in block.ops:
+            found = _as_projection(op) if isinstance(op, graph.MatmulOp) else None
+            if found is not None and _is_only_viewed(found.last.result, block):
+                key = found.product.input, found.weights.shape[:-1], found.bias is None
+                families[key].append(found)
+        for family in families.values():
+            if len(family) > 1:
+                _merge(family, block)
+
+
+def _as_projection(op: graph.MatmulOp) -> _Projection | None:
+    weights = Tensor(op.weights).known
+    if weights is None or not op.dtype.is_float or not op.weights.has_one_use():
+        return None
+    user = op.result.get_user_of_unique_use()
+    if isinstance(user, graph.ElementwiseOp) and user.parent is op.parent:
+        for _, addend in either_order(user.result, "add"):
+            bias = Tensor(unbroadcast(addend)).known
+            if bias is not None and bias.shape[-1:] == (bias.size,) == op.shape[-1:]:
+                return _Projection(op, weights, bias.ravel(), user)
+    return _Projection(op, weights, None, op)
+
+
+def _is_only_viewed(value: SSAValue, block: Block) -> bool:
+    """Whether `value` would be stored as it is, for kernels that can read it through a slice."""
+    users = {use.operation for use in value.uses}
+    if not all(isinstance(user, graph.TensorOp) and user.parent is block for user in users):
+        return False
+    views = [user for user in users if isinstance(user, graph.BijectionOp)]
+    has_epilogue = all(isinstance(user, graph.ElementwiseOp | graph.CastOp) for user in users)
+    return not has_epilogue and all(_is_only_viewed(view.result, block) for view in views)
+
+
+def _merge(family: Sequence[_Projection], block: Block) -> None:
+    first = family[0].product
+    with building(block, before=first):
+        weights = tensors.constant(np.concatenate([each.weights for each in family], -1))
+        shape = tensors.replaced(first.shape, -1, weights.shape[-1])
+        merged = tensors.rebuild(first, [Tensor(first.input), weights], shape)
+        if biases := [each.bias for each in family if each.bias is not None]:
+            merged += tensors.constant(np.concatenate(biases))
+        start = 0
+        for each in family:
+            count = each.weights.shape[-1]
+            replace(each.last.result, tensors.narrow(merged, -1, start, count).value)
+            start += count
+    for each in family:
+        erase_unused(each.last)
