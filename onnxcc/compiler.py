@@ -31,13 +31,16 @@ from onnxcc.lowering.partition import partition
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import PYTHON, Options, pass_names
 from onnxcc.rewrites import passes as rewrites
+from onnxcc.rewrites.quantized import use_integer_products
 from onnxcc.runtime.model import Model
 
 Progress = Callable[[str], None]
 """Is told the name of each step as it starts."""
 
 
-def pipeline(providers: Sequence[Provider], target: Target) -> dict[str, list[Pass]]:
+def pipeline(
+    providers: Sequence[Provider], target: Target, profiles: bool = False
+) -> dict[str, list[Pass]]:
     """The passes that lead to each stage."""
     dce = Pass("dce", Level.REQUIRED, rewrites.eliminate_dead_code)
     cse = Pass("cse", Level.BASIC, rewrites.eliminate_common_subexpressions)
@@ -45,6 +48,7 @@ def pipeline(providers: Sequence[Provider], target: Target) -> dict[str, list[Pa
     return {
         "graph": [dce],
         "optimized": [
+            Pass("integer-products", Level.EXTENDED, use_integer_products),
             cse,
             canonicalize,
             Pass("find-norms", Level.EXTENDED, rewrites.find_norms),
@@ -72,7 +76,7 @@ def pipeline(providers: Sequence[Provider], target: Target) -> dict[str, list[Pa
             Pass(
                 "schedule",
                 Level.REQUIRED,
-                lambda m: lower_to_kernels(m, providers, target.features),
+                lambda m: lower_to_kernels(m, providers, target.features, profiles),
             ),
         ],
     }
@@ -80,7 +84,7 @@ def pipeline(providers: Sequence[Provider], target: Target) -> dict[str, list[Pa
 
 def chosen_passes(options: Options, target: Target) -> list[tuple[str, Pass]]:
     """Those that the options ask for, each with its stage."""
-    stages = pipeline(create_providers(options.providers, target), target)
+    stages = pipeline(create_providers(options.providers, target), target, options.profiles)
     passes = [(stage, each) for stage, listed in stages.items() for each in listed]
     optional = sorted({each.name for _, each in passes if each.level > Level.REQUIRED})
     if options.level not in range(Level.ALL + 1):

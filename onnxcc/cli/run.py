@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from onnxcc.cli.terminal import printable
 from onnxcc.errors import InputError, RunError
-from onnxcc.runtime.model import load
+from onnxcc.runtime.model import Model, load
 
 
 def run_model(
@@ -33,11 +33,7 @@ def run_model(
         if output and given and output.resolve() == given.resolve():
             raise InputError(f"writing the outputs to {output} would destroy that file")
     model = load(library, threads=threads)
-    feeds = {} if inputs is None else _read_arrays(inputs)
-    for port in model.inputs:
-        # An .npz file keeps a type that NumPy lacks, such as bfloat16, as plain bytes.
-        if port.name in feeds and feeds[port.name].dtype == np.dtype(f"V{port.dtype.itemsize}"):
-            feeds[port.name] = feeds[port.name].view(port.dtype)
+    feeds = {} if inputs is None else read_inputs(inputs, model)
     start = time.perf_counter()
     outputs = dict(_arrays_in(model.run(feeds)))
     elapsed = time.perf_counter() - start
@@ -57,6 +53,15 @@ def _arrays_in(outputs: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]
             yield from ((f"{name}[{position}]", item) for position, item in enumerate(value))
         elif value is not None:
             yield name, value
+
+
+def read_inputs(path: Path, model: Model) -> dict[str, NDArray[Any]]:
+    feeds = _read_arrays(path)
+    for port in model.inputs:
+        # An .npz file keeps a type that NumPy lacks, such as bfloat16, as plain bytes.
+        if port.name in feeds and feeds[port.name].dtype == np.dtype(f"V{port.dtype.itemsize}"):
+            feeds[port.name] = feeds[port.name].view(port.dtype)
+    return feeds
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:

@@ -17,6 +17,7 @@ from onnxcc.lowering.anchors import Loops, allocate, build_anchor
 from onnxcc.lowering.chains import BLOCK_ROWS, find_chains, row_blocks
 from onnxcc.lowering.elements import Elements, Place
 from onnxcc.lowering.groups import WRITERS, Group, plan_groups
+from onnxcc.lowering.origins import note_origins
 from onnxcc.lowering.writers import build_writer
 
 
@@ -43,6 +44,7 @@ def _fuse_block(block: Block, merges: bool) -> None:
                     _build_chain(chains[group], group, Place(buffer), elements)
                 else:
                     _build_group(group, Place(buffer), elements)
+            note_origins(op, buffer, buffers)
     for op in reversed(ops):
         if op.result in buffers:
             op.result.replace_all_uses_with(buffers[op.result])

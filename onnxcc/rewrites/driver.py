@@ -16,6 +16,7 @@ from onnxcc.dialects import graph, program
 from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.module import tensor_blocks, used_values
+from onnxcc.dialects.origins import absorb, computes
 
 Pattern = Callable[[Any], Tensor | None]
 PatternT = TypeVar("PatternT", bound=Pattern)
@@ -65,7 +66,9 @@ class Patterns:
                 if (replacement := pattern(op)) is not None:
                     assert replacement.value.type == op.result.type, pattern.__name__
                     replace(op.result, replacement.value)
-                    erase_unused(op)
+                    erased = erase_unused(op)
+                    if heir := next(filter(computes, reversed(session.inserted)), None):
+                        absorb(heir, reversed(erased))
                     return session.inserted
         return None
 
@@ -79,8 +82,9 @@ def replace(old: SSAValue, new: SSAValue) -> None:
     old.replace_all_uses_with(new)
 
 
-def erase_unused(op: Operation) -> None:
-    """Erase `op` if it only computes unused values, and then what only it used."""
+def erase_unused(op: Operation) -> list[Operation]:
+    """Erase `op` if it only computes unused values, and then what only it used. Gives all those."""
+    erased: list[Operation] = []
     pending: list[Operation | Block] = [op]
     while pending:
         candidate = pending.pop()
@@ -89,6 +93,8 @@ def erase_unused(op: Operation) -> None:
         if candidate.parent is not None and candidate.result.first_use is None:
             pending += (value.owner for value in used_values(candidate))
             erase(candidate)
+            erased.append(candidate)
+    return erased
 
 
 def erase(op: Operation) -> None:

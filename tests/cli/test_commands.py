@@ -14,7 +14,6 @@ import pytest
 
 import onnxcc
 from onnxcc.cli.compile import Stage
-from onnxcc.cli.main import main
 from tests.models import assert_same, model, random
 from tests.runtime.programs import compiler_imports
 
@@ -52,19 +51,6 @@ def files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_a_copy(files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """Runs a command line, and gives its status, standard output and standard error."""
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["onnxcc", *line.split()])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_compile_then_run(command):

@@ -1,0 +1,87 @@
+"""Runs a profiling build, and sums up what it reports."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxcc.runtime.launches import Launch, Site, observing
+
+SECONDS = 1.0
+FEWEST_RUNS, MOST_RUNS = 3, 200
+
+
+@dataclass
+class Entry:
+    """The launches of one kernel, or from one site."""
+
+    kernel: str
+    nodes: list[str]
+    launches: int
+    seconds: float
+    operations: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One run: of several, that whose kernels took the median time."""
+
+    sites: list[Site]
+    launches: list[Launch]
+
+    def entries(self, by_kernel: bool = False) -> list[Entry]:
+        """The slowest first."""
+        groups: dict[Hashable, list[Launch]] = defaultdict(list)
+        for launch in self.launches:
+            groups[self.sites[launch.site].kernel if by_kernel else launch.site].append(launch)
+        return sorted(map(self._entry, groups.values()), key=lambda entry: -entry.seconds)
+
+    def _entry(self, launches: list[Launch]) -> Entry:
+        sites = [self.sites[launch.site] for launch in launches]
+        return Entry(
+            sites[0].kernel,
+            list(dict.fromkeys(node for site in sites for node in site.nodes)),
+            len(launches),
+            _seconds(launches),
+            sum(launch.operations for launch in launches),
+            sum(launch.bytes for launch in launches),
+        )
+
+    def trace(self) -> dict[str, Any]:
+        """In Chrome's trace event format, which counts in microseconds."""
+
+        def event(launch: Launch) -> dict[str, Any]:
+            kernel, nodes = self.sites[launch.site]
+            return {
+                "name": kernel,
+                "ph": "X",
+                "pid": 0,
+                "tid": 0,
+                "ts": (launch.start_ns - self.launches[0].start_ns) / 1e3,
+                "dur": (launch.end_ns - launch.start_ns) / 1e3,
+                "args": {"nodes": nodes, "operations": launch.operations, "bytes": launch.bytes},
+            }
+
+        return {"traceEvents": list(map(event, self.launches))}
+
+
+def record(library: Path, run: Callable[[], object]) -> Profile:
+    """`run` runs a model that was loaded from `library`."""
+    run()  # maps the weights and sizes the buffers
+    runs: list[list[Launch]] = []
+    deadline = time.perf_counter() + SECONDS
+    with observing(library) as (sites, launches):
+        while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and time.perf_counter() < deadline):
+            run()
+            runs.append(launches.copy())
+            launches.clear()
+    return Profile(sites, sorted(runs, key=_seconds)[len(runs) // 2])
+
+
+def _seconds(launches: list[Launch]) -> float:
+    return sum(launch.end_ns - launch.start_ns for launch in launches) / 1e9

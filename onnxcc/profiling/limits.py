@@ -1,0 +1,62 @@
+"""The machine's limits, as the best that two small compiled models reach on it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxcc.profiling.timing import turn
+from onnxcc.session.inference import InferenceSession
+from onnxcc.session.options import SessionOptions
+
+WIDTH = 256
+ROWS_PER_THREAD = 384
+"""A product of this size stays in the caches."""
+STREAMED_BYTES = 1 << 29
+"""More than a cache holds."""
+TURNS = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    operations_per_second: float
+    bytes_per_second: float
+
+    def least_seconds(self, operations: float, bytes_moved: float) -> tuple[float, str]:
+        """The roofline: how long some work must take, and which limit makes it so."""
+        return max(
+            (operations / self.operations_per_second, "compute"),
+            (bytes_moved / self.bytes_per_second, "memory"),
+        )
+
+
+def measure_limits(threads: int) -> Limits:
+    rows = ROWS_PER_THREAD * (threads or len(os.sched_getaffinity(0)))
+    random = np.random.default_rng(0)
+    cached, weights = (random.random((n, WIDTH), np.float32) for n in (rows, WIDTH))
+    product = _best_seconds("MatMul", cached, weights, threads)
+    streamed = np.ones(STREAMED_BYTES // 4, np.float32).reshape(-1, WIDTH * WIDTH)
+    reading = _best_seconds("ReduceSum", streamed, np.array([1]), threads)
+    return Limits(2 * rows * weights.size / product, streamed.nbytes / reading)
+
+
+def _best_seconds(
+    operator: str, x: NDArray[np.float32], constant: NDArray[np.generic], threads: int
+) -> float:
+    from onnx import TensorProto, helper, numpy_helper  # slow to import
+
+    graph = helper.make_graph(
+        [helper.make_node(operator, ["x", "constant"], ["y"])],
+        "limit",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(constant, "constant")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    options = SessionOptions()
+    options.intra_op_num_threads = threads
+    session = InferenceSession(model.SerializeToString(), options)
+    return min(min(turn(lambda: session.run(None, {"x": x}))) for _ in range(TURNS))
