@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxcc.errors import Error, InputError, LoadError, RunError
-from onnxcc.runtime import values
+from onnxcc.runtime import arrays, values
+from onnxcc.runtime.feeds import accept_all
 from onnxcc.runtime.library import Kind, Library, Options, Port, type_code
 from onnxcc.runtime.values import VALUE_SIZE
 
@@ -27,6 +29,10 @@ class _Output:
         self.library.value_free((ctypes.c_char * VALUE_SIZE).from_buffer(self.value))
 
 
+def _output_at(library: Library, address: int) -> _Output:
+    return _Output(library, ctypes.string_at(address, VALUE_SIZE))
+
+
 class Context:
     def __init__(self, library: Library, threads: int) -> None:
         self.library, self.handle = library, ctypes.c_void_p()
@@ -36,13 +42,21 @@ class Context:
         self.inputs = values.blank(len(library.c_inputs))
         self.outputs = values.blank(len(library.c_outputs))
         self.input_types = [type_code(port.dtype) for port in library.c_inputs]
+        self.run_arrays = arrays.entry(library, self.handle, functools.partial(_output_at, library))
 
     def _raise_for(self, status: int) -> None:
         if status:
             message = self.library.last_error(self.handle).decode(errors="replace")
             raise _ERRORS.get(status, RunError)(message)
 
-    def run(self, given: Sequence[Any]) -> list[Any]:
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        outputs = self.run_arrays(feeds)
+        if isinstance(outputs, list):
+            return outputs
+        self._raise_for(outputs)
+        return self.run_accepted(accept_all(self.library.inputs, feeds))
+
+    def run_accepted(self, given: Sequence[Any]) -> list[Any]:
         """Each input is as `feeds.accept` gives it."""
         library, items = self.library, []
         for index, value in enumerate(given):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,17 @@ from numpy.typing import NDArray
 
 from onnxcc.errors import InputError
 from onnxcc.runtime.library import MAX_RANK, Kind, Port
+
+
+def accept_all(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
+    if not hasattr(feeds, "get"):
+        raise InputError(f"give the inputs by name, in a dict, not as {type(feeds).__name__}")
+    names = dict.fromkeys(port.name for port in ports)
+    for name in feeds:
+        if name not in names:
+            known = ", ".join(map(repr, names)) or "none"
+            raise InputError(f"the model has no input {name!r}; its inputs are {known}")
+    return [accept(port, feeds.get(port.name)) for port in ports]
 
 
 def accept(port: Port, value: Any) -> Any:

@@ -204,3 +204,5 @@ class Library:
         self.run = function("run", c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)
         self.value_free = function("value_free", None, c_void_p)
         self.last_error = function("last_error", c_char_p, c_void_p)
+        has_bindings = hasattr(native, "onnxcc_binding")
+        self.binding = function("binding", c_void_p, c_char_p) if has_bindings else lambda _: None

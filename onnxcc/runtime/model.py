@@ -9,7 +9,6 @@ from typing import Any
 
 from onnxcc.errors import InputError
 from onnxcc.runtime.context import Context
-from onnxcc.runtime.feeds import accept
 from onnxcc.runtime.library import Library, Port
 
 
@@ -29,7 +28,7 @@ class Model:
 
             self._new_context = Provider(self._library).context
         self._idle = [self._new_context(self._library, threads)]
-        self._input_names = {port.name for port in self.inputs}
+        self._output_names = [port.name for port in self.outputs]
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -50,22 +49,18 @@ class Model:
         A tensor is an array of its port's type, or nested lists. A sequence is a list of tensors,
         and an optional without a value is None.
         """
-        if not hasattr(inputs, "get"):
-            raise InputError(f"give the inputs by name, in a dict, not as {type(inputs).__name__}")
-        if not self._input_names.issuperset(inputs):
-            unknown = next(name for name in inputs if name not in self._input_names)
-            known = ", ".join(repr(port.name) for port in self.inputs) or "none"
-            raise InputError(f"the model has no input {unknown!r}; its inputs are {known}")
-        given = [accept(port, inputs.get(port.name)) for port in self._library.inputs]
+        return dict(zip(self._output_names, self.run_in_order(inputs), strict=True))
+
+    def run_in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """As `run`, but gives a list in the order of `outputs`."""
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context(self._library, self._threads)
         try:
-            outputs = context.run(given)
+            return context.run(inputs)
         finally:
             self._idle.append(context)
-        return {port.name: value for port, value in zip(self.outputs, outputs, strict=True)}
 
 
 def load(path: str | os.PathLike[str], *, threads: int = 0) -> Model:

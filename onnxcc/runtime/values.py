@@ -66,6 +66,11 @@ def items_of(sequence: bytes) -> list[bytes]:
     return values_at(*_SEQUENCE.unpack_from(sequence)[2:])
 
 
+def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Strings show as their handles."""
+    return np.dtype(np.int64) if dtype.hasobject else dtype
+
+
 class _Memory:
     __slots__ = ("__array_interface__", "owner")
 
@@ -76,8 +81,8 @@ class _Memory:
 def array_at(
     address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
 ) -> NDArray[Any]:
-    """A view that keeps `owner` alive. Strings show as their handles."""
-    dtype = np.dtype(np.int64) if dtype.hasobject else dtype
+    """A view that keeps `owner` alive."""
+    dtype = stored_type(dtype)
     interface = {
         "version": 3,
         "shape": shape,

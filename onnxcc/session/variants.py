@@ -49,16 +49,22 @@ class Variants:
             libraries.remember_file()
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
+        names = (name for name, *_ in self.report.outputs)
+        return dict(zip(names, self.run_in_order(feeds), strict=True))
+
+    def run_in_order(self, feeds: Feeds) -> list[Any]:
+        """The outputs, in the report's order."""
         if not hasattr(feeds, "get"):
             raise InputError(f"give the inputs by name, in a dict, not as {type(feeds).__name__}")
         try:
             if self.general is not None and self._overridable.isdisjoint(feeds):
-                return self.general.run(feeds)
-            return self._run(self._options_for(feeds), feeds)
+                return self.general.run_in_order(feeds)
+            outputs = self._run(self._options_for(feeds), feeds)
         except InputError:
             if not self._options.ties_axes or not self._has_name_with_two_sizes(feeds):
                 raise
-        return self._run(replace(self._options_for(feeds), ties_axes=False), feeds)
+            outputs = self._run(replace(self._options_for(feeds), ties_axes=False), feeds)
+        return [outputs[name] for name, *_ in self.report.outputs]
 
     def _options_for(self, feeds: Feeds) -> Options:
         fed = (name for name in self._overridable if feeds.get(name) is not None)

@@ -78,10 +78,7 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
   for (size_t i = 0; i < input_count; i++)
     if (accept_input(context, i, value_at(inputs, i)))
       return;
-  if (context->pool && pool_is_orphaned(context->pool)) {
-    pool_free(context->pool);
-    context->pool = NULL;
-  }
+  context->is_pool_checked = false;
   context->outputs = outputs;
   onnxcc_model.main(context, onnxcc_model.weights);
   for (size_t i = 0; i < output_count; i++)

@@ -39,6 +39,7 @@ struct onnxcc_context {
   char error[MAX_ERROR_LENGTH];
   uint64_t random_keys; /* how many have been drawn */
   struct pool *pool;
+  bool is_pool_checked; /* in this run */
   struct slot scratch;
   struct slot *slots;
   struct input *inputs; /* PARTS for each port */

@@ -145,6 +145,10 @@ ONNXCC_API void onnxcc_value_free(onnxcc_value *value);
 /* Why the last call on `context` failed, or "". It is valid until the next call. */
 ONNXCC_API const char *onnxcc_last_error(const onnxcc_context *context);
 
+/* An entry point that is private to one of onnxcc's own language bindings, or NULL. */
+typedef void (*onnxcc_function)(void);
+ONNXCC_API onnxcc_function onnxcc_binding(const char *name);
+
 #ifdef __cplusplus
 }
 #endif

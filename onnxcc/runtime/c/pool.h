@@ -17,6 +17,7 @@ struct job {
   int64_t items, grain;
   char *scratch;
   int64_t scratch_stride; /* from one thread's scratch memory to the next's */
+  int members;            /* how many threads it has work for */
 };
 
 struct pool;

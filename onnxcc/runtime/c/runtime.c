@@ -3,9 +3,11 @@
 #define ONNXCC_API __attribute__((visibility("default")))
 
 #include "api.c"
+#include "arrays.c"
 #include "cpu.c"
 #include "errors.c"
 #include "pool.c"
+#include "profile.c"
 #include "python.c"
 #include "services.c"
 #include "values.c"

@@ -38,6 +38,16 @@ static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int
   return data;
 }
 
+/* Noticing a fork takes a system call, which a run without shared work is spared. */
+static bool has_pool(onnxcc_context *context) {
+  if (context->pool && !context->is_pool_checked && pool_is_orphaned(context->pool)) {
+    pool_free(context->pool);
+    context->pool = NULL;
+  }
+  context->is_pool_checked = true;
+  return context->pool || (context->pool = pool_create(context->options.threads));
+}
+
 int64_t onnxcc_rt_threads(onnxcc_context *context) { return context->options.threads; }
 
 const void *onnxcc_rt_input(onnxcc_context *context, int64_t index) {
@@ -163,8 +173,10 @@ void onnxcc_rt_launch(onnxcc_context *context, int64_t items, int64_t grain, int
     return;
   }
   grain = grain > 0 ? grain : 1;
-  int threads = items / 2 >= grain ? context->options.threads : 1;
-  if (threads > 1 && !context->pool && !(context->pool = pool_create(threads)))
+  int threads = context->options.threads;
+  if (items / grain < threads)
+    threads = (int)(items / grain);
+  if (threads < 2 || !has_pool(context))
     threads = 1;
   char *scratch = grow(context, &context->scratch, scratch_bytes * threads, 0);
   if (!scratch)
@@ -173,5 +185,6 @@ void onnxcc_rt_launch(onnxcc_context *context, int64_t items, int64_t grain, int
     kernel(context, scratch, 0, items, arguments);
   else
     pool_run(context->pool,
-             &(struct job){kernel, context, arguments, items, grain, scratch, scratch_bytes});
+             &(struct job){kernel, context, arguments, items, grain, scratch, scratch_bytes,
+                           threads});
 }

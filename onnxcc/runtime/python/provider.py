@@ -6,7 +6,7 @@ import ctypes
 import functools
 import json
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from itertools import repeat
 from typing import Any
@@ -53,9 +53,9 @@ class _PythonContext(Context):
         assert library.python is not None
         library.python.connect(self.handle, ctypes.cast(self.callback, c_void_p))
 
-    def run(self, given: Sequence[Any]) -> list[Any]:
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         try:
-            return list(self._outputs(iter(super().run(self._inputs(given)))))
+            return list(self._outputs(iter(super().run(feeds))))
         except RunError as error:
             if self.failure is None:
                 raise
@@ -66,22 +66,23 @@ class _PythonContext(Context):
             self.texts.own.clear()
             self.results = self.failure = None
 
-    def _inputs(self, given: Sequence[Any]) -> list[Any]:
+    def run_accepted(self, given: Sequence[Any]) -> list[Any]:
         parts = (part for value in given for part in (value if type(value) is tuple else [value]))
         try:
-            return [_each(self._encoded, part) for part in parts]
+            encoded = [_each(self._encoded, part) for part in parts]
         except ValueError as error:
             raise InputError(str(error)) from None
+        return super().run_accepted(encoded)
 
     def _outputs(self, parts: Iterator[Any]) -> Iterator[Any]:
         for port in self.library.outputs:
-            if port.key_dtype is None:
-                yield _each(functools.partial(self._decoded, port.dtype), next(parts))
-                continue
-            keys = self._decoded(port.key_dtype, next(parts)).tolist()
-            rows = self._decoded(port.dtype, next(parts))
-            maps = list(map(dict, map(zip, repeat(keys), np.atleast_2d(rows).tolist())))
-            yield maps if rows.ndim == 2 else maps[0]
+            if port.key_dtype is not None:
+                keys = self._decoded(port.key_dtype, next(parts)).tolist()
+                yield _maps(keys, self._decoded(port.dtype, next(parts)))
+            elif port.dtype.hasobject:
+                yield _each(self.texts.texts, next(parts))
+            else:
+                yield next(parts)
 
     def _encoded(self, array: NDArray[Any]) -> NDArray[Any]:
         return self.texts.handles(array) if array.dtype.hasobject else array
@@ -111,6 +112,12 @@ class _PythonContext(Context):
             return None
         self.results = results, encoded
         return ctypes.addressof(results)
+
+
+def _maps(keys: list[Any], rows: NDArray[Any]) -> Any:
+    if rows.ndim == 1:
+        return dict(zip(keys, rows.tolist(), strict=False))
+    return list(map(dict, map(zip, repeat(keys), rows.tolist())))
 
 
 def _each(convert: Callable[[NDArray[Any]], NDArray[Any]], value: Any) -> Any:

@@ -1,0 +1,164 @@
+/* Runs the model on a dict of NumPy arrays in one call, as each step through ctypes costs more than
+ * a small model does. The caller hands over the few functions that this needs, so the library does
+ * not depend on Python. runtime/arrays.py fills these structs. */
+#include <string.h>
+
+#include "context.h"
+
+enum {
+  C_CONTIGUOUS = 1,
+  EQUALS = 2,
+  LARGEST_COPIED_OUTPUT = 1 << 14, /* up to here, a copy costs less than an owner */
+};
+
+typedef struct object object;
+
+/* What follows the header of an array, in every version of NumPy's ABI. */
+struct array {
+  void *data;
+  int rank;
+  const intptr_t *shape, *strides;
+  object *base, *dtype;
+  int flags;
+};
+
+struct interpreter {
+  void (*Py_IncRef)(object *);
+  void (*Py_DecRef)(object *);
+  object *(*PyObject_Type)(object *);
+  int (*PyObject_RichCompareBool)(object *, object *, int);
+  object *(*PyObject_CallFunction)(object *, const char *, ...);
+  intptr_t (*PyDict_Size)(object *);
+  object *(*PyDict_GetItem)(object *, object *);
+  object *(*PyList_New)(intptr_t);
+  int (*PyList_SetItem)(object *, intptr_t, object *);
+  object *(*PyLong_FromLong)(long);
+  void *(*PyEval_SaveThread)(void);
+  void (*PyEval_RestoreThread)(void *);
+  object *(*PyArray_NewFromDescr)(object *type, object *dtype, int rank, const int64_t *shape,
+                                  const int64_t *strides, void *data, int flags, object *like);
+  int (*PyArray_SetBaseObject)(object *, object *);
+  object *dict, *ndarray, *none;
+  size_t header_size;
+};
+
+struct plan {
+  const struct interpreter *python;
+  onnxcc_context *context;
+  onnxcc_value *inputs, *outputs;
+  object *const *input_names, *const *input_dtypes, *const *output_dtypes;
+  object **held; /* the inputs of the run, which another thread may drop from the dict */
+  object *owner; /* given an output's address, makes an object that frees the output in the end */
+};
+
+static const struct array *fields_of(const struct interpreter *python, object *array) {
+  return (const struct array *)((const char *)array + python->header_size);
+}
+
+static bool has_type(const struct interpreter *python, object *value, object *wanted) {
+  object *type = python->PyObject_Type(value);
+  python->Py_DecRef(type);
+  return type == wanted;
+}
+
+/* Whether `given` is an array that the input can read in place. */
+static bool describe_input(const struct plan *plan, size_t index, object *given) {
+  const struct interpreter *python = plan->python;
+  if (!has_type(python, given, python->ndarray))
+    return false;
+  const struct array *array = fields_of(python, given);
+  if (python->PyObject_RichCompareBool(array->dtype, plan->input_dtypes[index], EQUALS) != 1 ||
+      !(array->flags & C_CONTIGUOUS) || array->rank > ONNXCC_MAX_RANK)
+    return false;
+  onnxcc_value *value = &plan->inputs[index];
+  value->kind = ONNXCC_TENSOR;
+  value->type = (int32_t)onnxcc_model.inputs[index]->described->type;
+  value->rank = array->rank;
+  for (int axis = 0; axis < array->rank; axis++)
+    value->shape[axis] = array->shape[axis];
+  value->data = array->data;
+  return true;
+}
+
+static bool describe_inputs(const struct plan *plan, object *feeds) {
+  const struct interpreter *python = plan->python;
+  if (!has_type(python, feeds, python->dict))
+    return false;
+  intptr_t found = 0;
+  for (int64_t i = 0; i < onnxcc_model.input_count; i++) {
+    object *given = plan->held[i] = python->PyDict_GetItem(feeds, plan->input_names[i]);
+    python->Py_IncRef(given);
+    plan->inputs[i].kind = ONNXCC_NONE;
+    if (given && !describe_input(plan, (size_t)i, given))
+      return false;
+    found += given != NULL;
+  }
+  return found == python->PyDict_Size(feeds);
+}
+
+/* A new reference, or NULL with an exception set. */
+static object *take_output(const struct plan *plan, size_t index) {
+  enum { WRITEABLE = 0x400 };
+  const struct interpreter *python = plan->python;
+  onnxcc_value *value = &plan->outputs[index];
+  if (value->kind == ONNXCC_NONE) {
+    python->Py_IncRef(python->none);
+    return python->none;
+  }
+  int64_t bytes = element_count(value) * type_size(value->type);
+  bool is_copied = bytes <= LARGEST_COPIED_OUTPUT;
+  python->Py_IncRef(plan->output_dtypes[index]);
+  object *array = python->PyArray_NewFromDescr(
+      python->ndarray, plan->output_dtypes[index], (int)value->rank, value->shape, NULL,
+      is_copied ? NULL : value->data, is_copied ? 0 : WRITEABLE, NULL);
+  if (!array)
+    return NULL;
+  if (is_copied) {
+    memcpy(fields_of(python, array)->data, value->data, (size_t)bytes);
+    return array;
+  }
+  object *owner = python->PyObject_CallFunction(plan->owner, "L", (long long)(intptr_t)value);
+  if (owner)
+    value->data = NULL;
+  if (owner && python->PyArray_SetBaseObject(array, owner) == 0)
+    return array;
+  python->Py_DecRef(array);
+  return NULL;
+}
+
+static object *take_outputs(const struct plan *plan) {
+  const struct interpreter *python = plan->python;
+  object *list = python->PyList_New(onnxcc_model.output_count);
+  for (int64_t i = 0; i < onnxcc_model.output_count; i++) {
+    object *output = list ? take_output(plan, (size_t)i) : NULL;
+    if (!output || python->PyList_SetItem(list, i, output) != 0) {
+      python->Py_DecRef(list);
+      list = NULL;
+    }
+    onnxcc_value_free(&plan->outputs[i]);
+  }
+  return list;
+}
+
+/* The list of outputs, or the status of a run that failed, or 0 if `feeds` is anything but a dict
+ * of the model's inputs as contiguous arrays of the right types. */
+static object *run_arrays(const struct plan *plan, object *feeds) {
+  const struct interpreter *python = plan->python;
+  onnxcc_status status = ONNXCC_OK;
+  bool is_plain = describe_inputs(plan, feeds);
+  if (is_plain) {
+    void *thread = python->PyEval_SaveThread();
+    status = onnxcc_run(plan->context, plan->inputs, onnxcc_input_count(), plan->outputs,
+                        onnxcc_output_count());
+    python->PyEval_RestoreThread(thread);
+  }
+  for (int64_t i = 0; i < onnxcc_model.input_count; i++) {
+    python->Py_DecRef(plan->held[i]);
+    plan->held[i] = NULL;
+  }
+  return is_plain && status == ONNXCC_OK ? take_outputs(plan) : python->PyLong_FromLong(status);
+}
+
+onnxcc_function onnxcc_binding(const char *name) {
+  return name && strcmp(name, "numpy-1") == 0 ? (onnxcc_function)run_arrays : NULL;
+}
