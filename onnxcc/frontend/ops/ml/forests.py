@@ -1,7 +1,7 @@
-"""Lays decision trees out in flat tables, and builds the code that walks them.
+"""Lays decision trees out in flat tables, and adds up what their leaves give.
 
-Every kind of test becomes `x > threshold`, and a leaf leads to itself. So each walk takes the same
-number of the same steps without a branch, and a vector walks several trees at once.
+Every kind of test becomes `x > threshold`, and a leaf leads to itself. So all the steps of a walk
+are alike, and need no branch.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.arithmetic import apply, equal, is_nan, select
+from onnxcc.dialects.builders.arithmetic import apply, equal, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
@@ -23,12 +23,11 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.functions import COMBINERS, identity
 from onnxcc.errors import CompileError
 from onnxcc.frontend.ops.ml.attributes import MAX_TABLE, require_below
+from onnxcc.frontend.ops.ml.walks import FEATURE, MISSING, Walks
 
 Mode = IntEnum("Mode", ["LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"], start=0)
 AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
 """Each one's combiner, in the order in which TreeEnsemble numbers them."""
-BELOW, ABOVE, MISSING, FEATURE = range(4)
-"""A node's row: where a value leads that is up to the threshold, above it or NaN; what it reads."""
 
 
 @dataclass(frozen=True)
@@ -72,21 +71,22 @@ class Forest:
         nodes, thresholds = _tables(self.branches, self.leaf_count + 1, dtype)
         levels = _levels(nodes, self.leaf_count + 1)
         roots = self._grouped_roots(nodes, levels)
-        groups, trees = roots.shape
+        groups = len(roots)
         columns = self.target_count // groups
         weights = _table((self.leaf_count + 1, columns), nothing, dtype)
         places = self.votes.leaves + 1, self.votes.targets % columns
         COMBINERS[combiner].at(weights, places, dtype.convert(self.votes.weights))
-        reached = _walk(x, nodes, thresholds, roots.ravel(), len(levels))
+        walks = Walks(x, nodes, thresholds, levels, roots)
         table = tensors.constant(weights)
 
         def total(row: Dim, group: Dim, column: Dim) -> Scalar:
-            def count(tree: Dim, so_far: Scalar) -> Sequence[Scalar]:
-                leaf = reached[row, group * trees + tree].index()
-                return [apply(combiner, so_far, table[leaf, column])]
+            def count(team: Dim, so_far: Scalar) -> Sequence[Scalar]:
+                for leaf in walks.leaves(row, group, team):
+                    so_far = apply(combiner, so_far, table[leaf, column])
+                return [so_far]
 
             # In the trees' order, as ONNX Runtime adds them: rounding decides a tied vote.
-            return scalars.repeat(trees, [Scalar.literal(nothing, dtype)], count)[0]
+            return scalars.repeat(walks.teams, [Scalar.literal(nothing, dtype)], count)[0]
 
         totals = tensors.compute([x.shape[0], groups, columns], total)
         totals = tensors.reshape(totals, [x.shape[0], self.target_count])
@@ -201,22 +201,3 @@ def _levels(nodes: Array, leaves: int) -> list[Array]:
     if parents.any():
         raise CompileError("the nodes of a tree form a cycle")
     return levels
-
-
-def _walk(x: Tensor, nodes: Array, thresholds: Array, roots: Array, depth: int) -> Tensor:
-    """The leaf that each sample reaches from each root."""
-    rows, cuts = tensors.constant(nodes), tensors.constant(thresholds)
-    starts = tensors.constant(roots, DType.I32)
-    if depth == 0:
-        return tensors.broadcast_to(starts, [x.shape[0], len(roots)])
-
-    def leaf(sample: Dim, tree: Dim) -> Scalar:
-        def step(_: Dim, at: Scalar) -> Sequence[Scalar]:
-            node = at.index(len(nodes))
-            value = x[sample, rows[node, FEATURE].index()]
-            way = select(is_nan(value), MISSING, (value > cuts[node]).cast(DType.I32))
-            return [rows[node, way.index(FEATURE)]]
-
-        return scalars.repeat(depth, [starts[tree]], step)[0]
-
-    return tensors.compute([x.shape[0], len(roots)], leaf)

@@ -67,6 +67,43 @@ def test_every_branch_mode_at_every_edge():
     check(proto, {"x": x}, oracle=lambda *_: [expected])
 
 
+def random_forest(branch_counts, targets, missing_is_true, targets_per_tree):
+    """Trees that grow at a random leaf each time, so that their paths differ in length."""
+    rng, nodes, votes = np.random.default_rng(0), [], []
+    for tree, count in enumerate(branch_counts):
+        leaves, children = [0], {}
+        for first in range(1, 2 * count, 2):
+            children[leaves.pop(rng.integers(len(leaves)))] = first, first + 1
+            leaves += [first, first + 1]
+        for node in range(2 * count + 1):
+            mode = "BRANCH_LEQ" if node in children else "LEAF"
+            test = int(rng.integers(12)), rng.normal(0, 0.3), int(rng.random() < missing_is_true)
+            nodes.append((tree, node, mode, *test, *children.get(node, (0, 0))))
+        voted = (tree + np.arange(targets_per_tree)) % targets
+        votes += [(tree, leaf, int(target), rng.random()) for leaf in leaves for target in voted]
+    names = ["treeids", "nodeids", "modes", "featureids", "values", "missing_value_tracks_true"]
+    names = [f"nodes_{name}" for name in (*names, "truenodeids", "falsenodeids")]
+    names += [f"target_{name}" for name in ("treeids", "nodeids", "ids", "weights")]
+    columns = [*zip(*nodes, strict=True), *zip(*votes, strict=True)]
+    attributes = dict(zip(names, columns, strict=True))
+    return "TreeEnsembleRegressor", "x", attributes | {"n_targets": targets}
+
+
+@pytest.mark.parametrize(
+    "forest",
+    [
+        ([255] * 8, 1, 0, 1),  # the leaves of a team fill their word
+        ([256, 3, 0, 40, 700, 1, 9, 90, 17, 2, 300], 3, 0.5, 3),
+        ([30, 0, 7] * 9 + [5], 3, 1, 1),
+        ([0, 0], 2, 0, 2),
+    ],
+)
+def test_trees_of_unequal_sizes(forest):
+    x = random(300, 12)
+    x[random(300, 12, seed=1) > 0.8] = NAN
+    check(side_by_side("float[n, 12] x", random_forest(*forest)), {"x": x}, {"x": x[:1]})
+
+
 def test_aggregates_and_transforms():
     tests = [("LEQ", cut, 0) for cut in (-1, 0, 1)]
     votes = {"targets": [0, 1, 1, 1, 2, 0], "weights": [0.1, 0.2, 0.3, 0.15, 0.25, 0.05]}
