@@ -2,83 +2,90 @@
 
     python tools/startup.py minilm resnet50
 
-Each time is that of a whole process, from its start to its end, on the model's first case.
+Each figure is that of a whole process, on the model's first case.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
-from benchmark import ZOO
+from benchmark import cases_by_model
 
-FIRST_ANSWER = """
-import importlib, sys, numpy
-engine = importlib.import_module(sys.argv[1])
-engine.InferenceSession(sys.argv[2]).run(None, dict(numpy.load(sys.argv[3])))
+ENGINES = ("onnxcc", "onnxruntime")
+# The peak is read from /proc, since `getrusage` would give the parent's if that is higher.
+FIRST_ANSWER = r"""
+import importlib, re, sys, numpy
+name, model, case, threads = sys.argv[1:]
+engine = importlib.import_module(name)
+options = engine.SessionOptions()
+options.intra_op_num_threads = int(threads)
+engine.InferenceSession(model, options).run(None, dict(numpy.load(case)))
+print(re.search(r"VmHWM:\s*(\d+) kB", open("/proc/self/status").read())[1])
 """
-SAMPLE_SECONDS = 0.02
 
 
-def resident_bytes(process: int) -> int:
-    """Of a process and its descendants."""
-    try:
-        pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
-        lists = [path.read_text() for path in Path(f"/proc/{process}/task").glob("*/children")]
-    except OSError:
-        return 0
-    children = sum(resident_bytes(int(child)) for text in lists for child in text.split())
-    return pages * os.sysconf("SC_PAGESIZE") + children
+@dataclass(frozen=True)
+class Startup:
+    compile_seconds: float
+    compile_bytes: int
+    library_bytes: int
+    first_answer_seconds: dict[str, float]
+    peak_bytes: dict[str, int]
 
 
-def time_compiling(model: Path, folder: Path) -> tuple[float, int]:
-    """Seconds and peak bytes, from an empty cache."""
-    command = [sys.executable, "-m", "onnxcc", "compile", model, "-o", folder / "model.so"]
-    environment = os.environ | {"ONNXCC_CACHE": str(folder / "empty")}
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            peak = max(peak, resident_bytes(process.pid))
-            time.sleep(SAMPLE_SECONDS)
-    if process.returncode:
-        raise SystemExit(f"{model} did not compile")
-    return time.perf_counter() - start, peak
+@contextmanager
+def empty_cache() -> Iterator[Path]:
+    """For this process and those that it starts."""
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ONNXCC_CACHE=cache):
+        yield Path(cache)
 
 
-def time_first_answer(engine: str, model: Path, folder: Path) -> float:
-    command = [sys.executable, "-c", FIRST_ANSWER, engine, model, min(model.parent.glob("*.npz"))]
+def first_answer(engine: str, case: Path, threads: int) -> tuple[float, int]:
+    """Seconds, and peak bytes."""
+    model = case.with_name("model.onnx")
+    command = [sys.executable, "-c", FIRST_ANSWER, engine, model, case, str(threads)]
     start = time.perf_counter()
-    subprocess.run(command, env=os.environ | {"ONNXCC_CACHE": str(folder / "warm")}, check=True)
-    return time.perf_counter() - start
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"{engine}: {result.stderr.strip()[-300:]}")
+    return time.perf_counter() - start, int(result.stdout.split()[-1]) * 1024
 
 
-def report(name: str, rounds: int, folder: Path) -> str:
-    model = ZOO / name / "model.onnx"
-    seconds, peak = time_compiling(model, folder)
-    weights = sum(path.stat().st_size for path in model.parent.glob("model.onnx*"))
-    line = f"{name:16} compile {seconds:4.1f} s, {peak / 1e6:4.0f} MB for {weights / 1e6:3.0f} MB"
-    if not rounds:
-        return line
-    engines = ("onnxcc", "onnxruntime")
-    table = [[time_first_answer(e, model, folder) for e in engines] for _ in range(1 + rounds)]
-    ours, theirs = (statistics.median(times) for times in zip(*table[1:], strict=True))
-    return f"{line}; first answer {ours:.2f} s, ONNX Runtime {theirs:.2f} s"
+def measure_startup(case: Path, cache: Path, threads: int, starts: int) -> Startup:
+    """Compiles the case's model into `cache`, which must not hold it yet. Prints a line."""
+    before = set(cache.rglob("*.so"))
+    seconds, peak = first_answer("onnxcc", case, threads)
+    size = max(library.stat().st_size for library in set(cache.rglob("*.so")) - before)
+    line = f"{case.parent.name:28}compile {seconds:.1f} s, {peak / 1e6:.0f} MB"
+    line += f"; library {size / 1e6:.1f} MB"
+    table = [[first_answer(engine, case, threads) for engine in ENGINES] for _ in range(starts)]
+    best = dict(zip(ENGINES, map(min, zip(*table, strict=True)), strict=False))
+    for engine, (wait, used) in best.items():
+        line += f"; {engine} answers in {wait:.2f} s, {used / 1e6:.0f} MB"
+    print(line, flush=True)
+    waits, peaks = ({engine: pair[i] for engine, pair in best.items()} for i in range(2))
+    return Startup(seconds, peak, size, waits, peaks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="+", metavar="MODEL")
+    parser.add_argument("names", nargs="+", metavar="MODEL[/CASE]")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="0 times compiling alone")
     args = parser.parse_args()
-    for name in args.names:
-        with tempfile.TemporaryDirectory() as folder:
-            print(report(name, args.rounds, Path(folder)), flush=True)
+    for cases in cases_by_model(args.names).values():
+        with empty_cache() as cache:
+            measure_startup(cases[0], cache, args.threads, args.rounds)
 
 
 if __name__ == "__main__":

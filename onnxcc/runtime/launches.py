@@ -37,7 +37,7 @@ class _Profile(ctypes.Structure):
 @contextmanager
 def observing(library: Path) -> Iterator[tuple[list[Site], list[Launch]]]:
     """The library's sites, and a list that grows with each launch of any model loaded from it."""
-    native = ctypes.CDLL(library.absolute())
+    native = ctypes.CDLL(str(library.absolute()))
     profile = _Profile.in_dll(native, PROFILE_SYMBOL)
     launches: list[Launch] = []
     observer = _Observer(lambda *fields: launches.append(Launch(*fields)))
