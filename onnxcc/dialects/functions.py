@@ -50,7 +50,7 @@ class Function:
             len(operands) != self.arity
             or len(set(values)) != 1
             or Domain.of(values[0]) not in self.domain
-            or (self.name == "dot2" and values[0] is not DType.I32)
+            or (self.name in DOTS and values[0] is not DType.I32)
             or (self.name == "select" and operands[0] is not DType.BOOL)
         ):
             raise TypeError(f"{self.name} does not take {' and '.join(map(str, operands))}")
@@ -67,13 +67,18 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def halves(x: Array) -> tuple[Array, Array]:
-    """The two signed 16-bit integers that each int32 holds."""
-    return x.astype(np.int16).astype(np.int32), x >> 16
+DOTS = {"dot2": 2, "dot4": 4}
+"""Dot products of int32 values, by the number of signed integers that each value holds."""
 
 
-def _dot2(a: Array, b: Array) -> Any:
-    return sum(x * y for x, y in zip(halves(a), halves(b), strict=True))
+def parts(x: Array, count: int) -> list[Array]:
+    """The signed integers that each int32 holds, the lowest first."""
+    bits = 32 // count
+    return [x << (32 - end) >> (32 - bits) for end in range(bits, 33, bits)]
+
+
+def _dot(count: int) -> Callable[[Array, Array], Any]:
+    return lambda a, b: sum(x * y for x, y in zip(parts(a, count), parts(b, count), strict=True))
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -112,7 +117,7 @@ FUNCTIONS = {
         Function("sub", 2, Domain.NUMBER, np.subtract),
         Function("mul", 2, Domain.NUMBER, np.multiply),
         Function("fma", 3, Domain.NUMBER, _fma),  # rounds once where the target can
-        Function("dot2", 2, Domain.INTEGER, _dot2),  # the dot product of `halves`
+        *(Function(name, 2, Domain.INTEGER, _dot(count)) for name, count in DOTS.items()),
         Function("div", 2, Domain.NUMBER, _divide),  # integers: truncates; x / 0 is 0
         Function("rem", 2, Domain.NUMBER, np.fmod),  # has the dividend's sign
         Function("pow", 2, Domain.FLOAT, np.power),

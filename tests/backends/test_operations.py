@@ -7,7 +7,7 @@ from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import apply
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.evaluator.modules import evaluate
-from onnxcc.dialects.functions import FUNCTIONS, Domain
+from onnxcc.dialects.functions import DOTS, FUNCTIONS, Domain
 from tests.lowering.programs import agree, program, types_of
 from tests.models import compiled, lowered
 
@@ -76,7 +76,7 @@ def test_every_function(dtype, target):
         return {
             name: apply(name, *((flag, a, b) if name == "select" else (a, b, c)[: function.arity]))
             for name, function in FUNCTIONS.items()
-            if Domain.of(dtype) in function.domain and (name != "dot2" or dtype is DType.I32)
+            if Domain.of(dtype) in function.domain and (name not in DOTS or dtype is DType.I32)
         }
 
     proto = program(build, **types_of(feed))

@@ -49,7 +49,7 @@ class Tile:
     @property
     def unroll(self) -> int:
         """LLVM would regroup the integer sums of several steps, and run out of registers."""
-        return 4 if self.dtype.is_float else 1
+        return 4 if self.dtype.is_float or self.term == "dot4" else 1
 
     @property
     def is_dealt(self) -> bool:
@@ -57,7 +57,7 @@ class Tile:
         return self.stored is DType.BF16
 
     def load_inputs(self, rows: Sequence[Pointer]) -> Iterator[Iterator[Scalar]]:
-        """For each of `unroll` steps, an element of each row. None is loaded before it is needed."""
+        """For each of `unroll` steps, an element of each row. Each is loaded when it is needed."""
         count = min(self.lanes, self.unroll) if self.target.multiplies_by_lane else 1
         for start in range(0, self.unroll, count):
             if count == 1:
@@ -159,7 +159,7 @@ def _call(
 
 
 def _build_row(tile: Tile, product: RowProduct) -> None:
-    """One row is bound by memory, which is fastest with several plain streams and no prefetching."""
+    """One row is bound by memory, which is fastest with several streams and no prefetching."""
     zero = Scalar.literal(0, tile.dtype)
     sums = [[Cell.holding(zero, tile.lanes) for _ in range(2)] for _ in range(ROW_PANELS)]
     size = product.taps * product.run * tile.columns

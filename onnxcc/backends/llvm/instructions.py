@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from onnxcc.backends.targets import Target
 from onnxcc.dialects.dtypes import DType, Number
+from onnxcc.dialects.functions import DOTS
 
 _SIMPLE = {"add", "sub", "mul", "fma", "div", "min", "max", "neg", "abs", "select"}
 _COMPARISONS = {"eq", "ne", "lt", "le"}
@@ -151,28 +153,39 @@ class Instructions:
                 return a if _sign(a) == "u" else self.intrinsic("abs", a, Value.of(0, DType.BOOL))
             case "not":
                 return self.binary("xor", a, a.like(1 if a.dtype is DType.BOOL else -1))
-            case "dot2":
-                return self._dot2(a, *rest)
+            case "dot4" if self.target.dot4_intrinsic and a.lanes == self.target.lanes():
+                return self._native_dot4(a, *rest)
+            case "dot2" | "dot4":
+                return self._dot(DOTS[function], a, *rest)
             case "div" | "rem":
                 return self._divide(function, a, *rest)
             case "shl" | "shr":
                 return self._shift(function, a, *rest)
         return self.binary(function, a, *rest)
 
-    def _dot2(self, a: Value, b: Value) -> Value:
+    def _parts(self, x: Value, count: int) -> Value:
+        dtype, lanes = {2: DType.I16, 4: DType.I8}[count], count * x.lanes
+        return self.define(f"bitcast {x} to {type_name(dtype, lanes)}", dtype, lanes)
+
+    def _dot(self, count: int, a: Value, b: Value) -> Value:
         """Written as LLVM needs it to choose pmaddwd, or with VNNI to fuse the next addition."""
+        products = self.binary(
+            "mul", *(self.convert("sext", self._parts(x, count), a.dtype) for x in (a, b))
+        )
+        terms = (
+            self.define(f"extractelement {products}, i32 {i}", a.dtype)
+            if a.lanes == 1
+            else self.shuffle(products, products, [*range(i, products.lanes, count)])
+            for i in range(count)
+        )
+        return reduce(partial(self.binary, "add"), terms)
 
-        def halves(x: Value) -> Value:
-            count = 2 * x.lanes
-            split = self.define(f"bitcast {x} to {type_name(DType.I16, count)}", DType.I16, count)
-            return self.convert("sext", split, DType.I32)
-
-        products = self.binary("mul", halves(a), halves(b))
-        if a.lanes == 1:
-            parts = [self.define(f"extractelement {products}, i32 {i}", a.dtype) for i in (0, 1)]
-        else:
-            parts = [self.shuffle(products, products, [*range(i, 2 * a.lanes, 2)]) for i in (0, 1)]
-        return self.binary("add", *parts)
+    def _native_dot4(self, a: Value, b: Value) -> Value:
+        """It adds to zero, in place of which LLVM puts the operand of the next addition."""
+        x, y = self._parts(b, 4), self._parts(a, 4)  # only the second can be a register's lane
+        types = ".".join(mangled(each.dtype, each.lanes) for each in (a, x))
+        name = f"llvm.{self.target.dot4_intrinsic}.{types}"
+        return self.define(self.declared_call(a.type, name, a.like(0), x, y), a.dtype, a.lanes)
 
     def _divide(self, function: str, a: Value, b: Value) -> Value:
         """Dividing by 0, or the lowest value by -1, would trap."""

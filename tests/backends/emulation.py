@@ -1,0 +1,73 @@
+"""Runs a library for any target under qemu-user."""
+
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from onnxcc import cache
+from onnxcc.backends.targets import TARGETS
+from onnxcc.compiler import write_library
+from onnxcc.dialects.dtypes import DType
+from onnxcc.options import Options
+from tests.runtime.programs import output_of, tool
+
+DRIVER = Path(__file__).with_name("driver.c")
+
+
+class Emulated:
+    def __init__(self, proto, target, folder):
+        architecture = TARGETS[target].architecture
+        self.proto, self.emulator = proto, [tool(f"qemu-{architecture.name}")]
+        if not architecture.is_host:
+            root = Path(f"/usr/{architecture.name}-linux-gnu")
+            if not (root / "lib/libc.so.6").exists():
+                pytest.skip(f"needs a C library for {architecture.name} in {root}")
+            self.emulator += ["-L", root]
+        if not importlib.util.find_spec("ziglang"):
+            pytest.skip("ziglang is not installed")
+        library, self.program = folder / "model.so", folder / "driver"
+        write_library(proto, library, Options(target=target))
+        shared = cache.folder("toolchain") or folder
+        caches = {"ZIG_GLOBAL_CACHE_DIR": str(shared), "ZIG_LOCAL_CACHE_DIR": str(folder)}
+        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", architecture.zig_target]
+        flags = ["-O1", "-s", f"-I{folder}", "-o", self.program]
+        output_of(*compiler, *flags, DRIVER, library, env=os.environ | caches)
+
+    def start(self, cpu, feed):
+        def numbers(*values):
+            return np.int64(values).tobytes()
+
+        request = b"".join(
+            numbers(DType.of(x.dtype).onnx, x.ndim, *x.shape, x.nbytes) + x.tobytes()
+            for x in (feed[port.name] for port in self.proto.graph.input)
+        ) + numbers(*(dtype.itemsize for dtype in self.output_types.values()))
+        command = [*self.emulator, "-cpu", cpu, self.program]
+        return subprocess.run(command, input=request, capture_output=True, check=False, timeout=300)
+
+    def run(self, cpu, feed):
+        result = self.start(cpu, feed)
+        assert result.returncode == 0, result.stderr.decode()
+        reply = io.BytesIO(result.stdout)
+
+        def read(dtype, shape):
+            size = np.dtype(dtype).itemsize * int(np.prod(shape))
+            return np.frombuffer(reply.read(size), dtype).reshape(shape)
+
+        return {
+            name: read(dtype, read(np.int64, read(np.int64, [1])))
+            for name, dtype in self.output_types.items()
+        }
+
+    @property
+    def output_types(self):
+        return {
+            port.name: tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
+            for port in self.proto.graph.output
+        }

@@ -1,0 +1,179 @@
+"""Targets that the machine may lack: run under an emulator where one can, and read otherwise."""
+
+import platform
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from onnxcc.backends import targets
+from onnxcc.backends.targets import TARGETS, find_target
+from onnxcc.compiler import Compilation
+from onnxcc.dialects.evaluator.modules import evaluate
+from onnxcc.options import Options
+from tests.backends.emulation import Emulated
+from tests.lowering.programs import agree, differences
+from tests.models import lowered, model, ops_of, random
+
+UNSUPPORTED_CPU = 5
+TOLERANCES = {"rtol": 1e-3, "atol": 1e-4}
+
+
+def random_bytes(*shape, dtype=np.int8):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8).view(dtype)
+
+
+@pytest.fixture(scope="module")
+def broad():
+    """Every kind of schedule, and every type that has instructions of its own."""
+    text = """(float[n, 70] x, float[1, 17, 13, 13] image, float[1, 2, n, 12] heads,
+               double[n, 9] precise, uint8[n, 72] bytes, uint8 zero, int8[1, 8, 5, 5] pixels)
+        => (float normed, float narrow, float tiled, float strided, float attended, float waves,
+            float16 half, double product, int32 sums, int32 filtered) {
+        hidden = MatMul(x, w)
+        normed = LayerNormalization(hidden, scale)
+        narrow = MatMul(x, eighths)
+        tiled = Conv <pads = [1, 1, 1, 1]> (image, filters)
+        strided = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (image, filters)
+        attended = Attention <is_causal = 1> (heads, heads, heads)
+        a = Erf(x)
+        b = Exp(a)
+        c = Log(b)
+        d = Sin(c)
+        waves = Tanh(d)
+        h = Cast <to = 10> (x)
+        half = Abs(h)
+        product = MatMul(precise, doubles)
+        sums = MatMulInteger(bytes, quantized, zero)
+        filtered = ConvInteger <pads = [1, 1, 1, 1]> (pixels, quantized_filters)
+    }"""
+    return model(
+        text,
+        opset=23,
+        w=random(70, 45) / 8,
+        scale=random(45),
+        eighths=np.round(random(70, 300) * 8) / 8,
+        filters=random(19, 17, 3, 3) / 12,
+        doubles=random(9, 7, dtype=np.float64),
+        quantized=random_bytes(72, 37),
+        quantized_filters=random_bytes(5, 8, 3, 3),
+    )
+
+
+def feeds():
+    for n in (1, 23):
+        yield {
+            "x": random(n, 70),
+            "image": random(1, 17, 13, 13, seed=n),
+            "heads": random(1, 2, n, 12),
+            "precise": random(n, 9, dtype=np.float64),
+            "bytes": random_bytes(n, 72, dtype=np.uint8),
+            "zero": np.array(11 * n, np.uint8),
+            "pixels": random_bytes(1, 8, 5, 5),
+        }
+
+
+def test_the_broad_model_reaches_winograd_and_attention(broad):
+    assert ops_of(broad, "partitioned", "graph.winograd_patches")
+    assert ops_of(broad, "loop", "loop.each")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "cpu"), [("neon", "cortex-a53"), ("neon-dot", "neoverse-n1"), ("sse2", "qemu64")]
+)
+def test_emulated_processors_agree_with_the_evaluator(broad, target, cpu, tmp_path):
+    library, module = Emulated(broad, target, tmp_path), lowered(broad, "graph")
+    for feed in feeds():
+        assert not differences(library.run(cpu, feed), evaluate(module, feed), **TOLERANCES)
+
+
+@pytest.mark.slow
+def test_an_arm_without_dot_products_is_told_so(tmp_path):
+    library = Emulated(model("(float[n] x) => (float y) { y = Neg(x) }"), "neon-dot", tmp_path)
+    result = library.start("cortex-a53", {"x": random(3)})
+    assert result.returncode == UNSUPPORTED_CPU
+    assert b"with dotprod instructions, which this one lacks" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_tiles_of_avx512_are_right_with_the_instructions_at_hand(broad, monkeypatch):
+    wide, host = TARGETS["avx512"], find_target()
+    stand_in = replace(host, vector_bytes=wide.vector_bytes, tile_rows=wide.tile_rows)
+    monkeypatch.setitem(TARGETS, "wide", stand_in)
+    agree(broad, *feeds(), target="wide", **TOLERANCES)
+
+
+FLOATS = model("(float[64, 256] x) => (float y) { y = MatMul(x, w) }", w=random(256, 64))
+BYTES = model("(int8[64, 256] x) => (int32 y) { y = MatMulInteger(x, w) }", w=random_bytes(256, 64))
+
+
+def inner_loops(assembly):
+    """The blocks that jump back to their own start."""
+    blocks = re.split(r"^(\.LBB\w+):", assembly, flags=re.MULTILINE)
+    for label, text in zip(blocks[1::2], blocks[2::2], strict=True):
+        if jump := re.search(rf"{re.escape(label)}$", text, re.MULTILINE):
+            yield text[: jump.end()]
+
+
+@pytest.mark.parametrize(
+    ("target", "proto", "instruction"),
+    [
+        ("avx2", FLOATS, r"vfmadd\d+ps.*ymm"),
+        ("avx2", BYTES, r"vpmaddwd.*ymm"),
+        ("avx512", FLOATS, r"vfmadd\d+ps.*zmm"),
+        ("avx512", BYTES, r"vpmaddwd.*zmm"),
+        ("avx512vnni", BYTES, r"vpdpwssd.*zmm"),
+        ("neon", FLOATS, r"fmla\s+v\d+\.4s, v\d+\.4s, v\d+\.s\[\d\]"),
+        ("neon-dot", BYTES, r"sdot\s+v\d+\.4s, v\d+\.16b, v\d+\.4b\[\d\]"),
+    ],
+    ids=lambda value: value if value in list(TARGETS) else "",
+)
+def test_the_inner_loop_of_a_product_keeps_its_tile_in_registers(target, proto, instruction):
+    assembly = Compilation(proto, Options(target=target)).emit("asm")
+    loop = max(inner_loops(assembly), key=lambda text: len(re.findall(instruction, text)))
+    steps, rest = divmod(len(re.findall(instruction, loop)), 2 * TARGETS[target].tile_rows)
+    assert steps and not rest
+    assert not re.search(
+        r"[xyz]mm.*\(%r[sb]p\)$|\(%rsp\).*[xyz]mm|\bq\d+.*\[sp", loop, re.MULTILINE
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights", "zero_points", "term"),
+    [
+        (np.int8, np.int8, "", "dot4"),
+        (np.uint8, np.int8, "", "dot4"),
+        (np.int8, np.int8, ", one", "dot4"),
+        (np.uint8, np.int8, ", one", "dot4"),
+        (np.uint8, np.int8, ", each_row", "dot2"),
+        (np.int8, np.int8, ", one, one", "dot2"),
+        (np.uint8, np.uint8, "", "dot2"),
+    ],
+)
+def test_bytes_are_multiplied_in_fours_only_where_that_is_exact(inputs, weights, zero_points, term):
+    name = np.dtype(inputs).name
+    proto = model(
+        f"""({name}[2, 5, 24] x, {name} one, {name}[5] each_row) => (int32 y) {{
+            y = MatMulInteger(x, w{zero_points})
+        }}""",
+        w=random_bytes(24, 9, dtype=weights),
+    )
+    module = Compilation(proto, Options(target="neon-dot")).lower("partitioned")
+    assert [op.term for op in module.walk() if op.name == "graph.matmul"] == [term]
+    limits = np.iinfo(inputs)
+    for zero in (limits.min, 3, limits.max):
+        x = random_bytes(2, 5, 24, dtype=inputs).copy()
+        x[0, 0], x[0, 1] = limits.min, limits.max
+        feed = {"x": x, "one": np.array(zero, inputs), "each_row": x[1, :, 0]}
+        assert not differences(evaluate(module, feed), evaluate(lowered(proto, "graph"), feed))
+
+
+@pytest.mark.parametrize(("capabilities", "name"), [(0xFF, "neon"), (0x1000FF, "neon-dot")])
+def test_an_arm_machine_compiles_for_itself(monkeypatch, capabilities, name):
+    libc = SimpleNamespace(getauxval=lambda kind: capabilities)
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(targets.ctypes, "CDLL", lambda path: libc)
+    assert find_target().name == name
