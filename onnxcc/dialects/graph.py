@@ -34,7 +34,6 @@ from onnxcc.dialects.attributes import (
 from onnxcc.dialects.base import Op, expect
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.functions import DOTS
 from onnxcc.dialects.scalar import verify_combiner, verify_function, verify_yield
 
 
@@ -246,6 +245,36 @@ def packed_shape(shape: Shape, width: Dim) -> Shape:
 
 
 @irdl_op_definition
+class DequantizeOp(TensorOp):
+    """A matrix of `(code - zero_point) * scale`. It is never folded, and computed where it is read.
+
+    An int32 word holds the unsigned codes of consecutive rows, the first in its lowest `bits`. Each
+    `block` rows share a row of scales and one of zero points, unless one zero point serves all.
+    """
+
+    name = "graph.dequantize"
+    bits = prop_def(IntAttr)
+    block = prop_def(IntAttr)
+    words = operand_def(TensorType)
+    scales = operand_def(TensorType)
+    zero_points = operand_def(TensorType)
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits.data
+
+    def verify_(self) -> None:
+        expect(self.bits.data in (2, 4, 8) and self.block.data > 0, "the bits or blocks are wrong")
+        expect(len(self.shape) == 2 and self.dtype is DType.F32, "it gives a matrix of float32")
+        rows, columns = self.shape
+        words = TensorType.of(DType.I32, (dims.ceildiv(rows, self.per_word), columns))
+        expect(self.words.type == words, f"the words must be {words.text()}")
+        blocks = dims.ceildiv(rows, self.block.data), columns
+        expect(shape_of(self.scales) == blocks, "the scales do not fit")
+        expect(shape_of(self.zero_points) in ((), blocks), "the zero points do not fit")
+
+
+@irdl_op_definition
 class ConcatOp(TensorOp):
     name = "graph.concat"
     axis = prop_def(IntAttr)
@@ -406,7 +435,7 @@ class ProductOp(TensorOp):
         return "mul" if self.multiplier is None else self.multiplier.data
 
     def verify_(self) -> None:
-        expect(self.term in ("mul", *DOTS), f"'{self.term}' does not multiply")
+        expect(self.term in ("mul", "dot2"), f"'{self.term}' does not multiply")
         verify_function(self.term, self.operands, self.result)
         verify_combiner("add", self.result)
         self.expect_result(self.input, self.shape)
@@ -468,6 +497,7 @@ OPS: list[type[Op]] = [
     SliceOp,
     PackOp,
     UnpackOp,
+    DequantizeOp,
     ConcatOp,
     GatherOp,
     ComputeOp,

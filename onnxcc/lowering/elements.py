@@ -75,7 +75,17 @@ class Elements:
                 return self._gathered(op, index)
             case graph.PackOp():
                 return self._packed(op, index)
+            case graph.DequantizeOp():
+                return self._dequantized(op, *index)
         raise NotImplementedError(op.name)
+
+    def _dequantized(self, op: graph.DequantizeOp, row: Dim, column: Dim) -> Scalar:
+        bits, block = op.bits.data, (row // op.block.data, column)
+        word = self.read(op.words, (row // op.per_word, column))
+        code = (word >> (row % op.per_word * bits)) & ((1 << bits) - 1)
+        zero_point = self.read(op.zero_points, block if shape_of(op.zero_points) else ())
+        scale = self.read(op.scales, block)
+        return (code.cast(op.dtype) - zero_point.cast(op.dtype)) * scale.cast(op.dtype)
 
     def _gathered(self, op: graph.GatherOp, index: Sequence[Dim]) -> Scalar:
         axis = op.axis.data

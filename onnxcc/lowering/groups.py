@@ -81,7 +81,7 @@ def plan_groups(block: Block, merges: bool = True) -> dict[graph.TensorOp, Group
 
 def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
     """Put `op` into the groups of its readers, if it belongs there."""
-    if isinstance(op, graph.ViewOp):
+    if isinstance(op, graph.ViewOp | graph.DequantizeOp):
         return all(len(reader.path) < MAX_VIEW_DEPTH for reader in readers)
     if not readers or (isinstance(op, graph.SizesOp) and len(op.values.data) == 1):
         return True
@@ -100,6 +100,8 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
 
 def _reads(op: graph.TensorOp, reader: _Access) -> Iterator[tuple[SSAValue, _Access]]:
     """How the group of `reader` reads the op's operands."""
+    if isinstance(op, graph.DequantizeOp):
+        reader = replace(reader, repeats=True)
     if isinstance(op, ANCHORS):
         reader = _Access(reader.group)  # its own loops give the index, whatever views follow it
     for value in used_values(op):

@@ -12,36 +12,29 @@ from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.functions import DOTS
 
 LOOKBACK = 8
 """How many ops back a value's range is traced, and its computation repeated for each half."""
+EPILOGUE_OPS = 32
 
 
 def pair_small_integers(op: graph.ProductOp) -> Tensor | None:
-    """A product of int32 values that fit in 16 bits -> one of half the depth, on pairs."""
-    depth = depth_of(op)
+    """A product of int32 values that fit in 16 bits -> one of half the depth, on pairs of them.
+
+    Element k is paired with element k + depth / 2, so that both halves are read contiguously.
+    """
+    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
+    depth = shape_of(op.input)[-1] // groups
     if op.dtype is not DType.I32 or op.term != "mul" or depth % 2 != 0 or depth == 0:
         return None
     if any(_magnitude(value, LOOKBACK) >= 2**15 for value in op.operands):
         return None
-    return as_dot_product(op, "dot2", Tensor(op.input), Tensor(op.weights))
-
-
-def depth_of(op: graph.ProductOp) -> Dim:
-    """How many consecutive inputs a sum takes."""
-    return shape_of(op.input)[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
-
-
-def as_dot_product(op: graph.ProductOp, term: str, x: Tensor, weights: Tensor) -> Tensor:
-    """`op` on these operands, with as many of their elements in each int32 as `term` multiplies."""
-    count, depth = DOTS[term], depth_of(op)
-    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
+    taps = shape_of(op.weights)[-2] // depth
     operands = [
-        _joined(x.value, -1, groups, count, depth // count),
-        _joined(weights.value, -2, weights.shape[-2] // depth, count, depth // count),
+        _paired(op.input, -1, groups, depth // 2),
+        _paired(op.weights, -2, taps, depth // 2),
     ]
-    return tensors.rebuild(op, operands, op.shape, multiplier=term)
+    return tensors.rebuild(op, operands, op.shape, multiplier="dot2")
 
 
 def _magnitude(value: SSAValue, steps: int) -> int:
@@ -60,27 +53,28 @@ def _magnitude(value: SSAValue, steps: int) -> int:
     return bound
 
 
-def _joined(value: SSAValue, axis: int, runs: Dim, count: int, length: Dim) -> Tensor:
-    """`axis` holds `runs` runs of `count * length` elements. Each becomes `length` words.
+def _paired(value: SSAValue, axis: int, runs: Dim, half: Dim) -> Tensor:
+    """`axis` holds `runs` runs of `2 * half` elements. Each becomes a run of `half` pairs."""
 
-    A word takes elements that lie `length` apart, so that each of its parts is read contiguously.
-    """
-    bits = 32 // count
-
-    def part(which: int) -> Tensor:
+    def side(which: int) -> Tensor:
         def take(x: Tensor) -> Tensor:
-            split = tensors.reshape(x, tensors.replaced(x.shape, axis, runs, count, length))
+            split = tensors.reshape(x, tensors.replaced(x.shape, axis, runs, 2, half))
             chosen = tensors.narrow(split, axis - 1, which, 1)
             return tensors.reshape(
-                chosen, tensors.replaced(x.shape, axis, dims.product([runs, length]))
+                chosen, tensors.replaced(x.shape, axis, dims.product([runs, half]))
             )
 
         return _viewed(value, take, LOOKBACK)
 
-    word = part(count - 1)
-    for which in reversed(range(count - 1)):
-        word = (word << bits) | (part(which) & ((1 << bits) - 1))
-    return word
+    return (side(0) & 0xFFFF) | (side(1) << 16)
+
+
+def _is_epilogue(value: SSAValue, steps: int) -> bool:
+    """Whether the kernel of a product can go on to compute `value`."""
+    op = value.owner
+    if steps and isinstance(op, graph.ElementwiseOp | graph.CastOp | graph.BijectionOp):
+        return any(x.has_one_use() and _is_epilogue(x, steps - 1) for x in op.operands)
+    return isinstance(op, graph.ProductOp)
 
 
 def _viewed(value: SSAValue, view: Callable[[Tensor], Tensor], steps: int) -> Tensor:
@@ -88,7 +82,10 @@ def _viewed(value: SSAValue, view: Callable[[Tensor], Tensor], steps: int) -> Te
     op = value.owner
     if not shape_of(value):
         return Tensor(value)
-    if not (steps and isinstance(op, graph.ElementwiseOp | graph.CastOp) and value.has_one_use()):
+    if not (steps and isinstance(op, graph.ElementwiseOp | graph.CastOp)):
+        return view(Tensor(value))
+    # Widening is repeated for each user, so that what is stored stays narrow.
+    if op.dtype is not DType.I32 and (not value.has_one_use() or _is_epilogue(value, EPILOGUE_OPS)):
         return view(Tensor(value))
     operands = [_viewed(operand, view, steps - 1) for operand in op.operands]
     return tensors.rebuild(op, operands, max((x.shape for x in operands), key=len))

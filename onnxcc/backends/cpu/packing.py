@@ -30,7 +30,12 @@ def packing_patterns(target: Target) -> list[Pattern]:
         if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or _is_packed(op.weights):
             return None
         width = Tile(target, op.dtype, op.dtype).columns
-        if groups == 1:
+        if (coded := _dequantization(op.weights)) is not None and coded.shape == weights.shape[-2:]:
+            tables = [
+                products.packed(x, width) if x.rank else x for x in map(Tensor, coded.operands)
+            ]
+            packed = tensors.reshape(tensors.rebuild(coded, tables, coded.shape), weights.shape)
+        elif groups == 1:
             packed = _packed_once(weights, width)
         else:
             matrices = tensors.reshape(weights, [weights.shape[0], groups, columns])
@@ -75,7 +80,15 @@ def _depends_on(variable: dims.Variable, value: SSAValue, index: Sequence[Dim], 
     return True
 
 
+def _dequantization(value: SSAValue) -> graph.DequantizeOp | None:
+    while isinstance(value.owner, graph.ReshapeOp):
+        value = value.owner.input
+    return value.owner if isinstance(value.owner, graph.DequantizeOp) else None
+
+
 def _is_packed(value: SSAValue) -> bool:
+    if (coded := _dequantization(value)) is not None:
+        value = coded.words
     while isinstance(value.owner, graph.BijectionOp | graph.BroadcastOp):
         value = value.owner.input
     return isinstance(value.owner, graph.UnpackOp)

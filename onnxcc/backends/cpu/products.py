@@ -17,7 +17,7 @@ from functools import cached_property
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.bodies import BodyBuilder
-from onnxcc.backends.contraction import Contraction, match_contraction
+from onnxcc.backends.contraction import Contraction
 from onnxcc.backends.cpu.loops import grain
 from onnxcc.backends.cpu.microkernel import (
     ROW_PANELS,
@@ -28,8 +28,8 @@ from onnxcc.backends.cpu.microkernel import (
     multiply_row,
 )
 from onnxcc.backends.memory import Buffer
-from onnxcc.dialects import dims, loop, scalar
-from onnxcc.dialects.attributes import TensorType, dtype_of, shape_of
+from onnxcc.dialects import dims, scalar
+from onnxcc.dialects.attributes import TensorType, shape_of
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
@@ -43,27 +43,19 @@ ITEMS_PER_THREAD = 4
 """Enough that a thread which is held up can be helped out."""
 
 
-def find_product(op: loop.NestOp | loop.EachOp, body: BodyBuilder) -> Product | None:
-    if (contraction := match_contraction(op, body.analysis)) is None:
-        return None
-    types = dtype_of(contraction.total.result), dtype_of(contraction.weights.result)
-    tile = Tile(body.target, *types, contraction.term)
-    return Product(contraction, body, tile) if contraction.panel_width == tile.columns else None
-
-
 @dataclass(frozen=True)
-class _Share:
+class Share:
     start: Dim
     count: Dim
 
     @staticmethod
-    def of(total: Dim, parts: Dim, part: Dim) -> _Share:
+    def of(total: Dim, parts: Dim, part: Dim) -> Share:
         """One of `parts` nearly equal shares of `total`."""
         if parts == 1:
-            return _Share(0, total)
+            return Share(0, total)
         total, parts = opaque(total), opaque(parts)
         start, end = (opaque(total * boundary // parts) for boundary in (part, part + 1))
-        return _Share(start, integer(end - start).index(dims.MAX_SIZE))
+        return Share(start, integer(end - start).index(dims.MAX_SIZE))
 
     @property
     def end(self) -> Dim:
@@ -71,10 +63,10 @@ class _Share:
 
 
 @dataclass(frozen=True)
-class _Item:
+class Item:
     batch: Sequence[Dim]
-    rows: _Share
-    panels: _Share
+    rows: Share
+    panels: Share
 
 
 class Product:
@@ -142,13 +134,13 @@ class Product:
         with for_range(first, end) as number:
             index = dims.delinearize(number, [opaque(count) for count in counts])
             *batch, row_block, column_block = map(opaque, index)
-            rows = _Share.of(self.rows, counts[-2], row_block)
-            item = _Item(batch, rows, _Share.of(self.panels, counts[-1], column_block))
+            rows = Share.of(self.rows, counts[-2], row_block)
+            item = Item(batch, rows, Share.of(self.panels, counts[-1], column_block))
             self.fill_table(item)
             self.multiply(item)
             self.finish(item)
 
-    def enter(self, item: _Item, row: Dim, column: Dim = 0, tap: Sequence[Dim] = ()) -> None:
+    def enter(self, item: Item, row: Dim, column: Dim = 0, tap: Sequence[Dim] = ()) -> None:
         """Set the axes of the nest and of its sum. `row` and `column` count from the item's."""
         contraction, total = self.contraction, self.contraction.total
         index = dict(zip(contraction.batch, item.batch, strict=True))
@@ -172,7 +164,7 @@ class Product:
             self.body.step(op)
         return self.body.value(value)
 
-    def fill_table(self, item: _Item) -> None:
+    def fill_table(self, item: Item) -> None:
         contraction = self.contraction
         with for_range(0, item.rows.count) as row, ExitStack() as loops:
             tap = [loops.enter_context(for_range(0, extent)) for extent in contraction.taps]
@@ -182,7 +174,7 @@ class Product:
                 address = select(self.compute(contraction.guard), address, self.zeros.address)
             self.table.store(address, dims.linearize(tap, contraction.taps) * MAX_ROWS + row)
 
-    def next_inputs(self, item: _Item) -> tuple[Pointer, Dim]:
+    def next_inputs(self, item: Item) -> tuple[Pointer, Dim]:
         """Where the next block of rows is likely to read, and how many elements to fetch there."""
         source, last_tap = self.contraction.input, [count - 1 for count in self.contraction.taps]
         self.enter(item, 0, tap=last_tap)
@@ -191,7 +183,7 @@ class Product:
         is_last = dims.le(self.panels, item.panels.end) * dims.lt(item.rows.end, self.rows)
         return self.address(source), is_last * maximum(opaque(self.position(source)) - first, 0)
 
-    def multiply(self, item: _Item) -> None:
+    def multiply(self, item: Item) -> None:
         if isinstance(self.rows, int):
             (self.multiply_row if self.rows == 1 else self.multiply_rows)(item)
             return
@@ -200,7 +192,7 @@ class Product:
         with otherwise():
             self.multiply_rows(item)
 
-    def multiply_row(self, item: _Item) -> None:
+    def multiply_row(self, item: Item) -> None:
         self.enter(item, 0)
         weights, width = self.address(self.contraction.weights), self.tile.columns
         with for_range(0, item.panels.count, ROW_PANELS) as panel:
@@ -209,7 +201,7 @@ class Product:
             product = RowProduct(self.table, MAX_ROWS, self.taps, self.run, first, left, sums)
             multiply_row(self.body.frame.unit, self.tile, product)
 
-    def multiply_rows(self, item: _Item) -> None:
+    def multiply_rows(self, item: Item) -> None:
         width, panels = self.tile.columns, item.panels.count
         next_inputs, next_count = self.next_inputs(item)
         calls = [self.tap_slices, self.run_slices, panels]
@@ -218,8 +210,8 @@ class Product:
         weights, panel_size = self.address(self.contraction.weights), self.taps * self.run * width
         with for_range(0, self.tap_slices) as i, for_range(0, self.run_slices) as j:
             taps, run = (
-                _Share.of(self.taps, self.tap_slices, i),
-                _Share.of(self.run, self.run_slices, j),
+                Share.of(self.taps, self.tap_slices, i),
+                Share.of(self.run, self.run_slices, j),
             )
             done = (taps.start * self.run + run.start) * width
             # After the last panel comes the next slice of the first, or else the next item.
@@ -245,7 +237,7 @@ class Product:
                 )
                 multiply_panel(self.body.frame.unit, self.tile, product)
 
-    def finish(self, item: _Item) -> None:
+    def finish(self, item: Item) -> None:
         body, width = self.body, self.tile.columns
         sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [MAX_ROWS, self.stride]))
         columns = item.panels.count * width

@@ -6,18 +6,31 @@ from collections.abc import Sequence
 
 from onnxcc.backends.accesses import Analysis
 from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.contraction import match_contraction
+from onnxcc.backends.cpu.decoding import DecodingProduct
 from onnxcc.backends.cpu.integers import pair_small_integers
 from onnxcc.backends.cpu.loops import schedule_loops
+from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.cpu.narrowing import narrowing_patterns
 from onnxcc.backends.cpu.packing import packing_patterns
-from onnxcc.backends.cpu.products import find_product
-from onnxcc.backends.cpu.quads import join_bytes
+from onnxcc.backends.cpu.products import Product
 from onnxcc.backends.cpu.winograd import use_winograd
 from onnxcc.backends.targets import Target
 from onnxcc.dialects import graph, loop
+from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.lowering.provider import Frame, Provider, Work
 from onnxcc.rewrites.driver import Pattern, Patterns
+
+
+def find_product(op: loop.NestOp | loop.EachOp, body: BodyBuilder) -> Product | None:
+    if (contraction := match_contraction(op, body.analysis)) is None:
+        return None
+    dtype = dtype_of(contraction.total.result)
+    stored = dtype if contraction.decoding else dtype_of(contraction.weights.result)
+    schedule = DecodingProduct if contraction.decoding else Product
+    tile = Tile(body.target, dtype, stored, contraction.term)
+    return schedule(contraction, body, tile) if contraction.panel_width == tile.columns else None
 
 
 class CpuProvider(Provider):
@@ -33,10 +46,9 @@ class CpuProvider(Provider):
         def applying(name: str, level: Level, *patterns: Pattern) -> Pass:
             return self.own_pass(name, level, Patterns(patterns).apply)
 
-        dots = [join_bytes] if self.target.dot4_intrinsic else []
         return [
             applying("winograd", Level.ALL, use_winograd),
-            applying("pair-integers", Level.EXTENDED, *dots, pair_small_integers),
+            applying("pair-integers", Level.EXTENDED, pair_small_integers),
             *tidy,
             applying("pack", Level.BASIC, *packing_patterns(self.target)),
             *tidy,

@@ -97,13 +97,17 @@ def build(
 
 
 def rebuild(
-    op: graph.TensorOp, operands: Sequence[Tensor], shape: Sequence[Dim], **changes: Any
+    op: graph.TensorOp,
+    operands: Sequence[Tensor],
+    shape: Sequence[Dim],
+    dtype: DType | None = None,
+    **changes: Any,
 ) -> Tensor:
     """An op like `op`, on other operands and with some properties changed."""
     properties = {
         key: value.data for key, value in op.properties.items() if isinstance(value, Bare)
     }
-    return build(type(op), operands, op.dtype, shape, **properties | changes)
+    return build(type(op), operands, dtype or op.dtype, shape, **properties | changes)
 
 
 def from_known(values: Array, dtype: DType) -> Tensor:

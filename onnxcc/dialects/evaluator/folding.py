@@ -39,7 +39,8 @@ def known(value: SSAValue) -> Array | None:
 def fold(op: graph.TensorOp, limit: int) -> Array | None:
     """The op's result, if it is known and has at most `limit` elements."""
     count = dims.product(op.shape)
-    if isinstance(op, graph.UnpackOp | graph.SizesOp) or isinstance(count, Poly) or count > limit:
+    kept = graph.UnpackOp | graph.DequantizeOp | graph.SizesOp
+    if isinstance(op, kept) or isinstance(count, Poly) or count > limit:
         return None
     state = State()
     for value in used_values(op):

@@ -13,7 +13,7 @@ from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.bodies import evaluate_compute
 from onnxcc.dialects.evaluator.state import State, wrapped_positions
-from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, identity, parts
+from onnxcc.dialects.functions import COMBINERS, FUNCTIONS, halves, identity
 
 
 def evaluate_op(op: graph.TensorOp, state: State) -> Array:
@@ -90,6 +90,16 @@ def _unpack(op: graph.UnpackOp, state: State, panels: Array) -> Array:
 
 
 @_evaluate.register
+def _dequantize(op: graph.DequantizeOp, state: State, words: Array, *parameters: Array) -> Any:
+    rows, bits = np.arange(state.size(op.shape[0])), op.bits.data
+    codes = words[rows // op.per_word] >> (rows % op.per_word * bits)[:, None] & (1 << bits) - 1
+    scales, zero_points = (
+        op.dtype.convert(x[rows // op.block.data] if x.ndim else x) for x in parameters
+    )
+    return (op.dtype.convert(codes) - zero_points) * scales
+
+
+@_evaluate.register
 def _concat(op: graph.ConcatOp, state: State, *parts: Array) -> Array:
     return np.concatenate(parts, op.axis.data)
 
@@ -157,9 +167,7 @@ def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
 
 
 def _factors(op: graph.ProductOp, x: Array, weights: Array) -> Iterable[tuple[Array, Array]]:
-    if (count := DOTS.get(op.term)) is None:
-        return [(x, weights)]
-    return zip(parts(x, count), parts(weights, count), strict=True)
+    return zip(halves(x), halves(weights), strict=True) if op.term == "dot2" else [(x, weights)]
 
 
 @_evaluate.register

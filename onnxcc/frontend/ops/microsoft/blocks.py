@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxcc.dialects import dims
+from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import products, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
@@ -19,6 +19,12 @@ def _per_byte(bits: int) -> int:
     if bits not in (2, 4, 8):
         raise CompileError(f"it takes weights of 2, 4 or 8 bits, not {bits}")
     return 8 // bits
+
+
+def _words(rows: Tensor, count: Dim) -> Tensor:
+    """The first `count` little-endian int32 words of each row of bytes."""
+    a, b, c, d = (tensors.narrow(rows, 1, i, count, 4).cast(DType.I32) for i in range(4))
+    return a | (b << 8) | (c << 16) | (d << 24)
 
 
 @microsoft("MatMulNBits")
@@ -49,23 +55,35 @@ def matmul_nbits(
         """Transposed, so that a vector of neighbouring columns is one load."""
         return tensors.transpose(tensors.reshape(x, [n, count]), [1, 0])
 
+    def offsets() -> Tensor:
+        if zero_points is None:
+            return tensors.constant(2 ** (bits - 1), F32)
+        if zero_points.dtype is not DType.U8:
+            return by_column(zero_points, blocks)
+        count = dims.ceildiv(blocks, per_byte)
+        packed = tensors.unsqueeze(by_column(zero_points, count), 1)
+        fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+        rows = tensors.reshape(tensors.concat(fields, 1), [count * per_byte, n])
+        return tensors.narrow(rows, 0, 0, blocks)
+
     def weights() -> Tensor:
-        codes, steps = by_column(b, blocks * block_size // per_byte), by_column(scales, blocks)
+        length = blocks * block_size // per_byte
+        steps, zeros = by_column(scales, blocks), offsets()
+        if g_idx is None and length % 4 == 0:
+            words = _words(tensors.reshape(b, [n, length]), dims.ceildiv(k, 4 * per_byte))
+            operands = [tensors.transpose(words, [1, 0]), steps, zeros]
+            return tensors.build(
+                graph.DequantizeOp, operands, F32, (k, n), bits=bits, block=block_size
+            )
+        codes = by_column(b, length)
         groups = None if g_idx is None else tensors.reshape(g_idx, [g_idx.size])
         if groups is not None:
             tensors.require(dims.le(k, groups.size), "g_idx has only {} elements", groups.size)
-        if zero_points is None:
-            offsets = tensors.full([blocks, n], 2 ** (bits - 1), F32)
-        elif zero_points.dtype is DType.U8:
-            offsets = by_column(zero_points, dims.ceildiv(blocks, per_byte))
-        else:
-            offsets = by_column(zero_points, blocks)
 
         def element(row: Dim, column: Dim) -> Scalar:
             at = row // block_size if groups is None else scalars.checked_index(groups[row], blocks)
-            block, is_packed = (at, column), offsets.dtype is DType.U8
-            offset = packed_element(offsets, block, 0, bits) if is_packed else offsets[block]
-            return dequantize(packed_element(codes, (row, column), 0, bits), steps[block], offset)
+            code = packed_element(codes, (row, column), 0, bits)
+            return dequantize(code, steps[at, column], zeros[(at, column) if zeros.rank else ()])
 
         return tensors.compute([k, n], element)
 

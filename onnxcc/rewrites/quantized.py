@@ -1,0 +1,116 @@
+"""Multiplies quantised values as the integers that they are.
+
+A model in QDQ form dequantises both operands of a product. The scales can wait until after the sum,
+if they do not change along it. This must run before folding turns the weights into floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from onnxcc.dialects import dims, graph
+from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.base import dims_in
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.evaluator.ops import evaluate_op
+from onnxcc.dialects.evaluator.state import State
+from onnxcc.rewrites.driver import Patterns
+
+SCALES = 2.0**-40, 2.0**40
+"""Between these, no order of multiplying overflows or underflows."""
+
+
+def use_integer_products(module: ModuleOp) -> None:
+    Patterns([multiply_codes], once=True).apply(module)
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    """`views((codes - zero_point) * scale)`"""
+
+    codes: Tensor
+    zero_point: Tensor
+    views: Sequence[graph.ViewOp]
+    scales: Array
+    """One for all elements, or one for each element of the last view."""
+    magnitude: int
+    """A bound on `abs(codes - zero_point)`."""
+
+    def centered(self) -> Tensor:
+        x = self.codes.cast(DType.I32) - self.zero_point.cast(DType.I32)
+        for view in self.views:
+            x = tensors.rebuild(view, [x], view.shape, dtype=DType.I32)
+        return x
+
+
+def multiply_codes(op: graph.ProductOp) -> Tensor | None:
+    """(a * s) @ (b * t) -> (a @ b) * (s * t), where a and b are 8-bit values less zero points."""
+    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
+    if op.dtype is not DType.F32 or shape_of(op.input)[-1] // groups % 2 != 0:
+        return None  # integers are faster only two at a time
+    x, weights = _dequantized(op.input), _dequantized(op.weights)
+    if x is None or weights is None or x.scales.ndim:
+        return None
+    depth = dims.bounds(shape_of(op.weights)[-2])[1]
+    if depth * x.magnitude * weights.magnitude >= 2**31:
+        return None
+    columns = weights.scales[..., :1, :] if weights.scales.ndim else weights.scales
+    if not (weights.scales == columns).all():
+        return None
+    total = tensors.rebuild(op, [x.centered(), weights.centered()], op.shape, dtype=DType.I32)
+    return total.cast(DType.F32) * tensors.constant(x.scales * columns, DType.F32)
+
+
+def _dequantized(value: SSAValue) -> _Dequantized | None:
+    views: list[graph.ViewOp] = []
+    while isinstance(value.owner, graph.ViewOp):
+        views.insert(0, value.owner)
+        value = value.owner.input
+    if not (factors := _operands(value, "mul")) or not (terms := _operands(factors[0], "sub")):
+        return None
+    cast = terms[0].owner
+    if not isinstance(cast, graph.CastOp) or dtype_of(cast.input) not in (DType.U8, DType.I8):
+        return None
+    zero_points, scales = _known(terms[1]), _known(factors[1], views)
+    if zero_points is None or scales is None or 0 in (zero_points.size, scales.size):
+        return None
+    low, high = dtype_of(cast.input).limits
+    if not np.array_equal(zero_points, np.rint(zero_points).clip(low, high)):
+        return None
+    if not SCALES[0] <= np.abs(scales).min() <= np.abs(scales).max() <= SCALES[1]:
+        return None
+    magnitude = int(max(high - zero_points.min(), zero_points.max() - low))
+    return _Dequantized(Tensor(cast.input), Tensor(terms[1]), views, scales, magnitude)
+
+
+def _operands(value: SSAValue, function: str) -> Sequence[SSAValue]:
+    op = value.owner
+    return op.inputs if isinstance(op, graph.ElementwiseOp) and op.function.data == function else ()
+
+
+def _known(value: SSAValue, views: Sequence[graph.TensorOp] = ()) -> Array | None:
+    """The elements of `views` of a constant, perhaps cast. One repeated number has rank 0."""
+    steps = list(views)
+    while isinstance(value.owner, graph.ViewOp | graph.CastOp):
+        steps.insert(0, value.owner)
+        value = value.owner.input
+    if (array := Tensor(value).known) is None or array.dtype == object:
+        return None
+    array = array.reshape(()) if array.size == 1 else array
+    state = State()
+    for step in steps:
+        if not array.ndim:
+            array = step.dtype.convert(array)
+        elif dims.symbols(*dims_in(step)):
+            return None
+        else:
+            state.values = {step.operands[0]: array}
+            array = evaluate_op(step, state)
+    return array

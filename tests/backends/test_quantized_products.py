@@ -1,0 +1,129 @@
+"""Products of quantised values reach their own kernels, and only where that keeps the result."""
+
+import numpy as np
+import pytest
+
+from onnxcc.backends.accesses import Analysis
+from onnxcc.backends.contraction import match_contraction
+from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.dtypes import DType
+from tests.models import check, compiled, model, ops_of, random
+
+
+def codes(*shape, dtype=np.uint8):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+def blocked(bits, k, n, zero_points=False):
+    blocks = -(-k // 32)
+    tables = {"w": codes(n, blocks, 4 * bits), "scales": random(n, blocks) / 2**bits}
+    if zero_points:
+        tables["zeros"] = codes(n, -(-blocks * bits // 8))
+    node = f"com.microsoft.MatMulNBits <K = {k}, N = {n}, bits = {bits}, block_size = 32>"
+    text = f"(float[b, m, {k}] x) => (float y) {{ y = {node} (x, {', '.join(tables)}) }}"
+    return model(text, domains={"com.microsoft": 1}, **tables)
+
+
+@pytest.mark.parametrize(
+    ("bits", "k", "n", "zero_points"), [(4, 608, 171, False), (4, 300, 40, True), (8, 96, 33, True)]
+)
+def test_blocks_are_decoded_inside_the_product(bits, k, n, zero_points):
+    proto = blocked(bits, k, n, zero_points)
+    [nest] = ops_of(proto, "loop", "loop.nest")
+    assert match_contraction(nest, Analysis(nest)).decoding
+    check(proto, *({"x": random(*rows, k)} for rows in [(1, 1), (2, 75), (1, 0)]), atol=1e-4)
+
+
+def test_one_row_decodes_to_the_same_bits_as_several():
+    library, x = compiled(blocked(4, 608, 50)), random(1, 5, 608)
+    alone, together = library.run({"x": x[:, :1]}), library.run({"x": x})
+    np.testing.assert_array_equal(alone["y"], together["y"][:, :1])
+
+
+def qdq(shape, node, w, *, x_scale=0.02, w_scale=0.01, x_axis=1, w_axis="axis = 1"):
+    x_scale, w_scale = np.float32(x_scale), np.float32(w_scale)
+    return model(
+        f"""(uint8{shape} x) => (float y) {{
+            a = DequantizeLinear <axis = {x_axis}> (x, x_scale, x_zero)
+            b = DequantizeLinear <{w_axis}> (w, w_scale, w_zero)
+            y = {node} (a, b)
+        }}""",
+        w=w,
+        x_scale=x_scale,
+        x_zero=np.full(x_scale.shape, 3, np.uint8),
+        w_scale=w_scale,
+        w_zero=codes(*w_scale.shape, dtype=w.dtype) if w_scale.shape else w.dtype.type(-128),
+    )
+
+
+def scales(*shape):
+    return (np.abs(random(*shape)) + 0.1) / 1000
+
+
+def product_types(proto):
+    ops = ops_of(proto, "optimized", "graph.matmul") + ops_of(proto, "optimized", "graph.conv")
+    return [op.dtype for op in ops]
+
+
+MATRIX = codes(320, 256, dtype=np.int8)
+FILTERS = codes(160, 64, 3, 3, dtype=np.int8)
+BY_FILTER = {"w_scale": scales(160), "w_axis": "axis = 0"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "node", "w", "options"),
+    [
+        ([3, 320], "MatMul", MATRIX, {}),
+        ([2, 3, 320], "MatMul", MATRIX, {"w_scale": scales(256)}),
+        ([3, 256], "Gemm <transB = 1>", MATRIX, {"w_scale": scales(320), "w_axis": "axis = 0"}),
+        ([1, 64, 7, 6], "Conv <pads = [1, 1, 1, 1], strides = [2, 2]>", FILTERS, BY_FILTER),
+        ([1, 128, 4, 4], "Conv <group = 2>", FILTERS, BY_FILTER),
+    ],
+)
+def test_dequantized_operands_are_multiplied_as_integers(shape, node, w, options):
+    proto = qdq(shape, node, w, **options)
+    assert product_types(proto) == [DType.I32]
+    check(proto, {"x": codes(*shape)}, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"w_scale": scales(320), "w_axis": "axis = 0"},
+        {"w_scale": scales(10, 256), "w_axis": "axis = 0, block_size = 32"},
+        {"x_scale": scales(320)},
+        {"x_scale": np.inf},
+        {"w_scale": np.nan},
+        {"x_scale": 1e-30, "w_scale": 1e-20},
+    ],
+)
+def test_scales_that_cannot_wait_keep_the_floats(options):
+    assert product_types(qdq([3, 320], "MatMul", MATRIX, **options)) == [DType.F32]
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(33_418, DType.I32), (33_420, DType.F32)])
+def test_a_sum_that_could_overflow_keeps_the_floats(depth, dtype):
+    proto = qdq([1, depth], "MatMul", np.full((depth, 4), 127, np.int8), x_scale=1, w_scale=1)
+    assert product_types(proto) == [dtype]
+    y = compiled(proto).run({"x": np.full((1, depth), 255, np.uint8)})["y"]
+    np.testing.assert_allclose(y, depth * 252 * 255, rtol=1e-3)
+
+
+def test_bytes_pass_between_two_integer_products():
+    proto = model(
+        """(uint8[n, 320] x) => (float y) {
+            a = DequantizeLinear(x, s, zero)
+            b = DequantizeLinear(w, s)
+            c = MatMul(a, b)
+            q = QuantizeLinear(c, t, zero)
+            d = DequantizeLinear(q, t, zero)
+            y = Gemm <transB = 1> (d, b)
+        }""",
+        w=MATRIX,
+        s=np.float32(2**-6),
+        t=np.float32(1),
+        zero=np.uint8(128),
+    )
+    stored = [dtype_of(op.result) for op in ops_of(proto, "loop", "loop.alloc")]
+    assert stored == [DType.I32, DType.U8, DType.I32, DType.F32]  # pairs, codes, pairs, y
+    check(proto, {"x": codes(5, 320)})
