@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from onnxcc.errors import InputError
 from onnxcc.options import PYTHON, Options
 from onnxcc.runtime.library import Kind, Port
-from onnxcc.session.options import SessionOptions
+from onnxcc.session.options import SessionOptions, with_passes
 from onnxcc.session.variants import Variants
 
 PROVIDERS = {"CPUExecutionProvider": "cpu"}
@@ -37,16 +37,20 @@ class InferenceSession:
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: SessionOptions | None = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        *,
+        disabled_optimizers: Iterable[str] | None = None,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise TypeError(
                 f"the model must be a path or bytes, not {type(path_or_bytes).__name__}"
             )
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
-        threads = (sess_options or SessionOptions()).intra_op_num_threads
+        sess_options = sess_options or SessionOptions()
+        threads = sess_options.intra_op_num_threads
         options = Options((PYTHON, *_provider_names(providers or ())))
+        options = with_passes(options, sess_options, disabled_optimizers or ())
         self._variants = Variants(source, options, threads)
-        self._output_names = [name for name, *_ in self._variants.report.outputs]
+        self._positions = {port[0]: i for i, port in enumerate(self._variants.report.outputs)}
 
     @property
     def _uses_python(self) -> bool:
@@ -73,13 +77,15 @@ class InferenceSession:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them in order."""
-        names = self._output_names
-        for name in output_names or ():
-            if name not in names:
-                known = ", ".join(map(repr, names))
-                raise InputError(f"the model has no output {name!r}; its outputs are {known}")
-        outputs = self._variants.run(input_feed)
-        return [outputs[name] for name in output_names or names]
+        if not output_names:
+            return self._variants.run_in_order(input_feed)
+        try:
+            positions = [self._positions[name] for name in output_names]
+        except KeyError as error:
+            known = ", ".join(map(repr, self._positions))
+            raise InputError(f"the model has no output {error}; its outputs are {known}") from None
+        outputs = self._variants.run_in_order(input_feed)
+        return [outputs[position] for position in positions]
 
 
 def _provider_names(providers: Sequence[str | tuple[str, Mapping[str, Any]]]) -> tuple[str, ...]:

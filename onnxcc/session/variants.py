@@ -48,10 +48,6 @@ class Variants:
         if not self.report.external_data:
             libraries.remember_file()
 
-    def run(self, feeds: Feeds) -> dict[str, Any]:
-        names = (name for name, *_ in self.report.outputs)
-        return dict(zip(names, self.run_in_order(feeds), strict=True))
-
     def run_in_order(self, feeds: Feeds) -> list[Any]:
         """The outputs, in the report's order."""
         if not hasattr(feeds, "get"):
