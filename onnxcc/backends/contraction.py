@@ -15,6 +15,7 @@ from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.dims import Atom, Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.functions import DOTS
 
 NARROW_WEIGHTS = (DType.BF16, DType.F16)
 """The types that panels of float32 weights may be stored in."""
@@ -132,7 +133,7 @@ def _factors(
     product = yielded(total.body)[0].owner
     if not isinstance(product, scalar.ApplyOp):
         return None
-    if (total.combiner.data, product.function.data) not in (("add", "mul"), ("add", "dot2")):
+    if total.combiner.data != "add" or product.function.data not in ("mul", *DOTS):
         return None
     source, decoding = product.inputs[0].owner, _expression(product.inputs[1])
     guard = None

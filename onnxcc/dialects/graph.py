@@ -34,6 +34,7 @@ from onnxcc.dialects.attributes import (
 from onnxcc.dialects.base import Op, expect
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.functions import DOTS
 from onnxcc.dialects.scalar import verify_combiner, verify_function, verify_yield
 
 
@@ -435,7 +436,7 @@ class ProductOp(TensorOp):
         return "mul" if self.multiplier is None else self.multiplier.data
 
     def verify_(self) -> None:
-        expect(self.term in ("mul", "dot2"), f"'{self.term}' does not multiply")
+        expect(self.term in ("mul", *DOTS), f"'{self.term}' does not multiply")
         verify_function(self.term, self.operands, self.result)
         verify_combiner("add", self.result)
         self.expect_result(self.input, self.shape)

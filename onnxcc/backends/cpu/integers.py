@@ -12,6 +12,7 @@ from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.functions import DOTS
 
 LOOKBACK = 8
 """How many ops back a value's range is traced, and its computation repeated for each half."""
@@ -19,22 +20,29 @@ EPILOGUE_OPS = 32
 
 
 def pair_small_integers(op: graph.ProductOp) -> Tensor | None:
-    """A product of int32 values that fit in 16 bits -> one of half the depth, on pairs of them.
-
-    Element k is paired with element k + depth / 2, so that both halves are read contiguously.
-    """
-    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
-    depth = shape_of(op.input)[-1] // groups
+    """A product of int32 values that fit in 16 bits -> one of half the depth, on pairs."""
+    depth = depth_of(op)
     if op.dtype is not DType.I32 or op.term != "mul" or depth % 2 != 0 or depth == 0:
         return None
     if any(_magnitude(value, LOOKBACK) >= 2**15 for value in op.operands):
         return None
-    taps = shape_of(op.weights)[-2] // depth
+    return as_dot_product(op, "dot2", Tensor(op.input), Tensor(op.weights))
+
+
+def depth_of(op: graph.ProductOp) -> Dim:
+    """How many consecutive inputs a sum takes."""
+    return shape_of(op.input)[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
+
+
+def as_dot_product(op: graph.ProductOp, term: str, x: Tensor, weights: Tensor) -> Tensor:
+    """`op` on these operands, with as many of their elements in each int32 as `term` multiplies."""
+    count, depth = DOTS[term], depth_of(op)
+    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
     operands = [
-        _paired(op.input, -1, groups, depth // 2),
-        _paired(op.weights, -2, taps, depth // 2),
+        _joined(x.value, -1, groups, count, depth // count),
+        _joined(weights.value, -2, weights.shape[-2] // depth, count, depth // count),
     ]
-    return tensors.rebuild(op, operands, op.shape, multiplier="dot2")
+    return tensors.rebuild(op, operands, op.shape, multiplier=term)
 
 
 def _magnitude(value: SSAValue, steps: int) -> int:
@@ -53,20 +61,27 @@ def _magnitude(value: SSAValue, steps: int) -> int:
     return bound
 
 
-def _paired(value: SSAValue, axis: int, runs: Dim, half: Dim) -> Tensor:
-    """`axis` holds `runs` runs of `2 * half` elements. Each becomes a run of `half` pairs."""
+def _joined(value: SSAValue, axis: int, runs: Dim, count: int, length: Dim) -> Tensor:
+    """`axis` holds `runs` runs of `count * length` elements. Each becomes `length` words.
 
-    def side(which: int) -> Tensor:
+    A word takes elements that lie `length` apart, so that each of its parts is read contiguously.
+    """
+    bits = 32 // count
+
+    def part(which: int) -> Tensor:
         def take(x: Tensor) -> Tensor:
-            split = tensors.reshape(x, tensors.replaced(x.shape, axis, runs, 2, half))
+            split = tensors.reshape(x, tensors.replaced(x.shape, axis, runs, count, length))
             chosen = tensors.narrow(split, axis - 1, which, 1)
             return tensors.reshape(
-                chosen, tensors.replaced(x.shape, axis, dims.product([runs, half]))
+                chosen, tensors.replaced(x.shape, axis, dims.product([runs, length]))
             )
 
         return _viewed(value, take, LOOKBACK)
 
-    return (side(0) & 0xFFFF) | (side(1) << 16)
+    word = part(count - 1)
+    for which in reversed(range(count - 1)):
+        word = (word << bits) | (part(which) & ((1 << bits) - 1))
+    return word
 
 
 def _is_epilogue(value: SSAValue, steps: int) -> bool:

@@ -14,6 +14,8 @@ from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.cpu.narrowing import narrowing_patterns
 from onnxcc.backends.cpu.packing import packing_patterns
 from onnxcc.backends.cpu.products import Product
+from onnxcc.backends.cpu.quads import join_bytes
+from onnxcc.backends.cpu.reductions import split_reduction
 from onnxcc.backends.cpu.winograd import use_winograd
 from onnxcc.backends.targets import Target
 from onnxcc.dialects import graph, loop
@@ -46,9 +48,11 @@ class CpuProvider(Provider):
         def applying(name: str, level: Level, *patterns: Pattern) -> Pass:
             return self.own_pass(name, level, Patterns(patterns).apply)
 
+        dots = [join_bytes] if self.target.dot4_intrinsic else []
         return [
+            applying("split-reductions", Level.EXTENDED, split_reduction),
             applying("winograd", Level.ALL, use_winograd),
-            applying("pair-integers", Level.EXTENDED, pair_small_integers),
+            applying("pair-integers", Level.EXTENDED, *dots, pair_small_integers),
             *tidy,
             applying("pack", Level.BASIC, *packing_patterns(self.target)),
             *tidy,
