@@ -31,6 +31,7 @@ from onnxcc.lowering.partition import partition
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import PYTHON, Options, pass_names
 from onnxcc.rewrites import passes as rewrites
+from onnxcc.rewrites.quantized import use_integer_products
 from onnxcc.runtime.model import Model
 
 Progress = Callable[[str], None]
@@ -47,6 +48,7 @@ def pipeline(
     return {
         "graph": [dce],
         "optimized": [
+            Pass("integer-products", Level.EXTENDED, use_integer_products),
             cse,
             canonicalize,
             Pass("find-norms", Level.EXTENDED, rewrites.find_norms),
