@@ -40,7 +40,7 @@ PAGE = """\
 |---|---|
 | Time | That of a call from Python, with any input size allowed. Each engine has a process of its own, which is stopped while another is timed. They take {rounds} turns each; the time is the median of the turns' medians. OpenVINO is held to float32 |
 | Speed-up | The median, over the turns, of the faster peer's time divided by onnxcc's. The answers are first compared with ONNX Runtime's, on two sets of inputs |
-| Limits | The best that a compiled float32 matrix product in the cache, and a compiled sum of 512 MiB, reach |
+| Limits | The best that a compiled float32 matrix product in the cache, and a compiled sum over 512 MiB, reach |
 | Of the limit | The least time that the model's products and convolutions need at those limits, divided by onnxcc's time. Their operations count as the model writes them, and their weights as read from memory once. Winograd's method, integer arithmetic and weights that stay in the cache can each take it above 100% |
 | Compile | A new process with an empty cache, from its start to its first answer |
 | First answer | The same with a warm cache: the fastest of several processes, on the model's first case |

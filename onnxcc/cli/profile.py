@@ -20,7 +20,7 @@ from onnxcc.profiling.kernels import Entry, record
 from onnxcc.profiling.limits import Limits, measure_limits
 from onnxcc.runtime.model import load
 
-_ROW = "{:<26} {:>8} {:>9} {:>6} {:>8} {:>7} {:>8} {:<7}  {}"
+_ROW = "{:<{width}} {:>8} {:>9} {:>6} {:>8} {:>7} {:>8} {:<7}  {}"
 
 
 def profile_model(
@@ -69,7 +69,8 @@ def _show(entries: Sequence[Entry], limits: Limits) -> None:
         f"{limits.bytes_per_second / 1e9:.1f} GB/s from memory"
     )
     titles = "Kernel", "Launches", "Time", "Share", "GFLOP/s", "GB/s", "Of limit", "Limit", "Nodes"
-    typer.echo(_ROW.format(*titles))
+    width = max((len(entry.kernel) for entry in entries), default=0)
+    typer.echo(_ROW.format(*titles, width=width))
     total = sum(entry.seconds for entry in entries)
     for entry in entries:
         least, bound = limits.least_seconds(entry.operations, entry.bytes)
@@ -85,6 +86,7 @@ def _show(entries: Sequence[Entry], limits: Limits) -> None:
                 f"{least / seconds:.0%}",
                 bound,
                 printable(", ".join(entry.nodes)),
+                width=width,
             )
         )
     launches = sum(entry.launches for entry in entries)

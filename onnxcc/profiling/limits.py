@@ -19,6 +19,14 @@ STREAMED_BYTES = 1 << 29
 """More than a cache holds."""
 TURNS = 3
 
+_PRODUCT = "(float[{rows}, {width}] x) => (float[?, ?] y) {{ y = MatMul(x, constant) }}"
+# A core reads four streams faster than one.
+_READING = """(float[{rows}, 4, {width}] x) => (float[?, ?, ?] y) {{
+    a, b, c, d = Split<axis = 1, num_outputs = 4>(x)
+    sum = Sum(a, b, c, d)
+    y = ReduceSum(sum, constant)
+}}"""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -37,25 +45,20 @@ def measure_limits(threads: int) -> Limits:
     rows = ROWS_PER_THREAD * (threads or len(os.sched_getaffinity(0)))
     random = np.random.default_rng(0)
     cached, weights = (random.random((n, WIDTH), np.float32) for n in (rows, WIDTH))
-    product = _best_seconds("MatMul", cached, weights, threads)
-    streamed = np.ones(STREAMED_BYTES // 4, np.float32).reshape(-1, WIDTH * WIDTH)
-    reading = _best_seconds("ReduceSum", streamed, np.array([1]), threads)
+    product = _best_seconds(_PRODUCT, cached, weights, threads)
+    streamed = np.ones(STREAMED_BYTES // 4, np.float32).reshape(-1, 4, WIDTH * WIDTH)
+    reading = _best_seconds(_READING, streamed, np.array([2]), threads)
     return Limits(2 * rows * weights.size / product, streamed.nbytes / reading)
 
 
 def _best_seconds(
-    operator: str, x: NDArray[np.float32], constant: NDArray[np.generic], threads: int
+    graph: str, x: NDArray[np.float32], constant: NDArray[np.generic], threads: int
 ) -> float:
-    from onnx import TensorProto, helper, numpy_helper  # slow to import
+    from onnx import numpy_helper, parser  # slow to import
 
-    graph = helper.make_graph(
-        [helper.make_node(operator, ["x", "constant"], ["y"])],
-        "limit",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(constant, "constant")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    graph = graph.format(rows=len(x), width=x.shape[-1])
+    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> limit {graph}')
+    model.graph.initializer.append(numpy_helper.from_array(constant, "constant"))
     options = SessionOptions()
     options.intra_op_num_threads = threads
     session = InferenceSession(model.SerializeToString(), options)

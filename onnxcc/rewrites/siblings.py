@@ -20,6 +20,7 @@ from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.module import tensor_blocks
+from onnxcc.dialects.origins import absorb
 from onnxcc.rewrites.driver import erase_unused, replace, unbroadcast
 from onnxcc.rewrites.matching import either_order
 
@@ -71,10 +72,12 @@ def _is_only_viewed(value: SSAValue, block: Block) -> bool:
 
 def _merge(family: Sequence[_Projection], block: Block) -> None:
     first = family[0].product
+    others = [op for each in family for op in (each.product, each.last)]
     with building(block, before=first):
         weights = tensors.constant(np.concatenate([each.weights for each in family], -1))
         shape = tensors.replaced(first.shape, -1, weights.shape[-1])
         merged = tensors.rebuild(first, [Tensor(first.input), weights], shape)
+        absorb(merged.value.owner, others)
         if biases := [each.bias for each in family if each.bias is not None]:
             merged += tensors.constant(np.concatenate(biases))
         start = 0

@@ -45,6 +45,14 @@ def test_a_node_that_went_into_the_weights_is_listed(profile):
     assert ["Conv 'c'", "BatchNormalization 'b'", "Relu 'y'"] in listed
 
 
+def test_merged_products_are_all_listed(profile):
+    text = """(float[n, 8] x) => (float y) {
+        p = MatMul(x, v) q = MatMul(x, w) t = Transpose(q) y = MatMul(p, t) }"""
+    proto = model(text, v=random(8, 16), w=random(8, 16, seed=1))
+    listed = [entry.nodes for entry in profile(proto, x=random(3, 8)).entries()]
+    assert ["MatMul 'p'", "MatMul 'q'"] in listed
+
+
 def test_each_step_of_a_loop_counts(profile):
     text = """(int64 steps, float[4] x) => (float y) {
         y = Loop(steps, , x) <body = b (int64 i, bool go, float[4] a) => (bool on, float[4] t) {
