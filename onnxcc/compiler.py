@@ -18,7 +18,7 @@ from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import write_llvm
 from onnxcc.backends.registry import create_providers
 from onnxcc.backends.targets import Target, find_target
-from onnxcc.dialects import kernel
+from onnxcc.dialects import graph, kernel
 from onnxcc.dialects.module import to_text
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.errors import CompileError
@@ -45,16 +45,24 @@ def pipeline(
     dce = Pass("dce", Level.REQUIRED, rewrites.eliminate_dead_code)
     cse = Pass("cse", Level.BASIC, rewrites.eliminate_common_subexpressions)
     canonicalize = Pass("canonicalize", Level.BASIC, rewrites.canonicalize)
+
+    def prefers_floats(op: graph.ProductOp) -> bool:
+        return next((each.prefers_floats(op) for each in providers if each.takes(op)), True)
+
     return {
         "graph": [dce],
         "optimized": [
-            Pass("integer-products", Level.EXTENDED, use_integer_products),
+            Pass(
+                "integer-products",
+                Level.EXTENDED,
+                lambda m: use_integer_products(m, prefers_floats),
+            ),
             cse,
             canonicalize,
             Pass("find-norms", Level.EXTENDED, rewrites.find_norms),
             Pass("approximate-gelu", Level.ON_REQUEST, rewrites.approximate_gelu),
-            Pass("sink-transposes", Level.EXTENDED, rewrites.sink_transposes),
             Pass("sink-concats", Level.EXTENDED, rewrites.sink_concats),
+            Pass("sink-transposes", Level.EXTENDED, rewrites.sink_transposes),
             canonicalize,
             cse,
             dce,

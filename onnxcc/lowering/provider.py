@@ -58,6 +58,10 @@ class Provider(ABC):
     @abstractmethod
     def takes(self, op: graph.TensorOp) -> bool: ...
 
+    def prefers_floats(self, op: graph.ProductOp) -> bool:
+        """Whether it runs this product of floats faster than it would run one of 8-bit integers."""
+        return False
+
     @abstractmethod
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
         """The provider's own rewrites, such as packing weights, made with `own_pass`.

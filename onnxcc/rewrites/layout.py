@@ -7,6 +7,7 @@ ops in between, a whole network stays in that layout.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -32,6 +33,12 @@ def _before(transpose: graph.TransposeOp, value: SSAValue) -> Tensor:
     return tensors.transpose(x, [perm.index(axis) for axis in range(x.rank)])
 
 
+def _has_fixed_layout(op: graph.TensorOp) -> bool:
+    """A concat is stored. If it must leave as it is, like a KV cache, turning it costs a copy."""
+    leaves = any(not isinstance(use.operation, graph.TensorOp) for use in op.result.uses)
+    return leaves and isinstance(op, graph.ConcatOp)
+
+
 @SINK_TRANSPOSES.add
 def through_op(
     op: graph.ElementwiseOp
@@ -43,10 +50,10 @@ def through_op(
     | graph.ScanOp,
 ) -> Tensor | None:
     """f(transpose(x)) -> transpose(f(x)), with the axes that f names renumbered."""
-    if (transpose := _transposition(op.operands)) is None:
+    if (transpose := _transposition(op.operands)) is None or _has_fixed_layout(op):
         return None
     perm = transpose.perm.data
-    changes: dict[str, object] = {}
+    changes: dict[str, Any] = {}
     match op:
         case graph.SliceOp():
             changes["starts"] = transpose.source_index(op.starts.data)

@@ -6,7 +6,7 @@ if they do not change along it. This must run before folding turns the weights i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,8 +27,13 @@ SCALES = 2.0**-40, 2.0**40
 """Between these, no order of multiplying overflows or underflows."""
 
 
-def use_integer_products(module: ModuleOp) -> None:
-    Patterns([multiply_codes], once=True).apply(module)
+def use_integer_products(
+    module: ModuleOp, prefers_floats: Callable[[graph.ProductOp], bool]
+) -> None:
+    def where_faster(op: graph.ProductOp) -> Tensor | None:
+        return None if op.dtype is not DType.F32 or prefers_floats(op) else _multiply_codes(op)
+
+    Patterns([where_faster], once=True).apply(module)
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,8 @@ class _Dequantized:
         return x
 
 
-def multiply_codes(op: graph.ProductOp) -> Tensor | None:
+def _multiply_codes(op: graph.ProductOp) -> Tensor | None:
     """(a * s) @ (b * t) -> (a @ b) * (s * t), where a and b are 8-bit values less zero points."""
-    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
-    if op.dtype is not DType.F32 or shape_of(op.input)[-1] // groups % 2 != 0:
-        return None  # integers are faster only two at a time
     x, weights = _dequantized(op.input), _dequantized(op.weights)
     if x is None or weights is None or x.scales.ndim:
         return None

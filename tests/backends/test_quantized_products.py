@@ -5,8 +5,11 @@ import pytest
 
 from onnxcc.backends.accesses import Analysis
 from onnxcc.backends.contraction import match_contraction
-from onnxcc.dialects.attributes import dtype_of
+from onnxcc.compiler import Compilation
+from onnxcc.dialects import graph
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
+from onnxcc.options import Options
 from tests.models import check, compiled, model, ops_of, random
 
 
@@ -60,9 +63,9 @@ def scales(*shape):
     return (np.abs(random(*shape)) + 0.1) / 1000
 
 
-def product_types(proto):
-    ops = ops_of(proto, "optimized", "graph.matmul") + ops_of(proto, "optimized", "graph.conv")
-    return [op.dtype for op in ops]
+def product_types(proto, target=None):
+    module = Compilation(proto, Options(target=target)).lower("optimized")
+    return [op.dtype for op in module.walk() if isinstance(op, graph.ProductOp)]
 
 
 MATRIX = codes(320, 256, dtype=np.int8)
@@ -107,6 +110,31 @@ def test_a_sum_that_could_overflow_keeps_the_floats(depth, dtype):
     assert product_types(proto) == [dtype]
     y = compiled(proto).run({"x": np.full((1, depth), 255, np.uint8)})["y"]
     np.testing.assert_allclose(y, depth * 252 * 255, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [([1, 64, 14, 14], DType.F32), ([1, 64, 13, 13], DType.I32), ([1, 3, 8, 8], DType.F32)],
+)
+def test_convolutions_keep_the_floats_where_those_are_faster(shape, dtype):
+    proto = qdq(shape, "Conv", FILTERS[:, : shape[1]], **BY_FILTER)
+    assert product_types(proto, "avx2") == [dtype]
+
+
+def test_float16_weights_stay_narrow_and_cost_only_the_cast_of_the_input():
+    def layers(name, dtype):
+        text = (
+            f"({name}[n, 128] x) => ({name} y) {{ a = MatMul(x, v) b = Relu(a) y = MatMul(b, w) }}"
+        )
+        return model(text, v=random(128, 256, dtype=dtype), w=random(256, 128, dtype=dtype))
+
+    narrow, wide = (
+        list(Compilation(proto, Options(target="avx2")).lower("loop").walk())
+        for proto in (layers("float16", np.float16), layers("float", np.float32))
+    )
+    constants = [op.result for op in narrow if op.name == "graph.constant"]
+    assert [dtype_of(value) for value in constants if shape_of(value)] == [DType.F16] * 2
+    assert [sum(op.name == "loop.nest" for op in ops) for ops in (narrow, wide)] == [3, 2]
 
 
 def test_bytes_pass_between_two_integer_products():

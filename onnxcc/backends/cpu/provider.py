@@ -8,7 +8,7 @@ from onnxcc.backends.accesses import Analysis
 from onnxcc.backends.bodies import BodyBuilder
 from onnxcc.backends.contraction import match_contraction
 from onnxcc.backends.cpu.decoding import DecodingProduct
-from onnxcc.backends.cpu.integers import pair_small_integers
+from onnxcc.backends.cpu.integers import depth_of, pair_small_integers
 from onnxcc.backends.cpu.loops import schedule_loops
 from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.cpu.narrowing import narrowing_patterns
@@ -16,7 +16,7 @@ from onnxcc.backends.cpu.packing import packing_patterns
 from onnxcc.backends.cpu.products import Product
 from onnxcc.backends.cpu.quads import join_bytes
 from onnxcc.backends.cpu.reductions import split_reduction
-from onnxcc.backends.cpu.winograd import use_winograd
+from onnxcc.backends.cpu.winograd import SMALLEST_IMAGE, tile_for, use_winograd
 from onnxcc.backends.targets import Target
 from onnxcc.dialects import graph, loop
 from onnxcc.dialects.attributes import dtype_of
@@ -43,6 +43,13 @@ class CpuProvider(Provider):
 
     def takes(self, op: graph.TensorOp) -> bool:
         return True
+
+    def prefers_floats(self, op: graph.ProductOp) -> bool:
+        """Integers gain only in pairs, and pairs gain less than Winograd's largest tiles do."""
+        if depth_of(op) % 2 != 0:
+            return True
+        tile = tile_for(op) if isinstance(op, graph.ConvOp) else None
+        return tile == max(SMALLEST_IMAGE) and not self.target.dot4_intrinsic
 
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
         def applying(name: str, level: Level, *patterns: Pattern) -> Pass:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcc.dialects import dims, graph, winograd
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import products, tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
@@ -16,17 +17,23 @@ SMALLEST_IMAGE = {4: 12, 2: 6}
 LARGEST_SAFE_WEIGHT = 2.0**60
 
 
+def tile_for(op: graph.ConvOp) -> int | None:
+    """The side of the tiles, if the sizes of `op` suit any."""
+    geometry = op.window.data, op.strides.data, op.dilations.data, op.groups.data
+    if geometry != ((3, 3), (1, 1), (1, 1), 1) or op.dtype is not DType.F32:
+        return None
+    if not all(dims.surely_le(FEWEST_CHANNELS, shape_of(x)[-1]) for x in op.operands):
+        return None
+    side = min(dims.bounds(size)[1] for size in op.shape[1:3])
+    return next((tile for tile, least in SMALLEST_IMAGE.items() if side >= least), None)
+
+
 def use_winograd(op: graph.ConvOp) -> Tensor | None:
     """conv(x, w) -> tiles(patches(x) @ transformed w), with a product for each point of a patch."""
     x, weights = Tensor(op.input), Tensor(op.weights).known
-    geometry = op.window.data, op.strides.data, op.dilations.data, op.groups.data
-    if geometry != ((3, 3), (1, 1), (1, 1), 1) or op.dtype is not DType.F32 or weights is None:
+    if (tile := tile_for(op)) is None or weights is None:
         return None
     depth, filters = weights.shape[0] // 9, weights.shape[1]
-    side = min(dims.bounds(size)[1] for size in op.shape[1:3])
-    tile = next((tile for tile, least in SMALLEST_IMAGE.items() if side >= least), None)
-    if tile is None or min(depth, filters) < FEWEST_CHANNELS:
-        return None
     if not np.abs(weights).max() < LARGEST_SAFE_WEIGHT:
         return None
 
