@@ -13,7 +13,7 @@ from onnxcc.dialects import graph, program
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.module import bound_symbols, structure, tensor_blocks, used_symbols
-from onnxcc.rewrites.driver import erase, replace
+from onnxcc.rewrites.driver import erase, move_before, replace
 
 FINGERPRINT_ELEMENTS = 256
 
@@ -82,14 +82,12 @@ class _Bits:
 
 def share_weights(module: ModuleOp) -> None:
     """Keep one of the equal constants that cannot see each other, as in the branches of an `if`."""
-    top = module.body.block
     seen: dict[Hashable, program.ConstantOp] = {}
     for op in [op for block in tensor_blocks(module) for op in block.ops]:
         if not isinstance(op, program.ConstantOp) or (key := _identity(op)) is None:
             continue
         if (kept := seen.setdefault(key, op)) is not op:
-            if top.first_op not in (None, kept):
-                kept.detach()
-                top.insert_op_before(kept, next(iter(top.ops)))
+            if (first := next(iter(module.ops))) is not kept:
+                move_before(kept, first)
             replace(op.result, kept.result)
             erase(op)

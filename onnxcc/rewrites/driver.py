@@ -97,6 +97,11 @@ def erase_unused(op: Operation) -> list[Operation]:
     return erased
 
 
+def move_before(op: Operation, other: Operation) -> None:
+    assert op.parent is not None and other.parent is not None
+    other.parent.insert_op_before(op.parent.detach_op(op), other)
+
+
 def erase(op: Operation) -> None:
     op.detach()
     op.erase(safe_erase=False)

@@ -14,10 +14,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from onnxcc.dialects import dims, graph, program
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.module import bound_symbols, used_symbols
-from onnxcc.rewrites.driver import replace
+from onnxcc.rewrites.driver import move_before, replace
 
-FREE = graph.ViewOp | graph.SizesOp
-"""Ops that cost nothing where they are read. They are copied out of the loop, and also stay."""
+FREE = graph.ViewOp | graph.SizesOp | graph.DequantizeOp
+"""Ops that are computed where they are read. They are copied out of the loop, and also stay."""
 
 
 def hoist_invariants(module: ModuleOp) -> None:
@@ -43,8 +43,7 @@ def _hoist(loop: program.WhileOp, block: Block, safe: set[Symbol]) -> None:
         invariants: dict[graph.TensorOp, None] = {}
         for op in part.regions[0].block.ops if is_partition else [part]:
             if isinstance(op, program.ConstantOp):
-                op.detach()
-                block.insert_op_before(op, loop)
+                move_before(op, loop)
             elif isinstance(op, program.CheckOp):
                 safe.difference_update(dims.symbols(op.condition.data))
             elif isinstance(op, graph.TensorOp) and _may_move(op, safe):

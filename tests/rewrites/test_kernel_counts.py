@@ -70,6 +70,15 @@ def test_attention_is_one_kernel_after_packing_keys_and_values(axis, is_fused):
     assert_rewrites_keep_values(proto)
 
 
+def test_a_cache_is_copied_once():
+    proto = graph(
+        "float[2, past, 8] cache, float[n, 2, 8] x",
+        "t = Transpose<perm=[1, 0, 2]>(x) y = Concat<axis=1>(cache, t)",
+    )
+    assert count(proto, "loop.alloc", "loop") == 1
+    assert_rewrites_keep_values(proto)
+
+
 SCALES = "s = Constant<value=float[4] {1, 1, 2, 2}>()"
 GATE = "h = Gemm(f, #16x4) r = Relu(h) e = Gemm(r, #4x16) g = Sigmoid(e)"
 BETWEEN_CONVS = {

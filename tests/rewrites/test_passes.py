@@ -100,7 +100,9 @@ def test_work_moves_before_a_broadcast(op, after):
     ],
 )
 def test_a_transpose_sinks(op):
-    *_, moved, last = rewritten(f"{TURNED} %y = graph.{op}", passes.sink_transposes)
+    type_ = op.split(" : ")[1].split(" over")[0]
+    body = f"{TURNED} %o = graph.{op} %y = graph.reshape(%o) : {type_}"
+    *_, moved, last, _ = rewritten(body, passes.sink_transposes)
     assert moved.startswith(op.split("(")[0])
     assert last.startswith("transpose") and "perm = [1, 2, 0]" in last
 

@@ -99,10 +99,11 @@ ROTARY = """a = Slice(x, $[0], $[4], $[2]) b = Slice(x, $[4], $[8], $[2]) m = Ne
 TABLES = f"{CUBE}, float[8, 8] cos, float[8, 8] sin"
 
 
-def test_a_rotary_embedding_is_one_kernel():
-    proto = graph(TABLES, ROTARY)
+@pytest.mark.parametrize("source", ["x = Identity(z)", "x = Transpose<perm=[1, 0, 2]>(z)"])
+def test_a_rotary_embedding_is_one_kernel(source):
+    proto = graph(TABLES.replace("[n, 8, 8] x", "[8, 8, 8] z"), f"{source} {ROTARY}")
     assert kernels(proto) == 1
-    check(proto, feeds_for(proto), feeds_for(proto, 1))
+    check(proto, feeds_for(proto))
 
 
 @pytest.mark.parametrize(
