@@ -33,6 +33,8 @@ import onnxcc
 ROOT = Path(__file__).parent.parent
 EXPECTED_FAILURES = ROOT / "tests/conformance/expected_failures.toml"
 TIMEOUT_SECONDS = 120
+RUNS = 6
+"""So that no random draw passes by luck, and no run depends on the one before."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,9 @@ def check(case: Any, model: onnx.ModelProto) -> onnxcc.InferenceSession:
     names, fed = [value.name for value in case.model.graph.input], model.graph.input
     for inputs, expected in case.data_sets:
         given = dict(zip(names, plain(inputs), strict=True))
-        outputs = session.run(None, {value.name: given[value.name] for value in fed})
-        assert_close(plain(outputs), plain(expected), case)
+        for _ in range(RUNS):
+            outputs = session.run(None, {value.name: given[value.name] for value in fed})
+            assert_close(plain(outputs), plain(expected), case)
     return session
 
 

@@ -83,7 +83,7 @@ class _Scope:
     opsets: Opsets
     values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     """A function's input that its caller left out is None."""
-    arguments: Mapping[str, tuple[onnx.AttributeProto, _Scope]] = field(default_factory=dict)
+    arguments: Mapping[str, tuple[onnx.AttributeProto, _Scope]] | None = None
     """The attributes of the function's caller, each with the scope that its subgraphs see."""
     caller: str | None = None
     """The node of the standard's operator whose body this is. Errors name it, not the body's."""
@@ -148,12 +148,14 @@ class _Scope:
 
     def resolve(self, node: onnx.NodeProto) -> dict[str, tuple[onnx.AttributeProto, _Scope]]:
         """The node's attributes. One may refer to an attribute of the function's caller."""
+        for given in node.attribute if self.arguments is None else ():
+            if given.ref_attr_name:
+                raise CompileError(f"the attribute '{given.name}' has no value outside a function")
+        arguments = self.arguments or {}
         return {
-            given.name: self.arguments[given.ref_attr_name]
-            if given.ref_attr_name
-            else (given, self)
+            given.name: arguments[given.ref_attr_name] if given.ref_attr_name else (given, self)
             for given in node.attribute
-            if not given.ref_attr_name or given.ref_attr_name in self.arguments
+            if not given.ref_attr_name or given.ref_attr_name in arguments
         }
 
     def call(

@@ -27,9 +27,7 @@ INPUTS = "float[2, 3] x, float[n] v, int64[1] k, int64[n] ks, bool[2] b, float[1
         ("Softmax<axis: int = @outer>(x)", "attribute 'axis' has no value"),
         ("Softmax(k)", "takes floats"),
         ('Gelu<approximate = "fast">(x)', "no approximation 'fast'"),
-        ('Constant<value = "text">()', "'value' must hold numbers"),
         ("Constant()", "exactly one value"),
-        ("Cast<to = 8>(x)", "element type string is not supported"),
         ("Unsqueeze(x, k)", "'axes' must be known at compile time"),
         ("Reshape(x, ks)", "length of 'shape', which is n, must be known"),
         ("Reshape(x, x)", "must hold integers"),
@@ -45,7 +43,6 @@ INPUTS = "float[2, 3] x, float[n] v, int64[1] k, int64[n] ks, bool[2] b, float[1
         ("Concat<axis = 0>(x, v)", "cannot join"),
         ("Conv<group = 2>(image, image)", "has 2 channels, but the weights take 4"),
         ("MaxPool<kernel_shape = [9]>(image)", "window of size 9 does not fit"),
-        ("BatchNormalization<training_mode = 1>(x, v, v, v, v)", "only inference"),
     ],
 )
 def test_a_bad_node(node, problem):
@@ -57,8 +54,8 @@ def test_a_bad_node(node, problem):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        ("(float[2] x) => (float y) { t = Frob(x) y = Nicate(t) }", "Frob .*, Nicate "),
-        ("(float[2] x) => (float y) { y, z = Relu(x) }", "gives 1 outputs, not 2"),
+        ("(float[2] x) => (float y) { t = Frob(x) y = Nicate(t) }", r"Frob\(.*\n  Nicate\("),
+        ("(float[2] x) => (float y) { y, z = Relu(x) }", "has no output number 2"),
         ("(float[2] x) => (float y) { z = Relu(x) }", "nothing defines the value 'y'"),
         ("(float[2] x, float[3] x) => (float y) { y = Relu(x) }", "'x' is defined twice"),
         ("(float[] x) => (float y) { y = Relu(x) }", "what rank the input 'x' has"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.traits import Pure
 
-from onnxcc.backends.accesses import Analysis, IndependentLoop, cost, has_uniform_loops, loops_in
+from onnxcc.backends.accesses import IndependentLoop, cost, has_uniform_loops, loops_in
 from onnxcc.backends.bodies import BodyBuilder
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.builders.kernels import for_range, opaque
@@ -26,7 +26,7 @@ def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
     frame, block = body.frame, nest.body.block
     extents = body.analysis.merged_extents(nest)
     step_cost = dims.maximum(cost(list(block.ops)), 1)
-    if body.scheduled or not _vectorises_last_axis(nest, body.analysis):
+    if body.scheduled or not _vectorises_last_axis(nest, body):
         with for_range(frame.first_item, frame.end_item) as item:
             body.run(block, *map(opaque, dims.delinearize(item, extents)))
         return Work(dims.product(extents), grain(step_cost), body.scratch.bytes)
@@ -61,8 +61,9 @@ def _piece_length(length: Dim, piece: int, number: Dim, width: int) -> Dim:
     return unit * opaque(dims.clamp((length - number * piece) // unit, 0, piece // unit))
 
 
-def _vectorises_last_axis(nest: loop.NestOp, analysis: Analysis) -> bool:
+def _vectorises_last_axis(nest: loop.NestOp, body: BodyBuilder) -> bool:
     """Whether the nest's last axis suits vectors better than the loops inside do."""
+    analysis, lanes = body.analysis, body.target.lanes()
     axes = analysis.axes(nest)
     if not axes or not has_uniform_loops(nest):
         return False
@@ -71,6 +72,9 @@ def _vectorises_last_axis(nest: loop.NestOp, analysis: Analysis) -> bool:
         for inner in loops_in(nest)
         if isinstance(inner, IndependentLoop) and analysis.axes(inner) and not any(loops_in(inner))
     ]
+    lengths = [dims.product(inner.extents.data) for inner in innermost]
+    if lengths and all(isinstance(n, int) and n < 2 * lanes and n % lanes for n in lengths):
+        return True  # such short rows would be mostly tail
     outside = sum(analysis.contiguous_accesses(inner, axes[-1]) for inner in innermost)
     inside = sum(analysis.contiguous_accesses(op, analysis.axes(op)[-1]) for op in innermost)
     return outside >= inside
