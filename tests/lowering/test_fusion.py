@@ -55,7 +55,8 @@ CASES = {
     "a reduction that is broadcast": (2, lambda x: x - total(x)),
     "both sides of a softmax": (1, lambda x: shuffled(tensors.softmax(x * 2, [1])) + x),
     "both sides of a scan": (1, lambda x: turned(tensors.scan("add", exp(x), 1) - x)),
-    "the parts of a concat": (2, lambda x: tensors.concat([exp(x), tanh(x)], 1)),
+    "the halves of a concat": (1, lambda x: tensors.concat([exp(x), tanh(x)], 1)),
+    "the parts of a concat": (3, lambda x: tensors.concat([exp(x), tanh(x), x], 1)),
     "a gather": (1, lambda x: exp(tensors.gather(x, constant([5, 0, -2]), 1))),
     "a long chain": (2, lambda x: repeated(tanh, MAX_GROUP_OPS + 1, x)),
 }
