@@ -77,8 +77,8 @@ def _merge(family: Sequence[_Projection], block: Block) -> None:
         weights = tensors.constant(np.concatenate([each.weights for each in family], -1))
         shape = tensors.replaced(first.shape, -1, weights.shape[-1])
         merged = tensors.rebuild(first, [Tensor(first.input), weights], shape)
-        assert isinstance(merged.value.owner, graph.TensorOp)
-        absorb(merged.value.owner, others)
+        if isinstance(product := merged.value.owner, graph.MatmulOp):  # else it has been folded
+            absorb(product, others)
         if biases := [each.bias for each in family if each.bias is not None]:
             merged += tensors.constant(np.concatenate(biases))
         start = 0
