@@ -23,7 +23,7 @@ class Model:
             raise InputError(f"{threads} is not a thread count; 0 gives one thread per CPU")
         self._library, self._threads = Library(Path(path)), threads
         self._new_context: Callable[[Library, int], Context] = Context
-        if self.uses_python:
+        if self._uses_python:
             from onnxcc.runtime.python.provider import Provider  # few models need it
 
             self._new_context = Provider(self._library).context
@@ -39,7 +39,7 @@ class Model:
         return self._library.outputs
 
     @property
-    def uses_python(self) -> bool:
+    def _uses_python(self) -> bool:
         """Whether it has strings, maps or images. Only `InferenceSession` compiles such a model."""
         return self._library.python is not None
 
@@ -49,9 +49,9 @@ class Model:
         A tensor is an array of its port's type, or nested lists. A sequence is a list of tensors,
         and an optional without a value is None.
         """
-        return dict(zip(self._output_names, self.run_in_order(inputs), strict=True))
+        return dict(zip(self._output_names, self._run_in_order(inputs), strict=True))
 
-    def run_in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def _run_in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
         """As `run`, but gives a list in the order of `outputs`."""
         try:
             context = self._idle.pop()

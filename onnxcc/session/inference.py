@@ -78,13 +78,13 @@ class InferenceSession:
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them in order."""
         if not output_names:
-            return self._variants.run_in_order(input_feed)
+            return self._variants._run_in_order(input_feed)
         try:
             positions = [self._positions[name] for name in output_names]
         except KeyError as error:
             known = ", ".join(map(repr, self._positions))
             raise InputError(f"the model has no output {error}; its outputs are {known}") from None
-        outputs = self._variants.run_in_order(input_feed)
+        outputs = self._variants._run_in_order(input_feed)
         return [outputs[position] for position in positions]
 
 

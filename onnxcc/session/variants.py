@@ -42,19 +42,19 @@ class Variants:
         self.general = first.model
         """The library that needs no specialising, if there is one."""
         self.is_specialized = self.general is None
-        self.uses_python = self.general is not None and self.general.uses_python
+        self.uses_python = self.general is not None and self.general._uses_python
         self._ports = {port[0]: port for port in (*self.report.inputs, *self.report.overridable)}
         self._overridable = frozenset(name for name, *_ in self.report.overridable)
         if not self.report.external_data:
             libraries.remember_file()
 
-    def run_in_order(self, feeds: Feeds) -> list[Any]:
+    def _run_in_order(self, feeds: Feeds) -> list[Any]:
         """The outputs, in the report's order."""
         if not hasattr(feeds, "get"):
             raise InputError(f"give the inputs by name, in a dict, not as {type(feeds).__name__}")
         try:
             if self.general is not None and self._overridable.isdisjoint(feeds):
-                return self.general.run_in_order(feeds)
+                return self.general._run_in_order(feeds)
             outputs = self._run(self._options_for(feeds), feeds)
         except InputError:
             if not self._options.ties_axes or not self._has_name_with_two_sizes(feeds):
@@ -83,7 +83,7 @@ class Variants:
                 raise CompileError(needs.problem)
             options = settled
         assert isinstance(variant.model, Model)
-        self.uses_python |= variant.model.uses_python
+        self.uses_python |= variant.model._uses_python
         constants = self._ports.keys() - {port.name for port in variant.model.inputs}
         return variant.model.run({name: feeds[name] for name in feeds if name not in constants})
 

@@ -185,7 +185,7 @@ def test_zipmap_gives_dicts_or_in_a_library_its_tensor():
     for ours, theirs in zip(session.get_outputs(), oracle.get_outputs(), strict=True):
         assert (ours.name, ours.type, ours.shape) == (theirs.name, theirs.type, theirs.shape)
     library = onnxcc.compile(ZIP)
-    assert not library.uses_python
+    assert not library._uses_python
     for name in ("numbered", "named"):
         assert_same(library.run({"x": random(2, 3)})[name], -random(2, 3))
 
