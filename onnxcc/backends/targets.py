@@ -55,6 +55,8 @@ class Target:
     """Whether a factor can be one lane of a register, so that one load serves several steps."""
     dot4_intrinsic: str | None = None
     """LLVM's name for the instruction that adds four products of signed bytes to each lane."""
+    udot4_intrinsic: str | None = None
+    """And for the one that multiplies unsigned by signed bytes, and adds pairs in 16 bits."""
     tuning: str = "generic"
     """The processor whose timings LLVM schedules for. It adds no instructions."""
     l2_bytes: int = 512 << 10
@@ -73,11 +75,13 @@ _AVX2 = Target(
     X86_64,
     ("sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"),
     vector_bytes=32,
+    udot4_intrinsic="x86.avx2.pmadd.ub.sw",
     tile_rows=6,
 )
 _AVX512 = replace(
     _extended(_AVX2, "avx512", "avx512f", "avx512dq", "avx512bw", "avx512vl"),
     vector_bytes=64,
+    udot4_intrinsic=None,
     tile_rows=8,
     l2_bytes=1 << 20,
 )

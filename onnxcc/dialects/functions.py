@@ -67,8 +67,13 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-DOTS = {"dot2": 2, "dot4": 4}
-"""Dot products of int32 values, by the number of signed integers that each value holds."""
+DOTS = {"dot2": 2, "dot4": 4, "udot4": 4}
+"""Dot products of int32 values, by the number of signed integers that each value holds.
+
+Those of the first operand of `udot4` are unsigned, and it saturates each pair of products at 16
+bits. A product uses it only with weights up to `LARGEST_UDOT4_WEIGHT`, which never saturate.
+"""
+LARGEST_UDOT4_WEIGHT = 64
 
 
 def parts(x: Array, count: int) -> list[Array]:
@@ -77,8 +82,19 @@ def parts(x: Array, count: int) -> list[Array]:
     return [x << (32 - end) >> (32 - bits) for end in range(bits, 33, bits)]
 
 
-def _dot(count: int) -> Callable[[Array, Array], Any]:
-    return lambda a, b: sum(x * y for x, y in zip(parts(a, count), parts(b, count), strict=True))
+def dot_factors(name: str, a: Array, b: Array) -> list[tuple[Array, Array]]:
+    left, right = parts(a, DOTS[name]), parts(b, DOTS[name])
+    return list(zip([x & 0xFF for x in left] if name == "udot4" else left, right, strict=True))
+
+
+def _dot(name: str) -> Callable[[Array, Array], Any]:
+    def dot(a: Array, b: Array) -> Any:
+        terms = [x * y for x, y in dot_factors(name, a, b)]
+        if name == "udot4":
+            terms = [np.clip(terms[i] + terms[i + 1], -(2**15), 2**15 - 1) for i in (0, 2)]
+        return sum(terms)
+
+    return dot
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -117,7 +133,7 @@ FUNCTIONS = {
         Function("sub", 2, Domain.NUMBER, np.subtract),
         Function("mul", 2, Domain.NUMBER, np.multiply),
         Function("fma", 3, Domain.NUMBER, _fma),  # rounds once where the target can
-        *(Function(name, 2, Domain.INTEGER, _dot(count)) for name, count in DOTS.items()),
+        *(Function(name, 2, Domain.INTEGER, _dot(name)) for name in DOTS),
         Function("div", 2, Domain.NUMBER, _divide),  # integers: truncates; x / 0 is 0
         Function("rem", 2, Domain.NUMBER, np.fmod),  # has the dividend's sign
         Function("pow", 2, Domain.FLOAT, np.power),

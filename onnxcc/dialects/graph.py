@@ -473,6 +473,20 @@ class ConvOp(ProductOp):
     pads = prop_def(DimsAttr)
     groups = prop_def(IntAttr)
 
+    @property
+    def reach(self) -> list[Dim]:
+        """How far the windows span along each spatial axis, padding included."""
+        axes = zip(
+            self.shape[1:], self.strides.data, self.window.data, self.dilations.data, strict=False
+        )
+        return [(count - 1) * stride + (size - 1) * gap + 1 for count, stride, size, gap in axes]
+
+    @property
+    def is_unpadded(self) -> bool:
+        """Whether every window is sure to lie inside the input."""
+        starts_inside = all(pad == 0 for pad in self.pads.data)
+        return starts_inside and all(map(dims.surely_le, self.reach, shape_of(self.input)[1:]))
+
     def verify_(self) -> None:
         super().verify_()
         expect(len(shape_of(self.input)) >= 3, "it takes at least one spatial axis")

@@ -18,7 +18,7 @@ from onnxcc.dialects.origins import nodes_of
 from onnxcc.lowering.services import Services
 from onnxcc.runtime.launches import PROFILE_SYMBOL, Site
 
-_OPERATIONS = {"select": 0, "fma": 2, "dot2": 3, "dot4": 7}
+_OPERATIONS = {"select": 0, "fma": 2, "dot2": 3, "dot4": 7, "udot4": 7}
 """For the functions that are not one operation."""
 
 

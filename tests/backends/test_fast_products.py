@@ -10,7 +10,7 @@ from onnxcc.dialects.builders import products
 from onnxcc.dialects.dtypes import DType
 from onnxcc.options import Options
 from tests.lowering.programs import agree, program
-from tests.models import assert_same, check, compiled, model, ops_of, random
+from tests.models import assert_same, check, compiled, model, ops_of, random, reference_outputs
 
 ROWS = (0, 1, 2, 7, 150)
 
@@ -99,6 +99,27 @@ def test_wider_integers_and_odd_depths_are_not_paired(dtype, depth):
     assert not is_paired(proto)
     a = np.array([[np.iinfo(dtype).min] * depth, [np.iinfo(dtype).max] * depth], dtype)
     agree(proto, {"a": a, "b": random(depth, 3, dtype=np.int8)})
+
+
+@pytest.mark.parametrize(
+    ("largest", "pad", "zero", "term"),
+    [(64, 0, 7, "udot4"), (64, 1, 0, "udot4"), (65, 0, 7, "dot2"), (64, 1, 7, "dot2")],
+)
+def test_unsigned_bytes_go_in_fours_only_where_nothing_saturates(largest, pad, zero, term):
+    weights = np.clip(random(20, 16, 3, dtype=np.int8), -largest, largest)
+    weights[0], weights[1] = largest, -largest
+    proto = model(
+        f"""(uint8[n, 16, 9] x) => (int32 y) {{
+            y = ConvInteger <pads = [{pad}, {pad}]> (x, w, zero)
+        }}""",
+        w=weights,
+        zero=np.uint8(zero),
+    )
+    module = Compilation(proto, Options(target="avx2")).lower("partitioned")
+    assert [op.term for op in module.walk() if op.name == "graph.conv"] == [term]
+    x = random(3, 16, 9, dtype=np.int8).view(np.uint8)
+    x[0] = 255
+    check(proto, {"x": x}, {"x": x[:1]}, oracle=reference_outputs)
 
 
 def convolution(size, attributes="pads = [1, 1, 1, 1]", weights=None):

@@ -36,7 +36,8 @@ class Tile:
 
     @property
     def rows(self) -> int:
-        return self.target.tile_rows
+        """`udot4` needs a register more, for the ones that it widens by."""
+        return self.target.tile_rows - (self.term == "udot4")
 
     @property
     def lanes(self) -> int:

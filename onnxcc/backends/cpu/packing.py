@@ -98,12 +98,9 @@ def pad_few_channels(op: graph.ConvOp) -> Tensor | None:
     """Store the padding of an image with few channels, so that a window's row is one long run."""
     x, pads = Tensor(op.input), op.pads.data
     batch, *spatial, channels = x.shape
-    geometry = zip(op.shape[1:-1], op.strides.data, op.window.data, op.dilations.data, strict=True)
-    reach = [(count - 1) * stride + (size - 1) * gap + 1 for count, stride, size, gap in geometry]
-    is_inside = all(pad == 0 for pad in pads) and all(map(dims.surely_le, reach, spatial))
-    if is_inside or op.groups.data > 1 or not dims.surely_le(channels, FEW_CHANNELS - 1):
+    if op.is_unpadded or op.groups.data > 1 or not dims.surely_le(channels, FEW_CHANNELS - 1):
         return None
-    if all(pad == 0 for pad in pads) and not all(isinstance(size, int) for size in reach):
+    if all(pad == 0 for pad in pads) and not all(isinstance(size, int) for size in op.reach):
         return None  # nothing shows that a window leaves the image
 
     def element(image: Dim, *index: Dim) -> Scalar:
@@ -113,5 +110,7 @@ def pad_few_channels(op: graph.ConvOp) -> Tensor | None:
             inside, lambda: x[image, *place, index[-1]], Scalar.literal(0, x.dtype)
         )
 
-    padded = tensors.compute([batch, *(dims.maximum(size, 0) for size in reach), channels], element)
+    padded = tensors.compute(
+        [batch, *(dims.maximum(size, 0) for size in op.reach), channels], element
+    )
     return tensors.rebuild(op, [padded, Tensor(op.weights)], op.shape, pads=(0,) * len(pads))

@@ -14,7 +14,7 @@ from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.cpu.narrowing import narrowing_patterns
 from onnxcc.backends.cpu.packing import packing_patterns
 from onnxcc.backends.cpu.products import Product
-from onnxcc.backends.cpu.quads import join_bytes
+from onnxcc.backends.cpu.quads import join_bytes, join_unsigned_bytes
 from onnxcc.backends.cpu.reductions import split_reduction
 from onnxcc.backends.cpu.winograd import SMALLEST_IMAGE, tile_for, use_winograd
 from onnxcc.backends.targets import Target
@@ -56,9 +56,11 @@ class CpuProvider(Provider):
             return self.own_pass(name, level, Patterns(patterns).apply)
 
         dots = [join_bytes] if self.target.dot4_intrinsic else []
+        dots += [join_unsigned_bytes] if self.target.udot4_intrinsic else []
         return [
             applying("split-reductions", Level.EXTENDED, split_reduction),
             applying("winograd", Level.ALL, use_winograd),
+            *tidy,
             applying("pair-integers", Level.EXTENDED, *dots, pair_small_integers),
             *tidy,
             applying("pack", Level.BASIC, *packing_patterns(self.target)),

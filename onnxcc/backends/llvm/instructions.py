@@ -157,6 +157,9 @@ class Instructions:
                 return self._native_dot4(a, *rest)
             case "dot2" | "dot4":
                 return self._dot(DOTS[function], a, *rest)
+            case "udot4":
+                pairs = self._byte_pairs(a, *rest)
+                return self._dot(2, pairs, pairs.like(0x10001))
             case "div" | "rem":
                 return self._divide(function, a, *rest)
             case "shl" | "shr":
@@ -179,6 +182,20 @@ class Instructions:
             for i in range(count)
         )
         return reduce(partial(self.binary, "add"), terms)
+
+    def _byte_pairs(self, a: Value, b: Value) -> Value:
+        """Two saturated 16-bit sums in each lane, each of two unsigned bytes times signed ones."""
+        x, y, count = self._parts(a, 4), self._parts(b, 4), 2 * a.lanes
+        if self.target.udot4_intrinsic and a.lanes == self.target.lanes():
+            name = f"llvm.{self.target.udot4_intrinsic}"
+            call = self.declared_call(type_name(DType.I16, count), name, x, y)
+            sums = self.define(call, DType.I16, count)
+        else:
+            wide = self.convert("zext", x, DType.I16), self.convert("sext", y, DType.I16)
+            products = self.binary("mul", *wide)
+            terms = (self.shuffle(products, products, [*range(i, x.lanes, 2)]) for i in (0, 1))
+            sums = self.intrinsic("sadd.sat", *terms)
+        return self.define(f"bitcast {sums} to {a.type}", a.dtype, a.lanes)
 
     def _native_dot4(self, a: Value, b: Value) -> Value:
         """It adds to zero, in place of which LLVM puts the operand of the next addition."""

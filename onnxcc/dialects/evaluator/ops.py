@@ -13,7 +13,7 @@ from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.bodies import evaluate_compute
 from onnxcc.dialects.evaluator.state import State, wrapped_positions
-from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, identity, parts
+from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, dot_factors, identity
 
 
 def evaluate_op(op: graph.TensorOp, state: State) -> Array:
@@ -167,9 +167,7 @@ def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
 
 
 def _factors(op: graph.ProductOp, x: Array, weights: Array) -> Iterable[tuple[Array, Array]]:
-    if (count := DOTS.get(op.term)) is None:
-        return [(x, weights)]
-    return zip(parts(x, count), parts(weights, count), strict=True)
+    return dot_factors(op.term, x, weights) if op.term in DOTS else [(x, weights)]
 
 
 @_evaluate.register
