@@ -95,7 +95,9 @@ def test_an_optional_passes_through_a_branch():
     proto = model("""(bool c, float[n] x) => (bool has, float y) {
         maybe = If(c) <
             then_branch = t () => (optional(float[?]) r) { r = Optional(x) },
-            else_branch = e () => (optional(float[?]) r) { r = Optional <type: type_proto = float[?]> () }>
+            else_branch = e () => (optional(float[?]) r) {
+                r = Optional <type: type_proto = float[?]> ()
+            }>
         has = OptionalHasElement(maybe)
         y = If(has) <
             then_branch = a () => (float[?] s) { s = OptionalGetElement(maybe) },
