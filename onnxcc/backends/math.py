@@ -29,21 +29,21 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return total
 
 
-def _power_of_two(exponent: Scalar) -> Scalar:
-    return ((exponent + EXPONENT_BIAS) << MANTISSA_BITS).bitcast(F32)
+def _power_of_two(bits: Scalar) -> Scalar:
+    """The low bits hold its biased exponent."""
+    return (bits << MANTISSA_BITS).bitcast(F32)
 
 
 def exp(x: Scalar) -> Scalar:
     """exp(x) = 2**n * exp(r), where r = x - n * ln(2) is small."""
     x = clip(x, -104.0, 89.0)
-    shifted = fma(x, 1 / math.log(2), ROUNDER)
-    n = shifted - ROUNDER
+    shifted = fma(x, 1 / math.log(2), ROUNDER + 2 * EXPONENT_BIAS)
+    n = shifted - (ROUNDER + 2 * EXPONENT_BIAS)
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
     series = polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814559))
-    exponent = shifted.bitcast(I32) - Scalar.literal(ROUNDER, F32).bitcast(I32)
     # In two steps, so that the result overflows or becomes subnormal only at the last.
-    half = exponent >> 1
-    return series * _power_of_two(half) * _power_of_two(exponent - half)
+    half = fma(n, 0.5, ROUNDER + EXPONENT_BIAS).bitcast(I32)
+    return series * _power_of_two(half) * _power_of_two(shifted.bitcast(I32) - half)
 
 
 def log(x: Scalar) -> Scalar:

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "services.h"
@@ -23,12 +24,25 @@ static void release(void *state, void *data) {
   free(data);
 }
 
+/* A large buffer is streamed through in every run, which huge pages spare most misses of the TLB. */
+static void *allocate_workspace(int64_t bytes) {
+  enum { HUGE_PAGE = 2 << 20 };
+  if (bytes < HUGE_PAGE / 2)
+    return allocate(bytes);
+  size_t rounded = ((size_t)bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+  void *data;
+  if (posix_memalign(&data, HUGE_PAGE, rounded) != 0)
+    return NULL;
+  madvise(data, rounded, MADV_HUGEPAGE);
+  return data;
+}
+
 static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept) {
   if (has_failed(context))
     return NULL;
   if (slot->data && 0 <= bytes && bytes <= slot->capacity)
     return slot->data;
-  char *data = 0 <= bytes && bytes <= MAX_BYTES ? allocate(bytes) : NULL;
+  char *data = 0 <= bytes && bytes <= MAX_BYTES ? allocate_workspace(bytes) : NULL;
   if (!data)
     return out_of_memory(context, bytes);
   if (kept)
