@@ -98,7 +98,7 @@ def _dot(name: str) -> Callable[[Array, Array], Any]:
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), np.float64)
+    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), x.dtype)
 
 
 def _fma(a: Array, b: Array, c: Array) -> Any:

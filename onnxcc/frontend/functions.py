@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
+from onnxcc.frontend.structure import unsettled
 from onnxcc.frontend.values import Map, Maybe, Value
 
 Opsets = Mapping[str, int]
@@ -39,16 +41,26 @@ def standard_body(
     def nearest(versions: Sequence[int]) -> int:
         return max((version for version in versions if version <= opset), default=min(versions))
 
-    if schema.has_context_dependent_function:
-        version = nearest(schema.context_dependent_function_opset_versions)
-        types = [_type_of(value).SerializeToString() for value in inputs]
+    def body_for(made_up: Container[Dim]) -> onnx.FunctionProto:
+        if not schema.has_context_dependent_function:
+            version = nearest(schema.function_opset_versions)
+            return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
         serialized = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
+            nearest(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [_type_of(value, made_up).SerializeToString() for value in inputs],
         )
-    else:
-        serialized = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
-    body = onnx.FunctionProto.FromString(serialized)
-    if not body.node:
+        return onnx.FunctionProto.FromString(serialized)
+
+    if not (body := body_for(())).node:
+        # Some bodies need a size as a number. Made-up sizes show which.
+        shapes = (x.shape for x in inputs if isinstance(x, Tensor))
+        needed = list(dict.fromkeys(n for shape in shapes for n in shape if not isinstance(n, int)))
+        if body_for(needed).node:
+            for size in list(needed):
+                fewer = [other for other in needed if other != size]
+                needed = fewer if body_for(fewer).node else needed
+            raise unsettled(f"the sizes {needed} must be known at compile time", sum(needed))
         raise CompileError("the standard does not define it for these inputs and attributes")
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     body.attribute_proto.extend(default for default in defaults if default.name)
@@ -57,13 +69,13 @@ def standard_body(
     return body
 
 
-def _type_of(value: Value | None) -> onnx.TypeProto:
+def _type_of(value: Value | None, made_up: Container[Dim]) -> onnx.TypeProto:
     if value is None or isinstance(value, Map):
         return onnx.TypeProto()
     if isinstance(value, Maybe):
-        return onnx.helper.make_optional_type_proto(_type_of(value.value))
+        return onnx.helper.make_optional_type_proto(_type_of(value.value, made_up))
     if isinstance(value, Tensor):
-        shape = [size if isinstance(size, int) else None for size in value.shape]
+        shape = [n if isinstance(n, int) else 2 if n in made_up else None for n in value.shape]
         return onnx.helper.make_tensor_type_proto(value.dtype.onnx, shape)
     item = onnx.helper.make_tensor_type_proto(value.dtype.onnx, None)
     return onnx.helper.make_sequence_type_proto(item)

@@ -6,6 +6,7 @@ import pytest
 
 import onnxcc
 from onnxcc.frontend import support
+from onnxcc.frontend.structure import Unsettled
 from tests.models import check, compiled, lowered, model, random
 
 LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
@@ -107,3 +108,15 @@ def test_branches_nest_as_deep_as_a_file_can_hold():
     proto = model(f"(bool c, float[2] x) => (float y) {{ {body} }}")
     assert onnx.ModelProto.FromString(proto.SerializeToString()) == proto
     check(proto, {"c": np.array(True), "x": random(2)}, oracle=lambda _, feed: [-feed["x"]])
+
+
+def test_a_standard_body_that_needs_a_size_names_only_that_one():
+    proto = model(
+        """(float[b, 3, n] x, float[3, 1, k] w) => (float y, float state) {
+            y, state = CausalConvWithState <dilation = 2> (x, w)
+        }""",
+        opset=29,
+    )
+    with pytest.raises(Unsettled) as error:
+        lowered(proto, "graph")
+    assert error.value.causes.axes == {("w", 2)}
