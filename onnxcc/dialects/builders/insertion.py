@@ -145,7 +145,7 @@ def emit_pure(
 
 
 def fresh_symbol(hint: str = "n", signed: bool = False) -> Poly:
-    """A symbol unlike any other of this session, named after `hint`."""
+    """A symbol unlike any other of this piece of building, named after `hint`."""
     taken = current().session.symbol_names
     stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:24]
     name = stem = stem if stem[:1].isalpha() and stem not in ("true", "false") else f"n{stem}"
