@@ -32,10 +32,14 @@ def transform(x: Tensor) -> Tensor:
         )
         return equal(rest, 1)
 
+    if dims.surely_le(x.shape[2], LONGEST_SINGLE_STAGE):
+        return _stockham(x)
     is_direct = compute((), has_small_factors)
     if (known := is_direct.splat) is not None:
-        return _stockham(x) if known else _bluestein(x)
-    return control.if_else(is_direct, lambda: [_stockham(x)], lambda: [_bluestein(x)])[0]
+        spectrum = _stockham(x) if known else _bluestein(x)
+    else:
+        [spectrum] = control.if_else(is_direct, lambda: [_stockham(x)], lambda: [_bluestein(x)])
+    return _with_exact_quarters(spectrum, x)
 
 
 def inverse(x: Tensor, forward: Callable[[Tensor], Tensor] = transform) -> Tensor:
@@ -43,17 +47,49 @@ def inverse(x: Tensor, forward: Callable[[Tensor], Tensor] = transform) -> Tenso
 
 
 def _conjugate(x: Tensor) -> Tensor:
-    return x * tensors.constant([[1], [-1]], x.dtype)
+    """Subtracts from zero, since a negated zero would turn a phase of pi into -pi."""
+
+    def element(row: Dim, part: Dim, i: Dim) -> Scalar:
+        value = x[row, part, i]
+        return select(equal(integer(part), 0), value, 0 - value)
+
+    return compute(x.shape, element)
 
 
 def _root(numerator: Dim, denominator: Dim, quarters: Dim) -> Scalar:
     """The real part of exp(-2 pi i * numerator / denominator), turned on by `quarters`.
 
-    So 0 gives that root's real part, and 1 its imaginary part. The angle is reduced in integers.
+    So 0 gives that root's real part, and 1 its imaginary part. The angle is reduced in integers,
+    so that a multiple of a quarter turn gives exactly 1, +0 or -1.
     """
-    turn = 4 * denominator
-    part = remainder(integer(4 * numerator + quarters * denominator), turn)
-    return apply("cos", part.cast(DType.F64) / turn * math.tau)
+    angle = remainder(integer(4 * numerator + quarters * denominator), 4 * denominator)
+    # A triangle wave with the cosine's peaks and zeros.
+    height = (abs(angle - 2 * denominator) - denominator).cast(DType.F64) / denominator
+    return select(equal(abs(height), 1), height, apply("sin", height * (math.pi / 2)))
+
+
+def _matrix(length: Dim, period: Dim) -> Tensor:
+    """Multiplies [2, length] values, as one row, into [2, period] sums over `period`'s roots."""
+    roots = compute([2, length, 2, period], lambda a, j, b, q: _root(j * q, period, b + 3 * a))
+    return reshape(roots, [2 * length, 2 * period])
+
+
+def _with_exact_quarters(spectrum: Tensor, x: Tensor) -> Tensor:
+    """Sum the bins at multiples of a quarter of the length directly: their roots are all exact.
+
+    Stages and chirps reach these bins through rounded roots. That would leave a real signal's DC
+    and Nyquist bins an imaginary part of either sign.
+    """
+    rows, _, length = x.shape
+    sums = products.matmul(reshape(x, [rows, 2 * length]), _matrix(length, 4))
+
+    def element(row: Dim, part: Dim, k: Dim) -> Scalar:
+        is_quarter = equal(remainder(integer(4 * k), length), 0)
+        return scalars.guarded(
+            is_quarter, lambda: sums[row, 4 * part + 4 * k // length], spectrum[row, part, k]
+        )
+
+    return compute(x.shape, element)
 
 
 def _product(a: Callable[[Dim], Scalar], b: Callable[[Dim], Scalar], part: Dim) -> Scalar:
@@ -91,7 +127,6 @@ def _stage(x: Tensor, done: Dim) -> tuple[Tensor, Dim]:
     joined = done * radix
     count = _size(lambda: integer(length // joined))
     twiddles = compute([done, 2, radix], lambda k, part, j: _root(j * k, joined, part))
-    matrix = compute([2, radix, 2, radix], lambda a, j, b, q: _root(j * q, radix, b + 3 * a))
 
     def twiddled(row: Dim, group: Dim, k: Dim, part: Dim, j: Dim) -> Scalar:
         place = (j * count + group) * done + k
@@ -100,9 +135,7 @@ def _stage(x: Tensor, done: Dim) -> tuple[Tensor, Dim]:
         return _product(lambda c: x[row, c, place], lambda c: twiddles[k, c, j], part)
 
     terms = compute([rows, count, done, 2, radix], twiddled)
-    sums = products.matmul(
-        reshape(terms, [rows, count, done, 2 * radix]), reshape(matrix, [2 * radix, 2 * radix])
-    )
+    sums = products.matmul(reshape(terms, [rows, count, done, 2 * radix]), _matrix(radix, radix))
     return reshape(tensors.transpose(reshape(sums, terms.shape), [0, 3, 1, 4, 2]), x.shape), joined
 
 

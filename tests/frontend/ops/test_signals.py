@@ -110,3 +110,34 @@ def test_mel_bands_narrower_than_a_frequency():
     sizes = [(80, 400), (40, 63), (0, 8)]
     feeds = ({"bands": np.array(bands), "length": np.array(length)} for bands, length in sizes)
     check(proto, *feeds, oracle=reference_outputs)
+
+
+def assert_positive_zeros(x):
+    assert not x.any() and not np.signbit(x).any()
+
+
+@pytest.mark.parametrize("length", [2, 5, 16, 20, 67, 96, 134, 400, 2 * 27 * 25])
+def test_a_real_signal_has_real_dc_and_nyquist_bins(any_length, length):
+    """Any other imaginary part, -0 included, can flip their phase between pi and -pi."""
+    y = any_length.run({"x": random(8, length, 1, dtype=float), "length": np.array(length)})["y"]
+    assert_positive_zeros(y[:, [0, length // 2] if length % 2 == 0 else [0], 1])
+
+
+def test_bins_at_quarter_turns_are_exact_for_known_lengths():
+    proto = model(
+        """(double[n, 268, 1] x) => (double chirped, double staged, double back, double frames) {
+          chirped = DFT(x)
+          staged = DFT(x, ninety_six)
+          back = DFT <inverse = 1> (x, sixteen)
+          frames = STFT <onesided = 0> (x, sixteen, "", twenty)
+        }""",
+        ninety_six=96,
+        sixteen=16,
+        twenty=20,
+    )
+    x = np.rint(100 * random(4, 268, 1, dtype=float))
+    outputs = compiled(proto).run({"x": x})
+    for name, y in outputs.items():
+        quarters = y[..., :: y.shape[-2] // 4, :] * (16 if name == "back" else 1)
+        assert np.array_equal(quarters, np.rint(quarters)), name
+        assert_positive_zeros(quarters[..., ::2, 1])
