@@ -56,8 +56,9 @@ def call_named(
 def to_strings(x: Tensor) -> Tensor:
     if x.dtype is DType.STRING:
         return x
-    numbers = x if x.dtype is DType.F16 else x.widen()
-    return call(functions.format_numbers, [numbers], (DType.STRING, x.shape))[0]
+    return call(
+        functions.format_numbers, [x.strict_cast(x.dtype.widened)], (DType.STRING, x.shape)
+    )[0]
 
 
 def to_numbers(x: Tensor, dtype: DType) -> Tensor:

@@ -18,6 +18,7 @@ FunctionT = TypeVar("FunctionT", bound=Function)
 FUNCTIONS: dict[str, Function] = {}
 CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
+_NON_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
 
@@ -68,7 +69,13 @@ def full_match(x: Array, *, pattern: str) -> Array:
 
 @_callable
 def format_numbers(x: Array) -> Array:
-    return _mapped(str, object, x)
+    """Spell numbers as ONNX Runtime does, since models look the strings up in their tables."""
+
+    def spell_float(value: float) -> str:
+        text = f"{value:.8g}"
+        return _NON_FINITE.get(text, text)
+
+    return _mapped(spell_float if x.dtype.kind == "f" else lambda value: str(int(value)), object, x)
 
 
 @_callable

@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 
 import onnxcc
 from onnxcc.runtime.python import functions, texts
-from tests.models import assert_same, check, model, random
+from tests.models import assert_same, check, model, onnxruntime_outputs, random
 from tests.runtime.programs import compiler_imports
 
 ML = {"ai.onnx.ml": 3}
@@ -127,6 +127,21 @@ def test_constant_strings_need_no_python():
     assert not session_of(proto)._uses_python
 
 
+def test_numbers_are_spelled_as_in_onnxruntime():
+    proto = model(
+        """(double[n] x) => (string wide, string single, string half, string truth) {
+            wide = Cast<to = 8>(x)
+            f = Cast<to = 1>(x)  single = Cast<to = 8>(f)
+            h = Cast<to = 10>(x)  half = Cast<to = 8>(h)
+            b = Cast<to = 9>(x)  truth = Cast<to = 8>(b)
+        }"""
+    )
+    feeds = {"x": np.array([1, 2.5, 0.1, 1e-5, 1e7, 123456789, -0.0, 1 / 3, np.inf, -np.inf])}
+    got = [strings.tolist() for strings in session_of(proto).run(None, feeds)]
+    assert got == [strings.tolist() for strings in onnxruntime_outputs(proto, feeds)]
+    assert got[1][:3] == ["1", "2.5", "0.1"]
+
+
 def test_casts_between_numbers_and_strings():
     session = session_of(
         model(
@@ -141,7 +156,7 @@ def test_casts_between_numbers_and_strings():
     whole = ["-9007199254740993", "100.5", "+7"]
     f, back, i, digits = session.run(None, {"x": ["0.1", "1E2", "-INF", "NaN"], "whole": whole})
     assert_same(f, np.float16([0.1, 100, -np.inf, np.nan]))
-    assert back.tolist() == ["0.1", "100.0", "-inf", "nan"]
+    assert back.tolist() == ["0.099975586", "100", "-INF", "NaN"]
     assert i.tolist() == [-9007199254740993, 100, 7]
     assert digits.tolist() == ["-9007199254740993", "100", "7"]
 
