@@ -5,7 +5,7 @@
 | `Tensor` | The input, or an attribute as a constant |
 | `Dim`, `Sequence[Dim]` | Integers that may be known only at run time |
 | `int`, `float`, `bool`, `str`, a `Sequence` of these, `Array` | Values known at compile time |
-| `DType` | The element type that the attribute numbers |
+| `DType` | The element type that the attribute numbers; 0 leaves the default |
 | `Subgraph` | A graph attribute, to import where the function wants it |
 | `AnySequence`, `Value` | A sequence; any value. Only `Value` leaves an optional wrapped |
 | `Node` | The node itself |
@@ -80,6 +80,8 @@ def call_operator(
             if given is not None:
                 raise CompileError(f"'{attribute}' is given as an input and as an attribute")
             given = attributes[names.pop(attribute)]
+        if hint is DType and given == onnx.TensorProto.UNDEFINED:
+            given = None
         if hint is Node:
             value = node
         elif given is not None:

@@ -59,6 +59,14 @@ def to_grid(steps: V, zero_point: V, saturate: bool = True) -> V:
     return (clip(shifted, *dtype.limits) if saturate or dtype.is_integer else shifted).cast(dtype)
 
 
+def round_to(code: V, dtype: DType) -> V:
+    """Round a value that already includes its zero point, so that ties go to even codes.
+
+    ONNX Runtime's QLinearAdd, QLinearMul and QLinearAveragePool round in this order.
+    """
+    return clip(round_even(code), *dtype.limits).cast(dtype)
+
+
 def _centered(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
     """An operand of a quantised product. Integers are multiplied and summed exactly, as int32."""
     if x.dtype.bits != 8:

@@ -154,12 +154,14 @@ def check(condition: Scalar, message: str, *values: Scalar | Dim) -> None:
     emit_located(scalar.CheckOp.of([v.value for v in (condition, *shown)], message=message))
 
 
-def checked_index(position: Scalar, size: Dim) -> Dim:
-    """An index from data. A negative one counts from the end; one out of range ends the run."""
+def checked_index(position: Scalar, size: Dim, *, from_end: bool = True) -> Dim:
+    """An index from data, which ends the run if out of range. `from_end` allows negative ones."""
     position = position.cast(DType.I64)
     message = "index {} is out of range for an axis of size {}"
-    check((position >= -size) & (position < size), message, position, size)
-    return arithmetic.select(position < 0, position + size, position).index(size)
+    check((position >= (-size if from_end else 0)) & (position < size), message, position, size)
+    if from_end:
+        position = arithmetic.select(position < 0, position + size, position)
+    return position.index(size)
 
 
 def within(index: Sequence[Dim], shape: Sequence[Dim]) -> Scalar:

@@ -348,6 +348,17 @@ def gather(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     return build(graph.GatherOp, [x, positions], x.dtype, shape, axis=axis)
 
 
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    """The rows of `table` for token ids or positions. Unlike in `gather`, none may be negative."""
+    if not ids.dtype.is_integer:
+        raise CompileError(f"indices must be integers, not {ids.dtype}")
+
+    def checked(*index: Dim) -> Scalar:
+        return scalars.integer(scalars.checked_index(ids[index], table.shape[0], from_end=False))
+
+    return gather(table, compute(ids.shape, checked))
+
+
 def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     """The tensor of `element(*index)`, which builds scalar code and may index any tensor."""
     with scalars.axes(shape, sealed=True) as (block, index):

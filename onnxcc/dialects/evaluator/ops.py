@@ -63,12 +63,13 @@ def _broadcast(op: graph.BroadcastOp, state: State, x: Array) -> Array:
 
 @_evaluate.register
 def _slice(op: graph.SliceOp, state: State, x: Array) -> Any:
+    starts, steps, shape = map(state.shape, (op.starts.data, op.steps.data, op.shape))
+    if 0 in shape:  # it reads nothing, so its other sizes need not fit the input's
+        return np.empty(shape, x.dtype)
     ranges: list[Any] = []
-    for start, step, count in zip(
-        *map(state.shape, (op.starts.data, op.steps.data, op.shape)), strict=True
-    ):
+    for start, step, count in zip(starts, steps, shape, strict=True):
         stop = start + step * count
-        ranges.append(slice(start, stop if stop >= 0 else None, step) if count else slice(0))
+        ranges.append(slice(start, stop if stop >= 0 else None, step))
     return x[*ranges, ...]
 
 

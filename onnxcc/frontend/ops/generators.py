@@ -80,7 +80,9 @@ def _symbolic_count(start: Dim, limit: Dim, delta: Dim) -> Dim:
 def _count(start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
     scalars.check(not_equal(delta, 0), _ZERO_DELTA)
     if delta.dtype.is_float:
-        count = maximum(ceil((limit - start).cast(DType.F64) / delta.cast(DType.F64)), 0)
+        # A difference rounded to float32 would give Range(0.1, 0.4, 0.1) a fourth element.
+        start, limit, delta = (x.cast(DType.F64) for x in (start, limit, delta))
+        count = maximum(ceil((limit - start) / delta), 0)
     else:
         low, high = select(delta < 0, limit, start), select(delta < 0, start, limit)
         distance = (high - low).cast(DType.U64)  # which may not fit in an int64

@@ -72,8 +72,7 @@ def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tens
         raise CompileError(f"the shape {list(shape)} has more than one -1")
     sizes = list(shape)
     for axis, old in enumerate(() if allowzero else x.shape[: len(sizes)]):
-        # A size computed from the inputs' is 0 only if the tensor is empty, and is taken as it is.
-        if sizes[axis] == 0 or any(symbol.signed for symbol in dims.symbols(sizes[axis])):
+        if not _is_own_size(sizes[axis], x):
             sizes[axis] = dims.select(dims.eq(sizes[axis], 0), old, sizes[axis])
     is_free = [dims.eq(size, -1) for size in shape]
     given = [as_size(dims.select(free, 1, size)) for free, size in zip(is_free, sizes, strict=True)]
@@ -83,6 +82,20 @@ def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tens
             as_size(dims.select(f, rest, size)) for f, size in zip(is_free, given, strict=True)
         ]
     return tensors.reshape(x, given)
+
+
+def _is_own_size(size: Dim, x: Tensor) -> bool:
+    """Whether `size` is made of `x`'s sizes, so that it is 0 only when `x` is empty.
+
+    Such a 0 stays, as the exporter meant it to. Copying would fail or scramble the empty shape,
+    and every later size would depend on the choice.
+    """
+    if isinstance(size, int) or any(symbol.signed for symbol in dims.symbols(size)):
+        return False
+    factors, *other_terms = size.terms
+    return x.size % size == 0 or (
+        not other_terms and all(dims.substitute(x.size, {atom: 0}) == 0 for atom in factors)
+    )
 
 
 @operator("Flatten")
@@ -125,7 +138,34 @@ def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 @operator("Concat")
 def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
-    return tensors.concat([first, *others], axis_of(axis, first.rank))
+    """A part of length 0 may have any other sizes, as a decoder's first, empty cache does."""
+    axis, parts = axis_of(axis, first.rank), [first, *others]
+    filled = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    if any((part.dtype, part.rank) != (first.dtype, first.rank) for part in others):
+        filled = parts  # for `tensors.concat` to refuse
+    elif not all(dims.surely_le(1, part.shape[axis]) for part in filled):
+        filled = _fitted_where_empty(filled, axis)
+    return tensors.concat(filled, axis)
+
+
+def _fitted_where_empty(parts: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """Give all parts the other sizes of the first whose length is not 0, or else of the first."""
+    certain = [part for part in parts if dims.surely_le(1, part.shape[axis])]
+    common = list((certain or parts)[0].shape)
+    for other in set(range(len(common))) - {axis}:
+        for part in () if certain else parts[::-1]:
+            is_empty = dims.eq(part.shape[axis], 0)
+            common[other] = as_size(dims.select(is_empty, common[other], part.shape[other]))
+        for part in parts:
+            sizes = common[other], part.shape[other]
+            fits = dims.maximum(dims.eq(*sizes), dims.eq(part.shape[axis], 0))
+            require(fits, "sizes {} and {} must be equal", *sizes)
+    shapes = [replaced(common, axis, part.shape[axis]) for part in parts]
+    return [
+        tensors.strided(part, [0] * part.rank, shape)
+        for part, shape in zip(parts, shapes, strict=True)
+        if 0 not in map(dims.eq, part.shape, shape)  # or else it has to be empty
+    ]
 
 
 @operator("Slice")

@@ -81,7 +81,11 @@ def matmul_nbits(
             tensors.require(dims.le(k, groups.size), "g_idx has only {} elements", groups.size)
 
         def element(row: Dim, column: Dim) -> Scalar:
-            at = row // block_size if groups is None else scalars.checked_index(groups[row], blocks)
+            at = (
+                row // block_size
+                if groups is None
+                else scalars.checked_index(groups[row], blocks, from_end=False)
+            )
             code = packed_element(codes, (row, column), 0, bits)
             return dequantize(code, steps[at, column], zeros[(at, column) if zeros.rank else ()])
 

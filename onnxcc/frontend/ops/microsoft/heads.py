@@ -42,7 +42,7 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
     pairs = cos.shape[1]
     tensors.require(dims.le(2 * pairs, size), "a head of {} has no {} pairs", size, pairs)
     positions = tensors.unsqueeze(tensors.broadcast_to(positions, [batch, length]), 1)
-    cos, sin = (tensors.gather(with_shape(t, cos.shape), positions).widen() for t in (cos, sin))
+    cos, sin = (tensors.look_up(with_shape(t, cos.shape), positions).widen() for t in (cos, sin))
     turned, rest = split(x.widen(), 3, 2 * pairs, tensors.as_size(size - 2 * pairs))
     side = 4 if interleaved else 3
     halves = reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])

@@ -97,8 +97,8 @@ def embed_layer_normalization(
         (positions, tensors.iota(length) if position_ids is None else position_ids),
         (segments, segment_ids),
     )
-    terms = (tensors.gather(x, ids) for x, ids in lookups if x is not None and ids is not None)
-    total = _sum(tensors.gather(words, word_ids), *terms)
+    terms = (tensors.look_up(x, ids) for x, ids in lookups if x is not None and ids is not None)
+    total = _sum(tensors.look_up(words, word_ids), *terms)
     y = _sum(normalize(total, gamma, epsilon, True), beta)
     if mask is None:
         lengths = tensors.full([batch], 0, DType.I32)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.arithmetic import select
+from onnxcc.dialects.builders.arithmetic import fma, select
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -14,8 +15,12 @@ from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.binding import call_standard
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.ops.quantization import dynamic_quantize_linear
-from onnxcc.frontend.quantized import F32, along, scalar, to_grid, zero_point_of
+from onnxcc.frontend.quantized import F32, along, round_to, scalar, to_grid, zero_point_of
 from onnxcc.frontend.registry import Node
+
+
+def _offset(x: Tensor, zero_point: Tensor | None, dtype: DType = F32) -> Tensor:
+    return scalar(zero_point_of(x, zero_point)).cast(dtype)
 
 
 def _real(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -27,7 +32,6 @@ def _quantized_like(x: Tensor, y: Tensor, scale: Tensor, zero_point: Tensor | No
 
 
 @microsoft("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean")
-@microsoft("QLinearAveragePool", "QLinearGlobalAveragePool")
 def qlinear_unary(
     x: Tensor,
     x_scale: Tensor,
@@ -35,7 +39,6 @@ def qlinear_unary(
     y_scale: Tensor,
     y_zero_point: Tensor | None = None,
     *,
-    channels_last: bool = False,
     opset: int = 13,
     node: Node,
     **attributes: Any,
@@ -43,10 +46,48 @@ def qlinear_unary(
     name, real = node.op_type.removeprefix("QLinear"), _real(x, x_scale, x_zero_point)
     if name == "Softmax":
         attributes = {"axis": -1, **attributes}  # whatever the opset's own default is
-    real = tensors.move_axis(real, -1, 1) if channels_last else real
     y = call_standard(name, [real], attributes, opset)
-    y = tensors.move_axis(y, 1, -1) if channels_last else y
     return _quantized_like(x, y, y_scale, y_zero_point)
+
+
+@microsoft("QLinearGlobalAveragePool")
+def qlinear_global_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
+    *,
+    channels_last: bool = False,
+) -> Tensor:
+    """The sum is taken in integers, so a mean that lies halfway between two codes is a true tie."""
+    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    total = tensors.reduce("add", x.cast(DType.I32) - _offset(x, x_zero_point, DType.I32), axes)
+    ratio = scalar(x_scale) / (scalar(y_scale) * dims.product(x.shape[axis] for axis in axes))
+    return to_grid(total.cast(F32) * ratio, _offset(x, y_zero_point, x.dtype))
+
+
+@microsoft("QLinearAveragePool")
+def qlinear_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
+    *,
+    channels_last: bool = False,
+    **attributes: Any,
+) -> Tensor:
+    """A window over the whole image breaks ties as QLinearGlobalAveragePool does."""
+    x = tensors.move_axis(x, -1, 1) if channels_last else x
+    means = call_standard("AveragePool", [_real(x, x_scale, x_zero_point)], attributes)
+    y = round_to(means / scalar(y_scale) + _offset(x, y_zero_point), x.dtype)
+    is_whole = dims.product(map(dims.eq, x.shape[2:], attributes["kernel_shape"]))
+    if is_whole != 0 and not any(attributes.get("pads", ())):
+        whole = qlinear_global_average_pool(x, x_scale, x_zero_point, y_scale, y_zero_point)
+        is_global = is_whole * dims.eq(dims.product(y.shape[2:]), 1)
+        y = select(tensors.sizes([is_global], (), DType.BOOL), whole, y)
+    return tensors.move_axis(y, 1, -1) if channels_last else y
 
 
 @microsoft("QLinearAdd", "QLinearMul")
@@ -62,9 +103,16 @@ def qlinear_binary(
     *,
     node: Node,
 ) -> Tensor:
-    operands = _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point)
-    y = call_standard(node.op_type.removeprefix("QLinear"), operands, {})
-    return _quantized_like(a, y, y_scale, y_zero_point)
+    """The scales are combined first, as in ONNX Runtime, so that both meet the same ties."""
+    a_scale, b_scale, y_scale = map(scalar, (a_scale, b_scale, y_scale))
+    a_zero, b_zero = _offset(a, a_zero_point), _offset(b, b_zero_point)
+    y_zero = _offset(a, y_zero_point)
+    if node.op_type == "QLinearMul":
+        product = (a.cast(F32) - a_zero) * (b.cast(F32) - b_zero)
+        return round_to(product * (a_scale * b_scale / y_scale) + y_zero, a.dtype)
+    a_ratio, b_ratio = a_scale / y_scale, b_scale / y_scale
+    bias = y_zero - fma(a_ratio, a_zero, b_ratio * b_zero)
+    return round_to(fma(a.cast(F32), a_ratio, fma(b.cast(F32), b_ratio, bias)), a.dtype)
 
 
 @microsoft("QLinearWhere")
