@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from onnxcc.ops import operator
     from onnxcc.patterns import rewrite
     from onnxcc.runtime.model import Model, load
+    from onnxcc.runtime.randomness import set_seed
     from onnxcc.session.inference import InferenceSession
     from onnxcc.session.options import (
         ExecutionMode,
@@ -44,6 +45,7 @@ __all__ = [
     "operator",
     "replace_onnxruntime",
     "rewrite",
+    "set_seed",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "operator": "ops",
     "rewrite": "patterns",
     "replace_onnxruntime": "standin.modules",
+    "set_seed": "runtime.randomness",
     "Model": "runtime.model",
     "GraphOptimizationLevel": "session.options",
     "InferenceSession": "session.inference",

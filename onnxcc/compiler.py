@@ -51,7 +51,7 @@ from onnxcc.rewrites import passes as rewrites
 from onnxcc.rewrites.custom import USER_PASSES
 from onnxcc.rewrites.quantized import use_integer_products
 from onnxcc.runtime.contents import Contents
-from onnxcc.runtime.model import Model
+from onnxcc.runtime.model import Model, load_with
 
 _log = logging.getLogger("onnxcc")
 
@@ -390,7 +390,7 @@ def compile(
     def build(library: Path) -> Model:
         write_library(model, library, options)
         try:
-            return Model(library, threads=threads, device_id=options.device_id)
+            return load_with(library, options, threads)
         except LoadError as error:
             if output is None:
                 raise

@@ -52,6 +52,15 @@ class Binding:
 
 
 @dataclass(frozen=True)
+class GpuSettings:
+    """How a library queues its work on the GPU. They do not change the library."""
+
+    stream: int | None = None
+    """The handle of a CUDA stream of the caller's. Each run starts after the work on it."""
+    cuda_graphs: bool = True
+
+
+@dataclass(frozen=True)
 class Options:
     """Its `repr` is part of the cache's key, so that must show in full what shapes a library."""
 
@@ -67,6 +76,7 @@ class Options:
     """Whether the GPU may round the factors of a float32 product to 10 bits of mantissa."""
     device_id: int = field(default=0, repr=False)
     """The GPU to load the library on. One library serves them all."""
+    gpu: GpuSettings = field(default=GpuSettings(), repr=False, kw_only=True)
     target: str | None = None
     """The name of a platform or of an instruction set, or None for this very machine."""
     prefix: str | None = None
@@ -154,6 +164,7 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
         simulates=_flag(cuda, "simulate"),
         uses_tf32=_flag(cuda, "use_tf32"),
         device_id=device_number(cuda.get("device_id", 0)),
+        gpu=GpuSettings(_stream(cuda), _flag(cuda, "enable_cuda_graph", default=True)),
     )
 
 
@@ -192,11 +203,19 @@ def _plugins(chosen: Mapping[str, Mapping[str, Any]]) -> Iterator[Plugin]:
                 catalog.warn(catalog.fallback_message(name, "is not available", error))
 
 
-def _flag(settings: Mapping[str, Any], name: str) -> bool:
-    text = str(settings.get(name, False)).lower()
+def _flag(settings: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    text = str(settings.get(name, default)).lower()
     if text not in ("0", "1", "false", "true"):
         raise InputError(f"the provider option {name} must be 0 or 1, not {settings[name]!r}")
     return text in ("1", "true")
+
+
+def _stream(settings: Mapping[str, Any]) -> int | None:
+    """As in ONNX Runtime, a handle of 0 means that there is no stream."""
+    text = str(settings.get("user_compute_stream", 0))
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) < 2**63):
+        raise InputError(f"user_compute_stream must be a CUDA stream's handle, not {text!r}")
+    return int(text) or None
 
 
 def device_number(value: object) -> int:

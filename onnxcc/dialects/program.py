@@ -187,7 +187,7 @@ class BindOp(Op):
 class RandomOp(Op):
     """A key for random numbers: another each time that the op runs, so it never folds or merges.
 
-    If `repeatable`, it counts the keys that the context has drawn. Otherwise no context repeats it.
+    If `repeatable`, it counts such keys drawn so far. Otherwise it repeats only after `set_seed`.
     """
 
     name = "graph.random"

@@ -29,7 +29,7 @@ from onnxcc.options import PYTHON, Options
 from onnxcc.profiling.kernels import Profile, record_runs
 from onnxcc.profiling.limits import measure_limits
 from onnxcc.runtime.description import Description
-from onnxcc.runtime.gpu.probe import gpu_problem
+from onnxcc.runtime.gpu.driver import gpu_problem
 from onnxcc.runtime.library import Port
 from onnxcc.runtime.model import load
 

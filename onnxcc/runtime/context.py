@@ -17,6 +17,7 @@ from onnxcc.runtime.gpu.inputs import Borrowed, borrow
 from onnxcc.runtime.interrupts import CancelFlag, CancelledError
 from onnxcc.runtime.library import CPU, CUDA, Kind, Library, Options, Port, RunOptions, type_code
 from onnxcc.runtime.pools import Member, Pool
+from onnxcc.runtime.randomness import Generator
 from onnxcc.runtime.targets import Targets, accept_targets
 from onnxcc.runtime.values import VALUE_SIZE
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 _CREATE_RELAYED = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
 _RUN_FOR_PYTHON = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
+_SHARE_GENERATOR = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(Generator))
+_FORGO_GRAPHS = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Value = ctypes.c_char * VALUE_SIZE
 _ERRORS: dict[int, type[Error]] = {
     1: InputError,
@@ -42,6 +45,8 @@ class Setup:
     card: int
     relay: Relay | None
     """The way to CuPy, if that launches the library's kernels."""
+    generator: Generator
+    cuda_graphs: bool
 
 
 class _Output:
@@ -77,6 +82,11 @@ class Context(Member):
         self._raise_for(status)
         if setup.pool:
             setup.pool.add(self)
+        self.generator = setup.generator  # the library keeps its address
+        if share := library.binding(b"share-generator-1"):
+            _SHARE_GENERATOR(share)(self.handle, self.generator)
+        if not setup.cuda_graphs and (forgo := library.binding(b"forgo-graphs-1")):
+            _FORGO_GRAPHS(forgo)(self.handle)
         self.inputs = values.blank(len(library.c_inputs))
         self.outputs = values.blank(len(library.c_outputs))
         self.input_types = [type_code(port.dtype) for port in library.c_inputs]

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from onnxcc.errors import InputError, RunError
-from onnxcc.options import device_number
+from onnxcc.options import GpuSettings, Options, device_number
 from onnxcc.runtime.context import Context, Setup
 from onnxcc.runtime.interrupts import CancelFlag
 from onnxcc.runtime.library import CPU, CUDA, Kind, Library, Port
 from onnxcc.runtime.pools import shared_pool
+from onnxcc.runtime.randomness import Generator
 from onnxcc.runtime.targets import Targets
 
 _Model = TypeVar("_Model", bound="Model")
@@ -27,9 +28,14 @@ class Model:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, threads: int = 0, device_id: int = 0
+        self,
+        path: str | os.PathLike[str],
+        *,
+        threads: int = 0,
+        device_id: int = 0,
+        _gpu: GpuSettings = Options.gpu,
     ) -> None:
-        self._card = device_number(device_id)
+        self._card, self._stream = device_number(device_id), _gpu.stream
         library, self._relay = Library(Path(path)), None
         self._uses_gpu, self._is_simulated = library.uses_gpu, library.is_simulated
         self._inputs, self._outputs = library.inputs, library.outputs
@@ -45,7 +51,8 @@ class Model:
             from onnxcc.runtime.python.provider import Provider  # few models need it
 
             self._context_type = Provider(library, threads).context
-        setup = Setup(threads, shared_pool(library, threads), self._card, self._relay)
+        pool = shared_pool(library, threads)
+        setup = Setup(threads, pool, self._card, self._relay, Generator(), _gpu.cuda_graphs)
         self._loaded: tuple[Library, Setup] | None = library, setup
         self._contexts: set[weakref.ref[Context]] = set()
         self._idle = [self._new_context()]
@@ -173,8 +180,10 @@ class Model:
         except IndexError:
             context = self._new_context()
         try:
-            if stream is not None and self._uses_gpu:
-                context.follow(stream)
+            if self._uses_gpu:
+                for followed in {stream, self._stream}:
+                    if followed is not None:
+                        context.follow(followed)
             if cancel is not None:
                 context.watch(cancel)
             return context.run(inputs, on_gpu, targets)
@@ -195,6 +204,11 @@ def _unpickle(image: bytes, threads: int, card: int) -> Model:
         path = Path(folder, "model.so")
         path.write_bytes(image)
         return Model(path, threads=threads, device_id=card)
+
+
+def load_with(path: Path, options: Options, threads: int) -> Model:
+    """Open a library with the provider options that take effect at run time."""
+    return Model(path, threads=threads, device_id=options.device_id, _gpu=options.gpu)
 
 
 def load(path: str | os.PathLike[str], *, threads: int = 0, device_id: int = 0) -> Model:

@@ -1,5 +1,6 @@
 """The names that the module `onnxruntime` has. Its error classes are in `errors.py`."""
 
+from onnxcc.runtime.randomness import set_seed
 from onnxcc.session.binding import IOBinding
 from onnxcc.session.environment import ONNXRUNTIME_VERSION as __version__
 from onnxcc.session.environment import (
@@ -13,7 +14,6 @@ from onnxcc.session.environment import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
-    set_seed,
 )
 from onnxcc.session.inference import InferenceSession
 from onnxcc.session.metadata import ModelMetadata, NodeArg

@@ -22,6 +22,7 @@ class IOBinding:
     def __init__(self, session: Any) -> None:
         ports = (*session.get_inputs(), *session.get_overridable_initializers())
         self._names: Collection[str] = [port.name for port in ports]
+        self._session = session
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue] = {}
         self._buffers: dict[str, OrtValue] = {}
@@ -92,10 +93,12 @@ class IOBinding:
         self._buffers.clear()
 
     def synchronize_inputs(self) -> None:
-        """Has no effect: a run starts after the work on the GPU's default stream."""
+        """Wait for all work on the session's GPU, on any stream."""
+        self._session._synchronize()
 
     def synchronize_outputs(self) -> None:
-        """Has no effect: a run returns when its outputs are complete."""
+        """Wait for all work on the session's GPU. A run itself returns when it is complete."""
+        self._session._synchronize()
 
 
 def _required(value: OrtValue) -> OrtValue:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnxcc
 from onnxcc.options import PROVIDERS, plugin_names
-from onnxcc.runtime.gpu.probe import gpu_problem
+from onnxcc.runtime.gpu.driver import gpu_problem
 from onnxcc.session.errors import refusal
 
 ONNXRUNTIME_VERSION = "1.32.0"
@@ -54,10 +54,6 @@ def disable_telemetry_events() -> None:
 
 def enable_telemetry_events() -> None:
     """Has no effect: onnxcc has no telemetry."""
-
-
-def set_seed(seed: int, /) -> None:
-    """Has no effect: a random operator follows its node's `seed`."""
 
 
 def preload_dlls(

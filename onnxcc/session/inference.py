@@ -14,6 +14,7 @@ from typing import Any
 
 from onnxcc.errors import CompileError, Error, InputError, LoadError
 from onnxcc.options import PYTHON, Options, ProviderChoice, pass_names
+from onnxcc.runtime.gpu.driver import synchronize
 from onnxcc.session import providers as choices
 from onnxcc.session.binding import IOBinding
 from onnxcc.session.errors import Fail, NoSuchFile, error_of, refusal, translated
@@ -103,7 +104,7 @@ class InferenceSession:
                     variants = Variants(source, options, threads)
         except Error as error:
             raise translated(error) from error.__cause__
-        self._variants, self._options = variants, options
+        self._variants, self._options, self._process = variants, options, os.getpid()
         self._positions = {port[0]: i for i, port in enumerate(variants.description.outputs)}
         if "cuda" in options.providers:
             GPU_USERS[variants] = options.device_id
@@ -124,6 +125,9 @@ class InferenceSession:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._process != os.getpid():  # a stream's handle means nothing in another process
+            for _, settings in state["_options"]:
+                settings.pop("user_compute_stream", None)
         self._open(state["_options"], None)
 
     @property
@@ -138,6 +142,14 @@ class InferenceSession:
     @property
     def _providers(self) -> list[str]:
         return self.get_providers()
+
+    def _synchronize(self) -> None:
+        """Wait for all work on the session's GPU, on any stream."""
+        if "cuda" in self._options.providers and not self._options.simulates:
+            try:
+                synchronize(self._options.device_id)
+            except Error as error:
+                raise translated(error, RuntimeError) from None
 
     def get_providers(self) -> list[str]:
         """Those in use, in order of priority."""

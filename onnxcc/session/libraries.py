@@ -13,7 +13,7 @@ from onnxcc import cache
 from onnxcc.cache.workspaces import in_workspace
 from onnxcc.errors import CompileError, LoadError
 from onnxcc.options import Options
-from onnxcc.runtime.model import Model
+from onnxcc.runtime.model import Model, load_with
 from onnxcc.session.reports import Report
 
 LARGEST_REMEMBERED_FILE = 1 << 24
@@ -78,7 +78,7 @@ class Libraries:
         return None
 
     def _load(self, library: Path, options: Options) -> Model:
-        return Model(library, threads=self._threads, device_id=options.device_id)
+        return load_with(library, options, self._threads)
 
     def _compile(self, options: Options, entry: cache.Entry) -> Variant:
         from onnxcc import compiler  # takes seconds to import

@@ -17,7 +17,7 @@ from onnxcc.options import (
     provider_choices,
     with_providers,
 )
-from onnxcc.runtime.gpu.probe import gpu_problem
+from onnxcc.runtime.gpu.driver import gpu_problem
 from onnxcc.runtime.model import Model
 
 _LONG_NAMES = {short: name for name, short in PROVIDERS.items()}
@@ -67,6 +67,8 @@ def described(options: Options) -> dict[str, dict[str, str]]:
     cuda = {
         "device_id": str(options.device_id),
         "use_tf32": str(int(options.uses_tf32)),
+        "enable_cuda_graph": str(int(options.gpu.cuda_graphs)),
+        "user_compute_stream": str(options.gpu.stream or 0),
         "simulate": str(int(options.simulates)),
     }
     settings = {"cuda": cuda, "cpu": {}} | {p.name: dict(p.settings) for p in options.plugins}

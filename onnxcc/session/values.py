@@ -14,8 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 from onnxcc.options import device_number
 from onnxcc.runtime.gpu import dlpack
 from onnxcc.runtime.gpu.arrays import DeviceArray
+from onnxcc.runtime.gpu.driver import gpu_problem
 from onnxcc.runtime.gpu.inputs import Borrowed
-from onnxcc.runtime.gpu.probe import gpu_problem
 from onnxcc.runtime.library import ELEMENT_TYPES, numpy_type, type_code
 from onnxcc.runtime.model import Model
 from onnxcc.session import cards

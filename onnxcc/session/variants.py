@@ -18,7 +18,7 @@ import numpy as np
 
 from onnxcc.errors import CompileError, InputError
 from onnxcc.options import Binding, Options
-from onnxcc.runtime.model import Model
+from onnxcc.runtime.model import Model, load_with
 from onnxcc.session.libraries import Libraries, Variant
 from onnxcc.session.metadata import library_description, refined
 from onnxcc.session.reports import Needs
@@ -45,7 +45,7 @@ class Precompiled:
     is_specialized = False
 
     def __init__(self, path: Path, options: Options, threads: int) -> None:
-        self.general = Model(path, threads=threads, device_id=options.device_id)
+        self.general = load_with(path, options, threads)
         self.description = library_description(self.general)
         self.uses_python = self.general._uses_python
 

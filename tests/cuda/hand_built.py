@@ -22,7 +22,7 @@ from onnxcc.lowering.description import MAIN_SYMBOL, RECORD_SYMBOL
 
 BUFFERS = 4
 TABLE = "load unload allocate free open_queue close_queue upload download copy launch wait follow"
-TABLE += " begin_capture end_capture replay free_graph"
+TABLE += " build_graph replay free_graph"
 CANNOT_FAIL = {"unload", "free", "close_queue", "free_graph"}
 
 
@@ -58,6 +58,10 @@ def link(module, target, folder):
         objects[-1].write_bytes(machine.to_object(source, target))
     linker.link(objects, folder / "kernels.so", folder, target.platform, ["simulator"])
     return folder / "kernels.so"
+
+
+def words(*values):
+    return (c_int64 * len(values))(*values)
 
 
 class SimulatorError(Exception):
@@ -106,11 +110,14 @@ class Queue:
         self.do("download", array.ctypes.data, address, array.nbytes)
         return array
 
-    def launch(self, body, *addresses, n=0, blocks=1, threads=32, shared=0, parameters=1 + BUFFERS):
-        values = (c_int64 * parameters)(n, *addresses)
+    def fields(self, body, *addresses, n=0, blocks=1, threads=32, shared=0, parameters=1 + BUFFERS):
+        """A `struct launch`, which is valid until the next call."""
+        self.values = (c_int64 * parameters)(n, *addresses)
         number = self.names.index(body.__name__)
-        fields = number, blocks, threads, shared, parameters, ctypes.addressof(values)
-        self.do("launch", (c_int64 * len(fields))(*fields))
+        return number, blocks, threads, shared, parameters, ctypes.addressof(self.values)
+
+    def launch(self, *arguments, **options):
+        self.do("launch", words(*self.fields(*arguments, **options)))
 
     def run(self, body, shape, *inputs, dtype=np.float32, **options):
         """What the kernel leaves in its first buffer, given `inputs` in the others."""

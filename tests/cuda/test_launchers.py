@@ -117,11 +117,18 @@ def test_the_log_of_the_drivers_compiler_is_shown(caller):
 
 
 def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
-    """Constants are equal, and functions take as many parameters, of the same sizes."""
+    """Constants and layouts are equal, and functions take parameters of the same sizes."""
     source = tmp_path / "declarations.cpp"
-    constants = re.findall(r"^  (\w+) = ", (runtime.C_SOURCES / "driver.h").read_text(), re.M)
+    header = (runtime.C_SOURCES / "driver.h").read_text()
+    constants = re.findall(r"^  (\w+) = ", header, re.M)
     assert constants
     checks = "".join(f"static_assert(+{name} == +CU_{name});\n" for name in constants)
+    structs = {"kernel_node": "CUDA_KERNEL_NODE_PARAMS_v1", "copy_node": "CUDA_MEMCPY3D"}
+    for ours, theirs in structs.items():
+        checks += f"static_assert(sizeof({ours}) == sizeof({theirs}));\n"
+        body = re.search(rf"struct {ours} {{(.*?)}}", header, re.S)[1]
+        for name in re.findall(r"(\w+)[,;]", body):
+            checks += f"static_assert(offsetof({ours}, {name}) == offsetof({theirs}, {name}));\n"
     source.write_text(
         """
         #include <cuda.h>

@@ -55,6 +55,7 @@ def test_one_cached_library_serves_every_card():
         ([("cuda", "simulate")], "a name and a dict"),
         ([("cuda", {"simulate": "perhaps"})], "simulate must be 0 or 1"),
         ([("cuda", {"device_id": -1})], "device_id must be"),
+        ([("cuda", {"user_compute_stream": "current"})], "must be a CUDA stream's handle"),
         ([("cuda", {"device_id": 0.5})], "device_id must be"),
     ],
 )
@@ -68,10 +69,21 @@ def test_a_session_says_that_it_is_simulated():
     session = onnxcc.InferenceSession(source, None, [CUDA, CPU], [{"simulate": "1"}, {}])
     assert session.get_providers() == [CUDA, CPU]
     settings = {"device_id": "0", "use_tf32": "0", "simulate": "1"}
+    settings |= {"enable_cuda_graph": "1", "user_compute_stream": "0"}
     assert session.get_provider_options() == {CUDA: settings, CPU: {}}
     np.testing.assert_allclose(session.run(None, {"x": x})[0], np.tanh(x @ W), atol=1e-5)
     with pytest.raises(onnxcc.InputError, match="a dict for each name"):
         onnxcc.InferenceSession(source, None, [CUDA, CPU], [{}])
+
+
+def test_a_streams_handle_does_not_reach_another_process():
+    settings = {"simulate": "1", "user_compute_stream": "4096"}
+    session = onnxcc.InferenceSession(LAYER.SerializeToString(), providers=[(CUDA, settings)])
+    pickled = pickle.dumps(session)
+    assert pickle.loads(pickled).get_provider_options()[CUDA]["user_compute_stream"] == "4096"
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).get_provider_options())"
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickled)
+    assert b"'user_compute_stream': '0'" in printed
 
 
 def test_a_library_and_the_command_say_that_it_is_simulated(tmp_path):

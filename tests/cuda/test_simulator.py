@@ -21,7 +21,7 @@ from onnxcc.dialects.builders.kernels import Pointer, for_range, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from tests.cuda.hand_built import Queue, SimulatorError, link, module_of
+from tests.cuda.hand_built import Queue, SimulatorError, link, module_of, words
 from tests.runtime.programs import output_of, tool
 
 BODIES = {}
@@ -460,12 +460,9 @@ def test_the_limits_of_a_launch(gpu, launch, report):
 
 def test_a_graph_runs_only_when_it_is_replayed(gpu):
     x, y = gpu.upload(counting(8)), gpu.allocate(32)
-    gpu.do("begin_capture")
-    gpu.launch(masked, y, x, n=8)
-    gpu.do("copy", x, y, 32)
-    with reports("can go into a graph"):
-        gpu.download(x, 8)
-    graph = gpu.get("end_capture", gpu.handle)
+    launch, copy = (0, *gpu.fields(masked, y, x, n=8), 0, 0, 0), (1, *[0] * 6, x, y, 32)
+    graph = gpu.get("build_graph", gpu.handle, words(*launch, *copy), 2)
+    gpu.fields(masked, n=0)  # the graph has its own copy of the parameters
     for replays in range(3):
         assert np.array_equal(gpu.download(x, 8), counting(8) + replays)
         gpu.do("replay", graph)

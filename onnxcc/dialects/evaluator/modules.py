@@ -68,7 +68,7 @@ def _step(op: Operation, state: State) -> Sequence[Array]:
                 raise failure(op, program.BAD_SIZE, value)
             return []
         case program.RandomOp():
-            return [np.array(next(state.random_keys), np.int64)]
+            return [np.array(next(state.random_keys[op.repeatable.data]), np.int64)]
         case program.CheckOp():
             if not state.size(op.condition.data):
                 raise failure(op, op.message.data, *state.shape(op.values.data))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -32,7 +33,10 @@ NUMPY_FUNCTIONS: Mapping[str, Any] = {
 class State:
     values: dict[SSAValue, Array] = field(default_factory=dict)
     symbols: dict[Atom, int] = field(default_factory=dict)
-    random_keys: Iterator[int] = field(default_factory=itertools.count)
+    random_keys: Mapping[int, Iterator[int]] = field(
+        default_factory=lambda: defaultdict(itertools.count)
+    )
+    """Repeatable keys and the others are counted apart."""
 
     def size(self, dim: Dim) -> int:
         if isinstance(dim, int):

@@ -80,6 +80,7 @@ static onnxcc_status create_context(const onnxcc_options *options, const struct 
     return ONNXCC_INVALID_ARGUMENT;
   if (!(*context = calloc(1, sizeof **context)))
     return ONNXCC_OUT_OF_MEMORY;
+  (*context)->generator = &(*context)->own_generator;
   return (*context)->creation = set_up(*context, options, launcher);
 }
 
@@ -127,11 +128,12 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
   if (must_stop(context) || (context->device && !reaches_device(context)) ||
       check_values(context, "input", inputs, input_count, onnxcc_model.input_count))
     return;
-  bool shares_device_memory = false;
+  bool shares_device_memory = false, shares_host_memory = false;
   for (size_t i = 0; i < input_count; i++) {
     if (accept_input(context, i, value_at(inputs, i)))
       return;
     shares_device_memory |= context->inputs[i * PARTS].on_device != NULL;
+    shares_host_memory |= context->inputs[i * PARTS].on_device == NULL;
   }
   context->outputs = outputs;
   if (context->run.targets && accept_targets(context, inputs))
@@ -140,6 +142,10 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
     shares_device_memory |= value_at(outputs, i)->device == ONNXCC_CUDA;
   if (shares_device_memory)
     follow_stream(context, context->options.stream);
+  /* The host reads such an input at once, and the caller's stream may still be writing it. */
+  if (shares_host_memory && context->follows_stream)
+    drain_device(context);
+  context->follows_stream = false;
   onnxcc_model.main(context, onnxcc_model.weights);
   if (context->device)
     finish_on_device(context);
@@ -214,8 +220,10 @@ onnxcc_status onnxcc_follow_stream(onnxcc_context *context, void *stream) {
   onnxcc_status refusal = begin_call(context);
   if (refusal)
     return refusal;
-  if (context->device && reaches_device(context))
+  if (context->device && reaches_device(context)) {
     follow_stream(context, stream);
+    context->follows_stream = true;
+  }
   return end_call(context);
 }
 
@@ -224,6 +232,11 @@ onnxcc_status onnxcc_follow_stream(onnxcc_context *context, void *stream) {
 static bool move_to_pool(onnxcc_context *context, onnxcc_pool *pool) {
   atomic_store(&context->pool, pool);
   return atomic_load(&context->is_running);
+}
+
+/* The generator must outlive the context. This is no part of the C API. */
+static void share_generator(onnxcc_context *context, struct generator *generator) {
+  context->generator = generator;
 }
 
 void onnxcc_value_free(onnxcc_value *value) {

@@ -165,5 +165,7 @@ onnxcc_function onnxcc_binding(const char *name) {
     return (onnxcc_function)run_for_python;
   if (strcmp(name, "move-to-pool-1") == 0)
     return (onnxcc_function)move_to_pool;
+  if (strcmp(name, "share-generator-1") == 0)
+    return (onnxcc_function)share_generator;
   return strcmp(name, "numpy-2") == 0 ? (onnxcc_function)run_arrays : device_binding(name);
 }

@@ -54,33 +54,42 @@ static void record_copy(onnxcc_context *context, void *target, const void *sourc
     word[0] = COPY, word[1] = (intptr_t)target, word[2] = (intptr_t)source, word[3] = bytes;
 }
 
+/* Reads the command at `word`, and gives the start of the next. */
+static const int64_t *decode_command(const int64_t *word, struct command *command) {
+  if (word[0] == COPY) {
+    *command = (struct command){true, .target = (void *)word[1], (void *)word[2], word[3]};
+    return word + COPY_WORDS;
+  }
+  struct launch launch = {word[0], word[1], word[2], word[3], word[4], word + LAUNCH_WORDS};
+  *command = (struct command){.launch = launch};
+  return launch.parameters + launch.parameter_count;
+}
+
 static const char *enqueue_recorded(const struct device *device) {
-  const int64_t *word = device->recorded.words, *end = word + device->recorded.length;
+  const int64_t *word = device->recorded.words;
   const char *problem = NULL;
-  while (word < end && !problem) {
-    if (word[0] == COPY) {
-      problem = device->launcher->copy(device->queue, (void *)word[1], (void *)word[2], word[3]);
-      word += COPY_WORDS;
-    } else {
-      struct launch launch = {word[0], word[1], word[2], word[3], word[4], word + LAUNCH_WORDS};
-      problem = device->launcher->launch(device->queue, &launch);
-      word += LAUNCH_WORDS + launch.parameter_count;
-    }
+  for (int64_t i = 0; i < device->recorded_commands && !problem; i++) {
+    struct command next;
+    word = decode_command(word, &next);
+    problem = next.is_copy
+                  ? device->launcher->copy(device->queue, next.target, next.source, next.bytes)
+                  : device->launcher->launch(device->queue, &next.launch);
   }
   return problem;
 }
 
 /* NULL if there can be no graph. The batch then runs without, which reports any fault of its own. */
-static void *capture_recorded(const struct device *device) {
+static void *build_recorded(const struct device *device) {
+  const int64_t *word = device->recorded.words, count = device->recorded_commands;
+  struct command *commands = malloc((size_t)count * sizeof *commands);
+  if (!commands)
+    return NULL;
+  for (int64_t i = 0; i < count; i++)
+    word = decode_command(word, &commands[i]);
   void *graph = NULL;
-  if (device->launcher->begin_capture(device->queue))
-    return NULL;
-  bool is_whole = !enqueue_recorded(device);
-  if (device->launcher->end_capture(device->queue, &graph))
-    return NULL;
-  if (!is_whole)
-    device->launcher->free_graph(device->queue, graph);
-  return is_whole ? graph : NULL;
+  const char *problem = device->launcher->build_graph(device->queue, commands, count, &graph);
+  free(commands);
+  return problem ? NULL : graph;
 }
 
 static void forget_batch(struct device *device, struct known_batch *known) {
@@ -113,15 +122,18 @@ static struct known_batch *recall_recorded(struct device *device) {
 }
 
 static void *graph_of_recorded(struct device *device) {
-  struct known_batch *known =
-      device->recorded_commands < FEWEST_GRAPH_COMMANDS ? NULL : recall_recorded(device);
+  bool wants_graph = !device->forgoes_graphs && device->recorded_commands >= FEWEST_GRAPH_COMMANDS;
+  struct known_batch *known = wants_graph ? recall_recorded(device) : NULL;
   if (!known)
     return NULL;
   known->last_use = ++device->submissions;
   if (++known->sightings == 2)
-    known->graph = capture_recorded(device);
+    known->graph = build_recorded(device);
   return known->graph;
 }
+
+/* This is no part of the C API. */
+static void forgo_graphs(onnxcc_context *context) { context->device->forgoes_graphs = true; }
 
 /* Queues what has been recorded, or drops it if the run has failed. */
 static void submit(onnxcc_context *context) {

@@ -53,6 +53,12 @@ struct watch {
   int64_t due;
 };
 
+/* The state of the random operators. Several contexts may share one. */
+struct generator {
+  _Atomic uint64_t is_seeded, seed; /* for the nodes without a seed of their own */
+  _Atomic uint64_t drawn[2];        /* how many keys such nodes have drawn, and how many the others */
+};
+
 struct onnxcc_context {
   onnxcc_options options;
   onnxcc_status creation; /* a context that failed to be created only reports why */
@@ -60,7 +66,8 @@ struct onnxcc_context {
   atomic_int status;
   char error[MAX_ERROR_LENGTH];
   int upgrades; /* how many of the library's this processor runs */
-  uint64_t random_keys; /* how many have been drawn */
+  struct generator *generator, own_generator;
+  bool follows_stream; /* one that the caller has named since the last run */
   onnxcc_run_options run;
   struct watch *watch;
   onnxcc_pool *_Atomic pool;
@@ -120,6 +127,7 @@ static void close_device(onnxcc_context *context);
 static bool reaches_device(onnxcc_context *context);
 static void release_on_device(onnxcc_context *context);
 static void follow_stream(onnxcc_context *context, void *stream);
+static void drain_device(onnxcc_context *context);
 static void submit(onnxcc_context *context);
 static void wait_for_device(onnxcc_context *context);
 static void finish_on_device(onnxcc_context *context);

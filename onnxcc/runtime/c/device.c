@@ -82,6 +82,10 @@ static void follow_stream(onnxcc_context *context, void *stream) {
   succeeded(context, context->device->launcher->follow(context->device->queue, stream));
 }
 
+static void drain_device(onnxcc_context *context) {
+  succeeded(context, context->device->launcher->wait(context->device->queue));
+}
+
 static void finish_on_device(onnxcc_context *context) {
   for (size_t i = 0; i < onnxcc_output_count(); i++) {
     struct crossing *output = &context->device->outputs[i];

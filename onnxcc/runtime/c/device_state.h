@@ -64,6 +64,7 @@ struct device {
   struct mailbox *mailbox, received;
   bool is_busy;      /* the queue may have work that has not ended */
   bool is_unchecked; /* a kernel has been recorded since the record of a failure was read */
+  bool forgoes_graphs;
   struct batch recorded;
   int64_t recorded_capacity, recorded_commands, submissions;
   struct known_batch known[REMEMBERED_BATCHES];
@@ -74,6 +75,12 @@ struct device {
 
 /* driver.c */
 static const struct launcher *driver_launcher(void);
+
+/* graphs.c. `kernels` holds the driver's handle of each kernel. */
+static const char *build_cuda_graph(void *stream, void *const *kernels,
+                                    const struct command *commands, int64_t count, void **graph);
+static const char *replay_cuda_graph(void *queue, void *graph);
+static void free_cuda_graph(void *queue, void *graph);
 
 /* cards.c. Those that can fail give NULL, and fail the context. */
 static struct card *acquire_card(onnxcc_context *context, const struct launcher *launcher);

@@ -55,13 +55,11 @@ static const char *problem_of(const char *function, int error) {
 /* Calls the driver unless there is a `problem` already, and may set that. */
 #define THEN(...) (problem = problem ? problem : CALL(__VA_ARGS__))
 
-/* Calls the driver in a module's context. */
-#define WITHIN(module, ...) (enter(module) ? last_problem() : leave(CALL(__VA_ARGS__)))
+/* Calls the driver in the context of a module or a graph. */
+#define WITHIN(owner, ...) (enter((owner)->context) ? last_problem() : leave(CALL(__VA_ARGS__)))
 
 /* The caller's own context is current again after each of the launcher's functions. */
-static const char *enter(const struct driver_module *module) {
-  return CALL(cuCtxPushCurrent_v2, module->context);
-}
+static const char *enter(void *context) { return CALL(cuCtxPushCurrent_v2, context); }
 
 static const char *leave(const char *problem) {
   void *context;
@@ -86,10 +84,14 @@ static void find_driver(void) {
   DRIVER_FUNCTIONS(FIND)
 }
 
-static const char *find_card(int64_t card, int *device) {
+static const char *require_driver(void) {
   static system_once once = SYSTEM_ONCE_INIT;
   system_call_once(&once, find_driver);
-  if (missing_driver[0])
+  return missing_driver[0] ? missing_driver : NULL;
+}
+
+static const char *find_card(int64_t card, int *device) {
+  if (require_driver())
     return missing_driver;
   int count = 0, major = 0, minor = 0;
   const char *problem = CALL(cuInit, 0);
@@ -137,7 +139,8 @@ static const char *driver_load(const struct device_code *code, int64_t card, voi
   THEN(cuDeviceGetAttribute, &module->most_shared_bytes,
        DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
   THEN(cuDevicePrimaryCtxRetain, &module->context, device);
-  if (problem || (problem = enter(module)) || (problem = leave(load_kernels(code, module))))
+  if (problem || (problem = enter(module->context)) ||
+      (problem = leave(load_kernels(code, module))))
     free(module);
   else
     *result = module;
@@ -150,14 +153,16 @@ static void driver_unload(void *handle) {
   free(module);
 }
 
-static const char *driver_allocate(void *module, int64_t bytes, void **result) {
+static const char *driver_allocate(void *handle, int64_t bytes, void **result) {
+  struct driver_module *module = handle;
   device_address address = 0;
   const char *problem = WITHIN(module, cuMemAlloc_v2, &address, (size_t)bytes);
   *result = (void *)(uintptr_t)address;
   return problem;
 }
 
-static void driver_free(void *module, void *address) {
+static void driver_free(void *handle, void *address) {
+  struct driver_module *module = handle;
   (void)WITHIN(module, cuMemFree_v2, (uintptr_t)address);
 }
 
@@ -165,7 +170,7 @@ static void driver_free(void *module, void *address) {
 
 static void driver_close_queue(void *handle) {
   struct driver_queue *queue = handle;
-  if (!enter(queue->module)) {
+  if (!enter(queue->module->context)) {
     if (queue->stream)
       cuda.cuStreamDestroy_v2(queue->stream);
     if (queue->event)
@@ -177,8 +182,9 @@ static void driver_close_queue(void *handle) {
   free(queue);
 }
 
-/* A blocking stream would bar every thread from the default stream while it is being captured. */
-static const char *driver_open_queue(void *module, void **result) {
+/* A blocking stream would take turns with all work on the default stream. */
+static const char *driver_open_queue(void *handle, void **result) {
+  struct driver_module *module = handle;
   struct driver_queue *queue = calloc(1, sizeof *queue);
   if (!queue)
     return "the host is out of memory";
@@ -246,35 +252,10 @@ static const char *driver_follow(void *handle, void *stream) {
   return problem ? problem : WITHIN(queue->module, cuStreamWaitEvent, queue->stream, queue->event, 0);
 }
 
-/* Graphs */
-
-/* In the relaxed mode, other threads may go on allocating and waiting. */
-static const char *driver_begin_capture(void *handle) {
+static const char *driver_build_graph(void *handle, const struct command *commands, int64_t count,
+                                      void **graph) {
   struct driver_queue *queue = handle;
-  return WITHIN(queue->module, cuStreamBeginCapture_v2, queue->stream, STREAM_CAPTURE_MODE_RELAXED);
-}
-
-static const char *driver_end_capture(void *handle, void **executable) {
-  struct driver_queue *queue = handle;
-  void *graph = NULL;
-  const char *problem = enter(queue->module);
-  if (problem)
-    return problem;
-  THEN(cuStreamEndCapture, queue->stream, &graph);
-  THEN(cuGraphInstantiateWithFlags, executable, graph, 0);
-  if (graph)
-    cuda.cuGraphDestroy(graph);
-  return leave(problem);
-}
-
-static const char *driver_replay(void *handle, void *executable) {
-  struct driver_queue *queue = handle;
-  return WITHIN(queue->module, cuGraphLaunch, executable, queue->stream);
-}
-
-static void driver_free_graph(void *handle, void *executable) {
-  struct driver_queue *queue = handle;
-  (void)WITHIN(queue->module, cuGraphExecDestroy, executable);
+  return build_cuda_graph(queue->stream, queue->module->kernels, commands, count, graph);
 }
 
 static const struct launcher *driver_launcher(void) {
@@ -291,10 +272,9 @@ static const struct launcher *driver_launcher(void) {
       .launch = driver_launch,
       .wait = driver_wait,
       .follow = driver_follow,
-      .begin_capture = driver_begin_capture,
-      .end_capture = driver_end_capture,
-      .replay = driver_replay,
-      .free_graph = driver_free_graph,
+      .build_graph = driver_build_graph,
+      .replay = replay_cuda_graph,
+      .free_graph = free_cuda_graph,
   };
   return &DRIVER;
 }

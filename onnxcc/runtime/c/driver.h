@@ -15,8 +15,29 @@ enum {
   JIT_ERROR_LOG_BUFFER = 5,
   JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6,
   STREAM_NON_BLOCKING = 1,
-  STREAM_CAPTURE_MODE_RELAXED = 2,
+  MEMORYTYPE_DEVICE = 2,
   EVENT_DISABLE_TIMING = 2,
+};
+
+/* CUDA_KERNEL_NODE_PARAMS_v1 and CUDA_MEMCPY3D, with the names that their fields have in cuda.h. */
+struct kernel_node {
+  void *func;
+  unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes;
+  void **kernelParams, **extra;
+};
+
+struct copy_node {
+  size_t srcXInBytes, srcY, srcZ, srcLOD;
+  int srcMemoryType;
+  const void *srcHost;
+  device_address srcDevice;
+  void *srcArray, *reserved0;
+  size_t srcPitch, srcHeight, dstXInBytes, dstY, dstZ, dstLOD;
+  int dstMemoryType;
+  void *dstHost;
+  device_address dstDevice;
+  void *dstArray, *reserved1;
+  size_t dstPitch, dstHeight, WidthInBytes, Height, Depth;
 };
 
 /* By the names of their symbols. Without its suffix, a name leads to an older function. */
@@ -53,8 +74,12 @@ enum {
   F(cuLaunchKernel, void *function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,      \
     unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,            \
     void *stream, void **parameters, void **extra)                                                \
-  F(cuStreamBeginCapture_v2, void *stream, int mode)                                              \
-  F(cuStreamEndCapture, void *stream, void **graph)                                               \
+  F(cuStreamGetCtx, void *stream, void **context)                                                 \
+  F(cuGraphCreate, void **graph, unsigned flags)                                                  \
+  F(cuGraphAddKernelNode, void **node, void *graph, void *const *after, size_t count,             \
+    const struct kernel_node *launch)                                                             \
+  F(cuGraphAddMemcpyNode, void **node, void *graph, void *const *after, size_t count,             \
+    const struct copy_node *copy, void *context)                                                  \
   F(cuGraphInstantiateWithFlags, void **executable, void *graph, unsigned long long flags)        \
   F(cuGraphDestroy, void *graph)                                                                  \
   F(cuGraphLaunch, void *executable, void *stream)                                                \

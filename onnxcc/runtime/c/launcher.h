@@ -1,6 +1,7 @@
 /* What the runtime needs of a GPU. The CUDA driver, CuPy and the simulator each fill this table. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 struct launcher;
@@ -32,6 +33,15 @@ struct launch {
   const int64_t *parameters;
 };
 
+/* A step of a graph: a launch, or a copy within the device's memory. */
+struct command {
+  bool is_copy;
+  struct launch launch;
+  void *target;
+  const void *source;
+  int64_t bytes;
+};
+
 /* Each function gives NULL, or why it failed, which is valid until the thread's next call.
  *
  * A `module` is the code loaded on one card, and any thread may use it. A `queue` runs its work in
@@ -54,9 +64,9 @@ struct launcher {
   /* Later work waits for what has been put on a CUDA stream of the caller's. */
   const char *(*follow)(void *queue, void *stream);
 
-  /* Between the first two, launches and copies go into a graph instead of running. */
-  const char *(*begin_capture)(void *queue);
-  const char *(*end_capture)(void *queue, void **graph);
+  /* A graph runs its commands in order each time that it is replayed. Building one queues nothing. */
+  const char *(*build_graph)(void *queue, const struct command *commands, int64_t count,
+                             void **graph);
   const char *(*replay)(void *queue, void *graph);
   void (*free_graph)(void *queue, void *graph);
 };

@@ -10,6 +10,7 @@ static void close_device(onnxcc_context *context) {}
 static bool reaches_device(onnxcc_context *context) { return false; }
 static void release_on_device(onnxcc_context *context) {}
 static void follow_stream(onnxcc_context *context, void *stream) {}
+static void drain_device(onnxcc_context *context) {}
 static void submit(onnxcc_context *context) {}
 static void wait_for_device(onnxcc_context *context) {}
 static void finish_on_device(onnxcc_context *context) {}

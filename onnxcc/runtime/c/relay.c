@@ -33,11 +33,6 @@ static const char *relay_load(const struct device_code *code, int64_t card, void
 
 static void relay_drop(void *handle) { RELAY(NULL, "drop", WORD(handle)); }
 
-static void relay_free_graph(void *queue, void *graph) {
-  (void)queue;
-  relay_drop(graph);
-}
-
 static const char *relay_allocate(void *module, int64_t bytes, void **address) {
   return RELAY(address, "allocate", WORD(module), bytes);
 }
@@ -72,16 +67,15 @@ static const char *relay_follow(void *queue, void *stream) {
   return RELAY(NULL, "follow", WORD(queue), WORD(stream));
 }
 
-static const char *relay_begin_capture(void *queue) {
-  return RELAY(NULL, "begin_capture", WORD(queue));
-}
-
-static const char *relay_end_capture(void *queue, void **graph) {
-  return RELAY(graph, "end_capture", WORD(queue));
-}
-
-static const char *relay_replay(void *queue, void *graph) {
-  return RELAY(NULL, "replay", WORD(queue), WORD(graph));
+/* CuPy builds graphs only by capture, so the driver builds them from CuPy's stream and kernels. */
+static const char *relay_build_graph(void *queue, const struct command *commands, int64_t count,
+                                     void **graph) {
+  struct {
+    void *stream, *kernels[];
+  } *handles = NULL;
+  const char *problem = RELAY((void **)&handles, "handles", WORD(queue));
+  return problem ? problem
+                 : build_cuda_graph(handles->stream, handles->kernels, commands, count, graph);
 }
 
 /* A process has one `answer`. */
@@ -101,10 +95,9 @@ static onnxcc_status create_relayed_context(const onnxcc_options *options,
       .launch = relay_launch,
       .wait = relay_wait,
       .follow = relay_follow,
-      .begin_capture = relay_begin_capture,
-      .end_capture = relay_end_capture,
-      .replay = relay_replay,
-      .free_graph = relay_free_graph,
+      .build_graph = relay_build_graph,
+      .replay = replay_cuda_graph,
+      .free_graph = free_cuda_graph,
   };
   answer_request = answer;
   return create_context(options, &RELAYED, context);
@@ -118,6 +111,8 @@ static bool read_loan(const onnxcc_value *value, void *host, int64_t bytes) {
 static onnxcc_function device_binding(const char *name) {
   if (strcmp(name, "relayed-context-1") == 0)
     return (onnxcc_function)create_relayed_context;
+  if (strcmp(name, "forgo-graphs-1") == 0)
+    return (onnxcc_function)forgo_graphs;
   if (strcmp(name, "lend-value-1") == 0)
     return (onnxcc_function)lend_value;
   if (strcmp(name, "transfer-beside-1") == 0)

@@ -27,6 +27,7 @@
 #include "cards.c"
 #include "device.c"
 #include "driver.c"
+#include "graphs.c" /* after driver.c, whose calls it uses */
 #include "loans.c" /* before relay.c, which names its functions */
 #include "relay.c"
 #else

@@ -157,12 +157,15 @@ int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t byte
 void onnxcc_rt_random(onnxcc_context *context, uint64_t *key, int64_t repeatable) {
   if (has_failed(context))
     return;
-  *key = context->random_keys++;
+  struct generator *generator = context->generator;
+  *key = generator->drawn[repeatable]++;
   if (repeatable)
     return;
   /* The time tells processes apart, forked ones too, and the address a process's contexts. */
-  uint64_t nanoseconds = (uint64_t)system_date();
-  *key += (nanoseconds ^ (uint64_t)(uintptr_t)context << 24) * UINT64_C(0x9E3779B97F4A7C15);
+  uint64_t seed = generator->is_seeded
+                      ? ~generator->seed
+                      : (uint64_t)system_date() ^ (uint64_t)(uintptr_t)context << 24;
+  *key += seed * UINT64_C(0x9E3779B97F4A7C15);
 }
 
 void onnxcc_rt_check(onnxcc_context *context, int64_t condition, int64_t status,

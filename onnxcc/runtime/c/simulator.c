@@ -11,28 +11,13 @@
 #include "simulator_threads.c"
 #include "simulator_warps.c"
 
-/* A node of a graph: a launch, or else a copy. */
-struct step {
-  struct step *next;
-  bool is_launch;
-  void *target;
-  const void *source;
-  int64_t bytes;
-  struct launch launch;
-  int64_t parameters[];
-};
-
+/* The parameters of all its launches follow the commands. */
 struct graph {
-  struct step *first, **end;
-};
-
-struct queue {
-  struct block *block;
-  struct graph *capture; /* NULL unless one is under way */
+  int64_t count;
+  struct command commands[];
 };
 
 static const char NO_MEMORY[] = "the simulator is out of memory";
-static const char CAPTURING[] = "only launches and copies on the device can go into a graph";
 
 static const char *complain(const char *format, ...) {
   static _Thread_local char message[MESSAGE_BYTES];
@@ -53,40 +38,21 @@ static const char *load(const struct device_code *code, int64_t card, void **mod
 
 static void unload(void *module) { (void)module; }
 
-static void free_graph(void *queue, void *graph) {
-  (void)queue;
-  if (!graph) return;
-  for (struct step *step = ((struct graph *)graph)->first, *next; step; step = next) {
-    next = step->next;
-    free(step);
-  }
-  free(graph);
+/* A queue is the state of the block that it runs. */
+static const char *open_queue(void *module, void **queue) {
+  return (*queue = create_block(module)) ? NULL : NO_MEMORY;
 }
 
-static const char *open_queue(void *module, void **opened) {
-  struct queue *queue = calloc(1, sizeof *queue);
-  if (!queue || !(queue->block = create_block(module))) {
-    free(queue);
-    return NO_MEMORY;
-  }
-  *opened = queue;
+static void close_queue(void *queue) { destroy_block(queue); }
+
+static const char *wait_for_queue(void *queue) {
+  (void)queue;
   return NULL;
 }
 
-static void close_queue(void *closed) {
-  struct queue *queue = closed;
-  free_graph(queue, queue->capture);
-  destroy_block(queue->block);
-  free(queue);
-}
-
-static const char *require_direct(void *queue) {
-  return ((struct queue *)queue)->capture ? CAPTURING : NULL;
-}
-
 static const char *follow(void *queue, void *stream) {
-  (void)stream;
-  return require_direct(queue);
+  (void)queue, (void)stream;
+  return NULL;
 }
 
 /* Copies */
@@ -100,40 +66,29 @@ static const char *require_sides(const char *access, const void *device, const v
 }
 
 static const char *upload(void *queue, void *target, const void *source, int64_t bytes) {
-  const char *error = require_direct(queue);
-  if (error || !bytes || (error = require_sides("upload", target, source, bytes))) return error;
+  (void)queue;
+  const char *error = NULL;
+  if (!bytes || (error = require_sides("upload", target, source, bytes))) return error;
   memcpy(find_global((uintptr_t)target, bytes), source, bytes);
   return NULL;
 }
 
 static const char *download(void *queue, void *target, const void *source, int64_t bytes) {
-  const char *error = require_direct(queue);
-  if (error || !bytes || (error = require_sides("download", source, target, bytes))) return error;
+  (void)queue;
+  const char *error = NULL;
+  if (!bytes || (error = require_sides("download", source, target, bytes))) return error;
   memcpy(target, find_global((uintptr_t)source, bytes), bytes);
   return NULL;
 }
 
-static const char *record(struct graph *graph, struct step step) {
-  size_t parameter_bytes = step.launch.parameter_count * sizeof *step.parameters;
-  struct step *kept = malloc(sizeof step + parameter_bytes);
-  if (!kept) return NO_MEMORY;
-  *kept = step;
-  if (parameter_bytes) memcpy(kept->parameters, step.launch.parameters, parameter_bytes);
-  kept->launch.parameters = kept->parameters;
-  *graph->end = kept, graph->end = &kept->next;
-  return NULL;
-}
-
 static const char *copy(void *queue, void *target, const void *source, int64_t bytes) {
-  struct graph *capture = ((struct queue *)queue)->capture;
+  (void)queue;
   if (!bytes) return NULL;
   uintptr_t to = (uintptr_t)target, from = (uintptr_t)source;
   if (!find_global(to, bytes)) return explain_global("copy", to, bytes);
   if (!find_global(from, bytes)) return explain_global("copy", from, bytes);
   if (to != from && to < from + bytes && from < to + bytes)
     return "a copy's target overlaps its source";
-  if (capture)
-    return record(capture, (struct step){.target = target, .source = source, .bytes = bytes});
   memmove(find_global(to, bytes), find_global(from, bytes), bytes);
   return NULL;
 }
@@ -161,35 +116,44 @@ static const char *require_limits(const struct device_code *code, const struct l
   return NULL;
 }
 
-static const char *launch(void *opened, const struct launch *grid) {
-  struct queue *queue = opened;
-  const char *error = require_limits(queue->block->code, grid);
-  if (error) return error;
-  if (!queue->capture) return run_grid(queue->block, grid);
-  return record(queue->capture, (struct step){.is_launch = true, .launch = *grid});
+static const char *launch(void *queue, const struct launch *grid) {
+  struct block *block = queue;
+  const char *error = require_limits(block->code, grid);
+  return error ? error : run_grid(block, grid);
 }
 
-static const char *begin_capture(void *opened) {
-  struct queue *queue = opened;
-  if (queue->capture) return CAPTURING;
-  if (!(queue->capture = calloc(1, sizeof *queue->capture))) return NO_MEMORY;
-  queue->capture->end = &queue->capture->first;
+static const char *build_graph(void *queue, const struct command *commands, int64_t count,
+                               void **built) {
+  (void)queue;
+  size_t bytes = sizeof(struct graph) + count * sizeof *commands;
+  for (int64_t i = 0; i < count; i++) bytes += commands[i].launch.parameter_count * sizeof(int64_t);
+  struct graph *graph = *built = malloc(bytes);
+  if (!graph) return NO_MEMORY;
+  graph->count = count;
+  int64_t *parameters = (int64_t *)(graph->commands + count);
+  for (int64_t i = 0; i < count; i++) {
+    graph->commands[i] = commands[i];
+    graph->commands[i].launch.parameters = parameters;
+    for (int64_t j = 0; j < commands[i].launch.parameter_count; j++)
+      *parameters++ = commands[i].launch.parameters[j];
+  }
   return NULL;
 }
 
-static const char *end_capture(void *opened, void **graph) {
-  struct queue *queue = opened;
-  if (!queue->capture) return "no graph is being captured";
-  *graph = queue->capture, queue->capture = NULL;
-  return NULL;
-}
-
-static const char *replay(void *queue, void *graph) {
-  const char *error = require_direct(queue);
-  for (const struct step *step = ((struct graph *)graph)->first; step && !error; step = step->next)
-    error = step->is_launch ? launch(queue, &step->launch)
-                            : copy(queue, step->target, step->source, step->bytes);
+static const char *replay(void *queue, void *built) {
+  const struct graph *graph = built;
+  const char *error = NULL;
+  for (int64_t i = 0; i < graph->count && !error; i++) {
+    const struct command *next = &graph->commands[i];
+    error = next->is_copy ? copy(queue, next->target, next->source, next->bytes)
+                          : launch(queue, &next->launch);
+  }
   return error;
+}
+
+static void free_graph(void *queue, void *graph) {
+  (void)queue;
+  free(graph);
 }
 
 EXPORTED const struct launcher onnxcc_simulator = {
@@ -203,10 +167,9 @@ EXPORTED const struct launcher onnxcc_simulator = {
     .download = download,
     .copy = copy,
     .launch = launch,
-    .wait = require_direct,
+    .wait = wait_for_queue,
     .follow = follow,
-    .begin_capture = begin_capture,
-    .end_capture = end_capture,
+    .build_graph = build_graph,
     .replay = replay,
     .free_graph = free_graph,
 };

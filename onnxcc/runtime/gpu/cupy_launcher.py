@@ -6,7 +6,7 @@ import ctypes
 import hashlib
 import itertools
 import tempfile
-from ctypes import POINTER, c_char_p, c_int64
+from ctypes import POINTER, c_char_p, c_int64, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxcc.errors import LoadError
-from onnxcc.runtime.gpu.probe import gpu_problem
+from onnxcc.runtime.gpu.driver import gpu_problem
 
 MOST_STAGED_BYTES = 1 << 20
 
@@ -44,12 +44,13 @@ class _Queue:
     module: _Module
     stream: Any
     event: Any
+    handles: ctypes.Array[c_void_p]
     staged: list[Any] = field(default_factory=list)
     """Copies of what uploads have yet to read."""
 
 
 class CupyLauncher:
-    """Modules, queues and graphs are known to a library by number."""
+    """Modules and queues are known to a library by number."""
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
@@ -100,7 +101,8 @@ class CupyLauncher:
         module, cuda = self._objects[number], self._cupy.cuda
         with module.device:
             stream, event = cuda.Stream(non_blocking=True), cuda.Event(disable_timing=True)
-        return self._keep(_Queue(module, stream, event))
+            handles = [stream.ptr, *(each.kernel.ptr for each in module.kernels)]
+        return self._keep(_Queue(module, stream, event, (c_void_p * len(handles))(*handles)))
 
     def _transfer(self, number: int, target: int, source: int, size: int, kind: int) -> None:
         queue = self._objects[number]
@@ -151,17 +153,6 @@ class CupyLauncher:
                 self._runtime.eventRecord(queue.event.ptr, each)
                 queue.stream.wait_event(queue.event)
 
-    def begin_capture(self, number: int) -> None:
-        queue = self._objects[number]
-        with queue.module.device:
-            queue.stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
-
-    def end_capture(self, number: int) -> int:
-        queue = self._objects[number]
-        with queue.module.device:
-            return self._keep(queue.stream.end_capture())
-
-    def replay(self, number: int, graph: int) -> None:
-        queue = self._objects[number]
-        with queue.module.device:
-            self._objects[graph].launch(queue.stream)
+    def handles(self, number: int) -> int:
+        """The address of an array: the driver's handle of the stream, then of each kernel."""
+        return ctypes.addressof(self._objects[number].handles)

@@ -66,17 +66,6 @@ class Event:
         self.ptr = make("cuEventCreate", block | disable_timing << 1)
 
 
-class Graph:
-    def __init__(self, graph):
-        self._executable = make("cuGraphInstantiateWithFlags", graph, 0)
-
-    def __del__(self):
-        call("cuGraphExecDestroy", self._executable)
-
-    def launch(self, stream=None):
-        call("cuGraphLaunch", self._executable, (stream or get_current_stream()).ptr)
-
-
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else make("cuStreamCreate", int(non_blocking))
@@ -93,14 +82,6 @@ class Stream:
 
     def wait_event(self, event):
         call("cuStreamWaitEvent", self.ptr, event.ptr, 0)
-
-    def begin_capture(self, mode=None):
-        call("cuStreamBeginCapture_v2", self.ptr, 2 if mode is None else mode)
-
-    def end_capture(self):
-        graph = c_void_p()
-        call("cuStreamEndCapture", self.ptr, byref(graph))
-        return Graph(graph)
 
 
 def get_current_stream():
@@ -131,6 +112,7 @@ def free_all_blocks():
 class RawKernel:
     def __init__(self, path, name):
         self._function = make("cuModuleGetFunction", _load(path, _state.cards[-1]), name.encode())
+        self.kernel = SimpleNamespace(ptr=self._function)
 
     def __call__(self, grid, block, args, *, shared_mem=0, stream=None):
         if type(grid) is not tuple or type(block) is not tuple:
@@ -179,7 +161,6 @@ cuda = SimpleNamespace(
         memcpyHostToDevice=1,
         memcpyDeviceToHost=2,
         memcpyDeviceToDevice=3,
-        streamCaptureModeRelaxed=2,
         memcpyAsync=lambda to, at, size, kind, stream: call(_COPIES[kind], to, at, size, stream),
         eventRecord=functools.partial(call, "cuEventRecord"),
     ),

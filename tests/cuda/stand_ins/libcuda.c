@@ -37,9 +37,9 @@ struct CUgraphExec_st { struct CUgraph_st graph; };
 
 struct CUstream_st {
   CUcontext context;
-  struct CUgraph_st queued, *capture;
+  struct CUgraph_st queued;
   long done;
-  bool is_capture_broken;
+  CUstream older;
 };
 
 static struct CUctx_st contexts[CARDS];
@@ -50,6 +50,7 @@ static const struct launcher *simulator;
 static const struct device_code *twin;
 static void *twin_module, *twin_queue;
 static CUresult sticky_error;
+static CUstream newest_stream;
 
 /* What the tests ask */
 
@@ -94,8 +95,6 @@ static void unlock(const int *held) {
   if (!stream || stream == CU_STREAM_LEGACY)                    \
     stream = &default_streams[CURRENT - contexts];              \
   REQUIRE(stream->context == CURRENT, INVALID_HANDLE)
-#define NOT_CAPTURING(stream) \
-  REQUIRE(!(stream->is_capture_broken = stream->capture != NULL), STREAM_CAPTURE_UNSUPPORTED)
 #define NEW(pointer, ...) \
   (*(pointer) = malloc(sizeof **(pointer)), **(pointer) = (__typeof__(**(pointer))){__VA_ARGS__})
 
@@ -241,12 +240,13 @@ CUresult cuMemFreeHost(void *address) {
 
 /* Streams */
 
-static CUresult append(CUstream stream, struct work work) {
-  struct CUgraph_st *list = stream->capture ? stream->capture : &stream->queued;
+static CUresult add(CUgraph list, struct work work) {
   list->work = realloc(list->work, (size_t)(list->count + 1) * sizeof work);
   list->work[list->count++] = work;
   return sticky_error;
 }
+
+static CUresult append(CUstream stream, struct work work) { return add(&stream->queued, work); }
 
 static void run_until(CUstream stream, long position) {
   while (stream->done < position && !sticky_error) {
@@ -270,7 +270,22 @@ static void run_until(CUstream stream, long position) {
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   IN_CONTEXT;
   REQUIRE(flags == CU_STREAM_NON_BLOCKING, NOT_SUPPORTED);
-  return NEW(stream, .context = CURRENT), CUDA_SUCCESS;
+  NEW(stream, .context = CURRENT, .older = newest_stream);
+  return newest_stream = *stream, CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+  INITIALIZED;
+  return *context = stream->context, CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void) {
+  IN_CONTEXT;
+  run_until(&default_streams[CURRENT - contexts], default_streams[CURRENT - contexts].queued.count);
+  for (CUstream each = newest_stream; each; each = each->older)
+    if (each->context == CURRENT)
+      run_until(each, each->queued.count);
+  return sticky_error;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
@@ -281,7 +296,6 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   ON(stream);
-  NOT_CAPTURING(stream);
   run_until(stream, stream->queued.count);
   return sticky_error;
 }
@@ -305,21 +319,18 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   ON(stream);
-  NOT_CAPTURING(stream);
   REQUIRE(flags == 0, INVALID_VALUE);
   return append(stream, (struct work){AWAIT, .awaited = *event});
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t bytes, CUstream stream) {
   ON(stream);
-  NOT_CAPTURING(stream);
   *tally("uploaded bytes") += (long)bytes;
   return append(stream, (struct work){UPLOAD, (void *)target, source, .bytes = (int64_t)bytes});
 }
 
 CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t bytes, CUstream stream) {
   ON(stream);
-  NOT_CAPTURING(stream);
   return append(stream, (struct work){DOWNLOAD, target, (void *)source, .bytes = (int64_t)bytes});
 }
 
@@ -329,10 +340,9 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes,
                 (struct work){COPY, (void *)target, (void *)source, .bytes = (int64_t)bytes});
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
-                        unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
-                        CUstream stream, void **parameters, void **extra) {
-  ON(stream);
+static CUresult add_launch(CUgraph list, CUfunction function, unsigned blocks, unsigned blocks_y,
+                           unsigned blocks_z, unsigned threads, unsigned threads_y,
+                           unsigned threads_z, unsigned shared, void **parameters, void **extra) {
   REQUIRE(function->context == CURRENT, INVALID_HANDLE);
   REQUIRE(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1, NOT_SUPPORTED);
   REQUIRE(blocks && blocks <= INT32_MAX && threads && threads <= 1024, INVALID_VALUE);
@@ -341,27 +351,49 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
       LAUNCH, .launch = {function->kernel, blocks, threads, shared, function->parameter_count, 0}};
   for (int64_t i = 0; i < function->parameter_count; i++)
     memcpy(&work.parameters[i], parameters[i], sizeof *work.parameters);
+  return add(list, work);
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+                        unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
+                        CUstream stream, void **parameters, void **extra) {
+  ON(stream);
   *tally("launches with the opt-in") += function->most_shared == MOST_SHARED;
-  return append(stream, work);
+  return add_launch(&stream->queued, function, blocks, blocks_y, blocks_z, threads, threads_y,
+                    threads_z, shared, parameters, extra);
 }
 
-/* Graphs */
+/* Graphs. There is no stream capture. A node's handle is its position, and must follow the last. */
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-  ON(stream);
-  REQUIRE(stream != &default_streams[CURRENT - contexts], STREAM_CAPTURE_UNSUPPORTED);
-  REQUIRE(!stream->capture, ILLEGAL_STATE);
-  REQUIRE(mode == CU_STREAM_CAPTURE_MODE_RELAXED && !getenv("STAND_IN_NO_GRAPHS"), NOT_SUPPORTED);
-  return NEW(&stream->capture, NULL, 0), CUDA_SUCCESS;
+#define NEXT_NODE(node, graph, after, after_count)                                 \
+  REQUIRE(after_count == (graph->count > 0), NOT_SUPPORTED);                       \
+  REQUIRE(!after_count || *after == (CUgraphNode)graph->count, NOT_SUPPORTED);     \
+  *node = (CUgraphNode)(graph->count + 1)
+
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
+  IN_CONTEXT;
+  REQUIRE(flags == 0 && !getenv("STAND_IN_NO_GRAPHS"), NOT_SUPPORTED);
+  return NEW(graph, NULL, 0), CUDA_SUCCESS;
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
-  ON(stream);
-  REQUIRE(stream->capture, ILLEGAL_STATE);
-  *graph = stream->is_capture_broken ? NULL : stream->capture;
-  stream->capture = NULL, stream->is_capture_broken = false;
-  REQUIRE(*graph, STREAM_CAPTURE_INVALIDATED);
-  return CUDA_SUCCESS;
+#undef cuGraphAddKernelNode /* the runtime calls the first version, which every driver has */
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t after_count, const CUDA_KERNEL_NODE_PARAMS_v1 *it) {
+  IN_CONTEXT;
+  NEXT_NODE(node, graph, after, after_count);
+  return add_launch(graph, it->func, it->gridDimX, it->gridDimY, it->gridDimZ, it->blockDimX,
+                    it->blockDimY, it->blockDimZ, it->sharedMemBytes, it->kernelParams, it->extra);
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t after_count, const CUDA_MEMCPY3D *it, CUcontext context) {
+  IN_CONTEXT;
+  NEXT_NODE(node, graph, after, after_count);
+  REQUIRE(context == CURRENT && it->Height == 1 && it->Depth == 1, INVALID_VALUE);
+  REQUIRE(it->srcMemoryType == CU_MEMORYTYPE_DEVICE, NOT_SUPPORTED);
+  REQUIRE(it->dstMemoryType == CU_MEMORYTYPE_DEVICE, NOT_SUPPORTED);
+  return add(graph, (struct work){COPY, (void *)it->dstDevice, (void *)it->srcDevice,
+                                  .bytes = (int64_t)it->WidthInBytes});
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
@@ -378,7 +410,6 @@ CUresult cuGraphDestroy(CUgraph graph) {
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   ON(stream);
-  NOT_CAPTURING(stream);
   REQUIRE(executable->graph.work, INVALID_HANDLE);
   for (long i = 0; i < executable->graph.count; i++)
     append(stream, executable->graph.work[i]);

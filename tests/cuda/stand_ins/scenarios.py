@@ -124,7 +124,7 @@ def sizes_may_grow_and_shrink():
 
 
 def known_sizes_replay_a_graph():
-    model, names = load(), ("cuStreamBeginCapture_v2", "cuGraphLaunch", "cuLaunchKernel")
+    model, names = load(), ("cuGraphCreate", "cuGraphLaunch", "cuLaunchKernel")
     with counting(*names) as first:
         run_and_check(model, 4)
     assert first["cuLaunchKernel"] > 2 and not first["cuGraphLaunch"]
@@ -159,7 +159,7 @@ def weights_are_uploaded_once_a_card():
 
 def a_failed_check_leaves_the_model_usable():
     model, feeds = load(), feeds_of()
-    for row in (3, 77, -9):  # launched, captured and replayed
+    for row in (3, 77, -9):  # launched, built into a graph and replayed
         with pytest.raises(onnxcc.RunError, match=rf"Gather.* {row} "):
             model.run(feeds | {"rows": np.array([0, row])})
         run_and_check(model)
@@ -286,10 +286,11 @@ def an_unfit_card_is_named():
 
 def an_exception_in_cupy_passes_through():
     model = load()
-    for error, raised in ((KeyboardInterrupt, KeyboardInterrupt), (OSError, onnxcc.RunError)) * 2:
+    errors = ((KeyboardInterrupt, KeyboardInterrupt), (OSError, onnxcc.RunError)) * 2
+    for n, (error, raised) in enumerate(errors, 4):  # a known size would replay a graph
         broken = mock.patch.object(cupy.RawKernel, "__call__", side_effect=error)
         with broken, pytest.raises(raised) if USES_CUPY else nullcontext():
-            run_and_check(model)
+            run_and_check(model, n)
     run_and_check(model)
 
 
@@ -307,12 +308,61 @@ def a_session_uses_the_card_it_is_given():
         check(dict(zip(names, session.run(None, feeds | {"x": x}), strict=True)), feeds)
 
 
+def session_with(**settings):
+    return onnxcc.InferenceSession("model.so", providers=[("CUDAExecutionProvider", settings)])
+
+
+def by_name(session, outputs):
+    return dict(zip([port.name for port in session.get_outputs()], outputs, strict=True))
+
+
+def bound_to_late_input(session, feeds, stream):
+    """The input `x` is bound by its address, and its upload is still queued on `stream`."""
+    x, binding = OnCard(feeds["x"], stream), session.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, feeds["x"].shape, x.address)
+    for name in ("rows", "count"):
+        binding.bind_cpu_input(name, feeds[name])
+    for port in session.get_outputs():
+        binding.bind_output(port.name)
+    return x, binding
+
+
+def synchronize_inputs_waits_for_every_stream():
+    session, feeds = session_with(), feeds_of(seed=11)
+    _x, binding = bound_to_late_input(session, feeds, cupy.cuda.Stream(non_blocking=True).ptr)
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    check(by_name(session, binding.copy_outputs_to_cpu()), feeds)
+    assert cupy.driver.stand_in_context_depth() == 0
+
+
+def a_run_follows_the_user_compute_stream():
+    stream = cupy.cuda.Stream(non_blocking=True).ptr
+    session = session_with(user_compute_stream=str(stream))
+    for seed in range(12, 16):
+        _x, binding = bound_to_late_input(session, feeds := feeds_of(seed=seed), stream)
+        session.run_with_iobinding(binding)
+        check(by_name(session, binding.copy_outputs_to_cpu()), feeds)
+
+
+def an_input_on_the_host_may_still_be_written_by_the_user_compute_stream():
+    stream, feeds = cupy.cuda.Stream(non_blocking=True).ptr, feeds_of(seed=17)
+    session, x = session_with(user_compute_stream=stream), np.zeros_like(feeds["x"])
+    source = OnCard(feeds["x"], stream)
+    cupy.call(DOWNLOAD, x.ctypes.data, source.address, x.nbytes, stream)
+    check(by_name(session, session.run(None, feeds | {"x": x})), feeds)
+
+
+def enable_cuda_graph_decides_whether_graphs_are_built():
+    for setting, builds in (("0", False), ("1", True)):
+        session = session_with(enable_cuda_graph=setting)
+        with counting("cuGraphCreate") as counts:
+            for _ in range(4):
+                check(by_name(session, session.run(None, feeds_of())), feeds_of())
+        assert bool(counts["cuGraphCreate"]) == builds
+
+
 def the_stand_ins_refuse_what_cuda_does():
-    stream = cupy.cuda.Stream(non_blocking=True)
-    stream.begin_capture()
-    for step, error in ((stream.synchronize, 900), (stream.end_capture, 901)):
-        with pytest.raises(RuntimeError, match=str(error)):
-            step()
     assert cupy.driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), 1) == 201
     with open("model.ptx") as file:
         name = file.read().partition(".entry ")[2].partition("(")[0]
