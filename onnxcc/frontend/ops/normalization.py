@@ -144,6 +144,16 @@ def batch_normalization(
 
 
 @operator("MeanVarianceNormalization")
+def experimental_mean_variance_normalization(
+    x: Tensor, *, across_channels: bool = False, normalize_variance: bool = True
+) -> Tensor:
+    axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
+    if normalize_variance:
+        return mean_variance_normalization(x, axes=axes)
+    return (x.widen() - tensors.mean(x.widen(), axes)).cast(x.dtype)
+
+
+@operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
