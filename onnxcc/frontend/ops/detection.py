@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxcc.dialects import dims
@@ -86,6 +86,62 @@ class _Samples:
         below = floor(point)
         low, high = (minimum(below.cast(DType.I64) + i, self.length - 1) for i in (0, 1))
         return [(low.index(), 1 - (point - below)), (high.index(), point - below)]
+
+
+@operator("CropAndResize", domain="com.microsoft")
+def crop_and_resize(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    crop_size: Sequence[Dim],
+    *,
+    extrapolation_value: float = 0.0,
+    mode: str = "bilinear",
+) -> Tensor:
+    """TensorFlow's operator. A region is top, left, bottom and right, as fractions of the image."""
+    if x.rank != 4 or len(crop_size) != 2:
+        raise CompileError(f"cannot crop an input {list(x.shape)} to the size {list(crop_size)}")
+    if mode.lower() not in ("bilinear", "nearest"):
+        raise CompileError(f"there is no mode '{mode}'")
+    wide, regions = x.widen(), with_shape(rois.widen(), [*rois.shape[:1], 4])
+    images = with_shape(batch_indices, regions.shape[:1])
+    counts = [tensors.as_size(size) for size in crop_size]
+
+    def points(axis: int) -> Tensor:
+        extent, steps = x.shape[2 + axis] - 1, counts[axis] - 1
+
+        def point(region: Dim, i: Dim) -> Scalar:
+            first, last = regions[region, axis], regions[region, 2 + axis]
+            stepped = first * extent + (last - first) * extent / dims.maximum(steps, 1) * i
+            place = select(integer(i) < steps, stepped, last * extent)
+            return select(integer(steps) > 0, place, 0.5 * (first + last) * extent)
+
+        return tensors.compute([regions.shape[0], counts[axis]], point)
+
+    downs, acrosses = points(0), points(1)
+
+    def element(region: Dim, channel: Dim, row: Dim, column: Dim) -> Scalar:
+        image = _image_index(images[region], x)
+        down, across = downs[region, row], acrosses[region, column]
+
+        def pixel(i: Scalar, j: Scalar) -> Scalar:
+            return wide[image, channel, i.index(), j.index()]
+
+        def sample() -> Scalar:
+            if mode.lower() == "nearest":
+                return pixel(floor(down + 0.5), floor(across + 0.5))
+            return _lerp(down, lambda i: _lerp(across, lambda j: pixel(i, j)))
+
+        height, width = x.shape[2:]
+        inside = (down >= 0) & (down <= height - 1) & (across >= 0) & (across <= width - 1)
+        return scalars.guarded(inside, sample, Scalar.literal(extrapolation_value, wide.dtype))
+
+    return tensors.compute([regions.shape[0], x.shape[1], *counts], element).cast(x.dtype)
+
+
+def _lerp(point: Scalar, value: Callable[[Scalar], Scalar]) -> Scalar:
+    below = value(floor(point))
+    return below + (value(ceil(point)) - below) * (point - floor(point))
 
 
 @operator("RoiAlign")

@@ -82,19 +82,38 @@ def grouped_matmul(
     return tensors.reshape(y, [rows, choices, width]).cast(x.dtype)
 
 
-@operator("Det")
-def det(x: Tensor) -> Tensor:
-    """By elimination with partial pivoting, in float64."""
+def square_matrices(x: Tensor) -> Tensor:
+    """`x` as float64[count, size, size]."""
     if x.rank < 2 or not x.dtype.is_float:
         raise CompileError(f"it takes matrices of floats, not {x.dtype}{list(x.shape)}")
     size = tensors.same_size(x.shape[-2], x.shape[-1], "a matrix of {} by {} is not square")
-    count = dims.product(x.shape[:-2])
+    return tensors.reshape(x.cast(DType.F64), [dims.product(x.shape[:-2]), size, size])
+
+
+def pivot_rows(a: Tensor, column: Dim) -> Tensor:
+    """For each matrix, the row from the diagonal down with the largest magnitude in `column`."""
+
+    def largest(m: Dim) -> Scalar:
+        def better(i: Dim, best: Scalar) -> list[Scalar]:
+            row = column + i + 1
+            return [select(abs(a[m, row, column]) > abs(a[m, best.index(), column]), row, best)]
+
+        below = dims.maximum(a.shape[1] - column - 1, 0)
+        return scalars.repeat(below, [integer(column)], better)[0]
+
+    return compute(a.shape[:1], largest)
+
+
+@operator("Det")
+def det(x: Tensor) -> Tensor:
+    """By elimination with partial pivoting, in float64."""
+    matrices = square_matrices(x)
+    count, size, _ = matrices.shape
 
     def step(i: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         factors, rest = _eliminate(carried[1], tensors.as_size(size - 1 - i))
         return flag(True), [carried[0] * factors, rest], []
 
-    matrices = tensors.reshape(x.cast(DType.F64), [count, size, size])
     initial = [tensors.full([count], 1, DType.F64), matrices]
     [product, _], _ = control.loop(size, flag(True), initial, step)
     return tensors.reshape(product, x.shape[:-2]).cast(x.dtype)
@@ -102,15 +121,7 @@ def det(x: Tensor) -> Tensor:
 
 def _eliminate(a: Tensor, smaller: Dim) -> tuple[Tensor, Tensor]:
     """Factors, and matrices less a row and a column, whose determinants they turn into `a`'s."""
-    count = a.shape[0]
-
-    def largest_in_first_column(m: Dim) -> Scalar:
-        def better(i: Dim, best: Scalar) -> list[Scalar]:
-            return [select(abs(a[m, i + 1, 0]) > abs(a[m, best.index(), 0]), i + 1, best)]
-
-        return scalars.repeat(smaller, [integer(0)], better)[0]
-
-    chosen = compute([count], largest_in_first_column)
+    count, chosen = a.shape[0], pivot_rows(a, 0)
     pivots = compute([count], lambda m: a[m, chosen[m].index(), 0])
 
     def reduced(m: Dim, i: Dim, j: Dim) -> Scalar:

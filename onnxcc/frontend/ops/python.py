@@ -34,6 +34,14 @@ def _choice(value: str, choices: Collection[str]) -> str:
     return value
 
 
+def _pattern(pattern: str) -> str:
+    try:
+        compile_re2(pattern)
+    except ValueError as error:
+        raise CompileError(str(error)) from None
+    return pattern
+
+
 @operator("StringConcat")
 def string_concat(x: Tensor, y: Tensor) -> Tensor:
     shape = tensors.broadcast_shapes(x.shape, y.shape)
@@ -72,13 +80,37 @@ def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> Seque
 
 @operator("RegexFullMatch")
 def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
-    try:
-        compile_re2(pattern)
-    except ValueError as error:
-        raise CompileError(str(error)) from None
-    return call(functions.full_match, [_typed(x, STRING)], (DType.BOOL, x.shape), pattern=pattern)[
-        0
-    ]
+    matches = DType.BOOL, x.shape
+    return call(functions.full_match, [_typed(x, STRING)], matches, pattern=_pattern(pattern))[0]
+
+
+@operator("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    x: Tensor,
+    *,
+    mark: bool,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Tensor:
+    """The separator "" and the expression "." both ask for single characters."""
+    if not separators and not tokenexp:
+        raise CompileError("it takes 'separators' or 'tokenexp'")
+    by_character = list(separators) == [""] if separators else tokenexp == "."
+    if mincharnum < 1 or (by_character and mincharnum > 1):
+        raise CompileError(f"no token can have a mincharnum of {mincharnum}")
+    [tokens] = call(
+        functions.tokenize,
+        [_typed(x, STRING)],
+        (STRING, [*x.shape, fresh_symbol()]),
+        pattern="" if by_character or separators else _pattern(tokenexp),
+        separators=[] if by_character else [_pattern(each) for each in separators],
+        shortest=mincharnum,
+        mark=mark,
+        padding=pad_value,
+    )
+    return tokens
 
 
 @operator("ImageDecoder")

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from onnxcc.runtime.python import tokens
 from onnxcc.runtime.python.patterns import compile_re2
 
 Array: TypeAlias = NDArray[Any]
@@ -18,6 +19,7 @@ FunctionT = TypeVar("FunctionT", bound=Function)
 FUNCTIONS: dict[str, Function] = {}
 CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
+_START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 _NON_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
@@ -30,6 +32,15 @@ def _callable(function: FunctionT) -> FunctionT:
 def _mapped(function: Callable[..., Any], dtype: DTypeLike, *arrays: Array) -> Array:
     results = map(function, *(array.flat for array in arrays))
     return np.fromiter(results, dtype, arrays[0].size).reshape(arrays[0].shape)
+
+
+def _padded(rows: Sequence[Sequence[str]], shape: Sequence[int], padding: str) -> Array:
+    """A row of strings for each element of `shape`, along a new last axis."""
+    table = np.empty((len(rows), max(map(len, rows), default=0)), object)
+    table.fill(padding)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table.reshape(*shape, table.shape[1])
 
 
 @_callable
@@ -48,10 +59,37 @@ def normalize(x: Array, *, stopwords: Sequence[str], is_case_sensitive: bool, ca
 def split(x: Array, *, delimiter: str, limit: int) -> tuple[Array, Array]:
     rows = [text.split(delimiter or None, limit) for text in x.flat]
     counts = np.array([len(row) for row in rows], np.int64)
-    parts = np.full((x.size, counts.max(initial=0)), "", object)
-    for padded, row in zip(parts, rows, strict=True):
-        padded[: len(row)] = row
-    return parts.reshape(*x.shape, parts.shape[1]), counts.reshape(x.shape)
+    return _padded(rows, x.shape, ""), counts.reshape(x.shape)
+
+
+@_callable
+def tokenize(
+    x: Array, *, pattern: str, separators: Sequence[str], shortest: int, mark: bool, padding: str
+) -> Array:
+    """With neither a pattern nor separators, each character is a token."""
+
+    def cut(text: str) -> list[str]:
+        if separators:
+            return tokens.pieces(text, separators, shortest)
+        return list(tokens.matches(text, pattern, shortest) if pattern else text)
+
+    rows = [cut(text) for text in x.flat]
+    if mark and any(rows):
+        rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
+    return _padded(rows, x.shape, padding)
+
+
+@_callable
+def utf8_words(x: Array) -> tuple[Array, Array, Array]:
+    """All texts as 32-bit words, each one's first word, and its length in bytes.
+
+    One to four zero bytes follow each text.
+    """
+    texts = [text.encode() for text in x.flat]
+    lengths = np.array([len(text) for text in texts], np.int64)
+    words = np.frombuffer(b"".join(text + bytes(4 - len(text) % 4) for text in texts), "<u4")
+    counts = lengths // 4 + 1
+    return words, (counts.cumsum() - counts).reshape(x.shape), lengths.reshape(x.shape)
 
 
 @_callable

@@ -11,6 +11,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.ops.microsoft import microsoft
+from onnxcc.frontend.quantized import dequantize, scalar
 from onnxcc.frontend.registry import operator
 
 
@@ -106,3 +107,44 @@ def embed_layer_normalization(
         is_word = equal(tensors.with_shape(mask, word_ids.shape), 1)
         lengths = tensors.squeeze(tensors.reduce("add", is_word.cast(DType.I32), [1]), 1)
     return y.cast(words.dtype), lengths, total.cast(words.dtype)
+
+
+@microsoft("QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    word_ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    words_scale: Tensor,
+    positions_scale: Tensor,
+    segments_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    words_zero_point: Tensor,
+    positions_zero_point: Tensor,
+    segments_zero_point: Tensor | None,
+    gamma_zero_point: Tensor,
+    beta_zero_point: Tensor,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, Tensor]:
+    def real(codes: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
+        if scale is None or zero_point is None:
+            raise CompileError("it takes a scale and a zero point with the segments' embedding")
+        return dequantize(codes, scalar(scale), scalar(zero_point))
+
+    return embed_layer_normalization(
+        word_ids,
+        segment_ids,
+        real(words, words_scale, words_zero_point),
+        real(positions, positions_scale, positions_zero_point),
+        None if segments is None else real(segments, segments_scale, segments_zero_point),
+        real(gamma, gamma_scale, gamma_zero_point),
+        real(beta, beta_scale, beta_zero_point),
+        mask,
+        epsilon=epsilon,
+    )[:2]

@@ -8,14 +8,18 @@ from tests.models import assert_same, onnxruntime_outputs, random
 
 skl2onnx = pytest.importorskip("skl2onnx", reason="skl2onnx is not installed")
 
+from skl2onnx.common.data_types import StringTensorType  # noqa: E402
 from sklearn import (  # noqa: E402
     compose,
     ensemble,
+    gaussian_process,
     impute,
     linear_model,
+    neighbors,
     preprocessing,
     svm,
 )
+from sklearn.feature_extraction import FeatureHasher, text  # noqa: E402
 from sklearn.pipeline import make_pipeline  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -110,3 +114,42 @@ def test_boosting_with_missing_values_and_categories(library, y):
         estimator.fit(x, y, categorical_feature=[0])
         proto = tools.convert_lightgbm(estimator, initial_types=types, zipmap=False)
     assert_agrees(proto, with_gaps(with_category(UNSEEN)))
+
+
+CORPUS = np.array(["The red fox, the red hen.", "Über 9 green hens", "a fox is not a hen", "blue"])
+TEXTS = np.array(["red RED fox!", "", "unknown words", "green hens über the hen"], object)
+VECTORIZERS = {
+    "counts": text.CountVectorizer(),
+    "word-pairs": text.TfidfVectorizer(ngram_range=(1, 2), stop_words=["is", "a"]),
+    "characters": text.TfidfVectorizer(analyzer="char", ngram_range=(1, 3), lowercase=False),
+}
+
+
+@pytest.mark.parametrize("name", VECTORIZERS)
+def test_text_pipelines(name):
+    pipeline = make_pipeline(VECTORIZERS[name], linear_model.LogisticRegression())
+    pipeline.fit(CORPUS, [0, 1, 0, 2])
+    options = {id(pipeline[0]): {"locale": "C.UTF-8"}}
+    types = [("x", StringTensorType([None, 1]))]
+    assert_agrees(skl2onnx.to_onnx(pipeline, initial_types=types, options=options), TEXTS[:, None])
+
+
+def test_hashed_features():
+    hasher = FeatureHasher(16, input_type="string", dtype=np.float32).fit([list(CORPUS)])
+    proto = skl2onnx.to_onnx(hasher, initial_types=[("x", StringTensorType([None, 2]))])
+    assert_agrees(proto, TEXTS.reshape(2, 2))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        neighbors.KNeighborsRegressor(3, weights="distance"),
+        gaussian_process.GaussianProcessRegressor(gaussian_process.kernels.RBF(), optimizer=None),
+    ],
+    ids=["neighbours", "gaussian-process"],
+)
+def test_estimators_built_on_distances(estimator):
+    x = X.astype(float)
+    proto = skl2onnx.to_onnx(estimator.fit(x, REAL), x[:1], options={"optim": "cdist"})
+    assert "CDist" in {node.op_type for node in proto.graph.node}
+    assert_agrees(proto, UNSEEN.astype(float))
