@@ -38,6 +38,7 @@ SUMMARIES = {
     "merge-matmuls": "Merges the products of one input",
     "partition": "Gives each op to a provider",
     "split-reductions": "Reduces a large tensor to one value row by row",
+    "approximate-winograd": "Convolves in 4x4 tiles, whose error follows their largest input",
     "winograd": "Convolves 3x3 windows with fewer multiplications",
     "add-channel": "Pads a colour image of bytes to four channels",
     "pair-integers": "Multiplies small integers a word at a time",

@@ -17,10 +17,10 @@ from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.rewrites.continuity import STEP_FUNCTIONS
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.matching import viewed
 
-JUMPING = ("floor", "ceil", "round", "rem")
 Move = graph.ViewOp | graph.ConcatOp | graph.GatherOp
 
 
@@ -43,7 +43,8 @@ def skip_roundings(module: ModuleOp) -> bool:
 
 def widen_arithmetic(op: graph.ElementwiseOp) -> Tensor | None:
     """f(x, y) -> narrow(f(widen(x), widen(y)))"""
-    return _in_float32(op) if op.dtype in HALVES and op.function.data not in JUMPING else None
+    is_continuous = op.function.data not in STEP_FUNCTIONS
+    return _in_float32(op) if op.dtype in HALVES and is_continuous else None
 
 
 def round_after_moving(op: Move) -> Tensor | None:

@@ -22,7 +22,7 @@ from onnxcc.backends.cpu.quads import (
 from onnxcc.backends.cpu.scatters import match_series, schedule_series
 from onnxcc.backends.cpu.shallow import ShallowProduct, is_shallow
 from onnxcc.backends.cpu.windows import Slider, match_window
-from onnxcc.backends.cpu.winograd import use_integer_winograd, use_winograd
+from onnxcc.backends.cpu.winograd import approximate_winograd, use_integer_winograd, use_winograd
 from onnxcc.backends.narrowing import narrowing_patterns
 from onnxcc.backends.reductions import split_reduction
 from onnxcc.backends.targets import Target
@@ -78,6 +78,7 @@ class CpuProvider(Provider):
         tiles = [] if best.dot4_intrinsic else [use_integer_winograd]
         return [
             applying("split-reductions", Level.EXTENDED, split_reduction),
+            applying("approximate-winograd", Level.ON_REQUEST, approximate_winograd),
             applying("winograd", Level.ALL, use_winograd, *tiles),
             applying("add-channel", Level.EXTENDED, add_channel),
             *tidy,

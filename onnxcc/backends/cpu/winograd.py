@@ -1,57 +1,144 @@
-"""Chooses Winograd's algorithm for the 3 x 3 convolutions on which it wins."""
+"""Chooses Winograd's algorithm for the 3 x 3 convolutions on which it wins.
+
+In F(2, 3), each output is computed from the inputs of its own window alone. In F(4, 3) the rest of
+the tile enters too and only cancels, which is exact for integers. Floats get it only on request.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from onnxcc.backends.cpu.integers import depth_of, joined_rows, magnitude, words
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders.arithmetic import equal
+from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dims import Shape
+from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.rewrites.continuity import reaches_discontinuity
 
 FEWEST_CHANNELS = 16
 """With fewer, the transforms cost more than the products save."""
-SMALLEST_IMAGE = {4: 12, 2: 6}
-"""For each tile, the shortest side that has enough tiles to repay reading the larger weights."""
-LARGEST_SAFE_WEIGHT = 2.0**60
+SHORTEST_SIDE = 12
+"""A smaller image has too few tiles to repay reading the larger weights."""
+LARGEST_SAFE_VALUE = 2.0**50
+"""If no weight and no window's sum of magnitudes is larger, the transforms cannot overflow."""
+OUTLIER_SHARE = 1 / 3
+"""An input with this share of its window's magnitudes would swamp the others in the transform."""
+SIGNIFICAND_BITS = 24
 
 
-def _tile_for(op: graph.ConvOp) -> int | None:
-    """The side of the tiles, if the sizes of `op` suit any."""
+def _suits(op: graph.ConvOp) -> bool:
     geometry = op.window.data, op.strides.data, op.dilations.data, op.groups.data
-    if geometry != ((3, 3), (1, 1), (1, 1), 1) or op.term != "mul":
-        return None
-    if not all(dims.surely_le(FEWEST_CHANNELS, shape_of(x)[-1]) for x in op.operands):
-        return None
-    side = min(dims.bounds(size)[1] for size in op.shape[1:3])
-    return next((tile for tile, least in SMALLEST_IMAGE.items() if side >= least), None)
+    return (
+        geometry == ((3, 3), (1, 1), (1, 1), 1)
+        and op.term == "mul"
+        and all(dims.surely_le(FEWEST_CHANNELS, shape_of(x)[-1]) for x in op.operands)
+        and min(dims.bounds(size)[1] for size in op.shape[1:3]) >= SHORTEST_SIDE
+    )
+
+
+def _float_weights(op: graph.ConvOp) -> Array | None:
+    """The constant float32 weights, if they and the sizes of `op` suit Winograd's algorithm."""
+    weights = Tensor(op.weights).known if op.dtype is DType.F32 and _suits(op) else None
+    return weights if weights is not None and np.abs(weights).max() < LARGEST_SAFE_VALUE else None
 
 
 def use_winograd(op: graph.ConvOp) -> Tensor | None:
-    """conv(x, w) -> tiles(patches(x) @ transformed w), with a product for each point of a patch."""
-    if op.dtype is not DType.F32 or (tile := _tile_for(op)) is None:
+    """conv(x, w) -> F(2, 3). A window that holds an outlier is summed directly instead."""
+    if (weights := _float_weights(op)) is None or reaches_discontinuity(op.result):
         return None
-    weights = Tensor(op.weights).known
-    if weights is None or not np.abs(weights).max() < LARGEST_SAFE_WEIGHT:
+    if _has_masked_taps(weights) or _has_integer_filter(weights):
         return None
+    is_safe, y = _safe_windows(op), _float_winograd(op, weights, 2)
+
+    def element(*index: Dim) -> Scalar:
+        arms = lambda: [y[index]], lambda: [_direct_sum(op, *index)]
+        return scalars.branch(is_safe[index[:3]], *arms)[0]
+
+    return tensors.compute(op.shape, element)
+
+
+def approximate_winograd(op: graph.ConvOp) -> Tensor | None:
+    """conv(x, w) -> F(4, 3), whose error follows the largest input of each 6 x 6 patch."""
+    weights = _float_weights(op)
+    return None if weights is None else _float_winograd(op, weights, 4)
+
+
+def _float_winograd(op: graph.ConvOp, weights: Array, tile: int) -> Tensor:
+    """tiles(patches(x) @ transformed w), with a product for each point of a patch."""
     filters = _transformed(weights, np.array(winograd.TRANSFORMS[tile].filter))
     rows = _by_point(_patches(op, Tensor(op.input), tile))
     return _tiles(op, products.matmul(rows, tensors.constant(filters, op.dtype)), tile)
 
 
+def _has_masked_taps(weights: Array) -> bool:
+    """Whether a 3 x 3 kernel has some weights of zero. The inputs under those must not count."""
+    is_zero = weights.reshape(9, -1) == 0
+    return bool((is_zero.any(axis=0) & ~is_zero.all(axis=0)).any())
+
+
+def _has_integer_filter(weights: Array) -> bool:
+    """Whether a filter is small integers times a power of two, so that direct sums can be exact."""
+    totals = np.abs(weights).sum(axis=0, dtype=np.float64)
+    units = np.ldexp(weights.astype(np.float64), SIGNIFICAND_BITS - np.frexp(totals)[1])
+    return bool(((units == np.rint(units)).all(axis=0) & (totals > 0)).any())
+
+
+def _padded(op: graph.ConvOp, x: Tensor, pixel: Shape, tap: Shape, channel: Dim) -> Scalar:
+    """The element of the image `x` under one tap of an output pixel's window."""
+    image, *corner = pixel
+    place = [at + i - pad for at, i, pad in zip(corner, tap, op.pads.data, strict=True)]
+    inside = scalars.within(place, x.shape[1:3])
+    return scalars.guarded(inside, lambda: x[image, *place, channel], Scalar.literal(0, x.dtype))
+
+
+def _safe_windows(op: graph.ConvOp) -> Tensor:
+    """For each output pixel: whether its window is free of outliers, infinities and NaN."""
+    x = Tensor(op.input)
+
+    def across_window(combiner: str) -> Callable[[Shape], Scalar]:
+        def across_channels(*at: Dim) -> Scalar:
+            return scalars.reduce_over(combiner, x.shape[3:], lambda c: abs(x[*at[:3], c]))
+
+        by_pixel = tensors.compute((*x.shape[:3], 1), across_channels)
+        return lambda pixel: scalars.reduce_over(
+            combiner, (3, 3), lambda *tap: _padded(op, by_pixel, pixel, tap, 0)
+        )
+
+    totals, peaks = across_window("add"), across_window("max")
+
+    def element(*pixel: Dim) -> Scalar:
+        total, peak = totals(pixel), peaks(pixel)
+        return (total < LARGEST_SAFE_VALUE) & (equal(total, 0) | (peak < total * OUTLIER_SHARE))
+
+    return tensors.compute(op.shape[:3], element)
+
+
+def _direct_sum(op: graph.ConvOp, *index: Dim) -> Scalar:
+    x, weights = Tensor(op.input), Tensor(op.weights)
+    extents = 3, 3, x.shape[-1]
+
+    def term(*tap: Dim) -> Scalar:
+        weight = weights[dims.linearize(tap, extents), index[3]]
+        return _padded(op, x, index[:3], tap[:2], tap[2]) * weight
+
+    return scalars.reduce_over("add", extents, term)
+
+
 def use_integer_winograd(op: graph.ConvOp) -> Tensor | None:
-    """The same for small integers, in pairs, and exact. Only the largest tiles repay the pairs.
+    """F(4, 3) on pairs of small integers, exactly. Smaller tiles do not repay the pairs.
 
     The filters' transform has fractions. Each of its rows is scaled to whole numbers, and the sums
     are scaled back modulo 2**32, where only a power of two cannot be divided out until the end.
     """
-    tile = max(SMALLEST_IMAGE)
-    if op.dtype is not DType.I32 or _tile_for(op) != tile or depth_of(op) % 2 != 0:
+    tile = 4
+    if op.dtype is not DType.I32 or not _suits(op) or depth_of(op) % 2 != 0:
         return None
     if (weights := Tensor(op.weights).known) is None or weights.dtype == object:
         return None
