@@ -44,6 +44,14 @@ def packed_element(x: Tensor, index: Sequence[Dim], axis: int, bits: int) -> Sca
     return (byte >> (place % per_byte * bits)) & ((1 << bits) - 1)
 
 
+def unpacked(x: Tensor, bits: int) -> Tensor:
+    """The values of bytes that each hold several along the last axis, the first lowest."""
+    spread = tensors.unsqueeze(x, x.rank)
+    fields = [(spread >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    shape = tensors.replaced(x.shape, -1, x.shape[-1] * len(fields))
+    return tensors.reshape(tensors.concat(fields, x.rank), shape)
+
+
 def dequantize(x: V, scale: V, zero_point: V) -> V:
     """In float32."""
     return (x.cast(F32) - zero_point.cast(F32)) * scale.cast(F32)

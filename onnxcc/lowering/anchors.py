@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from onnxcc.dialects import dims, graph, loop, winograd
 from onnxcc.dialects.attributes import TensorType, shape_of
 from onnxcc.dialects.builders import scalars
-from onnxcc.dialects.builders.arithmetic import apply, sqrt
+from onnxcc.dialects.builders.arithmetic import apply, maximum, sqrt
 from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.replay import Read
 from onnxcc.dialects.builders.scalars import Scalar, each, load, reduce_over, store
@@ -124,7 +124,10 @@ def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish, loops: Loops) -> N
     with loops(graph.reduced_shape(op.shape, op.axes.data)) as index:
         row = _Row(op, index, read)
         highest = row.reduce("max", lambda x: x)
-        row.finish_scaled(1 / row.reduce("add", lambda x: apply("decay", x - highest)), finish)
+        if op.masked is not None:  # -inf less -inf would be NaN
+            highest = maximum(highest, op.dtype.limits[0])
+        total = row.reduce("add", lambda x: apply("decay", x - highest))
+        row.finish_scaled(1 / (total if op.masked is None else maximum(total, 1)), finish)
 
 
 @build_anchor.register

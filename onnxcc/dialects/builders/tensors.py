@@ -397,6 +397,11 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return _widened(graph.SoftmaxOp, _floats(x), axes=tuple(sorted(axes)))
 
 
+def masked_softmax(x: Tensor) -> Tensor:
+    """Along the last axis. A row that is all -inf gives zeros."""
+    return _widened(graph.SoftmaxOp, _floats(x), axes=(x.rank - 1,), masked=1)
+
+
 def norm(x: Tensor, axes: Sequence[int], epsilon: float, centered: bool = True) -> Tensor:
     properties = {"axes": tuple(sorted(axes)), "epsilon": epsilon, "centered": centered}
     return _widened(graph.NormOp, _floats(x), **properties)

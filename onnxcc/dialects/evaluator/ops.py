@@ -127,8 +127,10 @@ def _reduce(op: graph.ReduceOp, state: State, x: Array) -> Any:
 
 @_evaluate.register
 def _softmax(op: graph.SoftmaxOp, state: State, x: Array) -> Any:
-    powers = np.exp(x - x.max(op.axes.data, keepdims=True, initial=-np.inf))
-    return powers / powers.sum(op.axes.data, keepdims=True)
+    floor = -np.inf if op.masked is None else op.dtype.limits[0]
+    powers = np.exp(x - x.max(op.axes.data, keepdims=True, initial=floor))
+    total = powers.sum(op.axes.data, keepdims=True)
+    return powers / (total if op.masked is None else np.maximum(total, 1))
 
 
 @_evaluate.register

@@ -8,6 +8,7 @@ from typing import ClassVar
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
 )
 
@@ -60,7 +61,10 @@ class RowOp(TensorOp):
 
 @irdl_op_definition
 class SoftmaxOp(RowOp):
+    """If it is `masked`, a row that is all -inf gives zeros instead of NaN."""
+
     name = "graph.softmax"
+    masked = opt_prop_def(IntAttr)
 
 
 @irdl_op_definition

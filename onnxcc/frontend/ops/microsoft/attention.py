@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
-from onnxcc.dialects.builders.tensors import Tensor, iota, squeeze, unsqueeze
+from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, squeeze, unsqueeze, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator
-from onnxcc.frontend.ops.microsoft import heads, microsoft
-from onnxcc.frontend.ops.microsoft.heads import require_rank, split, split_heads
+from onnxcc.frontend.heads import attend, merge_heads, require_rank, split, split_heads
+from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.ops.microsoft.qlinear import matmul_integer_to_float
 from onnxcc.frontend.registry import Node
 
@@ -48,6 +50,44 @@ def _unstack(x: Tensor, axis: int, count: int) -> list[Tensor]:
     return [squeeze(part, axis) for part in split(x, axis, *[1] * count)]
 
 
+def _written(buffer: Tensor, new: Tensor, start: Dim) -> Tensor:
+    """A cache of fixed length, with the new positions in it from `start` on."""
+    require_rank(buffer, 4, "the past")
+    batch, count, length, size = new.shape
+    capacity = buffer.shape[2]
+    buffer = with_shape(buffer, [batch, count, capacity, size])
+    message = "a cache of {} positions has no room for {} after {}"
+    tensors.require(dims.le(start + length, capacity), message, capacity, length, start)
+
+    def element(entry: Dim, head: Dim, position: Dim, feature: Dim) -> Scalar:
+        is_new, old = (
+            scalars.within([position - start], [length]),
+            buffer[entry, head, position, feature],
+        )
+        return scalars.guarded(is_new, lambda: new[entry, head, position - start, feature], old)
+
+    return tensors.compute(buffer.shape, element)
+
+
+def _along_beams(cache: Tensor, indirection: Tensor, past: Dim) -> Tensor:
+    """Each beam's history. `indirection` names the beam that holds each of its past positions."""
+    require_rank(indirection, 3, "cache_indirection")
+    _, beams, reach = indirection.shape
+    tensors.require(dims.le(past, reach), "cache_indirection does not reach position {}", past)
+    indirection = tensors.reshape(indirection, [cache.shape[0], reach])
+
+    def source(entry: Dim, position: Dim) -> Scalar:
+        def ancestor() -> Scalar:
+            beam = scalars.checked_index(indirection[entry, position], beams, from_end=False)
+            return scalars.integer(entry // beams * beams + beam)
+
+        is_shared = (scalars.integer(position) < past) & (scalars.integer(beams) > 1)
+        return scalars.guarded(is_shared, ancestor, scalars.integer(entry))
+
+    sources = tensors.compute([cache.shape[0], cache.shape[2]], source)
+    return tensors.compute(cache.shape, lambda b, h, t, f: cache[sources[b, t].index(), h, t, f])
+
+
 @microsoft("MultiHeadAttention")
 def multi_head_attention(
     query: Tensor,
@@ -58,7 +98,7 @@ def multi_head_attention(
     attention_bias: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
-    past_sequence_length: Tensor | None = None,
+    past_sequence_length: Dim | None = None,
     cache_indirection: Tensor | None = None,
     *,
     num_heads: int,
@@ -66,8 +106,7 @@ def multi_head_attention(
     scale: float = 0,
     unidirectional: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if past_sequence_length is not None or cache_indirection is not None:
-        raise CompileError("a past that shares its buffer with the present is not supported")
+    """Given `past_sequence_length`, the past is a longer buffer, which the present keeps."""
 
     def unpacked(x: Tensor, count: int) -> list[Tensor]:
         return [tensors.move_axis(part, 2, 1) for part in _unstack(x, 3, count)]
@@ -86,22 +125,70 @@ def multi_head_attention(
     query, key, value = parts
     batch, _, length, _ = query.shape
     past: Dim = 0
+    present = [key, value]
     if past_key is not None and past_value is not None:
-        key, value = tensors.concat([past_key, key], 2), tensors.concat([past_value, value], 2)
-        past = past_key.shape[2]
+        if past_sequence_length is None:
+            past = past_key.shape[2]
+            present = [tensors.concat(pair, 2) for pair in ([past_key, key], [past_value, value])]
+        else:
+            past = tensors.as_size(past_sequence_length)
+            present = [_written(past_key, key, past), _written(past_value, value, past)]
+        key, value = (narrow(x, 2, 0, past + key.shape[2]) for x in present)
+        if cache_indirection is not None:
+            key, value = (_along_beams(x, cache_indirection, past) for x in (key, value))
     elif past_key is not None or past_value is not None:
         raise CompileError("it takes a past key and a past value together")
     total, padding, visible = key.shape[2], None, None
-    if mask is not None:
-        is_padding = _is_padding(mask, batch, length, total)
-        padding = is_padding.cast(query.dtype.widened) * mask_filter_value
+    causal = None
     if unidirectional:  # the last query is the newest position, however many keys there are
         rows = unsqueeze(iota(length), 1)
-        visible = (iota(total) <= rows + past) | (rows >= length - 1)
-    y, scores = heads.attend(
-        query, key, value, padding, attention_bias, scale=scale, visible=visible
+        visible = causal = (iota(total) <= rows + past) | (rows >= length - 1)
+    if mask is not None:
+        is_padding = _is_padding(mask, batch, length, total)
+        padding = select(is_padding, Tensor.literal(mask_filter_value, query.dtype.widened), 0)
+        if mask_filter_value == -math.inf:
+            visible = ~is_padding if causal is None else causal & ~is_padding
+    result = attend(
+        query, key, value, padding, attention_bias, scale=scale or None, visible=visible
     )
-    return y, key, value, scores
+    scores = result.biased
+    if causal is not None:
+        scores = select(causal, scores, scores.dtype.limits[0])
+    return merge_heads(result.output), present[0], present[1], scores.cast(query.dtype)
+
+
+@microsoft("DecoderMaskedMultiHeadAttention")
+def decoder_masked_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_sequence_length: Dim | None = None,
+    beam_width: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = MASK_FILTER_VALUE,
+    output_qk: bool = False,
+    past_present_share_buffer: bool = False,
+    scale: float = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """MultiHeadAttention for one new token. The shape of `cache_indirection` has the beam width."""
+    if key is None:
+        query, key, value = split(query, 2, *[query.shape[-1] // 3] * 3)
+    past = past_sequence_length if past_present_share_buffer else None
+    return multi_head_attention(
+        *(query, key, value, bias, mask, attention_bias, past_key, past_value),
+        past,
+        cache_indirection,
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+    )
 
 
 def _self_attention(
@@ -109,6 +196,7 @@ def _self_attention(
     mask: Tensor | None,
     past: Tensor | None,
     attention_bias: Tensor | None,
+    past_sequence_length: Dim | None = None,
     *,
     num_heads: int,
     do_rotary: bool = False,
@@ -121,16 +209,19 @@ def _self_attention(
     node: Node,
 ) -> list[Tensor]:
     """`projected` holds the queries, keys and values side by side."""
-    if do_rotary or past_present_share_buffer:
-        raise CompileError("do_rotary and past_present_share_buffer are not supported")
+    if do_rotary:
+        raise CompileError("do_rotary is not supported")
+    if past_present_share_buffer and past is not None and past_sequence_length is None:
+        raise CompileError("past_present_share_buffer needs past_sequence_length")
     require_rank(projected, 3, "the input")
     if len(qkv_hidden_sizes) not in (0, 3) or min(qkv_hidden_sizes, default=0) < 0:
         raise CompileError(f"qkv_hidden_sizes {list(qkv_hidden_sizes)} are not three sizes")
     thirds = [projected.shape[2] // 3] * 3
     query, key, value = split(projected, 2, *(qkv_hidden_sizes or thirds))
+    past_key, past_value = (None, None) if past is None else _unstack(past, 0, 2)
     y, *present, _ = multi_head_attention(
-        *(query, key, value, None, mask, attention_bias),
-        *([] if past is None else _unstack(past, 0, 2)),
+        *(query, key, value, None, mask, attention_bias, past_key, past_value),
+        past_sequence_length if past_present_share_buffer else None,
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
@@ -157,7 +248,7 @@ def attention(
     projected = products.matmul(x.widen(), weights.widen())
     if bias is not None:
         projected += tensors.with_shape(bias.widen(), projected.shape[-1:])
-    inputs = [projected.cast(x.dtype), mask, past, attention_bias]
+    inputs = [projected.cast(x.dtype), mask, past, attention_bias, past_sequence_length]
     return call_operator(_self_attention, node, inputs, attributes)
 
 

@@ -1,76 +1,51 @@
-"""The attention and the position embedding that language models are exported with."""
+"""The attention that language models are exported with: grouped heads over a key-value cache."""
 
 from __future__ import annotations
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.arithmetic import maximum, minimum, select
+from onnxcc.dialects.builders.arithmetic import equal, maximum, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, reshape, unsqueeze, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.ops.microsoft import heads, microsoft
-from onnxcc.frontend.ops.microsoft.heads import require_rank, split, split_heads
+from onnxcc.frontend.heads import attend, merge_heads, require_rank, split, split_heads
+from onnxcc.frontend.ops.microsoft import caches, microsoft
 from onnxcc.frontend.ops.microsoft.normalization import normalize
+from onnxcc.frontend.ops.microsoft.rotary import rotate
 
 
-@microsoft("RotaryEmbedding")
-def rotary_embedding(
-    x: Tensor,
-    position_ids: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = False,
-    is_packed_batching: bool = False,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1,
-) -> Tensor:
-    """ONNX Runtime takes `scale` and does not use it."""
-    require_rank(cos, 2, "a table of angles")
-    if rotary_embedding_dim:
-        pairs = rotary_embedding_dim // 2
-        cos, sin = (with_shape(table, [table.shape[0], pairs]) for table in (cos, sin))
-    by_head = x if x.rank == 4 else split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
-    if position_ids.rank < 2:  # only the first position is given
-        position_ids = reshape(position_ids, ()) + iota(by_head.shape[2])
-    y = heads.rotate(by_head, position_ids, cos, sin, interleaved)
-    return y if x.rank == 4 else heads.merge_heads(y)
+def _by_head(
+    query: Tensor, key: Tensor | None, value: Tensor | None, count: int, groups: int
+) -> list[Tensor]:
+    """Without a key and a value, the query holds all three."""
+    if groups < 1 or count % groups:
+        raise CompileError(f"{count} heads do not make {groups} groups")
+    if key is None or value is None:
+        return split(split_heads(query, count + 2 * groups), 1, count, groups, groups)
+    query, key, value = split_heads(query, count), *(split_heads(x, groups) for x in (key, value))
+    return [
+        query,
+        *(with_shape(x, [query.shape[0], *key.shape[1:3], x.shape[3]]) for x in (key, value)),
+    ]
 
 
-def _kept_lengths(ends: Tensor, added: Tensor, total: Dim, stored: Dim) -> Tensor:
-    """How many positions of the past each entry of the batch keeps, checked to be there."""
-
-    def element(entry: Dim) -> Scalar:
-        end, count = ends[entry], added[entry]
-        message = "seqlens_k gives a length of {}, and total_sequence_length is {}"
-        scalars.check((end >= 0) & (end <= total), message, end, total)
-        kept = maximum(end - count, 0)
-        message = "{} new positions need a past of {}, and it has {}"
-        scalars.check((count >= 0) & (kept <= stored), message, count, kept, stored)
-        return kept
-
-    return tensors.compute(ends.shape, element)
-
-
-def _appended(past: Tensor, new: Tensor, kept: Tensor, capacity: Dim) -> Tensor:
-    """The first `kept` positions of the past, then the new ones, then zeros."""
-    batch, count, length, size = new.shape
-    if past.dtype is not new.dtype:
-        raise CompileError(f"a cache of {past.dtype} for values of {new.dtype} is not supported")
-    past = with_shape(past, [batch, count, past.shape[2], size])
-
-    def element(entry: Dim, head: Dim, position: Dim, feature: Dim) -> Scalar:
-        row, zero = position - kept[entry].index(), Scalar.literal(0, new.dtype)
-        old = scalars.guarded(
-            scalars.integer(row) < 0, lambda: past[entry, head, position, feature], zero
-        )
-        is_new = scalars.within([row], [length])
-        return scalars.guarded(is_new, lambda: new[entry, head, row, feature], old)
-
-    return tensors.compute([batch, count, capacity, size], element)
+def _rotated(
+    query: Tensor,
+    key: Tensor,
+    angles: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    if cos is None or sin is None:
+        raise CompileError("do_rotary needs the tables of cosines and sines")
+    tensors.require(dims.le(key.shape[2], query.shape[2]), "there are more new keys than queries")
+    return (
+        rotate(query, angles, cos, sin, interleaved),
+        rotate(key, narrow(angles, 1, 0, key.shape[2]), cos, sin, interleaved),
+    )
 
 
 @microsoft("GroupQueryAttention")
@@ -110,32 +85,23 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0,
     v_quant_type: str = "NONE",
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each entry of the batch has its own length, and the past may be a longer buffer than that."""
-    if sliding_window_cache or qk_output or {k_quant_type, v_quant_type} != {"NONE"}:
-        raise CompileError("qk_output, and a windowed or quantised cache, are not supported")
-    if kv_num_heads < 1 or num_heads % kv_num_heads:
-        raise CompileError(f"{num_heads} heads do not make {kv_num_heads} groups")
-    if key is None or value is None:
-        packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        query, key, value = split(packed, 1, num_heads, kv_num_heads, kv_num_heads)
-    else:
-        query = split_heads(query, num_heads)
-        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    if past_key is None or past_value is None:
-        past_key, past_value = narrow(key, 2, 0, 0), narrow(value, 2, 0, 0)
-    require_rank(past_key, 4, "the past")
-    batch, _, length, _ = query.shape
-    key, value = (with_shape(x, [batch, *key.shape[1:3], x.shape[3]]) for x in (key, value))
-    total, stored = tensors.as_size(total_sequence_length), past_key.shape[2]
-    past_value = with_shape(past_value, tensors.replaced(past_value.shape, 2, stored))
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each entry of the batch has its own length, and the past may be a longer buffer than that.
 
+    A windowed cache is staged with the new positions after it, and only then loses its oldest.
+    """
+    if sliding_window_cache and (local_window_size < 1 or past_key is None or qk_output):
+        raise CompileError("sliding_window_cache needs a past and a window, and has no qk_output")
+    query, key, value = _by_head(query, key, value, num_heads, kv_num_heads)
+    key_format = caches.CacheFormat.of(k_quant_type, k_scale, kv_cache_bit_width, key)
+    value_format = caches.CacheFormat.of(v_quant_type, v_scale, kv_cache_bit_width, value)
+    batch, _, length, _ = query.shape
+    total = tensors.as_size(total_sequence_length)
     ends = reshape(seqlens_k, [batch]).cast(DType.I64) + 1
     if query_seqlens is None:
         queries, added = (tensors.full([batch], x.shape[2], DType.I64) for x in (query, key))
     else:
         queries = added = reshape(query_seqlens, [batch]).cast(DType.I64)
-    kept = _kept_lengths(ends, added, total, stored)
     positions = unsqueeze(maximum(ends - queries, 0), 1) + iota(length)
 
     if q_norm_weight is not None and k_norm_weight is not None:
@@ -143,36 +109,71 @@ def group_query_attention(
         key = normalize(key, k_norm_weight, k_norm_epsilon or qk_norm_epsilon, False)
         query, key = query.cast(value.dtype), key.cast(value.dtype)
     if do_rotary:
-        if cos is None or sin is None:
-            raise CompileError("do_rotary needs the tables of cosines and sines")
         angles = minimum(positions, total - 1)  # padding may lie beyond the tables
         if position_ids is not None:
             angles = _given_positions(position_ids, batch, length, total, query_seqlens is None)
-        query = heads.rotate(query, angles, cos, sin, rotary_interleaved)
-        tensors.require(dims.le(key.shape[2], length), "there are more new keys than queries")
-        key = heads.rotate(key, narrow(angles, 1, 0, key.shape[2]), cos, sin, rotary_interleaved)
-    present_key = _appended(past_key, key, kept, dims.maximum(total, stored))
-    present_value = _appended(past_value, value, kept, dims.maximum(total, stored))
+        query, key = _rotated(query, key, angles, cos, sin, rotary_interleaved)
 
-    visible = iota(total) < reshape(ends, [batch, 1, 1, 1])
-    distance = unsqueeze(positions, 1, 3) - iota(total)
-    if causal:
-        visible &= distance >= 0
-    if local_window_size >= 0:
-        visible &= distance < local_window_size
+    key, value = key_format.encode(key), value_format.encode(value)
+    if past_key is None or past_value is None:
+        past_key, past_value = narrow(key, 2, 0, 0), narrow(value, 2, 0, 0)
+    require_rank(past_key, 4, "the past")
+    stored = past_key.shape[2]
+    past_value = with_shape(past_value, tensors.replaced(past_value.shape, 2, stored))
+    if sliding_window_cache:
+        dropped = caches.evicted(ends - added, stored, local_window_size)
+        capacity = used = stored + key.shape[2]
+        columns = reshape(dropped, [batch, 1, 1, 1]) + iota(used)
+        if attention_bias is not None:
+            attention_bias = _at_columns(attention_bias, columns, total)
+    else:
+        dropped = tensors.full([batch], 0, DType.I64)
+        capacity, used, columns = dims.maximum(total, stored), total, iota(total)
+    kept = caches.kept_lengths(ends, added, dropped, total, stored)
+    keys = caches.appended(past_key, key, kept, capacity)
+    values = caches.appended(past_value, value, kept, capacity)
+
+    visible = _visible(positions, columns, ends, causal, local_window_size)
     if head_sink is None and smooth_softmax == 1:
         head_sink = tensors.full([num_heads], 0, query.dtype)
-    y, _ = heads.attend(
+    result = attend(
         query,
-        narrow(present_key, 2, 0, total),
-        narrow(present_value, 2, 0, total),
+        key_format.decode(narrow(keys, 2, 0, used)),
+        value_format.decode(narrow(values, 2, 0, used)),
         attention_bias,
-        scale=scale,
+        scale=scale or None,
         softcap=softcap,
         visible=visible,
         sinks=head_sink,
     )
-    return y, present_key, present_value
+    if sliding_window_cache:
+        starts = caches.evicted(ends, stored, local_window_size) - dropped
+        keys, values = (caches.compacted(x, starts, stored) for x in (keys, values))
+    scores = result.weights if qk_output == 2 else select(visible, result.biased, 0)
+    return merge_heads(result.output), keys, values, scores.cast(query.dtype)
+
+
+def _visible(positions: Tensor, columns: Tensor, ends: Tensor, causal: bool, window: int) -> Tensor:
+    """Which of the keys at the positions `columns` each query sees."""
+    distance = unsqueeze(positions, 1, 3) - columns
+    visible = columns < unsqueeze(ends, 1, 2, 3)
+    if causal:
+        visible &= distance >= 0
+    return visible & (distance < window) if window >= 0 else visible
+
+
+def _at_columns(bias: Tensor, columns: Tensor, total: Dim) -> Tensor:
+    """The part of a bias over all positions that belongs to the rows of a windowed cache."""
+    require_rank(bias, 4, "attention_bias")
+    batch, _, _, used = columns.shape
+    bias = tensors.broadcast_to(bias, [batch, *bias.shape[1:3], total])
+
+    def element(entry: Dim, head: Dim, row: Dim, key: Dim) -> Scalar:
+        column, zero = columns[entry, 0, 0, key].index(), Scalar.literal(0, bias.dtype)
+        is_given = scalars.within([column], [total])
+        return scalars.guarded(is_given, lambda: bias[entry, head, row, column], zero)
+
+    return tensors.compute([*bias.shape[:3], used], element)
 
 
 def _given_positions(ids: Tensor, batch: Dim, length: Dim, total: Dim, may_start: bool) -> Tensor:
@@ -184,3 +185,76 @@ def _given_positions(ids: Tensor, batch: Dim, length: Dim, total: Dim, may_start
         return select(scalars.integer(is_first) > 0, ids[0, 0] + position, ids[entry, position])
 
     return tensors.compute([batch, length], element)
+
+
+@microsoft("SparseAttention")
+def sparse_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor,
+    past_value: Tensor,
+    block_row_indices: Tensor,
+    block_col_indices: Tensor,
+    total_sequence_length: Dim,
+    key_total_sequence_lengths: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    sparse_block_size: int,
+    do_rotary: bool = False,
+    rotary_interleaved: bool = False,
+    scale: float = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Causal attention in which a block of queries sees only some blocks of keys (Phi-3-small)."""
+    query, key, value = _by_head(query, key, value, num_heads, kv_num_heads)
+    require_rank(past_key, 4, "the past")
+    batch, _, length, _ = query.shape
+    total, stored = tensors.as_size(total_sequence_length), past_key.shape[2]
+    tensors.require(dims.le(total, stored), "a cache of {} cannot hold {} positions", stored, total)
+    past_value = with_shape(past_value, past_key.shape)
+    ends = reshape(key_total_sequence_lengths, [batch]).cast(DType.I64)
+    added, dropped = (tensors.full([batch], count, DType.I64) for count in (length, 0))
+    kept = caches.kept_lengths(ends, added, dropped, total, stored)
+    positions = minimum(unsqueeze(kept, 1) + iota(length), total - 1)
+    if do_rotary:
+        query, key = _rotated(query, key, positions, cos, sin, rotary_interleaved)
+    keys = caches.appended(past_key, key, kept, stored)
+    values = caches.appended(past_value, value, kept, stored)
+
+    if sparse_block_size < 1:
+        raise CompileError(f"a block cannot have {sparse_block_size} positions")
+    layouts = _dense_layouts(block_row_indices, block_col_indices, positions / sparse_block_size)
+    by_key = tensors.gather(layouts, iota(total) / sparse_block_size, 3)
+    count = layouts.shape[1]
+    in_layout = tensors.gather(
+        by_key, tensors.compute([num_heads], lambda head: scalars.integer(head % count)), 1
+    )
+    visible = _visible(positions, iota(total), ends, True, -1) & in_layout
+    used = (narrow(x, 2, 0, total) for x in (keys, values))
+    result = attend(query, *used, scale=scale or None, visible=visible)
+    return merge_heads(result.output), keys, values
+
+
+def _dense_layouts(offsets: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
+    """The `rows` of matrices of blocks in CSR form, as flags of [batch, layout, query, block]."""
+    require_rank(offsets, 2, "block_row_indices")
+    count, edges = offsets.shape
+    columns = with_shape(columns, [count, columns.shape[-1]])
+
+    def element(entry: Dim, layout: Dim, query: Dim, block: Dim) -> Scalar:
+        row = scalars.checked_index(rows[entry, query], edges - 1, from_end=False)
+        start, end = (offsets[layout, row + i].cast(DType.I64) for i in (0, 1))
+        fits = (start >= 0) & (start <= end) & (end <= columns.shape[1])
+        scalars.check(fits, "block_row_indices runs from {} to {}", start, end)
+
+        def step(i: Dim, found: Scalar) -> list[Scalar]:
+            return [found | equal(columns[layout, start.index() + i].cast(DType.I64), block)]
+
+        return scalars.repeat((end - start).index(), [Scalar.literal(False, DType.BOOL)], step)[0]
+
+    return tensors.compute(
+        [rows.shape[0], count, rows.shape[1], tensors.as_size(edges - 1)], element
+    )
