@@ -26,7 +26,9 @@ def write_header(module: ModuleOp, prefix: str | None = None, needs: Sequence[st
 def _type_of(parts: Sequence[program.PortOp]) -> str:
     dtype, shape = parts[0].type.data
     text = f"{dtype}{list(shape)}"
-    if parts[0].holds is program.Part.ELEMENTS:
+    if parts[0].holds is program.Part.UNRANKED:
+        text = f"{dtype} of varying rank"
+    elif parts[0].holds is program.Part.ELEMENTS:
         rank = parts[0].item_rank
         text = f"sequence of {dtype}" + ("" if rank is None else f" with rank {rank.data}")
     return "optional " * (parts[-1].holds is program.Part.PRESENT) + text

@@ -72,6 +72,8 @@ class Part(StrEnum):
     """What a port op holds of its port's value. A port's parts follow each other in this order."""
 
     WHOLE = "whole"
+    UNRANKED = "unranked"
+    """The elements of an output whose rank varies."""
     ELEMENTS = "elements"
     """Of all items of a sequence, end to end."""
     ROWS = "rows"
@@ -131,6 +133,13 @@ class InputOp(PortOp):
 class OutputOp(PortOp):
     name = "graph.output"
     value = operand_def(TensorType)
+    row = opt_prop_def(DimsAttr)
+    """With an unranked tensor: its rank, and then its sizes."""
+
+    def verify_(self) -> None:
+        super().verify_()
+        is_unranked = self.holds is Part.UNRANKED
+        expect(is_unranked == (self.row is not None), "a row goes with an unranked tensor")
 
 
 @irdl_op_definition

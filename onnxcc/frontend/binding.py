@@ -7,6 +7,7 @@
 | `int`, `float`, `bool`, `str`, a `Sequence` of these, `Array` | Values known at compile time |
 | `DType` | The element type that the attribute numbers; 0 leaves the default |
 | `Subgraph` | A graph attribute, to import where the function wants it |
+| `AnyTensor` | A tensor whose rank may vary. For a `Tensor`, the function runs once for each rank |
 | `AnySequence`, `Value` | A sequence; any value. Only `Value` leaves an optional wrapped |
 | `Node` | The node itself |
 
@@ -35,7 +36,7 @@ from onnxcc.frontend import strings
 from onnxcc.frontend.reader import element_type
 from onnxcc.frontend.registry import Function, Node, find_operator
 from onnxcc.frontend.structure import static_size, static_value
-from onnxcc.frontend.values import Maybe
+from onnxcc.frontend.values import Maybe, Unranked
 
 _PLAIN = (int, float, bool, str)
 
@@ -53,6 +54,15 @@ def _parameters(function: Function) -> list[tuple[inspect.Parameter, Any]]:
             hint = typing.Union[*(arg for arg in typing.get_args(hint) if arg is not type(None))]
         parameters.append((parameter, hint))
     return parameters
+
+
+def takes_unranked(function: Function, position: int) -> bool:
+    """Whether the node's input at `position` may be a tensor whose rank varies."""
+    inputs = (pair for pair in _parameters(function) if pair[0].kind < pair[0].KEYWORD_ONLY)
+    for number, (parameter, hint) in enumerate(inputs):
+        if number == position or parameter.kind is parameter.VAR_POSITIONAL:
+            return Unranked in typing.get_args(hint)
+    return False
 
 
 def call_operator(

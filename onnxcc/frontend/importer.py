@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.names import name_value
 from onnxcc.errors import CompileError
 from onnxcc.frontend import ops, ports, python, strings
-from onnxcc.frontend.binding import call_operator
+from onnxcc.frontend.binding import call_operator, takes_unranked
+from onnxcc.frontend.forking import Forks
 from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
 from onnxcc.frontend.ops.optimizers import give_gradients_bodies
 from onnxcc.frontend.ordering import describe, needed_nodes
@@ -48,7 +49,8 @@ def import_model(model: ModelFile, delegate: Delegate | None = None) -> ModuleOp
     proto = _upgraded(model.proto)
     module, graph = ModuleOp([]), proto.graph
     give_gradients_bodies(graph)
-    nodes = needed_nodes(graph.node, (value.name for value in graph.output))
+    wanted = [value.name for value in graph.output]
+    nodes = needed_nodes(graph.node, wanted)
     if delegate is None:
         require_supported(proto, nodes)
     scope = Scope(replace(model, proto=proto), local_functions(proto), opsets_of(proto))
@@ -63,7 +65,10 @@ def import_model(model: ModelFile, delegate: Delegate | None = None) -> ModuleOp
                 scope.define(declared.name, ports.declare_input(declared, default, axes))
         scope.define_initializers(graph)
         with scope.naming_tensors():
-            (delegate or Scope.run_all)(scope, nodes)
+            if delegate is None:
+                scope.run_all(nodes, wanted)
+            else:
+                delegate(scope, nodes)
         for declared in graph.output:
             ports.declare_output(declared, scope.lookup(declared.name))
         python.declare_strings(module)
@@ -122,20 +127,32 @@ class Scope:
             error.tensor = next((name for v, name in names if v is error.value), error.tensor)
             raise
 
-    def run_all(self, nodes: Sequence[onnx.NodeProto]) -> None:
-        for node in nodes:
-            try:
-                with located(self.caller or describe(node)):
-                    self.run(node)
-            except CompileError as error:
-                if self.caller is None:
-                    error.args = (f"{describe(node)}: {error}",)
-                raise
-            except _MALFORMED as error:
-                problem = f"its inputs and attributes do not fit together ({error})"
-                raise CompileError(f"{describe(node)}: {problem}") from error
+    def run_all(
+        self, nodes: Sequence[onnx.NodeProto], wanted: Collection[str] | None = None
+    ) -> None:
+        """Of the nodes' results, only those `wanted` need be defined afterwards; by default all."""
+        Forks(self, nodes, wanted).run()
+
+    def needs_rank(self, node: onnx.NodeProto, position: int) -> bool:
+        """Whether the node must be imported once for each rank that this input may have."""
+        if call_key(node) in self.functions:
+            return False
+        function = find_operator(domain_of(node.domain), node.op_type, opset_for(node, self.opsets))
+        return function is None or not takes_unranked(function, position)
 
     def run(self, node: onnx.NodeProto) -> None:
+        try:
+            with located(self.caller or describe(node)):
+                self._run(node)
+        except CompileError as error:
+            if self.caller is None:
+                error.args = (f"{describe(node)}: {error}",)
+            raise
+        except _MALFORMED as error:
+            problem = f"its inputs and attributes do not fit together ({error})"
+            raise CompileError(f"{describe(node)}: {problem}") from error
+
+    def _run(self, node: onnx.NodeProto) -> None:
         absent = {name for name in node.input if not name or self.values.get(name, True) is None}
         inputs = [None if name in absent else self.lookup(name) for name in node.input]
         attributes = self.resolve(node)
@@ -189,11 +206,12 @@ class Scope:
         wanted = [
             inner if outer else "" for inner, outer in zip(body.output, node.output, strict=False)
         ]
-        scope.run_all(needed_nodes(body.node, wanted))
+        scope.run_all(needed_nodes(body.node, wanted), wanted)
         return [scope.lookup(name) if name else None for name in wanted]
 
     def subgraph(self, graph: onnx.GraphProto) -> Subgraph:
-        nodes = needed_nodes(graph.node, (value.name for value in graph.output))
+        wanted = [value.name for value in graph.output]
+        nodes = needed_nodes(graph.node, wanted)
 
         def build(*arguments: Value) -> list[Value]:
             if not len(graph.input) - len(graph.initializer) <= len(arguments) <= len(graph.input):
@@ -204,8 +222,8 @@ class Scope:
             for declared, value in zip(graph.input, arguments, strict=False):
                 scope.define(declared.name, value)
             scope.define_initializers(graph)
-            scope.run_all(nodes)
-            return [scope.lookup(value.name) for value in graph.output]
+            scope.run_all(nodes, wanted)
+            return [scope.lookup(name) for name in wanted]
 
         return Subgraph(graph, build)
 

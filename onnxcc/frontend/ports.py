@@ -27,8 +27,11 @@ from onnxcc.frontend.values import (
     Map,
     Maybe,
     PackedSequence,
+    Unranked,
     Value,
     flag,
+    flattened,
+    row_of,
 )
 
 MAX_PORT_RANK = 16
@@ -169,8 +172,15 @@ def declare_output(declared: onnx.ValueInfoProto, value: Value) -> None:
         output(value.keys, Part.KEYS)
         output(value.values)
         return
+    if isinstance(value, Unranked) and len(value.ranks) == 1:
+        value = value.of_rank(*value.ranks)
     if isinstance(value, Tensor):
         output(value)
+    elif isinstance(value, Unranked):
+        with located(f"output '{declared.name}'"):
+            data, row = flattened(value), row_of(value)[: 1 + max(value.ranks)]
+        properties = _properties(declared, 1, Part.UNRANKED, frozenset())
+        emit(program.OutputOp.of([data.value], row=tuple(row), **properties))
     else:
         packed = value.packed()
         output(packed.data, Part.ELEMENTS, packed.ranks)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.structure import unranked
@@ -21,10 +22,67 @@ ROW = 1 + MAX_ITEM_RANK
 
 
 @dataclass(frozen=True)
+class Unranked:
+    """A tensor whose rank only a run tells. Its shape is `shapes[case]`."""
+
+    data: Tensor
+    """The elements in row-major order, in any shape."""
+    case: Dim
+    shapes: tuple[Shape, ...]
+
+    @staticmethod
+    def of(x: AnyTensor) -> Unranked:
+        return x if isinstance(x, Unranked) else Unranked(x, 0, (x.shape,))
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    @property
+    def ranks(self) -> frozenset[int]:
+        return frozenset(map(len, self.shapes))
+
+    def choose(self, values: Sequence[Dim]) -> Dim:
+        """`values[case]`"""
+        if len(set(values)) == 1:
+            return values[0]
+        return sum(dims.eq(self.case, case) * value for case, value in enumerate(values))
+
+    def shape_among(self, cases: Sequence[int]) -> Shape:
+        """The shape, given that the case is one of `cases`, which all have one rank."""
+        shapes = [self.shapes[k if k in cases else cases[0]] for k in range(len(self.shapes))]
+        if len(set(shapes)) == 1:
+            return shapes[0]
+        return tuple(tensors.as_size(self.choose(sizes)) for sizes in zip(*shapes, strict=True))
+
+    def of_rank(self, rank: int) -> Tensor:
+        """The tensor, required to have this rank."""
+        actual = self.choose([len(shape) for shape in self.shapes])
+        is_right = dims.eq(actual, rank) if rank in self.ranks else 0
+        tensors.require(is_right, "a tensor of rank {} must have rank {}", actual, rank)
+        cases = [case for case, shape in enumerate(self.shapes) if len(shape) == rank]
+        return tensors.reshape(self.data, self.shape_among(cases))
+
+    def limited(self) -> Unranked:
+        """The tensor, required to have a rank that a port or a sequence can hold."""
+        fits = [len(shape) <= MAX_ITEM_RANK for shape in self.shapes]
+        if all(fits):
+            return self
+        rank = self.choose([len(shape) for shape in self.shapes])
+        message = f"a tensor has rank {{}}, and the limit is {MAX_ITEM_RANK}"
+        tensors.require(self.choose(list(map(int, fits))), message, rank)
+        case = tensors.as_size(self.choose([sum(fits[:k]) for k in range(len(fits))]))
+        return Unranked(self.data, case, tuple(itertools.compress(self.shapes, fits)))
+
+
+AnyTensor: TypeAlias = Tensor | Unranked
+
+
+@dataclass(frozen=True)
 class FixedSequence:
     """A sequence whose length the compiler knows. It costs nothing at run time."""
 
-    items: tuple[Tensor, ...]
+    items: tuple[AnyTensor, ...]
     dtype: DType
 
     @property
@@ -33,10 +91,10 @@ class FixedSequence:
 
     @property
     def ranks(self) -> frozenset[int]:
-        return frozenset(item.rank for item in self.items)
+        return frozenset(rank for item in self.items for rank in _ranks_of(item))
 
     def packed(self) -> PackedSequence:
-        flat = [tensors.reshape(item, [item.size]) for item in self.items]
+        flat = map(flattened, self.items)
         data = tensors.concat([tensors.full([0], 0, self.dtype), *flat], 0)
         rows = [size for item in self.items for size in row_of(item)]
         return PackedSequence(data, tensors.sizes(rows, [len(self.items), ROW]), self.ranks)
@@ -68,17 +126,21 @@ class PackedSequence:
         counts = tensors.reduce("mul", before, [1])
         return tensors.bind(tensors.reduce("add", counts, [0]), signed=False)
 
-    def item(self, position: Dim) -> Tensor:
+    def item(self, position: Dim) -> AnyTensor:
         """`position` is below the length."""
         if self.ranks == ANY_RANK:
             raise unranked("the model does not say what rank the sequence's items have", self.rows)
-        if len(self.ranks) != 1:
-            kinds = f"have ranks {sorted(self.ranks)}" if self.ranks else "have no known rank"
-            raise control.RankMismatch(f"the items of the sequence {kinds}")
-        [rank] = self.ranks
-        shape = tensors.as_dims(tensors.strided(self.rows, [position, 1], [1, rank]), signed=False)
-        flat = tensors.narrow(self.data, 0, self.start_of(position), dims.product(shape))
-        return tensors.reshape(flat, shape)
+        if not self.ranks:
+            raise CompileError("the items of the sequence have no known rank")
+        ranks = sorted(self.ranks)
+        row = tensors.strided(self.rows, [position, 1], [1, ranks[-1]])
+        sizes = tensors.as_dims(row, signed=False)
+        flat = tensors.narrow(self.data, 0, self.start_of(position), dims.product(sizes))
+        if len(ranks) == 1:
+            return tensors.reshape(flat, sizes)
+        rank = tensors.bind(tensors.strided(self.rows, [position, 0], [1, 1]), signed=False)
+        case = sum(dims.le(each, rank) for each in ranks[1:])
+        return Unranked(flat, case, tuple(sizes[:each] for each in ranks))
 
 
 AnySequence: TypeAlias = FixedSequence | PackedSequence
@@ -89,9 +151,9 @@ class Maybe:
     """An optional. Its `value` means nothing unless `present`, and is None if that is never."""
 
     present: Tensor
-    value: Tensor | AnySequence | None
+    value: AnyTensor | AnySequence | None
 
-    def unwrap(self) -> Tensor | AnySequence:
+    def unwrap(self) -> AnyTensor | AnySequence:
         message = "the optional holds no value"
         if self.value is None:
             raise CompileError(message)
@@ -107,108 +169,43 @@ class Map:
     values: Tensor
 
 
-Value: TypeAlias = Tensor | AnySequence | Maybe | Map
+Value: TypeAlias = AnyTensor | AnySequence | Maybe | Map
 
 
 def flag(truth: bool) -> Tensor:
     return tensors.constant(truth, DType.BOOL)
 
 
-def row_of(item: Tensor) -> list[Dim]:
-    if item.rank > MAX_ITEM_RANK:
-        raise CompileError(f"an item has rank {item.rank}, and the limit is {MAX_ITEM_RANK}")
-    return [item.rank, *item.shape, *[1] * (MAX_ITEM_RANK - item.rank)]
+def flattened(x: AnyTensor) -> Tensor:
+    data = Unranked.of(x).data
+    return tensors.reshape(data, [data.size])
 
 
-def from_collected(data: Tensor, rows: Tensor, rank: int) -> PackedSequence:
+def row_of(item: AnyTensor) -> list[Dim]:
+    x = Unranked.of(item).limited()
+    rows = ([len(shape), *shape, *[1] * (MAX_ITEM_RANK - len(shape))] for shape in x.shapes)
+    return [x.choose(column) for column in zip(*rows, strict=True)]
+
+
+def _ranks_of(item: AnyTensor) -> frozenset[int]:
+    return Unranked.of(item).ranks & ANY_RANK
+
+
+def from_collected(data: Tensor, rows: Tensor, ranks: frozenset[int]) -> PackedSequence:
     """The sequence of what a loop has collected: each item, and its `row_of`."""
     table = tensors.reshape(rows, [rows.shape[0] // ROW, ROW])
-    return PackedSequence(data, table, frozenset([rank]))
+    return PackedSequence(data, table, ranks)
 
 
-def generate(count: Dim, items: Callable[[Dim], Sequence[Tensor]]) -> list[PackedSequence]:
+def generate(count: Dim, items: Callable[[Dim], Sequence[AnyTensor]]) -> list[PackedSequence]:
     """Sequences of `count` items, built in a loop: `items(i)` gives item i of each."""
-    ranks: list[int] = []
+    ranks: list[frozenset[int]] = []
 
     def step(i: Dim, _: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
         made = items(i)
-        ranks[:] = [item.rank for item in made]
-        return flag(True), (), [*made, *(tensors.sizes(row_of(item)) for item in made)]
+        ranks[:] = map(_ranks_of, made)
+        rows = [tensors.sizes(row_of(item)) for item in made]
+        return flag(True), (), [*(Unranked.of(item).data for item in made), *rows]
 
     _, parts = control.loop(count, flag(True), (), step)
     return list(map(from_collected, parts, parts[len(ranks) :], ranks))
-
-
-@dataclass(frozen=True)
-class Form:
-    """How a value passes through control flow, where only tensors can."""
-
-    dtype: DType | None = None
-    """None for an optional that never holds a value."""
-    ranks: frozenset[int] = frozenset()
-    is_sequence: bool = False
-    is_optional: bool = False
-
-    @staticmethod
-    def of(value: Value | None) -> Form:
-        if value is None:
-            return Form()
-        if isinstance(value, Map):
-            raise CompileError("a map cannot pass through a branch or a loop")
-        if isinstance(value, Maybe):
-            return Form.of(value.value) | Form(is_optional=True)
-        if isinstance(value, Tensor):
-            return Form(value.dtype, frozenset([value.rank]))
-        return Form(value.dtype, value.ranks, is_sequence=True)
-
-    def __or__(self, other: Form) -> Form:
-        """The form that holds values of both."""
-        if self.dtype and other.dtype:
-            if self.is_sequence != other.is_sequence:
-                raise CompileError("a value is a tensor on one path and a sequence on another")
-            if not self.is_sequence and self.ranks != other.ranks:
-                a, b = *self.ranks, *other.ranks
-                raise control.RankMismatch(f"a value has rank {a} on one path and {b} on another")
-        return Form(
-            self.dtype or other.dtype,
-            self.ranks | other.ranks,
-            self.is_sequence or other.is_sequence,
-            self.is_optional or other.is_optional,
-        )
-
-    def flatten(self, value: Value) -> list[Tensor]:
-        assert not isinstance(value, Map)
-        inner = value.value if isinstance(value, Maybe) else value
-        parts = [value.present if isinstance(value, Maybe) else flag(True)] * self.is_optional
-        if self.dtype is None:
-            return parts
-        if inner is None and self.is_sequence:
-            inner = FixedSequence((), self.dtype)
-        elif inner is None:
-            inner = tensors.full([0] * min(self.ranks), 0, self.dtype)
-        if isinstance(inner, Tensor):
-            return [*parts, inner]
-        packed = inner.packed()
-        return [*parts, packed.data, packed.rows]
-
-    def restore(self, parts: Iterator[Tensor]) -> Value:
-        """The inverse of `flatten`. It takes as many of `parts` as it needs."""
-        present = next(parts) if self.is_optional else None
-        inner: Tensor | AnySequence | None = None
-        if self.dtype is not None:
-            inner = next(parts)
-            if self.is_sequence:
-                inner = PackedSequence(inner, next(parts), self.ranks)
-        if present is not None:
-            return Maybe(present, inner)
-        assert inner is not None
-        return inner
-
-
-def flatten(forms: Sequence[Form], values: Sequence[Value]) -> list[Tensor]:
-    return [x for form, value in zip(forms, values, strict=True) for x in form.flatten(value)]
-
-
-def restore(forms: Sequence[Form], parts: Sequence[Tensor]) -> list[Value]:
-    remaining = iter(parts)
-    return [form.restore(remaining) for form in forms]

@@ -24,7 +24,7 @@ MAIN_SYMBOL = "onnxcc_main"
 RECORD_SYMBOL = "onnxcc_model"
 PTX_SYMBOL = "onnxcc_ptx"
 SIMULATOR_SYMBOL = "onnxcc_simulator"
-_KINDS = {Part.WHOLE: Kind.TENSOR, Part.ELEMENTS: Kind.SEQUENCE, Part.KEYS: Kind.KEYS}
+_KINDS = {Part.ELEMENTS: Kind.SEQUENCE, Part.KEYS: Kind.KEYS}
 
 
 class WeightTable:
@@ -139,7 +139,7 @@ def _port(parts: Sequence[program.PortOp], weights: WeightTable, overwrites: int
     op = parts[0]
     sizes = tuple(size if isinstance(size, int) else -1 for size in op.type.shape)
     rank, names = len(sizes), tuple(name or None for name in op.axes.data)
-    if op.holds is Part.ELEMENTS:
+    if op.holds in (Part.ELEMENTS, Part.UNRANKED):
         rank = -1 if op.item_rank is None else op.item_rank.data
         sizes, names = (-1,) * rank, (None,) * rank
     default: tuple[Field, Field] = (None, None)
@@ -149,7 +149,7 @@ def _port(parts: Sequence[program.PortOp], weights: WeightTable, overwrites: int
         default = (Address(WEIGHTS_SYMBOL, weights.offset(constant)), constant.sizes)
     has_default = default[0] is not None
     flags = int(has_default or parts[-1].holds is Part.PRESENT), int(has_default)
-    kind = int(_KINDS[op.holds])
+    kind = int(_KINDS.get(op.holds, Kind.TENSOR))
     return (
         (op.port.data, kind, op.type.dtype.onnx, rank, sizes, names, *flags),
         *default,

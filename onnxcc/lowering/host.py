@@ -216,6 +216,9 @@ class _Host:
             self.runtime.call("output_rows", position, self.address(op.value), op.type.shape[0])
         elif op.holds is Part.PRESENT:
             self.runtime.call("output_present", position, self.address(op.value))
+        elif op.row is not None:
+            size, row = byte_count(op.type), services.integers(op.row.data)
+            self.copy(op.value, self.runtime.address("output", position, size, row))
         elif (side := self.side(op.value)) is not self.runtime:
             size, shape = byte_count(op.type), services.integers(op.type.shape)
             side.call("deliver", position, self.address(op.value), size, shape)

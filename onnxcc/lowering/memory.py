@@ -35,7 +35,7 @@ def plan_memory(module: ModuleOp, devices: Devices, order: Order | None = None) 
     """The slots have one numbering, and each serves one device."""
     planner = _Planner(devices, order or Order())
     for position, (op, *_) in enumerate(program.ports_of(module.ops, program.OutputOp)):
-        if isinstance(origin(op.value).owner, loop.AllocOp | program.CopyOp):
+        if op.row is None and isinstance(origin(op.value).owner, loop.AllocOp | program.CopyOp):
             planner.plan.outputs.setdefault(origin(op.value), position)
     planner.plan_block(module.body.block)
     return planner.plan

@@ -114,6 +114,8 @@ class Port:
     has_default: bool = False
     kind: Kind = Kind.TENSOR
     key_dtype: np.dtype[Any] | None = None
+    has_rank: bool = True
+    """False if the rank may differ from run to run. `shape` is then empty."""
 
     @property
     def type(self) -> str:
@@ -145,7 +147,7 @@ def _port(described: _CPort) -> Port:
     shape = tuple(size if size >= 0 else name and name.decode() for size, name in axes)
     name, dtype = described.name.decode(), numpy_type(described.type)
     flags = bool(described.optional), bool(described.has_default)
-    return Port(name, dtype, shape, *flags, Kind(described.kind))
+    return Port(name, dtype, shape, *flags, Kind(described.kind), has_rank=described.rank >= 0)
 
 
 def _with_maps(ports: tuple[Port, ...]) -> tuple[Port, ...]:

@@ -51,6 +51,6 @@ def _accept(port: Port, target: Any, borrow: Borrow) -> NDArray[Any] | Borrowed:
         raise BufferError(f"it is a {type(target).__name__}, not an array")
     if buffer.dtype != port.dtype:
         raise BufferError(f"it must be {port.dtype}, but is {buffer.dtype}")
-    if buffer.ndim != len(port.shape):
+    if port.has_rank and buffer.ndim != len(port.shape):
         raise BufferError(f"it must have rank {len(port.shape)}, but has rank {buffer.ndim}")
     return buffer

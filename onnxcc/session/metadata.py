@@ -51,7 +51,10 @@ def refined(declared: Sequence[Declared], ports: Sequence[Port]) -> list[Declare
     def shape_of(port: Port) -> list[int | str | None]:
         if port.kind is not Kind.TENSOR:
             return []
-        if len(stated := shapes.get(port.name, ())) != len(port.shape):
+        stated = shapes.get(port.name, [])
+        if not port.has_rank:
+            return stated
+        if len(stated) != len(port.shape):
             return [*port.shape]
         pairs = zip(port.shape, stated, strict=True)
         return [size if isinstance(size, int) or other is None else other for size, other in pairs]

@@ -21,6 +21,14 @@ BRANCHES = """(float[n] x) => (float y) {
 }"""
 
 
+AXES_FROM_DATA = """(float[n] x) => (float y) {
+    total = ReduceSum(x)
+    is_positive = Greater(total, zero)
+    axes = Cast<to = 7>(is_positive)
+    y = Unsqueeze(x, axes)
+}"""
+
+
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """Grows by one with each library that is built, starting from a cache without models."""
@@ -87,14 +95,20 @@ def test_only_the_axis_that_matters_is_fixed(builds):
 
 
 @pytest.mark.parametrize("condition_rank", [0, 1])
-def test_a_branch_that_data_decides_is_probed(builds, condition_rank):
+def test_branches_of_unequal_rank_share_one_library(builds, condition_rank):
     proto = model(BRANCHES % condition_rank, zero=np.float32(0), first=[0])
     run_all(proto, *({"x": np.float32(x)} for x in ([1, 2], [-1], [3], [-2, 1, -5])))
-    assert len(builds) == 3  # the probe, and one for each branch
+    assert len(builds) == 1
+
+
+def test_axes_that_data_decides_are_probed(builds):
+    proto = model(AXES_FROM_DATA, zero=np.float32(0))
+    run_all(proto, *({"x": np.float32(x)} for x in ([1, 2], [-1], [3], [-2, 1, -5])))
+    assert len(builds) == 3  # the probe, and one for each axis
 
 
 def test_cached_variants_import_no_compiler(tmp_path):
-    onnx.save(model(BRANCHES % 0, zero=np.float32(0), first=[0]), tmp_path / "m.onnx")
+    onnx.save(model(AXES_FROM_DATA, zero=np.float32(0)), tmp_path / "m.onnx")
     script = """import sys, onnxcc
 assert onnxcc.InferenceSession(sys.argv[1]).run(None, {"x": [-1.0]})[0].tolist() == [[-1]]"""
     onnxcc.InferenceSession(tmp_path / "m.onnx").run(None, {"x": [-2.0, 1.0]})

@@ -24,10 +24,6 @@ from onnxcc.errors import CompileError
 T = TypeVar("T")
 
 
-class RankMismatch(CompileError):
-    """A value has one rank on one path and another on another."""
-
-
 def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None:
     if len(a) != len(b):
         raise CompileError(f"{paths} give {len(a)} and {len(b)} values")
@@ -35,7 +31,7 @@ def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None
         if x.dtype is not y.dtype:
             raise CompileError(f"{paths} give a value as {x.dtype} and as {y.dtype}")
         if x.rank != y.rank:
-            raise RankMismatch(f"{paths} give a value with rank {x.rank} and with rank {y.rank}")
+            raise CompileError(f"{paths} give a value with rank {x.rank} and with rank {y.rank}")
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,11 @@ def evaluate(module: ModuleOp, feeds: Mapping[str, Any]) -> dict[str, Any]:
             array = part_of(feeds.get(op.port.data), op) if fed else state.values[op.operands[0]]
             _define(op.results, [array], state)
         elif isinstance(op, program.OutputOp):
-            outputs.setdefault(op.port.data, {})[op.holds] = np.array(state.values[op.value])
+            part, array = op.holds, np.array(state.values[op.value])
+            if op.row is not None:
+                rank, *sizes = state.shape(op.row.data)
+                part, array = program.Part.WHOLE, array.reshape(sizes[:rank])
+            outputs.setdefault(op.port.data, {})[part] = array
         else:
             _define(op.results, _step(op, state), state)
     return {name: value_of(parts) for name, parts in outputs.items()}

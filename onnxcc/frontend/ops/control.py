@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
@@ -13,53 +14,25 @@ from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
+from onnxcc.frontend.branching import Branch, for_each_rank
+from onnxcc.frontend.forms import Form, flatten, restore
 from onnxcc.frontend.registry import Subgraph, operator
-from onnxcc.frontend.structure import Unsettled, unsettled
-from onnxcc.frontend.values import Form, Value, flag, flatten, restore
+from onnxcc.frontend.values import AnyTensor, Unranked, Value, flag
 
 
 def _condition(value: Value) -> Tensor:
-    if not isinstance(value, Tensor) or value.dtype is not DType.BOOL:
+    if not isinstance(value, AnyTensor) or value.dtype is not DType.BOOL:
         raise CompileError("a condition must be a tensor of bool")
-    return reshape(value, ())
-
-
-class _BranchFails(Exception):
-    """One branch makes no sense for these inputs. The model is sound if that one never runs."""
-
-    def __init__(self, taken: bool, error: CompileError) -> None:
-        self.taken, self.error = taken, error
+    return reshape(Unranked.of(value).data, ())
 
 
 @operator("If")
-def if_(cond: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
-    condition, branches = _condition(cond), {True: then_branch, False: else_branch}
+def if_(cond: AnyTensor, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+    condition = _condition(cond)
     if (known := condition.splat) is not None:
-        return branches[bool(known)].build()
-
-    def arm(taken: bool) -> control.Arm[Sequence[Value]]:
-        try:
-            return control.Arm.of(branches[taken].build)
-        except Unsettled:
-            raise
-        except CompileError as error:
-            raise _BranchFails(taken, error) from None
-
-    try:
-        arms = arm(True), arm(False)
-    except _BranchFails as failure:
-        is_spared = dims.eq(tensors.bind(condition), int(not failure.taken))
-        tensors.require(is_spared, str(failure.error).replace("{", "{{").replace("}", "} "))
-        return branches[not failure.taken].build()
-    if len(arms[0].result) != len(arms[1].result):
-        raise CompileError("the branches give different numbers of values")
-    try:
-        forms = [
-            Form.of(a) | Form.of(b) for a, b in zip(arms[0].result, arms[1].result, strict=True)
-        ]
-    except control.RankMismatch as error:
-        raise unsettled(str(error), cond) from None
-    return restore(forms, control.join(condition, *arms, lambda values: flatten(forms, values)))
+        return (then_branch if known else else_branch).build()
+    branch = Branch.of([(lambda: condition, then_branch), (lambda: ~condition, else_branch)])
+    return branch.map(lambda graph: graph.build()).merge(list)
 
 
 Body = Callable[[Dim, Sequence[Value]], tuple[Tensor, Sequence[Value], Sequence[Value]]]
@@ -73,29 +46,30 @@ class _FormsGrew(Exception):
 
 def run_loop(
     limit: Dim, condition: Tensor, initial: Sequence[Value], body: Body
-) -> tuple[list[Value], list[Tensor]]:
+) -> tuple[list[Value], list[AnyTensor]]:
     """The last carried values, and the others of all steps, stacked along a new first axis."""
-    forms = [Form.of(value) for value in initial]
     outer_names = set(current().session.symbol_names)
-    shapes: list[Shape] = []
-
-    def step(i: Dim, parts: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        proceed, following, stacked = body(i, restore(forms, parts))
-        wider = [form | Form.of(value) for form, value in zip(forms, following, strict=True)]
-        if wider != forms:
-            forms[:] = wider
-            raise _FormsGrew
-        items = [item for item in stacked if isinstance(item, Tensor)]
-        if len(items) < len(stacked):
-            raise CompileError("only tensors can be stacked")
-        shapes[:] = [item.shape for item in items]
-        varying = [size for shape in shapes for size in shape if not is_fixed(size)]
-        # The first of these sizes counts the steps.
-        tally = [tensors.sizes([1, *varying])] if items else []
-        return proceed, flatten(forms, following), [*items, *tally]
 
     def is_fixed(size: Dim) -> bool:
         return all(symbol.name in outer_names for symbol in dims.symbols(size))
+
+    forms = [Form.of(value, is_fixed) for value in initial]
+    items: list[Unranked] = []
+
+    def step(i: Dim, parts: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        proceed, following, stacked = body(i, restore(forms, parts))
+        # A rank that grows with each step must stop somewhere.
+        following = [x.limited() if isinstance(x, Unranked) else x for x in following]
+        wider = [form | Form.of(x, is_fixed) for form, x in zip(forms, following, strict=True)]
+        if wider != forms:
+            forms[:] = wider
+            raise _FormsGrew
+        items[:] = [Unranked.of(item) for item in stacked if isinstance(item, AnyTensor)]
+        if len(items) < len(stacked):
+            raise CompileError("only tensors can be stacked")
+        # The first of these sizes counts the steps.
+        tally = [tensors.sizes([1, *_varying_sizes(items, is_fixed)])] if items else []
+        return proceed, flatten(forms, following), [*(item.data for item in items), *tally]
 
     while True:
         try:
@@ -103,17 +77,33 @@ def run_loop(
             break
         except _FormsGrew:
             continue
-    if not shapes:
-        return restore(forms, carried), []
-    *items, tally = collected
-    width = 1 + sum(not is_fixed(size) for shape in shapes for size in shape)
+    return restore(forms, carried), list(_stacked(items, collected, is_fixed)) if items else []
+
+
+def _varying_sizes(items: Sequence[Unranked], is_fixed: Callable[[Dim], bool]) -> Iterator[Dim]:
+    """Each item's case and sizes, if a step computes them. Those of its other cases count as 0."""
+    for item in items:
+        if not is_fixed(item.case):
+            yield item.case
+        for case, shape in enumerate(item.shapes):
+            yield from (size * dims.eq(item.case, case) for size in shape if not is_fixed(size))
+
+
+def _stacked(
+    items: Sequence[Unranked], collected: Sequence[Tensor], is_fixed: Callable[[Dim], bool]
+) -> Iterator[AnyTensor]:
+    *elements, tally = collected
+    width = 1 + len(list(_varying_sizes(items, is_fixed)))
     count = tally.shape[0] // width
     varying = iter(_common_row(reshape(tally, [count, width]))[1:])
-    stacked = [
-        reshape(item, [count, *(size if is_fixed(size) else next(varying) for size in shape)])
-        for item, shape in zip(items, shapes, strict=True)
-    ]
-    return restore(forms, carried), stacked
+
+    def outside(size: Dim) -> Dim:
+        return size if is_fixed(size) else next(varying)
+
+    for item, data in zip(items, elements, strict=True):
+        case = outside(item.case)
+        shapes = tuple((count, *map(outside, shape)) for shape in item.shapes)
+        yield Unranked(data, case, shapes) if len(shapes) > 1 else reshape(data, shapes[0])
 
 
 def _common_row(table: Tensor) -> Shape:
@@ -131,7 +121,7 @@ def _common_row(table: Tensor) -> Shape:
 
 @operator("Loop")
 def loop(
-    limit: Dim | None = None, condition: Tensor | None = None, *initial: Value, body: Subgraph
+    limit: Dim | None = None, condition: AnyTensor | None = None, *initial: Value, body: Subgraph
 ) -> Sequence[Value]:
     def declared_like(position: int, x: Tensor) -> Tensor:
         return reshape(x, [1] * len(body.proto.input[position].type.tensor_type.shape.dim))
@@ -153,14 +143,25 @@ def _directed(x: Tensor, backwards: int) -> Tensor:
 
 
 def _scan(
-    count: Dim, states: Sequence[Value], rows: Sequence[Tensor], build: Callable[..., list[Value]]
-) -> tuple[list[Value], list[Tensor]]:
+    count: Dim,
+    states: Sequence[Value],
+    rows: Sequence[Tensor],
+    build: Callable[..., list[Value]],
+    finish: Callable[[int, Tensor], Tensor] = lambda number, x: x,
+) -> list[Value]:
+    """The last states, and then what `finish` makes of each stacked output."""
+
     def step(i: Dim, carried: Sequence[Value]) -> tuple[Tensor, Sequence[Value], Sequence[Value]]:
         values = build(*carried, *(tensors.squeeze(narrow(x, 0, i, 1), 0) for x in rows))
         return flag(True), values[: len(carried)], values[len(carried) :]
 
-    carried, stacked = run_loop(count, flag(True), states, step)
-    return carried, [tensors.with_shape(x, tensors.replaced(x.shape, 0, count)) for x in stacked]
+    def finished(number: int, x: Tensor) -> list[Tensor]:
+        return [finish(number, tensors.with_shape(x, tensors.replaced(x.shape, 0, count)))]
+
+    results, stacked = run_loop(count, flag(True), states, step)
+    for number, x in enumerate(stacked):
+        results += for_each_rank(functools.partial(finished, number), x)
+    return results
 
 
 def _common_length(rows: Sequence[Tensor]) -> Dim:
@@ -172,7 +173,7 @@ def _common_length(rows: Sequence[Tensor]) -> Dim:
 
 @operator("Scan", since=9)
 def scan(
-    *inputs: Tensor,
+    *inputs: AnyTensor,
     body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
@@ -185,18 +186,22 @@ def scan(
 
     if not 0 < num_scan_inputs <= len(inputs):
         raise CompileError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
-    rows = [
-        _directed(
-            tensors.move_axis(x, axis_of(option(scan_input_axes, i), x.rank), 0),
-            option(scan_input_directions, i),
-        )
-        for i, x in enumerate(inputs[-num_scan_inputs:])
-    ]
-    states, stacked = _scan(_common_length(rows), inputs[:-num_scan_inputs], rows, body.build)
-    for i, x in enumerate(stacked):
+
+    def finish(i: int, x: Tensor) -> Tensor:
         axis = axis_of(option(scan_output_axes, i), x.rank)
-        states.append(tensors.move_axis(_directed(x, option(scan_output_directions, i)), 0, axis))
-    return states
+        return tensors.move_axis(_directed(x, option(scan_output_directions, i)), 0, axis)
+
+    def scan_over(*scanned: Tensor) -> list[Value]:
+        rows = [
+            _directed(
+                tensors.move_axis(x, axis_of(option(scan_input_axes, i), x.rank), 0),
+                option(scan_input_directions, i),
+            )
+            for i, x in enumerate(scanned)
+        ]
+        return _scan(_common_length(rows), inputs[:-num_scan_inputs], rows, body.build, finish)
+
+    return for_each_rank(scan_over, *inputs[-num_scan_inputs:])
 
 
 @operator("Scan", since=8)
@@ -219,12 +224,12 @@ def scan_batches(
         tensors.require(dims.le(count, longest), "a length of {} exceeds {}", count, longest)
         backwards = directions or [0] * num_scan_inputs
         used = [_directed(narrow(x, 0, 0, count), b) for x, b in zip(rows, backwards, strict=True)]
-        results, stacked = _scan(count, states, used, body.build)
-        for x in stacked:
+
+        def padded(_: int, x: Tensor) -> Tensor:
             padding = tensors.full([tensors.as_size(longest - count), *x.shape[1:]], 0, x.dtype)
-            padded = tensors.concat([x, padding], 0)
-            results.append(tensors.with_shape(padded, [longest, *x.shape[1:]]))
-        return results
+            return tensors.with_shape(tensors.concat([x, padding], 0), [longest, *x.shape[1:]])
+
+        return _scan(count, states, used, body.build, padded)
 
     batched = [*inputs] if lengths is None else [*inputs, lengths]
-    return _scan(_common_length(batched), (), batched, one_sequence)[1]
+    return _scan(_common_length(batched), (), batched, one_sequence)

@@ -12,12 +12,15 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
+from onnxcc.frontend.branching import for_each_rank
 from onnxcc.frontend.registry import Subgraph, operator
 from onnxcc.frontend.values import (
     AnySequence,
+    AnyTensor,
     FixedSequence,
     Maybe,
     PackedSequence,
+    Unranked,
     Value,
     flag,
     generate,
@@ -32,13 +35,13 @@ def empty(*, dtype: DType = DType.F32) -> FixedSequence:
 
 
 @operator("SequenceConstruct")
-def construct(first: Tensor, *others: Tensor) -> FixedSequence:
+def construct(first: AnyTensor, *others: AnyTensor) -> FixedSequence:
     for item in others:
         _require_type(item, first.dtype)
     return FixedSequence((first, *others), first.dtype)
 
 
-def _require_type(item: Tensor, dtype: DType) -> None:
+def _require_type(item: AnyTensor, dtype: DType) -> None:
     if item.dtype is not dtype:
         raise CompileError(f"a sequence of {dtype} cannot hold {item.dtype}")
 
@@ -56,14 +59,14 @@ def _place(sequence: AnySequence, position: Dim, last: Dim) -> Dim:
 
 
 @operator("SequenceAt")
-def at(sequence: AnySequence, position: Dim) -> Tensor:
+def at(sequence: AnySequence, position: Dim) -> AnyTensor:
     place = _place(sequence, position, sequence.length - 1)
     if isinstance(sequence, FixedSequence) and isinstance(place, int):
         return sequence.items[place]
     return sequence.packed().item(place)
 
 
-def _spliced(sequence: AnySequence, start: Dim, removed: int, *new: Tensor) -> AnySequence:
+def _spliced(sequence: AnySequence, start: Dim, removed: int, *new: AnyTensor) -> AnySequence:
     if isinstance(sequence, FixedSequence) and isinstance(start, int):
         items = sequence.items
         return FixedSequence((*items[:start], *new, *items[start + removed :]), sequence.dtype)
@@ -82,7 +85,7 @@ def _spliced(sequence: AnySequence, start: Dim, removed: int, *new: Tensor) -> A
 
 
 @operator("SequenceInsert")
-def insert(sequence: AnySequence, item: Tensor, position: Dim | None = None) -> AnySequence:
+def insert(sequence: AnySequence, item: AnyTensor, position: Dim | None = None) -> AnySequence:
     _require_type(item, sequence.dtype)
     end = sequence.length
     return _spliced(sequence, end if position is None else _place(sequence, position, end), 0, item)
@@ -126,13 +129,18 @@ def split_to_sequence(
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(sequence: AnySequence, *, axis: int, new_axis: bool = False) -> Tensor:
+def concat_from_sequence(sequence: AnySequence, *, axis: int, new_axis: bool = False) -> Value:
     require(dims.le(1, sequence.length), "it cannot join an empty sequence")
     first = at(sequence, 0)
-    axis = axis_of(axis, first.rank + new_axis)
+    return for_each_rank(lambda x: [_joined(sequence, x.rank, axis, new_axis)], first)[0]
+
+
+def _joined(sequence: AnySequence, rank: int, axis: int, new_axis: bool) -> Tensor:
+    axis = axis_of(axis, rank + new_axis)
 
     def item(i: Dim) -> Tensor:
-        return tensors.unsqueeze(at(sequence, i), axis) if new_axis else at(sequence, i)
+        x = Unranked.of(at(sequence, i)).of_rank(rank)
+        return tensors.unsqueeze(x, axis) if new_axis else x
 
     if isinstance(sequence, FixedSequence):
         return tensors.concat([item(i) for i in range(len(sequence.items))], axis)
@@ -157,11 +165,11 @@ def sequence_map(
         if not isinstance(other, Tensor):
             tensors.same_size(count, other.length, "the sequences have lengths {} and {}")
 
-    def mapped(i: Dim) -> list[Tensor]:
+    def mapped(i: Dim) -> list[AnyTensor]:
         results = body.build(
             *(x if isinstance(x, Tensor) else at(x, i) for x in (sequence, *others))
         )
-        items = [result for result in results if isinstance(result, Tensor)]
+        items = [result for result in results if isinstance(result, AnyTensor)]
         if len(items) < len(results):
             raise CompileError("the body must give tensors")
         return items

@@ -15,8 +15,7 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axes_of, axis_of
 from onnxcc.frontend.registry import Node, operator
-from onnxcc.frontend.structure import unsettled
-from onnxcc.frontend.values import Value
+from onnxcc.frontend.values import AnyTensor, Unranked, Value
 
 
 @operator("Constant")
@@ -110,15 +109,39 @@ def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 @operator("Squeeze")
-def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> AnyTensor:
     if axes is None:
-        for size in x.shape:
-            if not isinstance(dims.eq(size, 1), int):
-                raise unsettled(f"without axes, the rank depends on whether {size} is 1", size)
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        return _squeeze_all(x)
     for axis in axes_of(axes, x.rank):
         require(dims.eq(x.shape[axis], 1), "cannot squeeze an axis of size {}", x.shape[axis])
     return tensors.squeeze(x, *axes_of(axes, x.rank))
+
+
+def _squeeze_all(x: Tensor) -> AnyTensor:
+    """The case is the number of axes that stay, of those that may or may not have size 1."""
+    sizes = [size for size in x.shape if size != 1]
+    stays = [dims.eq(dims.eq(size, 1), 0) for size in sizes]
+    open_axes = [axis for axis, flag in enumerate(stays) if flag != 1]
+    if not open_axes:
+        return tensors.reshape(x, sizes)
+
+    def size_at(place: int, dropped: int) -> Dim:
+        # An axis moves forward by as many places as are dropped before it.
+        sources = [
+            axis
+            for axis in range(place, place + dropped + 1)
+            if axis - place <= sum(other < axis for other in open_axes)
+            if dropped - (axis - place) <= sum(other > axis for other in open_axes)
+        ]
+        if len(sources) == 1:
+            return sizes[sources[0]]
+        return as_size(sum(dims.eq(sum(stays[:k]), place) * stays[k] * sizes[k] for k in sources))
+
+    shapes = (
+        tuple(size_at(place, dropped) for place in range(len(sizes) - dropped))
+        for dropped in reversed(range(len(open_axes) + 1))
+    )
+    return Unranked(x, sum(stays[axis] for axis in open_axes), tuple(shapes))
 
 
 @operator("Transpose")

@@ -101,6 +101,7 @@ static void spin_hint(void);
 /* services.c. Grows a slot to `bytes`, of which the first `kept` stay. NULL after a failure. */
 static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept);
 static void free_slot(onnxcc_context *context, struct slot *slot);
+static int64_t take_rank(const onnxcc_port *port, const int64_t **shape);
 
 /* launches.c. Whether the run has failed or is to be stopped. Only for the caller's thread. */
 static bool must_stop(onnxcc_context *context);

@@ -74,7 +74,8 @@ typedef enum onnxcc_kind {
 typedef enum onnxcc_device { ONNXCC_CPU = 0, ONNXCC_CUDA = 1 } onnxcc_device;
 
 /* An input or an output of the model. It lives as long as the library is loaded. For a sequence,
- * the type, rank and shape are those of its items, and a rank of -1 stands for any. */
+ * the type, rank and shape are those of its items. A rank of -1 stands for any: a sequence can have
+ * it, and so can an output whose rank depends on the run. */
 typedef struct onnxcc_port {
   const char *name; /* UTF-8 */
   int64_t kind;     /* an onnxcc_kind */

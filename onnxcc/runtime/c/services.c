@@ -54,13 +54,18 @@ int64_t onnxcc_rt_input_size(onnxcc_context *context, int64_t index, int64_t axi
   return context->inputs[index].shape[axis];
 }
 
+/* For a tensor whose rank varies, generated code passes the rank before the sizes. */
+static int64_t take_rank(const onnxcc_port *port, const int64_t **shape) {
+  return port->kind == ONNXCC_SEQUENCE ? 0 : port->rank >= 0 ? port->rank : *(*shape)++;
+}
+
 static void *hand_over(onnxcc_context *context, int64_t index, const int64_t *shape, void *data,
                        void (*release_data)(void *, void *), void *release_state) {
   const onnxcc_port *port = onnxcc_model.outputs[index]->described;
   onnxcc_value *value = value_at(context->outputs, (size_t)index);
   value->kind = ONNXCC_TENSOR;
   value->type = (int32_t)port->type;
-  value->rank = port->kind == ONNXCC_SEQUENCE ? 0 : port->rank;
+  value->rank = take_rank(port, &shape);
   memcpy(value->shape, shape, (size_t)value->rank * sizeof *shape);
   value->release = release_data;
   value->release_state = release_state;

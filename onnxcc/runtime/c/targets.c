@@ -67,10 +67,11 @@ static const char *shape_text(char text[SHAPE_TEXT_LENGTH], const int64_t *shape
 
 static void *claim_target(onnxcc_context *context, size_t index, const int64_t *shape) {
   const onnxcc_value *target = target_of(context, index);
-  if (memcmp(target->shape, shape, (size_t)target->rank * sizeof *shape) != 0) {
+  int64_t rank = take_rank(onnxcc_output(index), &shape);
+  if (rank != target->rank || memcmp(target->shape, shape, (size_t)rank * sizeof *shape) != 0) {
     char given[SHAPE_TEXT_LENGTH], needed[SHAPE_TEXT_LENGTH];
     fail(context, ONNXCC_INVALID_INPUT, "output '%s' has shape [%s], but its buffer has [%s]",
-         onnxcc_output(index)->name, shape_text(needed, shape, target->rank),
+         onnxcc_output(index)->name, shape_text(needed, shape, rank),
          shape_text(given, target->shape, target->rank));
     return NULL;
   }

@@ -4,12 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnxcc
-from onnxcc.frontend.structure import Unsettled
 from tests.models import (
     assert_same,
     check,
     compiled,
-    lowered,
     model,
     ops_of,
     random,
@@ -51,13 +49,6 @@ def test_a_known_condition_leaves_one_branch(size):
     assert not ops_of(proto, "graph", "graph.if")
     x = random(size, 3)
     check(proto, {"x": x}, oracle=lambda *_: [x.squeeze()])
-
-
-def test_branches_of_unequal_rank_name_the_size_that_decides():
-    with pytest.raises(Unsettled, match="rank") as error:
-        lowered(model(SQUEEZE_IF_ONE.format(size="n"), one=ONE, zero=ZERO), "graph")
-    assert error.value.causes.axes == {("x", 0)}
-    assert not error.value.causes.values
 
 
 def test_a_branch_that_cannot_run_fails_only_when_taken():

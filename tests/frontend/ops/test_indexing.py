@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.errors import CompileError, RunError
-from onnxcc.frontend.structure import Unsettled
 from tests.frontend.test_operators import feeds, graph
 from tests.models import assert_same, check, compiled, lowered, model, random, reference_outputs
 
@@ -206,12 +205,6 @@ def test_a_sparse_constant():
     sparse = onnx.helper.make_sparse_tensor(values, places, [3])
     proto.graph.node[0].attribute[0].CopyFrom(onnx.helper.make_attribute("sparse_value", sparse))
     assert compiled(proto).run({"x": np.ones(3, np.float32)})["y0"].tolist() == [1, 6, 1]
-
-
-def test_squeeze_without_axes_needs_the_sizes():
-    with pytest.raises(Unsettled, match="whether n is 1") as caught:
-        lowered(graph("float[1, n] x", "Squeeze(x)"), "graph")
-    assert caught.value.causes.axes == {("x", 1)}
 
 
 @pytest.mark.parametrize(
