@@ -8,8 +8,6 @@ from onnxcc.errors import RunError
 from tests.frontend.ops.test_microsoft import contrib, ints
 from tests.models import assert_same, check, compiled, onnxruntime_outputs, random
 
-pytestmark = pytest.mark.slow
-
 VOCABULARY, PAD, EOS = 11, 0, 3
 WEIGHTS = {
     "words": random(VOCABULARY, 4),
@@ -129,6 +127,7 @@ def decoder(context):
     }}"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("takes_first_step", "early_stopping"), [(True, 0), (False, 1)])
 def test_beam_search_with_an_encoder(takes_first_step, early_stopping):
     inputs, outputs, nodes = "", CROSS, ""
@@ -140,11 +139,13 @@ def test_beam_search_with_an_encoder(takes_first_step, early_stopping):
         marked = Add(encoder_input_ids, encoder_attention_mask)
         encoder_hidden_states = Gather(places, marked)  {ENCODE}  {nodes}
     }}"""
-    graphs = f"early_stopping = {early_stopping}, {encoder}, {decoder('int32[b, e] encoder_attention_mask,')}"
-    proto = beam_search("int32[n, m]", f"model_type = 1, decoder_start_token_id = 9, {graphs}")
+    graphs = f"{encoder}, {decoder('int32[b, e] encoder_attention_mask,')}"
+    attributes = f"model_type = 1, decoder_start_token_id = 9, early_stopping = {early_stopping}"
+    proto = beam_search("int32[n, m]", f"{attributes}, {graphs}")
     assert_searches_alike(proto, ids=ints([5, 1, PAD], [PAD, 4, 7]))
 
 
+@pytest.mark.slow
 def test_whisper_beam_search():
     encoder = f"""encoder = listen (float[b, e, 4] encoder_input_ids, int32[b, s] decoder_input_ids)
             => ({STEP_OUTPUTS}, {HIDDEN}, {SELF}, {CROSS}) {{
@@ -157,6 +158,7 @@ def test_whisper_beam_search():
     assert_searches_alike(proto, ids=random(2, 5, 4), prompt=ints([9, 1], [9, 5]))
 
 
+@pytest.mark.slow
 def test_the_scores_of_every_step():
     proto = beam_search("int32[n, m]", GPT)
     proto.graph.node[0].output.append("steps")

@@ -126,8 +126,10 @@ class BeamSearch:
         done = full([self.batch, 1], False, DType.BOOL)
         nothing = full([*shape, self.search.max_length], self.search.pad, I32)
         initial = [done, totals, nothing, full(shape, -math.inf, F32)]
-        sequences, (done, totals, *kept), records = self.search.run(self._choose, initial)
-        return *self._keep_best(*kept, sequences, select(done, -math.inf, totals)), records
+        sequences, state, records = self.search.run(self._choose, initial)
+        done, totals, hypotheses, scores = state
+        open_totals = select(done, -math.inf, totals)
+        return *self._keep_best(hypotheses, scores, sequences, open_totals), records
 
     def _choose(
         self, logits: Tensor, sequences: Tensor, state: Sequence[Tensor], is_first: bool
