@@ -12,12 +12,12 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnxcc.backends import header, linker
-from onnxcc.backends.building import Builder, Summary
+from onnxcc.backends.link import header, linker
+from onnxcc.backends.link.building import Builder, Summary
+from onnxcc.backends.link.symbols import checked_prefix
 from onnxcc.backends.llvm.dump import dump_kernels
 from onnxcc.backends.registry import create_providers
-from onnxcc.backends.symbols import checked_prefix
-from onnxcc.backends.targets import GPU, Target, find_target
+from onnxcc.backends.targets.processors import GPU, Target, find_target
 from onnxcc.cache.files import install
 from onnxcc.cache.workspaces import in_workspace
 from onnxcc.dialects import graph
@@ -30,12 +30,12 @@ from onnxcc.frontend.engines.delegation import Delegation
 from onnxcc.frontend.fetching import with_fetched
 from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
 from onnxcc.frontend.specialization import import_specialized
-from onnxcc.lowering import census
-from onnxcc.lowering.copies import place_copies
-from onnxcc.lowering.description import add_description, add_partitions
-from onnxcc.lowering.fusion import fuse
-from onnxcc.lowering.host import lower_to_kernels
-from onnxcc.lowering.partition import partition
+from onnxcc.lowering import statistics
+from onnxcc.lowering.fusion.nests import fuse
+from onnxcc.lowering.host.builder import lower_to_kernels
+from onnxcc.lowering.host.description import add_description, add_partitions
+from onnxcc.lowering.partition.copies import place_copies
+from onnxcc.lowering.partition.partitioner import partition
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import (
     PYTHON,
@@ -203,7 +203,7 @@ class Compilation:
         declared = describe_model(model.proto, options, self.target.name)
         self.description = with_inferred_axes(declared, self.module)
         self.contents = replace(Contents.declared(declared), operators=count_operators(model.proto))
-        census.note_shapes(self.contents, self.module)
+        statistics.note_shapes(self.contents, self.module)
         if PYTHON not in options.providers:
             python.make_standalone(self.module)
         self.observe(self.module)
@@ -218,13 +218,13 @@ class Compilation:
 
     def _run(self, step: Pass) -> None:
         if not self.remaining:
-            census.note_loops(self.contents, self.module, self.providers)
+            statistics.note_loops(self.contents, self.module, self.providers)
         _log.info("pass %s", step.name)
         self.progress(step.name)
         step.run(self.module)
         self.observe(self.module)
         if not self.remaining:
-            census.note_kernels(self.contents, self.module, GPU.name, self.simulates)
+            statistics.note_kernels(self.contents, self.module, GPU.name, self.simulates)
             with _writing():
                 dump_kernels(self.module)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import Compilation, Progress
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.module import tensor_blocks
@@ -16,7 +16,7 @@ from onnxcc.frontend.description import count_operators, describe_model
 from onnxcc.frontend.ordering import all_nodes, describe, name_of, needed_nodes
 from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
 from onnxcc.frontend.support import find_unsupported
-from onnxcc.lowering.placement import device_share, place
+from onnxcc.lowering.partition.placement import device_share, place
 from onnxcc.lowering.provider import HOST
 from onnxcc.options import PYTHON, Options
 from onnxcc.runtime.contents import Contents

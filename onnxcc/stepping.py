@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from onnxcc.backends.registry import PROVIDERS, create_providers
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import pipeline
 from onnxcc.dialects import graph, loop, program
 from onnxcc.dialects.module import tensor_blocks

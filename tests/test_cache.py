@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import onnxcc
 from onnxcc import cache, compiler
-from onnxcc.backends import elf, linker
+from onnxcc.backends.link import elf, linker
 from onnxcc.cache import digests, files, locks, upkeep, workspaces
 from onnxcc.cli.main import app
 from onnxcc.host import processes

@@ -32,7 +32,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import onnxcc
-from onnxcc.lowering import partition, placement
+from onnxcc.lowering.partition import partitioner, placement
 
 ROOT = Path(__file__).parent.parent
 EXPECTED_FAILURES = ROOT / "tests/conformance/expected_failures.toml"
@@ -120,7 +120,7 @@ def run_case(name: str, simulates: bool) -> Outcome:
 
     signal.alarm(TIMEOUT_SECONDS)
     try:
-        with mock.patch.object(partition, "place", place):
+        with mock.patch.object(partitioner, "place", place):
             session = check(cases()[name], cases()[name].model, simulates)
     except Exception as error:
         failure = f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"

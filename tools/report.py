@@ -28,7 +28,9 @@ from onnxcc.profiling.limits import measure_limits
 
 
 def describe_machine(threads: int) -> dict[str, Any]:
-    from onnxcc.backends.targets import find_target  # each engine's process imports this file
+    from onnxcc.backends.targets.processors import (
+        find_target,  # each engine's process imports this file
+    )
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {

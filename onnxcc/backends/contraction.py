@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import Pure
 
-from onnxcc.backends.accesses import Analysis, is_direct
+from onnxcc.backends.common.accesses import Analysis, is_direct
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import yielded

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from onnxcc.backends.accesses import Analysis, has_uniform_loops
-from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import Analysis, has_uniform_loops
+from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.cpu.loops import items
 from onnxcc.backends.cpu.provider import CpuProvider
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.builders.kernels import for_range
 from onnxcc.dialects.builders.tensors import Tensor

@@ -7,9 +7,9 @@ from functools import partial
 
 from onnxcc.backends.cpu.provider import CpuProvider
 from onnxcc.backends.cuda.provider import CudaProvider
-from onnxcc.backends.platforms import Platform
 from onnxcc.backends.plugins import PluginProvider
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.platforms import Platform
+from onnxcc.backends.targets.processors import Target
 from onnxcc.errors import CompileError
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import PYTHON, Options

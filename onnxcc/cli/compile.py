@@ -91,7 +91,7 @@ def compile_model(
         show(text, output)
         return
     with watched as watch:
-        from onnxcc.backends.targets import find_target
+        from onnxcc.backends.targets.processors import find_target
         from onnxcc.compiler import write_library
 
         library = output or Path(model.stem + find_target(target).platform.suffix)

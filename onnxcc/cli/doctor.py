@@ -61,7 +61,7 @@ def _versions() -> str:
 
 
 def _cpu() -> str:
-    from onnxcc.backends.targets import find_target  # slow to import
+    from onnxcc.backends.targets.processors import find_target  # slow to import
 
     target = find_target()
     return (
@@ -71,8 +71,8 @@ def _cpu() -> str:
 
 
 def _linker() -> str:
-    from onnxcc.backends.linker import find_toolchain
-    from onnxcc.backends.targets import find_target
+    from onnxcc.backends.link.linker import find_toolchain
+    from onnxcc.backends.targets.processors import find_target
 
     program = find_toolchain(find_target().platform).link[0]
     return f"{_version('ziglang') if Path(program).name == 'zig' else 'the system'}: {program}"

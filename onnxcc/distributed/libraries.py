@@ -11,7 +11,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.cache.workspaces import in_workspace
 from onnxcc.errors import Error, InputError
 from onnxcc.runtime.model import Model

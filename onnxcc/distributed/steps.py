@@ -14,7 +14,7 @@ from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.distributed.balance import Step
-from onnxcc.lowering.estimates import TYPICAL_SIZE, host_time, typical_bytes
+from onnxcc.lowering.partition.estimates import TYPICAL_SIZE, host_time, typical_bytes
 from onnxcc.runtime.library import MAX_RANK
 
 

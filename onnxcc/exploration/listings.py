@@ -12,14 +12,14 @@ from xdsl.ir import Operation
 
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import write_llvm, write_nvvm
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, program
 from onnxcc.dialects.attributes import format_type
 from onnxcc.dialects.module import to_text, used_values
 from onnxcc.dialects.names import NamingPrinter
 from onnxcc.exploration.steps import stored_by
-from onnxcc.lowering.copies import origin
-from onnxcc.lowering.description import MAIN_SYMBOL
+from onnxcc.lowering.host.description import MAIN_SYMBOL
+from onnxcc.lowering.partition.copies import origin
 
 _LOCATION = re.compile(r' loc\((?:"(?:[^"\\]|\\.)*"(?:, )?)+\)')
 _FUNCTION = re.compile(r"^\t\.type\t(\S+),[@%]function\n(.*?)^\.Lfunc_end", re.M | re.S)

@@ -24,7 +24,7 @@ from onnxcc.feeding.files import read_inputs
 from onnxcc.feeding.guessing import guesses
 from onnxcc.feeding.subjects import declared_ports, first_that_runs
 from onnxcc.frontend.reader import read_model
-from onnxcc.lowering.estimates import TYPICAL_SIZE
+from onnxcc.lowering.partition.estimates import TYPICAL_SIZE
 from onnxcc.options import PYTHON, Options
 from onnxcc.profiling.kernels import Profile, record_runs
 from onnxcc.profiling.limits import measure_limits

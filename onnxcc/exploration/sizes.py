@@ -12,8 +12,8 @@ from xdsl.ir import SSAValue
 from onnxcc.dialects import dims, program
 from onnxcc.dialects.attributes import shape_of, tensor_type
 from onnxcc.dialects.dims import Atom, Dim
-from onnxcc.lowering.estimates import typical
-from onnxcc.lowering.waves import steps
+from onnxcc.lowering.host.segments import steps
+from onnxcc.lowering.partition.estimates import typical
 
 
 class Sizes:

@@ -12,10 +12,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from onnxcc.dialects import grid, kernel, loop, program
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.module import used_values
-from onnxcc.lowering.copies import find_devices, origin
-from onnxcc.lowering.memory import plan_memory
+from onnxcc.lowering.host.memory import plan_memory
+from onnxcc.lowering.host.segments import steps
+from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import Provider
-from onnxcc.lowering.waves import steps
 
 KINDS: dict[type[Operation], str] = {
     loop.NestOp: "kernel",

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from onnxcc import compiler
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.errors import CompileError
 from onnxcc.frontend.description import describe_model
 from onnxcc.frontend.fetching import with_fetched

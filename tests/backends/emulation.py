@@ -12,7 +12,7 @@ import pytest
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxcc import cache
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import write_library
 from onnxcc.dialects.dtypes import DType
 from onnxcc.options import Options

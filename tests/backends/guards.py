@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from onnxcc.backends import linker
-from onnxcc.backends.memory import Buffer, Scratch
+from onnxcc.backends.common.memory import Buffer, Scratch
+from onnxcc.backends.link import linker
 from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.builders.insertion import emit_located
 from onnxcc.dialects.builders.kernels import Pointer
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering import host
-from onnxcc.lowering.copies import origin
-from onnxcc.lowering.services import byte_count
+from onnxcc.lowering.host import builder
+from onnxcc.lowering.host.services import byte_count
+from onnxcc.lowering.partition.copies import origin
 from tests.children import Child
 from tests.models import compiled
 from tests.runtime.programs import STRICT, output_of, tool
@@ -36,7 +36,7 @@ def guarded(proto, guards, **options):
     unit, numbers = None, {}
     link, address, reserve, buffer = (
         linker.link,
-        host._Host.address,
+        builder._Host.address,
         Scratch._reserve,
         Scratch.buffer,
     )
@@ -74,7 +74,7 @@ def guarded(proto, guards, **options):
         return Buffer(piece(scratch, value, scratch.buffers[value][0], size), type_, copies)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host._Host, "launch", launch)
+        patch.setattr(builder._Host, "launch", launch)
         patch.setattr(Scratch, "take", take)
         patch.setattr(Scratch, "buffer", own_buffer)
         patch.setattr(linker, "link", lambda objects, *rest: link([*objects, guards], *rest))

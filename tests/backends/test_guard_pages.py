@@ -8,9 +8,9 @@ import onnx
 import pytest
 from hypothesis import given, settings
 
-from onnxcc.backends import memory
+from onnxcc.backends.common import memory
 from onnxcc.backends.cpu import provider
-from onnxcc.backends.targets import TARGETS, find_target
+from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.dialects.builders.kernels import Pointer
 from onnxcc.dialects.evaluator.modules import evaluate
 from tests.backends.guards import ENDS, build_guards, guarded, run_guarded

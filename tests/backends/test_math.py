@@ -1,4 +1,4 @@
-"""The accuracy that `backends/math/` claims, against the same functions in a wider type."""
+"""The accuracy that `backends/common/math/` claims, against the same functions in a wider type."""
 
 import math
 from functools import cache

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from onnxcc.backends import targets
-from onnxcc.backends.targets import TARGETS, find_target
+from onnxcc.backends.targets import processors
+from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.compiler import Compilation
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.options import Options
@@ -230,5 +230,5 @@ def test_bytes_are_multiplied_in_fours_only_where_that_is_exact(inputs, weights,
 def test_an_arm_machine_compiles_for_itself(monkeypatch, capabilities, name):
     libc = SimpleNamespace(getauxval=lambda kind: capabilities)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(targets.ctypes, "CDLL", lambda path: libc)
+    monkeypatch.setattr(processors.ctypes, "CDLL", lambda path: libc)
     assert find_target().name == name

@@ -13,8 +13,7 @@ import pytest
 
 import onnxcc
 from onnxcc import cache, runtime
-from onnxcc.backends import pieces
-from onnxcc.backends.platforms import PLATFORMS
+from onnxcc.backends.targets.platforms import PLATFORMS
 from onnxcc.runtime.contents import read_contents
 from tests.backends.emulation import DRIVER, Emulated
 from tests.models import assert_same, model, onnxruntime_outputs, random
@@ -109,7 +108,7 @@ class TestLinked:
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_too_many_weights_are_refused(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "NEAR_BYTES", TABLE.nbytes - 1)
+    monkeypatch.setattr("onnxcc.backends.link.weights.NEAR_BYTES", TABLE.nbytes - 1)
     platform = PLATFORMS[target]
     with pytest.raises(onnxcc.CompileError, match="holds at most"):
         platform.object_format.write_weights(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxcc.backends.accesses import Analysis
+from onnxcc.backends.common.accesses import Analysis
 from onnxcc.backends.contraction import match_contraction
 from onnxcc.compiler import Compilation
 from onnxcc.dialects import graph

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from onnxcc.backends import linker
-from onnxcc.backends.platforms import AARCH64_LINUX, X86_64_LINUX
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.link import linker
+from onnxcc.backends.targets.platforms import AARCH64_LINUX, X86_64_LINUX
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import Compilation
 from onnxcc.dialects.builders import products, tensors
 from onnxcc.dialects.builders.arithmetic import apply, floor, tanh

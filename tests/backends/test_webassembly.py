@@ -8,7 +8,7 @@ import pytest
 
 import onnxcc
 from onnxcc import runtime
-from onnxcc.backends import wasm
+from onnxcc.backends.link import wasm
 from onnxcc.compiler import Compilation, write_library
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.errors import CompileError, RunError

@@ -7,7 +7,7 @@ import sys
 import onnx
 import pytest
 
-from onnxcc.backends import linker
+from onnxcc.backends.link import linker
 from onnxcc.cache import upkeep
 from onnxcc.errors import CompileError
 from tests.models import model

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from onnxcc.backends import linker
+from onnxcc.backends.link import linker
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.functions import entry_name
 from onnxcc.backends.llvm.modules import write_llvm
@@ -18,7 +18,7 @@ from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.kernels import Pointer, Unit
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.description import MAIN_SYMBOL, RECORD_SYMBOL
+from onnxcc.lowering.host.description import MAIN_SYMBOL, RECORD_SYMBOL
 
 BUFFERS = 4
 TABLE = "load unload allocate free open_queue close_queue upload download copy launch wait follow"

@@ -7,7 +7,7 @@ import onnxcc
 from onnxcc.backends.cuda.provider import CudaProvider
 from onnxcc.compiler import Compilation
 from onnxcc.dialects.base import node_of
-from onnxcc.lowering import estimates
+from onnxcc.lowering.partition import estimates
 from onnxcc.options import PYTHON, Options
 from onnxcc.profiling.kernels import record
 from tests.cuda.devices import CUDA, HAS_GPU, agree, gpu_module, on_gpu, providers_of

@@ -14,7 +14,7 @@ import pytest
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import write_nvvm
 from onnxcc.backends.llvm.simulated import write_simulated
-from onnxcc.backends.targets import TARGETS, find_target
+from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.dialects.builders import grids, kernels
 from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.kernels import Pointer, for_range, otherwise, when

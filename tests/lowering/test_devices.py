@@ -13,9 +13,9 @@ from onnxcc.dialects.base import node_of
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.module import parse, tensor_blocks, to_text, used_values, verify
 from onnxcc.inspection import survey
-from onnxcc.lowering import placement
-from onnxcc.lowering.copies import find_devices, flows, origin
-from onnxcc.lowering.memory import plan_memory
+from onnxcc.lowering.host.memory import plan_memory
+from onnxcc.lowering.partition import placement
+from onnxcc.lowering.partition.copies import find_devices, flows, origin
 from onnxcc.options import Options
 from tests.lowering.programs import differences
 from tests.models import lowered, model, random

@@ -10,7 +10,7 @@ from onnxcc.dialects.builders.arithmetic import exp, maximum, tanh
 from onnxcc.dialects.builders.tensors import constant
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import RunError
-from onnxcc.lowering.groups import MAX_GROUP_OPS, MAX_VIEW_DEPTH
+from onnxcc.lowering.fusion.groups import MAX_GROUP_OPS, MAX_VIEW_DEPTH
 from tests.lowering.programs import agree, nests, program
 from tests.models import compiled, model, ops_of, random
 

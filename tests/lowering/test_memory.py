@@ -11,10 +11,10 @@ from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.tensors import constant
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
-from onnxcc.lowering import memory
-from onnxcc.lowering.copies import origin
+from onnxcc.lowering.host import memory
+from onnxcc.lowering.host.segments import steps
+from onnxcc.lowering.partition.copies import origin
 from onnxcc.lowering.provider import HOST
-from onnxcc.lowering.waves import steps
 from tests.lowering.programs import agree, program
 from tests.models import lowered, random
 

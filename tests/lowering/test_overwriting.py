@@ -5,7 +5,7 @@ import pytest
 
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.overwriting import overwritable_inputs
+from onnxcc.lowering.host.aliasing import overwritable_inputs
 from tests.lowering.programs import program
 from tests.models import compiled, lowered, random
 

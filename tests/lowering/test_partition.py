@@ -5,7 +5,7 @@ import pytest
 
 from onnxcc.backends.cpu.provider import CpuProvider
 from onnxcc.backends.registry import PROVIDERS
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import Compilation
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.builders import control, tensors
@@ -14,7 +14,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.module import verify
 from onnxcc.errors import CompileError
-from onnxcc.lowering.partition import partition
+from onnxcc.lowering.partition.partitioner import partition
 from onnxcc.options import Options
 from tests.lowering import programs
 from tests.models import compiled, lowered, random

@@ -8,10 +8,10 @@ import pytest
 from onnxcc.compiler import Compilation
 from onnxcc.dialects import grid, kernel, loop
 from onnxcc.dialects.module import parse, to_text
-from onnxcc.lowering.copies import find_devices, origin
-from onnxcc.lowering.dependences import touched
-from onnxcc.lowering.memory import plan_memory
-from onnxcc.lowering.waves import parallel_order
+from onnxcc.lowering.host.dependences import touched
+from onnxcc.lowering.host.memory import plan_memory
+from onnxcc.lowering.host.segments import parallel_order
+from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.options import PYTHON, Options
 from tests.lowering.branches import Branches
 from tests.models import model, random

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import onnxcc
 from onnxcc.backends.registry import create_providers
-from onnxcc.backends.targets import find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.cli.main import app
 from onnxcc.compiler import pipeline
 from onnxcc.dialects.passes import Level

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxcc.backends import linker
+from onnxcc.backends.link import linker
 from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from tests.models import model

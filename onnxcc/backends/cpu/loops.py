@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from xdsl.traits import Pure
 
-from onnxcc.backends.accesses import IndependentLoop, cost, has_uniform_loops, loops_in
-from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import IndependentLoop, cost, has_uniform_loops, loops_in
+from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders.kernels import for_range, opaque

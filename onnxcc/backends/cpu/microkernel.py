@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from onnxcc.backends import storage
-from onnxcc.backends.memory import CACHE_LINE
-from onnxcc.backends.targets import Target
+from onnxcc.backends.common import storage
+from onnxcc.backends.common.memory import CACHE_LINE
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import apply, equal, fma, not_equal, select
 from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit, for_range, opaque, when

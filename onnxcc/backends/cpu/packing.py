@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from onnxcc.backends.cpu.microkernel import Tile
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import products, scalars, tensors
 from onnxcc.dialects.builders.scalars import Scalar

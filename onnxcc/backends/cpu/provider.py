@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxcc.backends.accesses import Analysis
-from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import Analysis
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.narrowing import narrowing_patterns
+from onnxcc.backends.common.reductions import split_reduction
 from onnxcc.backends.contraction import match_contraction
-from onnxcc.backends.cpu.decoding import DecodingProduct
-from onnxcc.backends.cpu.integers import depth_of, pair_small_integers
-from onnxcc.backends.cpu.loops import schedule_loops
-from onnxcc.backends.cpu.microkernel import Tile
-from onnxcc.backends.cpu.packing import packing_patterns
-from onnxcc.backends.cpu.products import Product
-from onnxcc.backends.cpu.quads import (
+from onnxcc.backends.cpu.dequantizing import DecodingProduct
+from onnxcc.backends.cpu.gemm import Product
+from onnxcc.backends.cpu.int8x4 import (
     add_channel,
     join_bytes,
     join_unsigned_bytes,
     lacks_one_channel,
 )
+from onnxcc.backends.cpu.int16x2 import depth_of, pair_small_integers
+from onnxcc.backends.cpu.loops import schedule_loops
+from onnxcc.backends.cpu.microkernel import Tile
+from onnxcc.backends.cpu.packing import packing_patterns
 from onnxcc.backends.cpu.scatters import match_series, schedule_series
-from onnxcc.backends.cpu.shallow import ShallowProduct, is_shallow
+from onnxcc.backends.cpu.small_k import ShallowProduct, is_shallow
 from onnxcc.backends.cpu.windows import Slider, match_window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_integer_winograd, use_winograd
-from onnxcc.backends.narrowing import narrowing_patterns
-from onnxcc.backends.reductions import split_reduction
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import graph, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.passes import Level, Pass

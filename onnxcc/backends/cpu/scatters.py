@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from xdsl.traits import Pure
 
-from onnxcc.backends.accesses import Analysis, cost, has_uniform_loops
-from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import Analysis, cost, has_uniform_loops
+from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.cpu.loops import grain, items
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.builders.kernels import for_range, opaque

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from xdsl.ir import Block, Operation
 from xdsl.traits import Pure
 
-from onnxcc.backends.accesses import Analysis, cost, is_direct, loops_in
-from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import Analysis, cost, is_direct, loops_in
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.memory import CACHE_LINE, Buffer
 from onnxcc.backends.cpu.loops import grain, items_by_rows
-from onnxcc.backends.memory import CACHE_LINE, Buffer
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import TensorType, dtype_of
 from onnxcc.dialects.base import yielded

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxcc.backends.cpu.integers import depth_of, joined_rows, magnitude, words
+from onnxcc.backends.cpu.int16x2 import depth_of, joined_rows, magnitude, words
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import products, scalars, tensors

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxcc.backends.memory import Buffer, Lanes
-from onnxcc.backends.storage import stored_as
+from onnxcc.backends.common.memory import Buffer, Lanes
+from onnxcc.backends.common.storage import stored_as
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders import grids

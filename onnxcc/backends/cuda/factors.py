@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import Pure
 
-from onnxcc.backends.accesses import Analysis
+from onnxcc.backends.common.accesses import Analysis
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from onnxcc.backends.common.narrowing import narrowing_patterns
+from onnxcc.backends.common.reductions import split_reduction
 from onnxcc.backends.cuda.operands import keep_halves, transpose_weights
 from onnxcc.backends.cuda.schedules import SMALL_TILE, Scheduler
-from onnxcc.backends.narrowing import narrowing_patterns
-from onnxcc.backends.reductions import split_reduction
-from onnxcc.backends.targets import GPU, Target
+from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.dtypes import DType

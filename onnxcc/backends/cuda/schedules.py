@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from onnxcc.backends.accesses import Analysis
+from onnxcc.backends.common.accesses import Analysis
 from onnxcc.backends.cuda import shapes
 from onnxcc.backends.cuda.factors import Contraction, match_contraction
-from onnxcc.backends.cuda.products import Plan, Product, sizes_of
+from onnxcc.backends.cuda.gemm import Plan, Product, sizes_of
 from onnxcc.backends.cuda.shapes import BLOCK
 from onnxcc.backends.cuda.teams import TeamBuilder
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.dims import Dim

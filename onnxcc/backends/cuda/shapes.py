@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from xdsl.ir import Operation, SSAValue
 
-from onnxcc.backends.accesses import (
+from onnxcc.backends.common.accesses import (
     Access,
     Analysis,
     IndependentLoop,

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from onnxcc.backends.accesses import Analysis, IndependentLoop
-from onnxcc.backends.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import Analysis, IndependentLoop
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.memory import Lanes
 from onnxcc.backends.cuda import shapes
 from onnxcc.backends.cuda.arena import Arena, DeviceBuffer, padded
 from onnxcc.backends.cuda.shapes import BLOCK
-from onnxcc.backends.memory import Lanes
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import TensorType, dtype_of, tensor_type
 from onnxcc.dialects.builders import grids, kernels

@@ -8,7 +8,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.backends.llvm.instructions import Instructions, Value, mangled, type_name
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel, scalar
 from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.dtypes import DType

@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from onnxcc.backends.targets import Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects.dtypes import DType, Number
 from onnxcc.dialects.functions import DOTS
 

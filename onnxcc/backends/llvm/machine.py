@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
+from onnxcc.backends.link.symbols import renamed
 from onnxcc.backends.llvm.functions import entry_name
 from onnxcc.backends.llvm.modules import Source
-from onnxcc.backends.symbols import renamed
-from onnxcc.backends.targets import GPU, Target
+from onnxcc.backends.targets.processors import GPU, Target
 
 
 def to_object(source: Source, target: Target, prefix: str | None = None) -> bytes:

@@ -11,12 +11,12 @@ from xdsl.dialects.builtin import ModuleOp
 from onnxcc.backends.llvm.functions import ARGUMENT_BYTES, FunctionWriter, entry_name
 from onnxcc.backends.llvm.instructions import type_name
 from onnxcc.backends.llvm.nvptx import GridWriter
-from onnxcc.backends.targets import GPU, Target
+from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.attributes import element_of, quote
 from onnxcc.dialects.kernel import Address, Field
-from onnxcc.lowering.description import MAIN_SYMBOL, PTX_SYMBOL, RECORD_SYMBOL
-from onnxcc.lowering.services import SERVICE_PREFIX
+from onnxcc.lowering.host.description import MAIN_SYMBOL, PTX_SYMBOL, RECORD_SYMBOL
+from onnxcc.lowering.host.services import SERVICE_PREFIX
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from onnxcc.backends.llvm.functions import ADDRESS, ARGUMENT_BYTES, I64, entry_n
 from onnxcc.backends.llvm.instructions import Value, type_name
 from onnxcc.backends.llvm.modules import ModuleWriter, Source
 from onnxcc.backends.llvm.nvptx import I32, MOST_FAILURE_VALUES, GridWriter
-from onnxcc.backends.targets import GPU, Target
+from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import grid
 from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.dtypes import DType

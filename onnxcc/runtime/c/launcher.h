@@ -6,7 +6,7 @@
 
 struct launcher;
 
-/* A library's share of work for a GPU. lowering/description.py writes it. */
+/* A library's share of work for a GPU. lowering/host/description.py writes it. */
 struct device_code {
   const char *ptx; /* NULL in a simulated library */
   int64_t kernel_count;

@@ -1,4 +1,4 @@
-/* What the compiler tells the runtime about a model. lowering/description.py writes it. */
+/* What the compiler tells the runtime about a model. lowering/host/description.py writes it. */
 #pragma once
 
 #include "launcher.h"

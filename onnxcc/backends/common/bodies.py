@@ -1,0 +1,283 @@
+"""Turns the scalar body of a nest into `kernel` IR, for one iteration or for a vector of them.
+
+While an axis is vectorised, its index holds a vector variable. Whatever is computed from it is a
+vector, and the rest stays scalar. Lanes that must not run, at a loop's end or in one arm of a
+branch, are masked off; at least one lane is always on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.backends.common import storage
+from onnxcc.backends.common.accesses import Analysis, IndependentLoop, loops_in
+from onnxcc.backends.common.memory import Buffer, Lanes, Scratch
+from onnxcc.backends.common.operations import lower_cast, lower_function
+from onnxcc.backends.targets.processors import Target
+from onnxcc.dialects import dims, loop, scalar
+from onnxcc.dialects.attributes import dtype_of, tensor_type
+from onnxcc.dialects.base import Op, yielded
+from onnxcc.dialects.builders import kernels
+from onnxcc.dialects.builders.arithmetic import apply, fma, select
+from onnxcc.dialects.builders.kernels import Cell, for_range, when
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Atom, Dim, Shape
+from onnxcc.dialects.functions import identity
+from onnxcc.lowering.provider import Frame
+
+INTERLEAVED_VECTORS = 4
+"""How many vectors go through a long chain of instructions together, to hide its latency."""
+
+
+class BodyBuilder:
+    def __init__(self, frame: Frame, target: Target, analysis: Analysis) -> None:
+        self.frame, self.target, self.analysis = frame, target, analysis
+        self.scratch = Scratch(frame.scratch)
+        self.buffers = {v: Buffer(at, tensor_type(v)) for v, at in frame.buffers.items()}
+        self.values: dict[SSAValue, Scalar | Dim] = {}
+        self.scheduled: dict[Operation, Callable[[], None]] = {}
+        """The inner loops that a schedule builds itself."""
+        self.lanes: Lanes | None = None
+        """The vectorised axis, if inside one."""
+
+    def value(self, value: SSAValue) -> Scalar:
+        built = self.values[value]
+        return built if isinstance(built, Scalar) else integer(built)
+
+    def index(self, value: SSAValue) -> Dim:
+        built = self.values[value]
+        return built.index() if isinstance(built, Scalar) else built
+
+    def resolve(self, op: Op) -> Shape:
+        return op.resolve(self.index)
+
+    def source(self, load: scalar.LoadOp) -> Buffer:
+        return self.buffers[load.source].read_as(load.indexed)
+
+    def bind(self, block: Block, arguments: Sequence[Scalar | Dim]) -> None:
+        self.values.update(zip(block.args, arguments, strict=True))
+
+    def run(self, block: Block, *arguments: Scalar | Dim) -> list[Scalar]:
+        """Build `block`, and give what it yields."""
+        self.bind(block, arguments)
+        for op in block.ops:
+            if isinstance(op, scalar.YieldOp):
+                return [self.value(value) for value in op.values]
+            self.step(op)
+        return []
+
+    def step(self, op: Operation) -> None:
+        self.values.update(zip(op.results, self._build(op), strict=False))
+
+    def _build(self, op: Operation) -> Sequence[Scalar | Dim]:
+        match op:
+            case scalar.ConstantOp():
+                return [storage.literal(op.value.data, dtype_of(op.result))]
+            case scalar.ApplyOp():
+                inputs, dtype = [self.value(x) for x in op.inputs], dtype_of(op.inputs[-1])
+                return [lower_function(op.function.data, inputs, dtype, self.target)]
+            case scalar.CastOp():
+                types = dtype_of(op.input), dtype_of(op.result)
+                return [lower_cast(self.value(op.input), *types, self.target)]
+            case scalar.BitcastOp():
+                return [self._bitcast(op)]
+            case scalar.IndexOp():
+                return self.resolve(op)
+            case scalar.LoadOp():
+                return [self.source(op).load(self.resolve(op), self.lanes)]
+            case scalar.IfOp():
+                return self._branch(op)
+            case scalar.ReduceOp():
+                return [self._reduce(op)]
+            case scalar.ForOp():
+                return self._for(op)
+            case scalar.WhileOp():
+                return self._while(op)
+            case scalar.CheckOp():
+                self._check(op)
+            case loop.StoreOp():
+                self.buffers[op.target].store(self.value(op.value), self.resolve(op), self.lanes)
+            case loop.AllocOp():
+                self.buffers[op.result] = self.scratch.buffer(op.result, self.lanes)
+            case loop.EachOp() if op in self.scheduled:
+                self.scheduled[op]()
+            case loop.EachOp():
+                self._iterate(op, self._free_lanes(op, 1), lambda i: self.run(op.body.block, *i))
+            case _:
+                raise NotImplementedError(op.name)
+        return []
+
+    def _bitcast(self, op: scalar.BitcastOp) -> Scalar:
+        bits = self.value(op.input).cast(storage.stored_as(dtype_of(op.input)))
+        result = dtype_of(op.result)
+        return bits.bitcast(storage.stored_as(result)).cast(storage.held_as(result))
+
+    # Vectors and masks
+
+    @contextmanager
+    def _inside(self, lanes: Lanes | None) -> Iterator[None]:
+        outer, self.lanes = self.lanes, lanes
+        try:
+            yield
+        finally:
+            self.lanes = outer
+
+    def vector_loop(
+        self, count: Dim, width: int, body: Callable[[Dim], object], narrow_tail: bool = True
+    ) -> None:
+        """Call `body` to build each `width` of `count` steps at once, and then the rest."""
+        if width == 1:
+            with for_range(0, count) as step:
+                body(step)
+            return
+
+        def build(start: Dim, lanes: Lanes) -> None:
+            with self._inside(lanes):
+                body(start + lanes.index)
+
+        whole = kernels.opaque(count // width)
+        if whole != 0:
+            with for_range(0, whole) as step:
+                build(step * width, Lanes(width))
+        rest = count % width
+        if isinstance(rest, int) and rest and narrow_tail:
+            build(whole * width, Lanes(rest))
+        elif rest != 0:
+            with when(integer(rest) > 0):
+                build(whole * width, Lanes(width, kernels.first_lanes(rest, width)))
+
+    def interleaved_loop(
+        self, count: Dim, width: int, body: Callable[[Dim], object], narrow_tail: bool = True
+    ) -> None:
+        """A `vector_loop` several vectors wide, which takes what is left one vector at a time."""
+        done: Dim = 0
+        if width > self.target.lanes():
+            done = kernels.opaque(count // width) * width
+            self.vector_loop(done, width, body)
+            count, width = count % width, self.target.lanes()
+        self.vector_loop(count, width, lambda step: body(done + step), narrow_tail)
+
+    def _masked(self, condition: Scalar) -> Scalar:
+        mask = self.lanes.mask if self.lanes else None
+        return condition if mask is None else condition & mask
+
+    def _cell(self, value: SSAValue) -> Cell:
+        return Cell(storage.held_as(dtype_of(value)), self.lanes.count if self.lanes else 1)
+
+    def _check(self, op: scalar.CheckOp) -> None:
+        failed = self._masked(~self.value(op.condition))
+        with when(kernels.any_lane(failed)):
+            values = [kernels.first_where(failed, self.value(value)) for value in op.values]
+            kernels.fail(self.frame.context, self.frame.messages[op], values)
+
+    def _branch(self, op: scalar.IfOp) -> list[Scalar]:
+        condition = self.value(op.condition)
+        if condition.lanes > 1:
+            then = self._arm(op.then.block, condition, op.results)
+            otherwise = self._arm(op.otherwise.block, ~condition, op.results)
+            return [select(condition, *pair) for pair in zip(then, otherwise, strict=True)]
+        cells = [self._cell(result) for result in op.results]
+        for arm, region in zip((when(condition), kernels.otherwise()), op.regions, strict=True):
+            with arm:
+                _assign(cells, self.run(region.block))
+        return [cell.get() for cell in cells]
+
+    def _arm(self, block: Block, condition: Scalar, results: Sequence[SSAValue]) -> list[Scalar]:
+        if block.first_op is block.last_op:
+            return self.run(block)
+        mask, cells = self._masked(condition), [self._cell(result) for result in results]
+        _assign(cells, [Scalar.literal(0, cell.dtype) for cell in cells])
+        with when(kernels.any_lane(mask)), self._inside(Lanes(condition.lanes, mask)):
+            _assign(cells, self.run(block))
+        return [cell.get() for cell in cells]
+
+    # Loops
+
+    def _free_lanes(self, op: IndependentLoop, vectors: int) -> int:
+        """How many lanes an inner loop gets: one, unless it is the first that can have more."""
+        if self.lanes is not None or not op.body.block.args or any(loops_in(op)):
+            return 1
+        steps = dims.bounds(self.analysis.merged_extents(op)[-1])[1]
+        width = self.target.lanes() * vectors
+        while width >= 2 * max(steps, 1) or width > max(steps, self.target.lanes()):
+            width //= 2
+        return width
+
+    def _merged_extents(self, op: IndependentLoop) -> list[Dim]:
+        values: dict[Atom, Dim] = {
+            self.analysis.variable(value): self.index(value) for value in op.slots().values()
+        }
+        return [dims.substitute(extent, values) for extent in self.analysis.merged_extents(op)]
+
+    def _iterate(self, op: IndependentLoop, width: int, body: Callable[[Shape], object]) -> None:
+        extents = self._merged_extents(op)
+        with ExitStack() as loops:
+            outer = [0 if n == 1 else loops.enter_context(for_range(0, n)) for n in extents[:-1]]
+            if extents:
+                count = dims.maximum(extents[-1], 0)
+                narrow = not isinstance(op, scalar.ReduceOp)
+                self.interleaved_loop(count, width, lambda last: body((*outer, last)), narrow)
+            else:
+                body(())
+
+    def _reduce(self, op: scalar.ReduceOp) -> Scalar:
+        dtype, combiner = dtype_of(op.result), op.combiner.data
+        width = self._free_lanes(op, INTERLEAVED_VECTORS)
+        widths = [self.lanes.count] if self.lanes else [width, min(width, self.target.lanes())]
+        nothing = Scalar.literal(identity(combiner, dtype), dtype)
+        partials = {lanes: Cell.holding(nothing, lanes) for lanes in dict.fromkeys(widths)}
+
+        def accumulate(index: Shape) -> None:
+            partial = partials[self.lanes.count if self.lanes else 1]
+            self.run(op.body.block, *index)
+            new = self.combined(op, old := partial.get())
+            mask = self.lanes.mask if self.lanes else None
+            partial.set(select(mask, new, old) if width > 1 and mask is not None else new)
+
+        self._iterate(op, width, accumulate)
+        total, *rest = (cell.get() for cell in partials.values())
+        if width == 1:
+            return total
+        combine = functools.partial(apply, combiner)
+        for vector in rest:
+            total = combine(kernels.combine_lanes(total, combine, vector.lanes), vector)
+        return kernels.combine_lanes(total, combine)
+
+    def combined(self, op: scalar.ReduceOp, partial: Scalar) -> Scalar:
+        """`partial` and the term that was built last."""
+        [term] = yielded(op.body)
+        if op.combiner.data == "add" and (factors := _factors(term)):
+            return fma(self.value(factors[0]), self.value(factors[1]), partial)
+        return apply(op.combiner.data, partial, self.value(term))
+
+    def _carried(self, initial: Sequence[SSAValue]) -> list[Cell]:
+        cells = [self._cell(value) for value in initial]
+        _assign(cells, [self.value(value) for value in initial])
+        return cells
+
+    def _for(self, op: scalar.ForOp) -> list[Scalar]:
+        cells = self._carried(op.initial)
+        with for_range(0, self.resolve(op)[0]) as step:
+            _assign(cells, self.run(op.body.block, step, *(cell.get() for cell in cells)))
+        return [cell.get() for cell in cells]
+
+    def _while(self, op: scalar.WhileOp) -> list[Scalar]:
+        cells = self._carried(op.initial)
+        with kernels.while_true(lambda: self.run(op.test.block, *(c.get() for c in cells))[0]):
+            _assign(cells, self.run(op.body.block, *(cell.get() for cell in cells)))
+        return [cell.get() for cell in cells]
+
+
+def _factors(value: SSAValue) -> Sequence[SSAValue]:
+    """The two values that `value` is the product of, or else none."""
+    op = value.owner
+    return op.inputs if isinstance(op, scalar.ApplyOp) and op.function.data == "mul" else ()
+
+
+def _assign(cells: Sequence[Cell], values: Sequence[Scalar]) -> None:
+    for cell, value in zip(cells, values, strict=True):
+        cell.set(value)

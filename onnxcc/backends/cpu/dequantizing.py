@@ -1,0 +1,110 @@
+"""The schedule for products whose weights are computed, as from codes and scales.
+
+Several rows share the work of decoding: a slice of a panel is written to scratch memory for the
+micro-kernel. One row decodes in registers. Both take the terms in the same order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.contraction import Contraction
+from onnxcc.backends.cpu.gemm import MAX_ROWS, Item, Product, Share
+from onnxcc.backends.cpu.microkernel import PanelProduct, Tile, multiply_panel
+from onnxcc.dialects import scalar
+from onnxcc.dialects.builders import kernels
+from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque
+from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+
+UNROLL = 8
+"""So many 4-bit codes share a word, which is then loaded once and shifted by constants."""
+SLICE_BYTES = 16 << 10
+"""A decoded slice stays in the first-level cache."""
+ROW_PANELS = 2
+"""Enough sums to hide the latency of adding, and few enough to leave registers for decoding."""
+
+
+class DecodingProduct(Product):
+    def __init__(self, contraction: Contraction, body: BodyBuilder, tile: Tile) -> None:
+        super().__init__(contraction, body, tile)
+        self.unroll = math.gcd(self.run, UNROLL) if isinstance(self.run, int) else 1
+        self.steps = self.run // self.unroll
+        most_steps = SLICE_BYTES // (self.unroll * tile.columns * tile.dtype.bytes)
+        self.slices = maximum(ceildiv(self.steps, most_steps), 1)
+        self.slice_size = most_steps * self.unroll * tile.panel
+        self.decoded = body.scratch.take(tile.dtype, self.slice_size * tile.span)
+
+    def decoder(self, item: Item, panel: Dim) -> Callable[[Dim], Scalar]:
+        """Gives row k of a stored panel as one vector. What several rows read is loaded once."""
+        body, width = self.body, self.tile.panel
+        loaded: dict[tuple[scalar.LoadOp, Shape], Scalar] = {}
+
+        def decode(k: Dim) -> Scalar:
+            def build(lane: Dim) -> None:
+                self.enter(item, 0, panel * width + lane, [k])
+                for op in self.contraction.decoding:
+                    if not isinstance(op, scalar.LoadOp):
+                        body.step(op)
+                        continue
+                    if (key := (op, tuple(body.resolve(op)))) not in loaded:
+                        loaded[key] = body.source(op).load(key[1], body.lanes)
+                    body.values[op.result] = loaded[key]
+
+            body.vector_loop(width, width, build)
+            return kernels.splat(body.value(self.contraction.decoding[-1].results[0]), width)
+
+        return decode
+
+    def multiply_row(self, item: Item) -> None:
+        count, together = self.stored_panels(item, 0), ROW_PANELS * self.tile.span
+        whole = opaque(count // together)
+        with for_range(0, whole) as group:
+            self.sum_panels(item, [group * together + i for i in range(together)])
+        with for_range(whole * together, count) as panel:
+            self.sum_panels(item, [panel])
+
+    def sum_panels(self, item: Item, panels: Sequence[Dim]) -> None:
+        tile, width = self.tile, self.tile.panel
+        source = Pointer(self.table.load(0), tile.dtype)
+        sums = [Cell.holding(Scalar.literal(0, tile.dtype), width) for _ in panels]
+        with for_range(0, self.steps) as step:
+            decoders = [self.decoder(item, panel) for panel in panels]
+            for k in (step * self.unroll + i for i in range(self.unroll)):
+                value = kernels.splat(source.load(k), width)
+                for cell, decode in zip(sums, decoders, strict=True):
+                    cell.set(tile.accumulate(cell.get(), value, decode(k)))
+        for cell, panel in zip(sums, panels, strict=True):
+            self.sums.store(cell.get(), panel * width)
+
+    def multiply_rows(self, item: Item) -> None:
+        width, span = self.tile.panel, self.tile.span
+        with for_range(0, self.slices) as number, for_range(0, item.panels.count) as panel:
+            steps = Share.of(self.steps, self.slices, number)
+            parts = 1 if span == 1 else minimum(self.stored_panels(item, panel), span)
+            with for_range(0, parts) as part, for_range(0, steps.count) as step:
+                decode, first = self.decoder(item, panel * span + part), opaque(steps.start + step)
+                for i in range(self.unroll):
+                    row = decode(first * self.unroll + i)
+                    self.decoded.store(
+                        row, part * self.slice_size + (step * self.unroll + i) * width
+                    )
+            product = PanelProduct(
+                table=self.table,
+                table_stride=MAX_ROWS,
+                rows=item.rows.count,
+                taps=1,
+                start=steps.start * self.unroll,
+                run=steps.count * self.unroll,
+                panel=self.decoded,
+                next_panel=self.decoded,
+                next_inputs=self.decoded,
+                next_input_bytes=0,
+                sums=self.sums + panel * self.tile.columns,
+                sums_stride=self.stride,
+                resumes=number,
+                gap=None if span == 1 else (parts - 1) * self.slice_size,
+            )
+            multiply_panel(self.body.frame.unit, self.tile, product)

@@ -1,0 +1,304 @@
+"""The schedule for matrix products and convolutions.
+
+An item is a block of rows and columns. Its sums are gathered in scratch memory, a slice of the
+depth at a time so that the inputs stay in the second-level cache and a panel in the first. Then
+the epilogue takes them, row by row. A convolution is the same, with an address for each tap of
+each row: no patch is ever copied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.ir import Operation, SSAValue
+
+from onnxcc.backends.common.accesses import is_direct
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.memory import CACHE_LINE, Buffer
+from onnxcc.backends.contraction import Contraction
+from onnxcc.backends.cpu.loops import grain
+from onnxcc.backends.cpu.microkernel import (
+    ROW_PANELS,
+    PanelProduct,
+    RowProduct,
+    Tile,
+    multiply_panel,
+    multiply_row,
+)
+from onnxcc.dialects import dims, scalar
+from onnxcc.dialects.attributes import TensorType
+from onnxcc.dialects.builders.arithmetic import equal, select
+from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+from onnxcc.dialects.dtypes import DType
+from onnxcc.lowering.provider import THREADS, Work
+
+MAX_ROWS = 144
+MAX_PANELS = 2 * ROW_PANELS
+ITEMS_PER_THREAD = 4
+"""Enough that a thread which is held up can be helped out."""
+ROWS_AHEAD = 6
+"""How far the epilogue prefetches."""
+REQUANTISING_VECTORS = 4
+"""The epilogue of integer sums is one long chain: several vectors at once hide its latency."""
+
+
+@dataclass(frozen=True)
+class Share:
+    start: Dim
+    count: Dim
+
+    @staticmethod
+    def of(total: Dim, parts: Dim, part: Dim) -> Share:
+        """One of `parts` nearly equal shares of `total`."""
+        if parts == 1:
+            return Share(0, total)
+        total, parts = opaque(total), opaque(parts)
+        start, end = (opaque(total * boundary // parts) for boundary in (part, part + 1))
+        return Share(start, integer(end - start).index(dims.MAX_SIZE))
+
+    @property
+    def end(self) -> Dim:
+        return self.start + self.count
+
+
+@dataclass(frozen=True)
+class Item:
+    batch: Sequence[Dim]
+    rows: Share
+    panels: Share
+
+
+class Product:
+    def __init__(self, contraction: Contraction, body: BodyBuilder, tile: Tile) -> None:
+        self.contraction, self.body, self.tile = contraction, body, tile
+        self.taps, self.run = math.prod(contraction.taps), contraction.run
+
+        # A slice of the depth is several whole taps, or a part of one.
+        depth = body.target.l2_bytes // 2 // (MAX_ROWS * tile.dtype.bytes)
+        taps_per_slice = max(depth // max(self.run, 1), 1) if isinstance(self.run, int) else 1
+        self.tap_slices = ceildiv(self.taps, taps_per_slice)
+        self.run_slices = maximum(ceildiv(self.run, depth + depth // 4), 1)
+
+        # One panel too many, so that the rows do not all fall into the same sets of the cache.
+        self.stride = (MAX_PANELS + 1) * tile.columns
+        self.sums = body.scratch.take(tile.dtype, MAX_ROWS * self.stride)
+        self.table = body.scratch.take(DType.ADDRESS, self.taps * MAX_ROWS)
+        self.zeros = body.scratch.take(tile.dtype, self.run if contraction.guard else 0)
+
+    @cached_property
+    def extents(self) -> Shape:
+        """Those of an inner loop can be read only once the loops around it are open."""
+        return self.body.resolve(self.contraction.nest)
+
+    @property
+    def row_shape(self) -> list[Dim]:
+        return [self.extents[axis] for axis in self.contraction.rows]
+
+    @property
+    def rows(self) -> Dim:
+        return dims.product(self.row_shape)
+
+    @property
+    def panels(self) -> Dim:
+        return ceildiv(self.extents[-1], self.tile.columns)
+
+    def stored_panels(self, item: Item, first: Dim) -> Dim:
+        """How many the weights have from the item's `first` panel to its end.
+
+        `Item` counts by the tile's width, which may span two of those that are stored.
+        """
+        if self.tile.span == 1:
+            return item.panels.count - first
+        end = minimum(item.panels.end * self.tile.span, ceildiv(self.extents[-1], self.tile.panel))
+        return opaque(end - (item.panels.start + first) * self.tile.span)
+
+    def gap(self, item: Item, panel: Dim) -> Dim | None:
+        """A tile that lacks a second panel reads the first twice."""
+        if self.tile.span == 1:
+            return None
+        return dims.lt(1, self.stored_panels(item, panel)) * self.taps * self.run * self.tile.panel
+
+    def blocks(self, wanted: Dim) -> list[Dim]:
+        """How many items there are along the batch's axes, the rows and the columns."""
+        batch = [self.extents[axis] for axis in self.contraction.batch]
+        others = [*batch, ceildiv(self.rows, MAX_ROWS)]
+        columns = ceildiv(wanted, maximum(dims.product(others), 1)) if wanted != 1 else 1
+        return [*others, minimum(maximum(ceildiv(self.panels, MAX_PANELS), columns), self.panels)]
+
+    def share(self) -> Work:
+        """Build a whole kernel, whose items the threads share."""
+        frame, counts = self.body.frame, self.blocks(ITEMS_PER_THREAD * THREADS.dim)
+        self.build(counts, frame.first_item, frame.end_item)
+        items, outputs = dims.product(counts), dims.product(self.extents)
+        cost = outputs * (self.taps * self.run // 4 + len(self.contraction.epilogue))
+        return Work(items, grain(cost // maximum(items, 1)), self.body.scratch.bytes)
+
+    def build_here(self) -> None:
+        """Build an inner loop of a kernel, for one thread."""
+        counts = self.blocks(1)
+        self.build(counts, 0, dims.product(counts))
+
+    def build(self, counts: Sequence[Dim], first: Dim, end: Dim) -> None:
+        body = self.body
+        if self.contraction.guard is not None:
+            zeros = Buffer(self.zeros.address, TensorType.of(self.tile.dtype, [self.run]))
+            zero = Scalar.literal(0, self.tile.dtype)
+            body.vector_loop(
+                self.run, self.tile.lanes, lambda i: zeros.store(zero, [i], body.lanes)
+            )
+        with for_range(first, end) as number:
+            index = dims.delinearize(number, [opaque(count) for count in counts])
+            *batch, row_block, column_block = map(opaque, index)
+            rows = Share.of(self.rows, counts[-2], row_block)
+            self.build_item(Item(batch, rows, Share.of(self.panels, counts[-1], column_block)))
+
+    def build_item(self, item: Item) -> None:
+        self.fill_table(item)
+        self.multiply(item)
+        self.finish(item)
+
+    def enter(self, item: Item, row: Dim, column: Dim = 0, tap: Sequence[Dim] = ()) -> None:
+        """Set the axes of the nest and of its sum. `row` and `column` count from the item's."""
+        contraction, total = self.contraction, self.contraction.total
+        index = dict(zip(contraction.batch, item.batch, strict=True))
+        place = dims.delinearize(opaque(item.rows.start + row), self.row_shape)
+        index.update(zip(contraction.rows, place, strict=True))
+        index[len(index)] = item.panels.start * self.tile.columns + column
+        self.body.bind(contraction.nest.body.block, [index[axis] for axis in sorted(index)])
+        self.body.bind(total.body.block, [*tap, *[0] * (len(total.extents.data) - len(tap))])
+
+    def position(self, load: scalar.LoadOp) -> Dim:
+        return dims.linearize(self.body.resolve(load), load.indexed.shape)
+
+    def address(self, load: scalar.LoadOp) -> Pointer:
+        return self.body.source(load).pointer + self.position(load)
+
+    def compute(self, value: SSAValue) -> Scalar:
+        """A value that follows from the axes alone."""
+        if isinstance(op := value.owner, Operation):
+            for operand in op.operands:
+                self.compute(operand)
+            self.body.step(op)
+        return self.body.value(value)
+
+    def input_run(self, item: Item, row: Dim, tap: Sequence[Dim]) -> Pointer:
+        self.enter(item, row, tap=tap)
+        address = self.address(self.contraction.input).address
+        if self.contraction.guard is not None:
+            address = select(self.compute(self.contraction.guard), address, self.zeros.address)
+        return Pointer(address, self.tile.dtype)
+
+    def fill_table(self, item: Item) -> None:
+        contraction = self.contraction
+        with for_range(0, item.rows.count) as row, ExitStack() as loops:
+            tap = [loops.enter_context(for_range(0, extent)) for extent in contraction.taps]
+            address = self.input_run(item, row, tap).address
+            self.table.store(address, dims.linearize(tap, contraction.taps) * MAX_ROWS + row)
+
+    def next_inputs(self, item: Item) -> tuple[Pointer, Dim]:
+        """Where the next block of rows is likely to read, and how many elements to fetch there."""
+        source, last_tap = self.contraction.input, [count - 1 for count in self.contraction.taps]
+        self.enter(item, 0, tap=last_tap)
+        first = opaque(self.position(source))
+        self.enter(item, item.rows.count, tap=last_tap)
+        is_last = dims.le(self.panels, item.panels.end) * dims.lt(item.rows.end, self.rows)
+        return self.address(source), is_last * maximum(opaque(self.position(source)) - first, 0)
+
+    def multiply(self, item: Item) -> None:
+        if isinstance(self.rows, int):
+            (self.multiply_row if self.rows == 1 else self.multiply_rows)(item)
+            return
+        with when(equal(integer(item.rows.count), 1)):
+            self.multiply_row(item)
+        with otherwise():
+            self.multiply_rows(item)
+
+    def multiply_row(self, item: Item) -> None:
+        self.enter(item, 0)
+        weights, width = self.address(self.contraction.weights), self.tile.columns
+        with for_range(0, item.panels.count, ROW_PANELS) as panel:
+            first = weights + panel * self.taps * self.run * width
+            left, sums = self.stored_panels(item, panel), self.sums + panel * width
+            product = RowProduct(self.table, MAX_ROWS, self.taps, self.run, first, left, sums)
+            multiply_row(self.body.frame.unit, self.tile, product)
+
+    def multiply_rows(self, item: Item) -> None:
+        width, panels = self.tile.columns, item.panels.count
+        next_inputs, next_count = self.next_inputs(item)
+        calls = [self.tap_slices, self.run_slices, panels]
+        per_call = opaque(next_count // opaque(dims.product(calls)))
+        self.enter(item, 0)
+        weights, panel_size = self.address(self.contraction.weights), self.taps * self.run * width
+        panel_end = self.taps * self.run * self.tile.panel
+        with for_range(0, self.tap_slices) as i, for_range(0, self.run_slices) as j:
+            taps, run = (
+                Share.of(self.taps, self.tap_slices, i),
+                Share.of(self.run, self.run_slices, j),
+            )
+            done = (taps.start * self.run + run.start) * self.tile.panel
+            # After the last panel comes the next slice of the first, or else the next item.
+            next_slice = integer(done + taps.count * run.count * self.tile.panel)
+            afterwards = select(next_slice < panel_end, next_slice, panels * panel_size)
+            with for_range(0, panels) as panel:
+                here = panel * panel_size + done
+                following = select(integer(panel + 1) < panels, here + panel_size, afterwards)
+                product = PanelProduct(
+                    table=self.table + taps.start * MAX_ROWS,
+                    table_stride=MAX_ROWS,
+                    rows=item.rows.count,
+                    taps=taps.count,
+                    start=run.start,
+                    run=run.count,
+                    panel=weights + here,
+                    next_panel=weights + following.index(),
+                    next_inputs=next_inputs + dims.linearize([i, j, panel], calls) * per_call,
+                    next_input_bytes=per_call * self.tile.dtype.bytes,
+                    sums=self.sums + panel * width,
+                    sums_stride=self.stride,
+                    resumes=i + j,
+                    gap=self.gap(item, panel),
+                )
+                multiply_panel(self.body.frame.unit, self.tile, product)
+
+    def fetch_operands(self, item: Item, row: Dim, columns: Dim) -> None:
+        """Prefetch a row of the epilogue's bytes: the processor does not follow such short runs."""
+        analysis = self.body.analysis
+        axes = analysis.axes(self.contraction.nest)
+        for op in self.contraction.epilogue:
+            if (
+                isinstance(op, scalar.LoadOp)
+                and op.indexed.dtype.bytes == 1
+                and op.source in self.body.frame.buffers
+                and is_direct(op)
+                and dims.stride(analysis.address(op), axes[-1]) == 1
+            ):
+                with for_range(0, columns, CACHE_LINE) as column:
+                    self.enter(item, row, column)
+                    self.address(op).prefetch()
+
+    def finish(self, item: Item) -> None:
+        body, width = self.body, self.tile.columns
+        sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [MAX_ROWS, self.stride]))
+        columns = item.panels.count * width
+        if self.extents[-1] % width != 0:
+            columns = opaque(dims.clamp(self.extents[-1] - item.panels.start * width, 0, columns))
+        vectors = 1 if self.tile.dtype.is_float else REQUANTISING_VECTORS
+        with for_range(0, item.rows.count) as row:
+            self.fetch_operands(item, row + ROWS_AHEAD, columns)
+
+            def element(column: Dim) -> None:
+                self.finish_sum(item, row, column, sums.load([row, column], body.lanes))
+
+            body.vector_loop(columns, body.target.lanes() * vectors, element)
+
+    def finish_sum(self, item: Item, row: Dim, column: Dim, total: Scalar) -> None:
+        self.enter(item, row, column)
+        self.body.values[self.contraction.total.result] = total
+        for op in self.contraction.epilogue:
+            self.body.step(op)

@@ -1,0 +1,1 @@
+"""From object code to a library: object formats, the header and the linker."""

@@ -1,0 +1,79 @@
+"""Makes a library of a module of `kernel` IR: its code, its weights and the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnxcc.backends.link import linker
+from onnxcc.backends.link.symbols import renamed
+from onnxcc.backends.llvm import machine
+from onnxcc.backends.llvm.modules import Source, write_llvm, write_nvvm
+from onnxcc.backends.llvm.simulated import write_simulated
+from onnxcc.backends.targets.processors import Target
+from onnxcc.dialects import grid, kernel
+from onnxcc.errors import CompileError
+from onnxcc.lowering.host.description import has_device_code
+from onnxcc.lowering.statistics import count_launches
+
+
+@dataclass(frozen=True)
+class Summary:
+    kernels: int
+    launches: int
+    weight_bytes: int
+    gpu_kernels: int
+    """How many of the `kernels` run on a GPU."""
+
+
+@dataclass(frozen=True)
+class Builder:
+    module: ModuleOp
+    target: Target
+    simulates: bool
+    prefix: str | None
+
+    def emit(self, stage: str) -> str:
+        """The text of "llvm", "asm" or "ptx"."""
+        uses_gpu = bool(grid.kernels_of(self.module))
+        if stage == "ptx":
+            if not uses_gpu:
+                cause = "no op of it runs on a GPU (see `onnxcc inspect --provider cuda`)"
+                raise CompileError(f"the model has no PTX: {cause}")
+            return machine.to_ptx(write_nvvm(self.module))
+        sources = self._host_code(ptx=None)
+        if stage == "llvm" and uses_gpu and not self.simulates:
+            sources.append(write_nvvm(self.module))
+        return machine.to_text(sources, self.target, assembled=stage == "asm")
+
+    def _host_code(self, ptx: str | None) -> list[Source]:
+        sources = write_llvm(self.module, self.target, ptx)
+        if self.simulates and grid.kernels_of(self.module):
+            sources.append(write_simulated(self.module, self.target))
+        return sources
+
+    def build(self, library: Path, workspace: Path, progress: Callable[[str], None]) -> Summary:
+        """Afterwards the module holds no weights."""
+        module, platform = self.module, self.target.platform
+        progress("llvm")
+        objects = [workspace / "weights.o"]
+        parts, ptx = [], None
+        if has_device_code(module):
+            if platform.architecture.is_virtual:
+                raise CompileError(f"code for {platform.name} cannot use a GPU: use the CPU alone")
+            parts = ["device", "simulator"] if self.simulates else ["device"]
+            ptx = None if self.simulates else machine.to_ptx(write_nvvm(module))
+        for number, source in enumerate(self._host_code(ptx)):
+            objects.append(workspace / f"code{number}.o")
+            objects[-1].write_bytes(machine.to_object(source, self.target, self.prefix))
+        progress("link")
+        symbol = renamed(kernel.WEIGHTS_SYMBOL, self.prefix)
+        weight_bytes = platform.object_format.write_weights(
+            objects[0], kernel.take_weights(module), platform.architecture, symbol
+        )
+        linker.link(objects, library, workspace, platform, parts, self.prefix)
+        launches = count_launches(module)
+        return Summary(len(launches), launches.total(), weight_bytes, len(grid.kernels_of(module)))

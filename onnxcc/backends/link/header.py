@@ -1,0 +1,39 @@
+"""The C header that goes with a library: a note on the model's ports, and then the API."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnxcc.backends.link.symbols import renamed_header
+from onnxcc.dialects import program
+
+
+def write_header(module: ModuleOp, prefix: str | None = None, needs: Sequence[str] = ()) -> str:
+    """`needs` are the flags to link the library with."""
+    lines = ["/* A model compiled by onnxcc."]
+    for title, kind in (("Inputs", program.InputOp), ("Outputs", program.OutputOp)):
+        lines += [" *", f" * {title}:"]
+        for position, parts in enumerate(program.ports_of(module.ops, kind)):
+            lines.append(f" *   {position}  {_inert(parts[0].port.data)}  {_type_of(parts)}")
+    if needs:
+        lines += [" *", f" * Link it with {' '.join(needs)}."]
+    return "\n".join([*lines, " */", "", renamed_header(prefix)])
+
+
+def _type_of(parts: Sequence[program.PortOp]) -> str:
+    dtype, shape = parts[0].type.data
+    text = f"{dtype}{list(shape)}"
+    if parts[0].holds is program.Part.UNRANKED:
+        text = f"{dtype} of varying rank"
+    elif parts[0].holds is program.Part.ELEMENTS:
+        rank = parts[0].item_rank
+        text = f"sequence of {dtype}" + ("" if rank is None else f" with rank {rank.data}")
+    return "optional " * (parts[-1].holds is program.Part.PRESENT) + text
+
+
+def _inert(name: str) -> str:
+    """A name in quotes, with nothing in it that could end a comment or form a trigraph."""
+    return json.dumps(name).replace("*", "\\u002a").replace("?", "\\u003f")

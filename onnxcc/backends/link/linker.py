@@ -1,0 +1,151 @@
+"""Links a model's objects and the C runtime into a library, shared or static.
+
+The `ziglang` package brings the compiler and the linker. Without it, the system's `cc` serves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxcc import cache, runtime
+from onnxcc.backends.link.symbols import renamed_source
+from onnxcc.backends.targets.platforms import Platform
+from onnxcc.cache import files
+from onnxcc.cache.workspaces import WorkspaceError
+from onnxcc.errors import CompileError
+from onnxcc.runtime import formats
+from onnxcc.runtime.formats.pe import Pe
+
+C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
+_SWITCHES = {"device": "-DWITH_DEVICE"}
+"""The parts that `runtime.c` includes on request. Any other is an object of its own."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compile: Sequence[str]
+    link: Sequence[str]
+    output_flag: str
+    archive: Sequence[str] = ("ar",)
+
+
+def find_toolchain(platform: Platform) -> Toolchain:
+    if (package := importlib.util.find_spec("ziglang")) and package.origin:
+        zig = str(Path(package.origin).with_name("zig"))
+        target = ["-target", platform.zig_target]
+        link = [*platform.link_flags, *target, "-OReleaseFast", "-fno-compiler-rt", "-fno-ubsan-rt"]
+        return Toolchain(
+            [zig, "cc", *target, *platform.c_flags], [zig, *link], "-femit-bin=", [zig, "ar"]
+        )
+    if not platform.is_host or platform.system != "linux":
+        raise CompileError(f"linking for {platform.name} needs the ziglang package")
+    if compiler := shutil.which("cc"):
+        link = ["-shared", "-Wl,-z,defs,-Bsymbolic,--no-as-needed", *platform.system_libraries]
+        return Toolchain([compiler], [compiler, *link], "-o")
+    raise CompileError("linking needs the ziglang package, or a C compiler named cc")
+
+
+def is_static(library: Path) -> bool:
+    return library.suffix in (".a", ".lib")
+
+
+def _renamed_sources(folder: Path, prefix: str) -> Path:
+    folder.mkdir(exist_ok=True)
+    for path in runtime.C_SOURCES.iterdir():
+        text = renamed_source(path.read_text(encoding="utf-8"), prefix)
+        (folder / path.name).write_text(text, encoding="utf-8")
+    return folder
+
+
+def link(
+    objects: Sequence[Path],
+    output: Path,
+    workspace: Path,
+    platform: Platform,
+    parts: Sequence[str] = (),
+    prefix: str | None = None,
+) -> None:
+    """`workspace` is a folder that holds the `objects`, and that the caller removes.
+
+    `parts` names the optional C files of the runtime that the library needs.
+    """
+    toolchain = find_toolchain(platform)
+    folder = _renamed_sources(workspace / "c", prefix) if prefix else runtime.C_SOURCES
+    sources = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
+
+    def attempt(store: Path) -> None:
+        """`store` keeps the runtime's objects, and what zig builds for itself."""
+        zig_cache = store / _zig_cache_name(toolchain)
+        environment = os.environ | {
+            "ZIG_GLOBAL_CACHE_DIR": str(zig_cache),
+            "ZIG_LOCAL_CACHE_DIR": str(workspace / f"local-{store.name}"),
+            "TMPDIR": str(workspace),
+        }
+
+        def run(*command: str | Path) -> None:
+            _run(command, workspace, environment)
+
+        def compiled(name: str, *macros: str) -> Path:
+            flags = (*C_FLAGS, *macros)
+            digest = hashlib.sha256(repr((toolchain, flags)).encode() + sources).hexdigest()
+            kept, fresh = store / f"{name}-{digest[:24]}.o", workspace / f"{name}.o"
+            fresh.unlink(missing_ok=True)
+            if files.is_intact(kept):
+                with contextlib.suppress(OSError):
+                    return shutil.copyfile(kept, fresh)  # an archive records its members' names
+            run(*toolchain.compile, *flags, "-c", folder / f"{name}.c", "-o", fresh)
+            with contextlib.suppress(OSError):
+                files.install_sealed(fresh, kept)
+            return fresh
+
+        core = compiled("runtime", *(_SWITCHES[part] for part in parts if part in _SWITCHES))
+        own = () if is_static(output) else platform.parts
+        others = [compiled(part) for part in (*parts, *own) if part not in _SWITCHES]
+        if is_static(output):
+            output.unlink(missing_ok=True)
+            run(*toolchain.archive, "rcsD", output, *objects, core, *others)
+        else:
+            # A program for macOS looks for a library by the name that it holds.
+            name = ["-install_name", f"@rpath/{output.name}"] if platform.system == "macos" else []
+            run(*toolchain.link, *name, *objects, core, *others, f"{toolchain.output_flag}{output}")
+        files.mark_used(zig_cache)
+
+    if shared := cache.folder("toolchain"):
+        try:
+            return attempt(shared)
+        except WorkspaceError:
+            # The cache may be full, damaged, or cleared just now.
+            shutil.rmtree(shared / _zig_cache_name(toolchain), ignore_errors=True)
+    return attempt(workspace)
+
+
+def import_library(dll: Path, name: str, platform: Platform) -> Path:
+    """What a program for Windows links with, to load `dll` under that name when it starts."""
+    with formats.reading(dll) as file:
+        assert isinstance(file, Pe)
+        dll.with_suffix(".def").write_bytes(b"\n".join([b"EXPORTS", *file.exports(), b""]))
+    output = dll.with_suffix(".lib")
+    command = [find_toolchain(platform).link[0], "dlltool", "-m", "i386:x86-64", "-D", name]
+    _run([*command, "-d", dll.with_suffix(".def"), "-l", output], dll.parent)
+    return output
+
+
+def _run(
+    command: Sequence[str | Path], folder: Path, environment: Mapping[str, str] | None = None
+) -> None:
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=False)
+    if result.returncode:
+        cause = result.stderr.decode(errors="replace").strip()
+        raise WorkspaceError(f"linking failed: {cause or f'status {result.returncode}'}")
+
+
+def _zig_cache_name(toolchain: Toolchain) -> str:
+    return f"libc-{hashlib.sha256(repr(toolchain).encode()).hexdigest()[:24]}.zig"

@@ -1,0 +1,1 @@
+"""The processors and platforms that onnxcc generates code for, as data."""

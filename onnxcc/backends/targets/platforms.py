@@ -1,0 +1,110 @@
+"""Platforms, as data: an architecture, and how its system wants a library made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from onnxcc import host
+from onnxcc.backends.link import coff, elf, macho, wasm
+from onnxcc.backends.targets.architectures import AARCH64, WASM32, X86_64, Architecture
+from onnxcc.dialects.dtypes import Array
+
+
+class ObjectFormat(Protocol):
+    """A module such as `elf`."""
+
+    def write_weights(
+        self,
+        path: Path,
+        pieces: Iterable[tuple[int, Array]],
+        architecture: Architecture,
+        symbol: str,
+    ) -> int: ...
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    """What `--target` calls it."""
+    architecture: Architecture
+    triple: str
+    zig_target: str
+    object_format: ObjectFormat = field(repr=False)
+    suffix: str
+    """Of a library that is loaded at run time."""
+    link_flags: tuple[str, ...]
+    """For `zig`, from its command on."""
+    c_flags: tuple[str, ...] = ()
+    system_libraries: tuple[str, ...] = ()
+    """The flags that a program needs to link a static library."""
+    parts: tuple[str, ...] = ()
+    """The runtime's C files that only a library that is loaded at run time needs."""
+
+    @property
+    def system(self) -> str:
+        return self.name.partition("-")[2]
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == host.name()
+
+
+def _linux(architecture: Architecture) -> Platform:
+    return Platform(
+        f"{architecture.name}-linux",
+        architecture,
+        triple=f"{architecture.name}-unknown-linux-gnu",
+        zig_target=f"{architecture.name}-linux-gnu.2.17",
+        object_format=elf,
+        suffix=".so",
+        link_flags=("build-lib", "-dynamic", "-lc", "-z", "defs", "-fno-soname", "-Bsymbolic"),
+        system_libraries=("-lm", "-lpthread", "-ldl"),
+    )
+
+
+def _macos(architecture: Architecture) -> Platform:
+    return Platform(
+        f"{architecture.name}-macos",
+        architecture,
+        triple=f"{architecture.name}-apple-macosx{macho.OLDEST_MACOS}.0",
+        zig_target=f"{architecture.name}-macos.{macho.OLDEST_MACOS}.0",
+        object_format=macho,
+        suffix=".dylib",
+        # The padding lets `install_name_tool` give it a longer name.
+        link_flags=("build-lib", "-dynamic", "-fstrip", "-headerpad_max_install_names"),
+    )
+
+
+X86_64_LINUX = _linux(X86_64)
+AARCH64_LINUX = _linux(AARCH64)
+WEB = Platform(
+    "wasm32",
+    WASM32,
+    triple="wasm32-unknown-unknown",
+    zig_target="wasm32-freestanding",
+    object_format=wasm,
+    suffix=".wasm",
+    # As large a stack as Linux gives. It lies first in memory, so running off its end traps.
+    link_flags=("build-exe", "-fno-entry", "-rdynamic", "-fstrip", "--stack", str(8 << 20)),
+    c_flags=("-target", "wasm32-wasi", "-fno-PIC", "-mbulk-memory"),  # WASI lends only headers
+)
+WINDOWS = Platform(
+    "x86_64-windows",
+    X86_64,
+    triple="x86_64-w64-windows-gnu",
+    zig_target="x86_64-windows-gnu",
+    object_format=coff,
+    suffix=".dll",
+    # With -lc, zig would spend minutes on building MinGW's libraries.
+    link_flags=("build-lib", "-dynamic", "-fno-entry", "-fstrip", "-lkernel32", "-lucrtbase"),
+    c_flags=("-D__USE_MINGW_ANSI_STDIO=0", "-fno-builtin-snprintf"),
+    parts=("windows_dll",),
+)
+
+PLATFORMS = {
+    each.name: each
+    for each in (X86_64_LINUX, AARCH64_LINUX, _macos(X86_64), _macos(AARCH64), WINDOWS, WEB)
+}

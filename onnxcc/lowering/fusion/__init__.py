@@ -1,0 +1,1 @@
+"""Turns each partition's tensor ops into buffers and the kernels that fill them."""

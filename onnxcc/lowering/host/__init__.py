@@ -1,0 +1,1 @@
+"""The host program, which reads sizes, finds memory and launches the kernels."""

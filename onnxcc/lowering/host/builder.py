@@ -1,0 +1,384 @@
+"""Writes the host program: the one function that reads sizes, finds memory and launches kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.dialects import dims, grid, loop, program
+from onnxcc.dialects.attributes import dtype_of, shape_of, tensor_type
+from onnxcc.dialects.base import node_of, yielded
+from onnxcc.dialects.builders import kernels
+from onnxcc.dialects.builders.arithmetic import clip, not_equal
+from onnxcc.dialects.builders.insertion import emit_located, located
+from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Atom, Symbol
+from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.names import name_value
+from onnxcc.dialects.program import Part
+from onnxcc.lowering.host import services
+from onnxcc.lowering.host.aliasing import overwritable_inputs
+from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTable, describe
+from onnxcc.lowering.host.memory import plan_memory
+from onnxcc.lowering.host.outlining import Outliner
+from onnxcc.lowering.host.profiling import Reporter
+from onnxcc.lowering.host.segments import Order, Wave, parallel_order
+from onnxcc.lowering.host.services import Services, Status, byte_count, message_of, verbatim
+from onnxcc.lowering.partition.copies import find_devices, origin
+from onnxcc.lowering.provider import HOST, THREADS, Provider
+from onnxcc.runtime.values import VALUE_SIZE
+
+
+def lower_to_kernels(
+    module: ModuleOp,
+    providers: Sequence[Provider],
+    features: Sequence[Sequence[str]],
+    profiles: bool = False,
+    simulates: bool = False,
+    parallel: bool = False,
+) -> None:
+    """Replace a module of nests by one of functions.
+
+    `features` are those that its code needs, and then those of each upgrade to its kernels.
+    """
+    unit = Unit()
+    order = parallel_order(module.body.block, providers) if parallel else Order()
+    with unit.function(MAIN_SYMBOL, [DType.ADDRESS] * 2, public=True) as (context, weights):
+        runtime = Services(unit, context)
+        reporter = Reporter(runtime) if profiles else None
+        host = _Host(module, providers, runtime, Pointer(weights, DType.U8), reporter, order)
+        host.build(module.body.block)
+    device = None
+    for name in host.weights.keys() - {HOST}:
+        device = DeviceCode([*grid.kernels_of(unit.module)], host.weights[name], simulates)
+    # In parallel, an input's earlier readers may still be running.
+    overwritable = {} if parallel else overwritable_inputs(module)
+    slots = len(host.plan.sizes)
+    for record in describe(module, host.weights[HOST], slots, features, device, overwritable):
+        unit.add(record)
+    if reporter is not None:
+        unit.add(reporter.record())
+    for op in module.walk():
+        if isinstance(op, program.ConstantOp):
+            op.properties.clear()  # the new module alone keeps the arrays alive
+    module.body.detach_block(0)
+    unit.module.body.move_blocks(module.body)
+
+
+def _is_read_in_place(value: SSAValue) -> bool:
+    """Whether the host needs an input itself. The caller may hold it on a device."""
+    for use in value.uses:
+        user, holder = use.operation, use.operation.parent_op()
+        if isinstance(user, program.YieldOp) and isinstance(holder, program.PartitionOp):
+            if _is_read_in_place(holder.results[use.index]):
+                return True
+        elif not isinstance(user, program.CopyOp):
+            return True
+    return False
+
+
+class _Host:
+    def __init__(
+        self,
+        module: ModuleOp,
+        providers: Sequence[Provider],
+        runtime: Services,
+        base: Pointer,
+        reporter: Reporter | None,
+        order: Order,
+    ) -> None:
+        self.providers = {provider.name: provider for provider in providers}
+        self.runtime, self.reporter = runtime, reporter
+        self.devices = find_devices(module, providers)
+        self.plan = plan_memory(module, self.devices, order)
+        self.order, self.wave = order, Wave(order)
+        self.outliner = Outliner(runtime.unit)
+        self.bases = {HOST: base}
+        for device in set(self.devices.values()) - {HOST}:
+            self.bases[device] = Pointer(runtime.on(device).address("weights"), DType.U8)
+        self.weights = {device: WeightTable() for device in self.bases}
+        self.addresses: dict[SSAValue, Scalar] = {}
+        self.bound: set[Atom] = set()
+        self.first_axes: dict[Atom, str] = {}
+        self.port_numbers = {
+            op: number
+            for kind in (program.InputOp, program.OutputOp)
+            for number, parts in enumerate(program.ports_of(module.ops, kind))
+            for op in parts
+        }
+        self.bind(THREADS, runtime.integer("threads"))
+
+    def bind(self, symbol: Symbol, value: Scalar) -> None:
+        name_value(value.value, symbol.name)
+        kernels.define_symbol(symbol, value)
+        self.bound.add(symbol)
+
+    def address(self, value: SSAValue, reader: str = HOST) -> Scalar:
+        """A constant lies on the device of its `reader`, and any other value on its own."""
+        value = origin(value)
+        if isinstance(value.owner, program.ConstantOp):
+            return (self.bases[reader] + self.weights[reader].offset(value.owner)).address
+        return self.addresses[value]
+
+    def side(self, value: SSAValue) -> Services:
+        """The services for the memory that holds `value`."""
+        return self.runtime.on(self.devices[origin(value)])
+
+    def read(self, value: SSAValue) -> Scalar:
+        return self.side(value).integer("read", self.address(value), dtype_of(value).bytes)
+
+    def build(self, block: Block) -> None:
+        for wave in self.order.waves(block):
+            for op in wave:
+                with located(op.location):
+                    self.step(op)
+            if self.wave.count:
+                self.run_wave()
+
+    def run_wave(self) -> None:
+        self.runtime.call("run_wave")
+        wave, self.wave = self.wave, Wave(self.order)
+        for op, numbers in wave.numbers.items():
+            if isinstance(op, program.CallOp):
+                with located(op.location):
+                    self.runtime.call("collect", numbers.start)
+                    self.take_results(op)
+
+    def step(self, op: Operation) -> None:
+        match op:
+            case program.InputOp():
+                self.input(op)
+            case program.OutputOp():
+                self.output(op)
+            case program.CheckOp():
+                message = message_of(op, op.message.data)
+                self.runtime.check(op.condition.data, message, op.values.data)
+            case program.BindOp():
+                value = self.read(op.value)
+                self.bind(op.bound, value if op.bound.signed else self.checked_size(value, op))
+            case program.RandomOp():
+                self.allocate(op.result)
+                self.runtime.call("random", self.address(op.result), op.repeatable.data)
+            case program.IfOp():
+                self.branch(op)
+            case program.WhileOp():
+                self.loop(op)
+            case program.CallOp():
+                self.call(op)
+            case program.CopyOp():
+                self.transfer(op)
+            case loop.AllocOp():
+                self.allocate(op.result)
+            case loop.NestOp():
+                if 0 not in op.extents.data:
+                    self.launch(op)
+            case _:
+                assert isinstance(op, program.ConstantOp | program.YieldOp | program.StringsOp)
+
+    def checked_size(self, value: Scalar, op: Operation) -> Scalar:
+        size = value.index()
+        fits = dims.le(0, size) * dims.le(size, dims.MAX_SIZE)
+        self.runtime.check(fits, message_of(op, program.BAD_SIZE), [size])
+        return clip(value, 0, dims.MAX_SIZE)
+
+    # Ports and memory
+
+    def input(self, op: program.InputOp) -> None:
+        position = services.input_index(self.port_numbers[op], op.holds)
+        if _is_read_in_place(op.result):
+            self.addresses[op.result] = self.runtime.address("input", position)
+        for axis, size in enumerate(shape_of(op.result)):
+            if not isinstance(symbol := dims.as_atom(size), Symbol):
+                continue
+            value = self.runtime.integer("input_size", position, axis)
+            place = f"axis {axis} of input '{verbatim(op.port.data)}'"
+            if symbol in self.bound:
+                name, given = verbatim(op.axes.data[axis]), value.index()
+                message = f"'{name}' is {{}} on {self.first_axes[symbol]} but {{}} on {place}"
+                self.runtime.check(
+                    dims.eq(size, given), message, [size, given], Status.INVALID_INPUT
+                )
+            else:
+                self.bind(symbol, value)
+                self.first_axes[symbol] = place
+
+    def new_output(self, position: int, value: SSAValue) -> Scalar:
+        size, shape = byte_count(tensor_type(value)), services.integers(shape_of(value))
+        return self.side(value).address("output", position, size, shape)
+
+    def output(self, op: program.OutputOp) -> None:
+        position = self.port_numbers[op]
+        if op.holds is Part.ROWS:
+            self.runtime.call("output_rows", position, self.address(op.value), op.type.shape[0])
+        elif op.holds is Part.PRESENT:
+            self.runtime.call("output_present", position, self.address(op.value))
+        elif op.row is not None:
+            size, row = byte_count(op.type), services.integers(op.row.data)
+            self.copy(op.value, self.runtime.address("output", position, size, row))
+        elif (side := self.side(op.value)) is not self.runtime:
+            size, shape = byte_count(op.type), services.integers(op.type.shape)
+            side.call("deliver", position, self.address(op.value), size, shape)
+        elif self.plan.outputs.get(origin(op.value)) != position:
+            self.copy(op.value, self.new_output(position, op.value))
+
+    def allocate(self, buffer: SSAValue) -> None:
+        if buffer in self.plan.outputs:
+            address = self.new_output(self.plan.outputs[buffer], buffer)
+        else:
+            size = byte_count(tensor_type(buffer))
+            side = self.side(buffer)
+            service = "reserve_in_wave" if self.wave.count and side is self.runtime else "reserve"
+            address = side.address(service, self.plan.slots[buffer], size)
+        address.value.name_hint = buffer.name_hint
+        self.addresses[buffer] = address
+
+    def copy(self, value: SSAValue, target: Scalar) -> None:
+        self.side(value).call("copy", target, self.address(value), byte_count(tensor_type(value)))
+
+    def transfer(self, op: program.CopyOp) -> None:
+        source, size = origin(op.source).owner, byte_count(tensor_type(op.result))
+        if isinstance(source, program.ConstantOp):
+            self.addresses[op.result] = self.address(op.source, op.to.data)
+        elif isinstance(source, program.InputOp):
+            position = services.input_index(self.port_numbers[source], source.holds)
+            self.addresses[op.result] = self.side(op.result).address("input", position, size)
+        else:
+            self.allocate(op.result)
+            service = "download" if op.to.data == HOST else "upload"
+            self.runtime.call(service, self.address(op.result), self.address(op.source), size)
+
+    def launch(self, nest: loop.NestOp) -> None:
+        partition = nest.parent_op()
+        assert isinstance(partition, program.PartitionOp)
+        provider = self.providers[partition.provider.data]
+        versions = provider.versions(nest)
+        if len(versions) == 1:
+            self.launch_with(provider, nest)
+            return
+        upgrades = self.runtime.integer("upgrades")
+        with ExitStack() as alternatives:
+            for least in sorted(versions, reverse=True)[:-1]:
+                with kernels.when(upgrades >= least):
+                    self.launch_with(versions[least], nest)
+                alternatives.enter_context(kernels.otherwise())
+            self.launch_with(versions[0], nest)
+
+    def launch_with(self, provider: Provider, nest: loop.NestOp) -> None:
+        calls = self.outliner.outline(nest, provider)
+        after = self.wave.record(nest, len(calls))
+        for call in calls:
+            addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
+            op = call.launch(self.runtime.context, addresses, after)
+            with (
+                self.reporter.timing(nest, call, provider.device)
+                if self.reporter
+                else nullcontext()
+            ):
+                emit_located(op)
+
+    def call(self, op: program.CallOp) -> None:
+        arguments = kernels.stack(DType.I64, VALUE_SIZE // 8 * max(len(op.arguments), 1)).address
+        for position, value in enumerate(op.arguments):
+            outline = services.outline(value)
+            self.runtime.call("argument", arguments, position, *outline, self.address(value))
+        texts = map(
+            kernels.text, (node_of(op).replace("\0", " "), op.function.data, op.settings.data)
+        )
+        if (after := self.wave.record(op)) is not None:
+            counts = len(op.arguments), len(op.results)
+            self.runtime.call(
+                "record_call", *texts, arguments, *counts, services.integers(after), len(after)
+            )
+        else:
+            self.runtime.call("call", *texts, arguments, len(op.arguments))
+            self.take_results(op)
+
+    def take_results(self, op: program.CallOp) -> None:
+        for position, result in enumerate(op.results):
+            for axis, size in enumerate(shape_of(result)):
+                if isinstance(symbol := dims.as_atom(size), Symbol) and symbol not in self.bound:
+                    given = self.runtime.integer("result_size", position, axis)
+                    self.bind(symbol, self.checked_size(given, op))
+            source = self.runtime.address("result", position, *services.outline(result))
+            self.allocate(result)
+            self.runtime.call("copy", self.address(result), source, byte_count(tensor_type(result)))
+
+    # Control flow. A value passes from one path to another through a slot, and its sizes in cells.
+
+    def flag(self, value: SSAValue) -> Scalar:
+        return not_equal(self.read(value), 0)
+
+    def size_cells(self, targets: Sequence[SSAValue]) -> list[dict[int, Cell]]:
+        """For each target, a cell for each axis whose symbol it binds."""
+
+        def is_new(size: dims.Dim) -> bool:
+            return isinstance(atom := dims.as_atom(size), Symbol) and atom not in self.bound
+
+        return [
+            {axis: Cell(DType.I64) for axis, size in enumerate(shape_of(target)) if is_new(size)}
+            for target in targets
+        ]
+
+    def send(self, value: SSAValue, target: SSAValue, cells: dict[int, Cell]) -> None:
+        size = byte_count(tensor_type(value))
+        self.copy(value, self.side(target).address("reserve", self.plan.slots[target], size))
+        for axis, cell in cells.items():
+            cell.set(integer(shape_of(value)[axis]))
+
+    def receive(
+        self, target: SSAValue, holder: SSAValue, cells: dict[int, Cell], op: Operation
+    ) -> None:
+        self.addresses[target] = self.side(holder).address("reserve", self.plan.slots[holder], 0)
+        for axis, cell in cells.items():
+            symbol = dims.as_atom(shape_of(target)[axis])
+            assert isinstance(symbol, Symbol)
+            self.bind(symbol, self.checked_size(cell.get(), op))
+
+    def branch(self, op: program.IfOp) -> None:
+        cells = self.size_cells(op.results)
+        arms = kernels.when(self.flag(op.condition)), kernels.otherwise()
+        for arm, region in zip(arms, op.regions, strict=True):
+            with arm:
+                self.build(region.block)
+                for passed in zip(yielded(region), op.results, cells, strict=True):
+                    self.send(*passed)
+        for result, sizes in zip(op.results, cells, strict=True):
+            self.receive(result, result, sizes, op)
+
+    def loop(self, op: program.WhileOp) -> None:
+        arguments, (proceed, *values) = op.body.block.args, yielded(op.body)
+        cells = self.size_cells(op.results)
+        carried = list(zip(arguments, values, op.results, cells, strict=False))
+        collected = list(zip(values, op.results, cells, strict=True))[len(carried) :]
+        for initial, (_, _, result, sizes) in zip(op.initial, carried, strict=True):
+            self.send(initial, result, sizes)
+        for _, _, sizes in collected:
+            sizes[0].set(integer(0))
+        step, flag = Cell.holding(integer(0)), Cell.holding(self.flag(op.condition))
+        with kernels.while_true(lambda: flag.get() & (step.get() < op.limit.data)):
+            self.bind(op.bound, count := step.get())
+            for argument, _, result, sizes in carried:
+                self.receive(argument, result, sizes, op)
+            self.build(op.body.block)
+            flag.set(self.flag(proceed))
+            step.set(count + 1)
+            for value, result, sizes in collected:
+                self.append(value, result, sizes[0])
+            # All values change at once: each goes to its spare slot before any slot is swapped in.
+            changed = [each for each in carried if origin(each[1]) is not each[0]]
+            for argument, value, _, sizes in changed:
+                self.send(value, argument, sizes)
+            for argument, _, result, _ in changed:
+                self.runtime.call("swap", self.plan.slots[argument], self.plan.slots[result])
+        for result, sizes in zip(op.results, cells, strict=True):
+            self.receive(result, result, sizes, op)
+
+    def append(self, value: SSAValue, result: SSAValue, count: Cell) -> None:
+        type_, held = tensor_type(value), count.get()
+        slot, start = self.plan.slots[result], held * type_.dtype.bytes
+        self.copy(value, self.side(result).address("extend", slot, start, byte_count(type_)))
+        count.set(held + type_.size)

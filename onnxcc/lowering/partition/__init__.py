@@ -1,0 +1,1 @@
+"""Divides the graph among the providers, and copies values between their devices."""

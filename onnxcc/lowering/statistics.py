@@ -1,0 +1,66 @@
+"""Fills in a library's `Contents`, each part at the stage that knows it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnxcc.dialects import dims, grid, kernel, program
+from onnxcc.dialects.attributes import tensor_type
+from onnxcc.dialects.origins import nodes_of
+from onnxcc.lowering.host.memory import plan_memory
+from onnxcc.lowering.partition.copies import find_devices
+from onnxcc.lowering.partition.estimates import TYPICAL_SIZE
+from onnxcc.lowering.provider import Provider
+from onnxcc.runtime.contents import Contents
+
+
+def note_shapes(contents: Contents, module: ModuleOp) -> None:
+    """Replace the declared shapes by the inferred, such as `past+seq`."""
+    for kind, ports in ((program.InputOp, contents.inputs), (program.OutputOp, contents.outputs)):
+        whole = (op for op in module.ops if isinstance(op, kind) and op.holds is program.Part.WHOLE)
+        shapes = {op.port.data: op.type.shape for op in whole}
+        remaining = {op.port.data for op in module.ops if isinstance(op, kind)}
+        ports[:] = [port for port in ports if port["name"] in remaining]  # and not bound
+        for port in ports:
+            if port["name"] in shapes and "map" not in port["type"]:
+                port["shape"] = [n if isinstance(n, int) else str(n) for n in shapes[port["name"]]]
+
+
+def note_loops(contents: Contents, module: ModuleOp, providers: Sequence[Provider]) -> None:
+    contents.partitions = []
+    for op in module.walk():
+        if isinstance(op, program.PartitionOp):
+            nodes = {node for inner in op.body.block.ops for node in nodes_of(inner)}
+            contents.partitions.append({"provider": op.provider.data, "nodes": len(nodes)})
+        elif isinstance(op, program.CallOp) and op.engine:
+            contents.partitions.append({"provider": op.engine, "nodes": len(nodes_of(op))})
+    plan = plan_memory(module, find_devices(module, providers))
+    is_open = any(dims.symbols(*tensor_type(buffer).shape) for buffer in plan.slots)
+    contents.workspace = {
+        "bytes": sum(plan.sizes),
+        "buffers": len(plan.sizes),
+        "assumed_size": TYPICAL_SIZE if is_open else None,
+    }
+
+
+def count_launches(module: ModuleOp) -> Counter[str]:
+    """By kernel. An upgrade, whose name has a suffix, is only a version of another."""
+    kinds = kernel.LaunchOp | grid.LaunchGridOp
+    names = (op.kernel.data for op in module.walk() if isinstance(op, kinds))
+    return Counter(name for name in names if "." not in name)
+
+
+def note_kernels(contents: Contents, module: ModuleOp, gpu: str, simulates: bool) -> None:
+    launches = count_launches(module)
+    on_gpu = grid.kernels_of(module)
+    contents.kernels = [
+        {"name": name, "provider": "cuda" if name in on_gpu else "cpu", "launches": count}
+        for name, count in launches.items()
+    ]
+    weights = (op.value.data.array for op in module.ops if isinstance(op, kernel.WeightsOp))
+    contents.weight_bytes = sum(array.nbytes for array in weights)
+    if on_gpu:
+        contents.gpu_target, contents.simulated = gpu, simulates
