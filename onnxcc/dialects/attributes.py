@@ -159,6 +159,18 @@ class NumberAttr(Bare[Number]):
 
 
 @irdl_attr_definition
+class NumbersAttr(Bare[tuple[Number, ...]]):
+    name = "graph.numbers"
+
+    def text(self) -> str:
+        return f"[{', '.join(map(format_number, self.data))}]"
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> tuple[Number, ...]:
+        return parse_list(parser, lambda: parse_number(parser))
+
+
+@irdl_attr_definition
 class IntsAttr(Bare[tuple[int, ...]]):
     name = "graph.ints"
 

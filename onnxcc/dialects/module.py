@@ -33,6 +33,7 @@ GRAPH = Dialect(
         attributes.TextsAttr,
         attributes.IntAttr,
         attributes.NumberAttr,
+        attributes.NumbersAttr,
         attributes.IntsAttr,
         attributes.DimAttr,
         attributes.DimsAttr,

@@ -31,9 +31,7 @@ def packing_patterns(target: Target) -> list[Pattern]:
             return None
         width = Tile(target, op.dtype, op.dtype).panel
         if (coded := _dequantization(op.weights)) is not None and coded.shape == weights.shape[-2:]:
-            tables = [
-                products.packed(x, width) if x.rank else x for x in map(Tensor, coded.operands)
-            ]
+            tables = [_packed(x, width) if x.rank else x for x in map(Tensor, coded.operands)]
             packed = tensors.reshape(tensors.rebuild(coded, tables, coded.shape), weights.shape)
         elif groups == 1:
             packed = _packed_once(weights, width)
@@ -46,11 +44,22 @@ def packing_patterns(target: Target) -> list[Pattern]:
     return [pad_few_channels, pack_weights]
 
 
+def _packed(matrices: Tensor, width: int) -> Tensor:
+    """A matrix that a run picks from a constant stack, such as an expert's, is packed with it."""
+    picked = _unreshaped(matrices.value).owner
+    if isinstance(picked, graph.SliceOp) and (stack := Tensor(picked.input)).known is not None:
+        is_whole = stack.shape[-2:] == picked.shape[-2:] == matrices.shape[-2:]
+        if is_whole and picked.steps.data[-2:] == (1, 1):
+            panels = tensors.rebuild(picked, [products.packed(stack, width)], picked.shape)
+            return tensors.reshape(panels, matrices.shape)
+    return products.packed(matrices, width)
+
+
 def _packed_once(weights: Tensor, width: int) -> Tensor:
     """Matrices that repeat along the last batch axis, as grouped heads' keys do, share panels."""
     count = weights.shape[-3] if weights.rank > 2 else 1
     if not isinstance(count, int) or (copies := _copies(weights, count)) == 1:
-        return products.packed(weights, width)
+        return _packed(weights, width)
     distinct = products.packed(tensors.narrow(weights, -3, 0, count // copies, copies), width)
     spread = tensors.unsqueeze(distinct, weights.rank - 2)
     spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
@@ -80,16 +89,21 @@ def _depends_on(variable: dims.Variable, value: SSAValue, index: Sequence[Dim], 
     return True
 
 
-def _dequantization(value: SSAValue) -> graph.DequantizeOp | None:
+def _unreshaped(value: SSAValue) -> SSAValue:
     while isinstance(value.owner, graph.ReshapeOp):
         value = value.owner.input
-    return value.owner if isinstance(value.owner, graph.DequantizeOp) else None
+    return value
+
+
+def _dequantization(value: SSAValue) -> graph.DequantizeOp | None:
+    op = _unreshaped(value).owner
+    return op if isinstance(op, graph.DequantizeOp) else None
 
 
 def _is_packed(value: SSAValue) -> bool:
     if (coded := _dequantization(value)) is not None:
         value = coded.words
-    while isinstance(value.owner, graph.BijectionOp | graph.BroadcastOp):
+    while isinstance(value.owner, graph.BijectionOp | graph.BroadcastOp | graph.SliceOp):
         value = value.owner.input
     return isinstance(value.owner, graph.UnpackOp)
 

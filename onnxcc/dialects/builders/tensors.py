@@ -313,6 +313,11 @@ def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tenso
     return strided(x, replaced(zeros, axis, start), shape, replaced(ones, axis, step))
 
 
+def entry(x: Tensor, position: Dim) -> Tensor:
+    """NumPy's `x[position]`. The caller makes sure that it lies inside `x`."""
+    return squeeze(narrow(x, 0, position, 1), 0)
+
+
 def replaced(values: Sequence[Dim], axis: int, *new: Dim) -> Shape:
     """A shape or an index, with `new` in the place of one axis."""
     axis %= len(values)

@@ -102,7 +102,8 @@ def _dequantize(op: graph.DequantizeOp, state: State, words: Array, *parameters:
     scales, zero_points = (
         op.dtype.convert(x[rows // op.block.data] if x.ndim else x) for x in parameters
     )
-    return (op.dtype.convert(codes) - zero_points) * scales
+    values = codes if op.levels is None else np.array(op.levels.data)[codes]
+    return (op.dtype.convert(values) - zero_points) * scales
 
 
 @_evaluate.register

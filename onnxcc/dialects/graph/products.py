@@ -16,6 +16,7 @@ from onnxcc.dialects.attributes import (
     DimsAttr,
     IntAttr,
     IntsAttr,
+    NumbersAttr,
     TensorType,
     TextAttr,
     dtype_of,
@@ -86,11 +87,13 @@ class DequantizeOp(TensorOp):
 
     An int32 word holds the unsigned codes of consecutive rows, the first in its lowest `bits`. Each
     `block` rows share a row of scales and one of zero points, unless one zero point serves all.
+    Given `levels`, a code stands for the one at its place, as in FP4 and NF4.
     """
 
     name = "graph.dequantize"
     bits = prop_def(IntAttr)
     block = prop_def(IntAttr)
+    levels = opt_prop_def(NumbersAttr)
     words = operand_def(TensorType)
     scales = operand_def(TensorType)
     zero_points = operand_def(TensorType)
@@ -101,6 +104,8 @@ class DequantizeOp(TensorOp):
 
     def verify_(self) -> None:
         expect(self.bits.data in (2, 4, 8) and self.block.data > 0, "the bits or blocks are wrong")
+        has_levels = self.levels is None or len(self.levels.data) == 2**self.bits.data
+        expect(has_levels, "it takes a level for each code")
         expect(len(self.shape) == 2 and self.dtype is DType.F32, "it gives a matrix of float32")
         rows, columns = self.shape
         words = TensorType.of(DType.I32, (dims.ceildiv(rows, self.per_word), columns))

@@ -1,4 +1,4 @@
-"""DequantizePacked: the block formats of GGUF files. Each is a function from a place to a value."""
+"""The block formats of GGUF files. Each is a function from a place in a block to a value."""
 
 from __future__ import annotations
 
@@ -256,9 +256,49 @@ def dequantize_packed(
     if not shape or min(shape) < 0 or shape[-1] % form.elements:
         raise CompileError(f"the shape {list(shape)} has no rows of blocks of {form.elements}")
     count = math.prod(shape) // form.elements
-    blocks = tensors.reshape(tensors.with_shape(x, [count * form.bytes]), [count, form.bytes])
+    values = _decoded(tensors.with_shape(x, [count * form.bytes]), form, count)
+    return tensors.reshape(values, shape).cast(output_dtype)
+
+
+def _decoded(x: Tensor, form: Format, count: Dim) -> Tensor:
+    blocks = tensors.reshape(x, [count, form.bytes])
     codebook = tensors.constant(form.codebook(), F32)
-    values = tensors.compute(
+    return tensors.compute(
         [count, form.elements], lambda number, i: form.decode(Block(blocks, number, codebook), i)
     )
-    return tensors.reshape(values, shape).cast(output_dtype)
+
+
+GGML_TYPES = {
+    0: Format(1, 4, lambda b, _: b.word(0, 4).bitcast(F32)),
+    1: Format(1, 2, lambda b, _: b.half(0)),
+    2: FORMATS["q4_0"],
+    6: FORMATS["q5_0"],
+    8: FORMATS["q8_0"],
+    13: FORMATS["q5_k"],
+    14: FORMATS["q6_k"],
+    16: FORMATS["iq2_xxs"],
+    17: FORMATS["iq2_xs"],
+    18: FORMATS["iq3_xxs"],
+    20: FORMATS["iq4_nl"],
+    22: FORMATS["iq2_s"],
+    23: FORMATS["iq4_xs"],
+    30: Format(1, 2, lambda b, _: (b.word(0, 2) << 16).bitcast(F32)),
+    42: FORMATS["q2_0"],
+}
+"""The formats that ONNX Runtime takes, by ggml's numbers for them."""
+
+
+@operator("GatherPacked", domain="com.microsoft")
+def gather_packed(
+    data: Tensor, indices: Tensor, *, k: int, packed_type: int, output_dtype: DType = DType.BF16
+) -> Tensor:
+    """Only the chosen rows are decoded. An index out of range takes row 0."""
+    if (form := GGML_TYPES.get(packed_type)) is None:
+        raise CompileError(f"there is no packed_type {packed_type}")
+    if data.dtype is not DType.U8 or data.rank != 2 or k < 1 or k % form.elements:
+        raise CompileError(f"it takes rows of bytes with whole blocks of {form.elements}")
+    blocks, count, ids = k // form.elements, data.shape[0], indices.cast(DType.I64)
+    table = tensors.with_shape(data, [count, blocks * form.bytes])
+    rows = tensors.gather(table, select((ids >= 0) & (ids < count), ids, 0))
+    values = _decoded(rows, form, indices.size * blocks)
+    return tensors.reshape(values, [*indices.shape, k]).cast(output_dtype)

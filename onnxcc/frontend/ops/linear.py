@@ -13,6 +13,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.registry import Node, operator
+from onnxcc.frontend.routing import by_group
 from onnxcc.frontend.values import flag
 
 
@@ -58,28 +59,18 @@ def grouped_matmul(
     """One product for each group in use. The standard's body copies a matrix for every row."""
     if (ranks := (x.rank, weights.rank, groups.rank)) != (2, 3, 2):
         raise CompileError(f"its inputs must have ranks (2, 3, 2), not {ranks}")
-    rows, choices = tensors.same_size(x.shape[0], groups.shape[0]), groups.shape[1]
-    matrices = tensors.move_axis(weights, 1, 2) if trans_b else weights
+    matrices = (tensors.move_axis(weights, 1, 2) if trans_b else weights).widen()
     count, _, width = matrices.shape
-    chosen = tensors.reshape(groups, [total := rows * choices])
-    order = tensors.argsort(chosen)
-
-    def step(_: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        start = tensors.bind(done := carried[0], signed=False)
-        group = gather(chosen, gather(order, done))
-        members = tensors.reduce("add", equal(chosen, group).cast(DType.I64), [0])
-        size, number = tensors.bind(members, signed=False), tensors.bind(group)
-        tensors.require(dims.le(0, number) * dims.lt(number, count), "there is no group {}", number)
-        sources = tensors.narrow(order, 0, start, size) / choices
-        matrix = tensors.squeeze(tensors.narrow(matrices, 0, number, 1), 0)
-        product = products.matmul(gather(x, sources).widen(), matrix.widen())
-        return done + size < total, [done + size], [product]
-
-    _, [collected] = control.loop(total, flag(True), [tensors.sizes([0], ())], step)
-    y = gather(tensors.reshape(collected, [total, width]), tensors.argsort(order))
+    y = by_group(
+        x.widen(),
+        groups,
+        count,
+        width,
+        lambda rows, i: products.matmul(rows, tensors.entry(matrices, i)),
+    )
     if bias is not None:
-        y += gather(tensors.with_shape(bias, [count, width]), chosen).widen()
-    return tensors.reshape(y, [rows, choices, width]).cast(x.dtype)
+        y += gather(tensors.with_shape(bias, [count, width]), groups).widen()
+    return y.cast(x.dtype)
 
 
 def square_matrices(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import arithmetic, control, products, tensors
 from onnxcc.dialects.builders.arithmetic import apply, maximum, select, sigmoid, tanh
-from onnxcc.dialects.builders.tensors import Tensor, narrow, with_shape
+from onnxcc.dialects.builders.tensors import Tensor, entry, narrow, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator
@@ -50,10 +50,6 @@ def _activations(
         function, defaults = _ACTIVATIONS[name.lower()]
         maps.append(partial(function, *map(next, supplies, defaults)))
     return maps
-
-
-def entry(x: Tensor, position: Dim) -> Tensor:
-    return tensors.squeeze(narrow(x, 0, position, 1), 0)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ class Elements:
         bits, block = op.bits.data, (row // op.block.data, column)
         word = self.read(op.words, (row // op.per_word, column))
         code = (word >> (row % op.per_word * bits)) & ((1 << bits) - 1)
+        if op.levels is not None:
+            code = _level(code, [Scalar.literal(level, op.dtype) for level in op.levels.data])
         zero_point = self.read(op.zero_points, block if shape_of(op.zero_points) else ())
         scale = self.read(op.scales, block)
         return (code.cast(op.dtype) - zero_point.cast(op.dtype)) * scale.cast(op.dtype)
@@ -106,6 +108,13 @@ class Elements:
             lambda: self.read(op.input, (*batch, row, column)),
             Scalar.literal(0, op.dtype),
         )
+
+
+def _level(code: Scalar, levels: Sequence[Scalar]) -> Scalar:
+    """`levels[code]` as a tree of selects, which keeps a vector of codes in registers."""
+    if (half := len(levels) // 2) == 0:
+        return levels[0]
+    return select(equal(code & half, 0), _level(code, levels[:half]), _level(code, levels[half:]))
 
 
 def _common_number(value: SSAValue) -> Number | None:

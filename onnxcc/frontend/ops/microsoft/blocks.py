@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from onnxcc.dialects import dims, graph
+import math
+
+import numpy as np
+
+from onnxcc.dialects import dims
 from onnxcc.dialects.builders import products, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
@@ -11,20 +15,28 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
+from onnxcc.frontend.coded import CodedMatrix
 from onnxcc.frontend.ops.microsoft import microsoft
-from onnxcc.frontend.quantized import F32, dequantize, packed_element, zero_point_of
+from onnxcc.frontend.quantized import F32, dequantize, packed_element, unpacked, zero_point_of
+
+# fmt: off
+BNB4_LEVELS = {
+    0: tuple(sign * level / 12 for sign in (1, -1) for level in (0.0, 0.0625, 8, 12, 4, 6, 2, 3)),
+    1: (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+}
+"""What the codes of bitsandbytes stand for, by `quant_type`: FP4, then QLoRA's NF4."""
+# fmt: on
 
 
 def _per_byte(bits: int) -> int:
     if bits not in (2, 4, 8):
         raise CompileError(f"it takes weights of 2, 4 or 8 bits, not {bits}")
     return 8 // bits
-
-
-def _words(rows: Tensor, count: Dim) -> Tensor:
-    """The first `count` little-endian int32 words of each row of bytes."""
-    a, b, c, d = (tensors.narrow(rows, 1, i, count, 4).cast(DType.I32) for i in range(4))
-    return a | (b << 8) | (c << 16) | (d << 24)
 
 
 @microsoft("MatMulNBits")
@@ -51,41 +63,30 @@ def matmul_nbits(
         raise CompileError(f"it takes whole bytes, not {b.dtype} in blocks of {block_size}")
     blocks = dims.ceildiv(k, block_size)
 
-    def by_column(x: Tensor, count: Dim) -> Tensor:
-        """Transposed, so that a vector of neighbouring columns is one load."""
-        return tensors.transpose(tensors.reshape(x, [n, count]), [1, 0])
-
     def offsets() -> Tensor:
         if zero_points is None:
             return tensors.constant(2 ** (bits - 1), F32)
         if zero_points.dtype is not DType.U8:
-            return by_column(zero_points, blocks)
-        count = dims.ceildiv(blocks, per_byte)
-        packed = tensors.unsqueeze(by_column(zero_points, count), 1)
-        fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-        rows = tensors.reshape(tensors.concat(fields, 1), [count * per_byte, n])
-        return tensors.narrow(rows, 0, 0, blocks)
+            return tensors.reshape(zero_points, [n, blocks])
+        packed = tensors.reshape(zero_points, [n, dims.ceildiv(blocks, per_byte)])
+        return tensors.narrow(unpacked(packed, bits), 1, 0, blocks)
 
     def weights() -> Tensor:
-        length = blocks * block_size // per_byte
-        steps, zeros = by_column(scales, blocks), offsets()
-        if g_idx is None and length % 4 == 0:
-            words = _words(tensors.reshape(b, [n, length]), dims.ceildiv(k, 4 * per_byte))
-            operands = [tensors.transpose(words, [1, 0]), steps, zeros]
-            return tensors.build(
-                graph.DequantizeOp, operands, F32, (k, n), bits=bits, block=block_size
-            )
-        codes = by_column(b, length)
-        groups = None if g_idx is None else tensors.reshape(g_idx, [g_idx.size])
-        if groups is not None:
-            tensors.require(dims.le(k, groups.size), "g_idx has only {} elements", groups.size)
+        rows = tensors.reshape(b, [n, blocks * block_size // per_byte])
+        steps, zeros = tensors.reshape(scales, [n, blocks]), offsets()
+        if g_idx is None:
+            return CodedMatrix.of(
+                rows, steps, zeros, depth=k, bits=bits, block=block_size
+            ).decoded()
+        # Transposed, so that a vector of neighbouring columns is one load.
+        codes, steps, zeros = (
+            tensors.move_axis(x, 0, 1) if x.rank else x for x in (rows, steps, zeros)
+        )
+        groups = tensors.reshape(g_idx, [g_idx.size])
+        tensors.require(dims.le(k, groups.size), "g_idx has only {} elements", groups.size)
 
         def element(row: Dim, column: Dim) -> Scalar:
-            at = (
-                row // block_size
-                if groups is None
-                else scalars.checked_index(groups[row], blocks, from_end=False)
-            )
+            at = scalars.checked_index(groups[row], blocks, from_end=False)
             code = packed_element(codes, (row, column), 0, bits)
             return dequantize(code, steps[at, column], zeros[(at, column) if zeros.rank else ()])
 
@@ -98,6 +99,42 @@ def matmul_nbits(
     if bias is not None:
         y += with_shape(bias.widen(), [n])
     return y.cast(a.dtype)
+
+
+@microsoft("MatMulBnb4")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: bool = False,
+    trans_b: bool = True,
+) -> Tensor:
+    """The codes of [n, k] run on across its rows, as do the blocks. A byte's high half is first."""
+    if b.dtype is not DType.U8 or quant_type not in BNB4_LEVELS or min(k, n, block_size) < 1:
+        raise CompileError("it takes bytes, positive sizes, and a quant_type of 0 (FP4) or 1 (NF4)")
+    b = tensors.reshape(b, [dims.ceildiv(n * k, 2)])
+    swapped = (b >> 4) | (b << 4)
+    if k % 2:  # every other row starts in the middle of a byte
+        places = np.arange(n)[:, None] * k + np.minimum(np.arange(k + 1), k - 1)
+        codes = tensors.gather(unpacked(swapped, 4), tensors.constant(places))
+        low, high = (tensors.narrow(codes, 1, i, (k + 1) // 2, 2) for i in (0, 1))
+        swapped = low | (high << 4)
+    rows = tensors.reshape(swapped, [n, (k + 1) // 2])
+    block = math.gcd(k, block_size)
+    starts = np.arange(0, n * k, block).reshape(n, -1)
+    absmax = tensors.reshape(absmax, [dims.ceildiv(n * k, block_size)])
+    scales = tensors.gather(absmax, tensors.constant(starts // block_size))
+    zero, levels = tensors.constant(0, F32), BNB4_LEVELS[quant_type]
+    matrix = CodedMatrix.of(
+        rows, scales, zero, depth=k, bits=4, block=block, levels=levels
+    ).decoded()
+    weights = matrix if trans_b else tensors.transpose(matrix, [1, 0])
+    return products.matmul(a.widen(), weights).cast(a.dtype)
 
 
 @microsoft("GatherBlockQuantized")

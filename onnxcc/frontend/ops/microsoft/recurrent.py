@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.builders.tensors import Tensor, entry
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.ops.microsoft.qlinear import dynamic_quantize_matmul
-from onnxcc.frontend.ops.recurrent import Layer, Map, entry, make_layer, run_lstm
+from onnxcc.frontend.ops.recurrent import Layer, Map, make_layer, run_lstm
 from onnxcc.frontend.registry import Node
 
 
