@@ -1,11 +1,13 @@
 """Masks, caches and position embeddings, across the attention operators."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.errors import RunError
+from tests.cuda.devices import agree
 from tests.frontend.ops.test_microsoft import CACHE, contrib, grouped, ints, step
 from tests.frontend.ops.test_quantization import codes
 from tests.models import (
@@ -95,6 +97,7 @@ def test_standard_attention_ignores_the_unused_part_of_a_buffer():
         for bad in (9, np.nan, np.inf)
     ]
     check(proto, *stale, oracle=lambda *_: expected)
+    agree(proto, *stale)
 
 
 def test_a_visible_nan_still_propagates():
@@ -128,6 +131,20 @@ def test_group_query_attention_ignores_what_no_query_sees():
         for index in unseen:
             feed |= {name: with_nan(feed[name], index) for name in names}
         assert_same(library.run(feed)["y"], expected)
+
+
+def test_group_query_attention_in_float16_and_on_a_gpu():
+    proto = grouped(", local_window_size = 3", f'q, k, v, {CACHE}, "", "", "", bias')
+    for value in (*proto.graph.input, *proto.graph.output):
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    feeds = [
+        {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in feed.items()}
+        for feed in (step(5, 0, 5, 5), step(1, 9, 4, 2))
+    ]
+    feeds[0]["bias"][..., 1] = -np.inf
+    check(proto, *feeds, atol=4e-3)
+    agree(proto, *feeds)
 
 
 def test_caches_that_share_their_buffer():
