@@ -1,5 +1,7 @@
 """The search operators around tiny decoders, whose logits depend on every port."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -61,6 +63,29 @@ def test_greedy_search():
         assert_same(got[:, : length + 1], expected[:, : length + 1])
     with pytest.raises(RunError, match="max_length is 3, and must exceed"):
         library.run(feeds | settings(longest=3))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ONNX Runtime draws other numbers elsewhere")
+@pytest.mark.parametrize(
+    "nucleus",
+    [
+        "top_p = 0.9, temperature = 2.0",
+        pytest.param("top_p = 0.1, min_tokens_to_keep = 3", marks=pytest.mark.slow),
+        pytest.param("top_p = 0.7, custom = 1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_seed_samples_onnxruntimes_tokens(nucleus):
+    proto = contrib(
+        f"""(int32[n, m] ids, int32[1] longest, int32[1] seed) => (int32 y) {{
+            y = ms.Sampling <{TOKENS}, {nucleus}, {GPT}>
+                (ids, longest, longest, "", "", "", "", "", seed)
+        }}""",
+        **WEIGHTS,
+    )
+    library = compiled(proto)
+    for seed in (0, 5, 2**31 - 2):
+        feeds = {"ids": PROMPTS, **settings(longest=12, seed=seed)}
+        assert_same(library.run(feeds)["y"], onnxruntime_outputs(proto, feeds)[0])
 
 
 def beam_search(source, attributes, name="BeamSearch", more_ports="", more_inputs=""):

@@ -1,4 +1,4 @@
-"""GreedySearch, BeamSearch and WhisperBeamSearch."""
+"""GreedySearch, Sampling, BeamSearch and WhisperBeamSearch."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.ops.microsoft.generation import decoders
 from onnxcc.frontend.ops.microsoft.generation.logits import Rules
+from onnxcc.frontend.ops.microsoft.generation.sampling import Nucleus
 from onnxcc.frontend.ops.microsoft.generation.search import BeamSearch, Search
 from onnxcc.frontend.ops.padding import pad_with
-from onnxcc.frontend.quantized import scalar
+from onnxcc.frontend.ops.reductions import position_of_extreme
+from onnxcc.frontend.quantized import F32, scalar
 from onnxcc.frontend.registry import Node, Subgraph
 
 GPT, T5, WHISPER = range(3)
 
 
-@microsoft("GreedySearch")
-def greedy_search(
+@microsoft("GreedySearch", "Sampling")
+def generate(
     input_ids: Tensor,
     max_length: Dim,
     min_length: Dim = 0,
@@ -28,6 +30,8 @@ def greedy_search(
     vocab_mask: Tensor | None = None,
     prefix_vocab_mask: Tensor | None = None,
     attention_mask: Tensor | None = None,
+    presence_mask: Tensor | None = None,
+    seed: Dim = 0,
     *,
     decoder: Subgraph,
     eos_token_id: int,
@@ -37,6 +41,13 @@ def greedy_search(
     no_repeat_ngram_size: int = 0,
     vocab_size: int = -1,
     decoder_start_token_id: int = -1,
+    custom: bool = False,
+    filter_value: float = -1e20,
+    min_tokens_to_keep: int = 0,
+    presence_penalty: float = 0,
+    temperature: float = 1,
+    top_p: float = 0,
+    node: Node,
 ) -> Tensor:
     if model_type != GPT:
         raise CompileError(f"it takes a decoder-only model, not the model_type {model_type}")
@@ -44,7 +55,22 @@ def greedy_search(
     model = decoders.decoder_only(input_ids, attention_mask, 1, pad_token_id, *graphs)
     masks = vocab_mask, prefix_vocab_mask
     rules = Rules(eos_token_id, no_repeat_ngram_size, min_length, repetition_penalty, *masks)
-    return Search(model, rules, as_size(max_length), pad_token_id, vocab_size).greedy()
+    search = Search(model, rules, as_size(max_length), pad_token_id, vocab_size)
+    if node.op_type == "GreedySearch":
+        return search.single(lambda scores, _: position_of_extreme("max", scores, 1))
+    if temperature <= 0:
+        raise CompileError(f"the temperature must be positive, not {temperature}")
+    require(dims.le(0, seed), "the seed {} is negative", seed)
+    # `custom` sums from the likeliest token down, which keeps the same tokens, and at least one.
+    nucleus = Nucleus(top_p, 1 if custom else min_tokens_to_keep, filter_value, seed)
+
+    def draw(scores: Tensor, step: Dim) -> Tensor:
+        scores /= temperature
+        if presence_mask is not None:
+            scores -= tensors.with_shape(presence_mask, scores.shape).cast(F32) * presence_penalty
+        return nucleus.draw(scores, step)
+
+    return search.single(draw)
 
 
 @microsoft("BeamSearch", "WhisperBeamSearch")
@@ -121,7 +147,7 @@ def beam_search(
     search = Search(model, rules, as_size(max_length), pad_token_id, vocab_size)
     exponent = tensors.constant(1) if length_penalty is None else scalar(length_penalty)
     sequences, scores, records = BeamSearch(
-        search, batch, beams, exponent.cast(DType.F32), early_stopping, any(node.outputs[2:])
+        search, batch, beams, exponent.cast(F32), early_stopping, any(node.outputs[2:])
     ).run()
     steps = as_size(search.max_length - model.prompt.shape[1])
     all_scores = [_zero_filled(x, steps, batch, beams, search.vocabulary) for x in records]

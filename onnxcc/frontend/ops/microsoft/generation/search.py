@@ -1,4 +1,4 @@
-"""Greedy search and beam search, each one loop around a decoder's step."""
+"""Searches for the next tokens, each one loop around a decoder's step."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from onnxcc.frontend.ops.activations import log_softmax
 from onnxcc.frontend.ops.microsoft.generation.decoders import Decoder
 from onnxcc.frontend.ops.microsoft.generation.logits import Rules
 from onnxcc.frontend.ops.padding import pad_with
-from onnxcc.frontend.ops.reductions import position_of_extreme
 from onnxcc.frontend.ops.selection import top_k
 
 F32, I32 = DType.F32, DType.I32
@@ -47,13 +46,16 @@ class Search:
     vocab_size: int
     """If positive, the logits after so many are padding."""
 
-    def greedy(self) -> Tensor:
+    def single(self, pick: Callable[[Tensor, Dim], Tensor]) -> Tensor:
+        """One sequence for each input. `pick` gets the scores and the step's number."""
+
         def choose(
-            logits: Tensor, sequences: Tensor, state: Sequence[Tensor], first: bool
+            logits: Tensor, sequences: Tensor, state: Sequence[Tensor], is_first: bool
         ) -> Choice:
-            best = position_of_extreme("max", self.rules.apply(logits, sequences, first), 1)
-            done = state[0] | equal(best, self.rules.eos)
-            return Choice(select(done, self.pad, best.cast(I32)), None, [done])
+            step = sequences.shape[1] - self.decoder.prompt.shape[1]
+            tokens = pick(self.rules.apply(logits, sequences, is_first), step)
+            done = state[0] | equal(tokens, self.rules.eos)
+            return Choice(select(done, self.pad, tokens.cast(I32)), None, [done])
 
         rows = self.decoder.prompt.shape[0]
         return self.padded(self.run(choose, [full([rows, 1], False, DType.BOOL)])[0])
