@@ -23,7 +23,10 @@ def every_type():
 
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
-    """A folder with shared.onnx, and shared.so, types.so, prefixed.so and digits.so."""
+    """A folder with shared.onnx, and shared.so, types.so, prefixed.so and digits.so.
+
+    truncated0.so to truncated3.so are ever longer starts of a library.
+    """
     folder = tmp_path_factory.mktemp("libraries")
     onnx.save(shared_model(), folder / "shared.onnx")
     sources = {
@@ -34,4 +37,7 @@ def libraries(tmp_path_factory):
     for name, source in sources.items():
         write_library(source, folder / f"{name}.so", Options())
     write_library(sources["digits"], folder / "prefixed.so", Options(prefix="digits"))
+    whole = (folder / "shared.so").read_bytes()
+    for number, size in enumerate((20, 100, len(whole) // 2, len(whole) - 1)):
+        (folder / f"truncated{number}.so").write_bytes(whole[:size])
     return folder

@@ -10,10 +10,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -139,12 +141,42 @@ struct Library {
   std::shared_ptr<void> handle;
 };
 
+// Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
+// touching its end. Those of macOS and Windows check for themselves.
+inline bool is_truncated(const std::filesystem::path &path) {
+  std::ifstream file(path, std::ios::binary);
+  auto field = [&](std::uint64_t at, int bytes) {
+    std::uint64_t value = 0; // ELF's byte order is this machine's
+    file.seekg(static_cast<std::streamoff>(at)).read(reinterpret_cast<char *>(&value), bytes);
+    return value;
+  };
+  if (field(0, 4) != 0x464c457f)
+    return false;
+  std::uint64_t end = field(40, 8) + field(58, 2) * field(60, 2);
+  std::uint64_t at = field(32, 8), entry_size = field(54, 2);
+  for (std::uint64_t count = field(56, 2); count > 0; count--, at += entry_size)
+    end = std::max(end, field(at + 8, 8) + field(at + 32, 8));
+  return !file.seekg(0, std::ios::end) || static_cast<std::uint64_t>(file.tellg()) < end;
+}
+
+// A new spelling of an absolute path. Given one that it knows, dlopen would return the library
+// that it has, though the file was compiled again.
+inline std::string new_name(const std::filesystem::path &path) {
+  std::random_device random;
+  std::string detour;
+  for (int step = 0; step < 48; step++)
+    detour += random() & 1 ? "/." : "//.";
+  return detour + path.string();
+}
+
 inline Library open(const std::filesystem::path &path) {
   auto failure = [&](const std::string &cause) {
     return Error(Status::load_failed, "cannot load " + path.string() + ": " + cause);
   };
   std::error_code ignored; // the loader reports a bad path
   auto file = std::filesystem::absolute(path, ignored);
+  if (is_truncated(file))
+    throw failure("it is truncated");
 #ifdef _WIN32
   HMODULE handle = LoadLibraryW(file.c_str());
   if (!handle)
@@ -152,9 +184,12 @@ inline Library open(const std::filesystem::path &path) {
   std::shared_ptr<void> owner(handle, FreeLibrary);
   auto find = [&](const char *name) { return GetProcAddress(handle, name); };
 #else
-  void *handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!handle)
-    throw failure(dlerror());
+  const std::string spelt = new_name(file);
+  void *handle = dlopen(spelt.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!handle) {
+    std::string cause = dlerror();
+    throw failure(cause.rfind(spelt + ": ", 0) == 0 ? cause.substr(spelt.size() + 2) : cause);
+  }
   std::shared_ptr<void> owner(handle, dlclose);
   auto find = [&](const char *name) { return dlsym(handle, name); };
 #endif

@@ -99,9 +99,22 @@ static void reports_errors(const Model &model) {
   assert(fails(Status::invalid_argument, "negative", [] { Tensor(vector<int>{1}, {-1, -1}); }));
   assert(fails(Status::invalid_argument, "thread count", [] { Model(MODELS "/shared.so", -1); }));
   assert(fails(Status::load_failed, "absent.so", [] { Model(MODELS "/absent.so"); }));
+  for (std::string number : {"0", "1", "2", "3"})
+    assert(fails(Status::load_failed, "is truncated",
+                 [&] { Model(MODELS "/truncated" + number + ".so"); }));
   assert(fails(Status::load_failed, "cannot load", [] { Model(MODELS "/shared.onnx"); }));
   assert(fails(Status::load_failed, "no --prefix", [] { Model(MODELS "/prefixed.so"); }));
   assert(total(model.run(feeds())) == 32);
+}
+
+static void loads_a_replaced_file_anew() {
+  namespace fs = std::filesystem;
+  const fs::path path = MODELS "/replaced-cpp.so";
+  fs::copy_file(MODELS "/shared.so", path);
+  Model first(path);
+  fs::remove(path);
+  fs::copy_file(MODELS "/digits.so", path);
+  assert(Model(path).inputs().size() == 1 && first.inputs().size() == 5);
 }
 
 static void runs_on_several_threads(const Model &model) {
@@ -122,6 +135,7 @@ int main() {
   takes_defaults_optionals_and_empty_values(model);
   passes_every_element_type();
   reports_errors(model);
+  loads_a_replaced_file_anew();
   runs_on_several_threads(model);
   assert(total(Model(ONNXCC_LINKED(fixed)).run(feeds())) == 48);
   assert(total(Model(ONNXCC_LINKED(beside), 1).run(feeds())) == 32);

@@ -24,9 +24,12 @@ internal sealed unsafe class Library : SafeHandle
     public Library(string path, int threads) : base(0, ownsHandle: true)
     {
         (this.path, this.threads) = (path, threads);
+        string name = LibraryFile.NewName(path);
         try
         {
-            SetHandle(NativeLibrary.Load(Path.GetFullPath(path)));
+            if (LibraryFile.IsTruncated(path))
+                throw CannotLoad("it is truncated");
+            SetHandle(NativeLibrary.Load(name));
             run = (delegate* unmanaged<nint, CValue*, nuint, CValue*, nuint, int>)Find("run");
             contextCreate = (delegate* unmanaged<COptions*, nint*, int>)Find("context_create");
             lastError = (delegate* unmanaged<nint, nint>)Find("last_error");
@@ -41,8 +44,8 @@ internal sealed unsafe class Library : SafeHandle
         catch (Exception error)
         {
             Dispose();
-            if (error is DllNotFoundException or BadImageFormatException)
-                throw CannotLoad(File.Exists(path) ? error.Message : "there is no such file");
+            if (error is DllNotFoundException or BadImageFormatException or IOException or UnauthorizedAccessException)
+                throw CannotLoad(File.Exists(path) ? error.Message.Replace(name, path) : "there is no such file");
             throw;
         }
     }

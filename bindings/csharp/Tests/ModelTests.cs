@@ -9,6 +9,7 @@ TakesDefaultsOptionalsAndEmptyValues();
 PassesEveryElementType();
 ReportsErrors();
 var kept = model.Run(Feeds(1, 0, 1));
+LoadsAReplacedFileAnew();
 IsDisposedWhileThreadsRunIt();
 OutputsOutliveTheirModel(kept);
 Console.WriteLine("passed");
@@ -54,6 +55,8 @@ void ReportsErrors()
     Fails(Status.InvalidInput, "'x' is missing", () => model.Run(new Dictionary<string, Tensor>()));
     Fails(Status.InvalidArgument, "thread count", () => Load("shared.so", -1));
     Fails(Status.LoadFailed, "no such file", () => Load("absent.so"));
+    for (int number = 0; number < 4; number++)
+        Fails(Status.LoadFailed, "is truncated", () => Load($"truncated{number}.so"));
     Fails(Status.LoadFailed, "cannot load", () => Load("shared.onnx"));
     Fails(Status.LoadFailed, "no --prefix", () => Load("prefixed.so"));
     Throws<InvalidOperationException>(() => integers.ToArray<float>());
@@ -61,6 +64,17 @@ void ReportsErrors()
     Throws<ArgumentException>(() => Tensor.Create([1], -1, -1));
     Throws<ArgumentException>(() => Tensor.Create<int>([], 1L << 32, 1L << 32));
     Check(Total(model.Run(Feeds(1))) == 14);
+}
+
+void LoadsAReplacedFileAnew()
+{
+    string path = Path.Combine(args[0], "replaced-csharp.so");
+    File.Copy(Path.Combine(args[0], "shared.so"), path);
+    using var first = Load("replaced-csharp.so");
+    File.Delete(path);
+    File.Copy(Path.Combine(args[0], "digits.so"), path);
+    using var second = Load("replaced-csharp.so");
+    Check(first.Inputs.Count == 5 && second.Inputs.Count == 1);
 }
 
 void IsDisposedWhileThreadsRunIt()

@@ -30,6 +30,8 @@ export async function openWasm(source, prefix) {
 
   /** @param {bigint | number} address @param {number} [length] */
   const view = (address, length) => new Uint8Array(memory.buffer, Number(address), length);
+  // A module that ends just before its data is valid, with zeros for its weights and its texts.
+  if (!view(functions[`${prefix}_last_error`](0) >>> 0)[0]) throw new Error("it is truncated");
   /** @type {number[]} */
   const lent = [];
   return {

@@ -1,9 +1,9 @@
 // Runs the model of tests/bindings/shared.py. MODELS names a folder that holds it as model.so and
-// as model.wasm.
+// as model.wasm, and the digit classifier as digits.so.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { readFileSync } from "node:fs";
+import { copyFileSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { describe, test } from "node:test";
 import { pathToFileURL } from "node:url";
 
@@ -144,4 +144,39 @@ test("what is no model is refused", async () => {
   for (const source of sources) {
     await assert.rejects(load(source), failure("LOAD_FAILED", /^cannot load/));
   }
+});
+
+test("a truncated library is refused", async () => {
+  for (const name of ["model.so", "model.wasm"]) {
+    const whole = readFileSync(path(name));
+    for (const size of [20, 100, whole.length >> 1, whole.length - 1]) {
+      writeFileSync(path("truncated"), whole.subarray(0, size));
+      const message = name === "model.so" ? /is truncated/ : /^cannot load/;
+      await assert.rejects(load(path("truncated")), failure("LOAD_FAILED", message));
+    }
+  }
+});
+
+test("a module that ends where a section does is refused", async () => {
+  const whole = readFileSync(path("model.wasm"));
+  const DATA_SECTION = 11;
+  for (let at = 8, id = 0; id !== DATA_SECTION; ) {
+    await assert.rejects(load(whole.subarray(0, at)), failure("LOAD_FAILED", /^cannot load/));
+    id = whole[at++];
+    let size = 0;
+    for (let shift = 0, more = true; more; shift += 7) {
+      size |= (whole[at] & 127) << shift;
+      more = whole[at++] > 127;
+    }
+    at += size;
+  }
+});
+
+test("a replaced file is loaded anew", async () => {
+  copyFileSync(path("model.so"), path("replaced.so"));
+  const first = await load(path("replaced.so"));
+  rmSync(path("replaced.so"));
+  copyFileSync(path("digits.so"), path("replaced.so"));
+  const second = await load(path("replaced.so"));
+  assert.deepEqual([first.inputs.length, second.inputs.length], [5, 1]);
 });

@@ -6,6 +6,7 @@ import com.sun.jna.NativeLibrary;
 import com.sun.jna.Platform;
 import com.sun.jna.Pointer;
 import com.sun.jna.ptr.PointerByReference;
+import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -37,10 +38,14 @@ final class Library implements AutoCloseable {
       options.put(com.sun.jna.Library.OPTION_OPEN_FLAGS, RTLD_NOW | RTLD_LOCAL);
     }
     Library opened;
+    String name = LibraryFile.newName(path);
     try {
-      opened = new Library(NativeLibrary.getInstance(path.toAbsolutePath().toString(), options));
-    } catch (UnsatisfiedLinkError error) {
-      throw cannotLoad(path, error.getMessage());
+      if (LibraryFile.isTruncated(path)) {
+        throw cannotLoad(path, "it is truncated");
+      }
+      opened = new Library(NativeLibrary.getInstance(name, options));
+    } catch (IOException | UnsatisfiedLinkError error) {
+      throw cannotLoad(path, String.valueOf(error.getMessage()).replace(name, path.toString()));
     }
     String obstacle = opened.obstacle();
     if (obstacle != null) {

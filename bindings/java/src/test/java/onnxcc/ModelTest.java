@@ -7,8 +7,10 @@ import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 import static org.junit.jupiter.api.Assumptions.assumeTrue;
 
+import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.nio.file.Files;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -122,11 +124,26 @@ final class ModelTest {
     fails(Status.LOAD_FAILED, "no such file", () -> Model.load(Path.of(MODELS, "absent.so")));
     fails(Status.LOAD_FAILED, "cannot load", () -> Model.load(Path.of(MODELS, "shared.onnx")));
     fails(Status.LOAD_FAILED, "no --prefix", () -> Model.load(Path.of(MODELS, "prefixed.so")));
+    for (int number = 0; number < 4; number++) {
+      Path truncated = Path.of(MODELS, "truncated" + number + ".so");
+      fails(Status.LOAD_FAILED, "is truncated", () -> Model.load(truncated));
+    }
     assertThrows(IllegalStateException.class, integers::toFloatArray);
     assertThrows(IllegalArgumentException.class, () -> Tensor.of(new int[1], 4));
     assertThrows(IllegalArgumentException.class, () -> Tensor.of(new int[1], -1, -1));
     assertThrows(IllegalArgumentException.class, () -> Tensor.of(new int[0], 1L << 32, 1L << 32));
     assertEquals(14, total(model.run(feeds(1))));
+  }
+
+  @Test
+  void loadsAReplacedFileAnew() throws IOException {
+    Path path = Files.copy(Path.of(MODELS, "shared.so"), Path.of(MODELS, "replaced-java.so"));
+    try (Model first = Model.load(path)) {
+      Files.delete(path);
+      try (Model second = Model.load(Files.copy(Path.of(MODELS, "digits.so"), path))) {
+        assertEquals(List.of(5, 1), List.of(first.inputs().size(), second.inputs().size()));
+      }
+    }
   }
 
   @Test
