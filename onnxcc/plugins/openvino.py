@@ -81,8 +81,9 @@ class OpenVinoProvider(EngineProvider):
     def refusal(self, node: Node) -> str | None:
         if self.op_types is not None and node.proto.op_type not in self.op_types:
             return "it is not among the op_types"
-        positions = [*node.inputs[1:2]] if node.proto.op_type in _TAKE_POSITIONS else []
-        positions += node.outputs[-1:] if node.proto.op_type in _GIVE_POSITIONS else []
+        if node.proto.op_type in _TAKE_POSITIONS and any(x and x.is_data for x in node.inputs[1:2]):
+            return "it does not report a position that is out of range"
+        positions = node.outputs[-1:] if node.proto.op_type in _GIVE_POSITIONS else []
         for tensor in filter(None, [*node.inputs, *node.outputs]):
             if tensor not in positions and not _is_exact(tensor):
                 return f"it does not compute in {tensor.dtype.name}"

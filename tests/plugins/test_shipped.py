@@ -50,6 +50,15 @@ def test_openvino_gets_no_type_that_it_would_narrow_and_keeps_its_ports_apart():
 
 
 @needs_openvino
+def test_openvino_gets_no_position_that_may_be_out_of_range():
+    proto = model("(int64[n] i) => (float y) { g = Gather(w, i)  y = Neg(g) }", w=random(4, 3))
+    session = checked(proto, [OPENVINO], {"i": np.int64([3, -4])})
+    for position in (4, 2**32):
+        with pytest.raises(onnxcc.RunError, match="out of range"):
+            session.run(None, {"i": np.int64([position])})
+
+
+@needs_openvino
 def test_openvino_is_imported_without_its_telemetry():
     program = """if True:
         import sys
