@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 
 import hypothesis
@@ -8,6 +9,11 @@ from tests.browsers import browser  # noqa: F401 (a fixture)
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Most tests give their models as bytes, and many the same ones. test_privacy.py has the default.
+os.environ["ONNXCC_CACHE_BYTES"] = "1"
+
+HARDWARE = re.compile(r"^this machine|\b(GPU|CPU|x86|AVX|NEON|processor|instructions?)\b")
+"""The reasons to skip that no download or program would remove."""
 
 hypothesis.settings.register_profile(
     "onnxcc",
@@ -24,3 +30,22 @@ def private_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("ONNXCC_CACHE", folder)
         yield
+
+
+def forbid_skipping(report):
+    """With ONNXCC_TEST_NO_SKIPS, as under .ci/run, a skip fails unless it is for `HARDWARE`."""
+    if report.skipped and not hasattr(report, "wasxfail") and os.getenv("ONNXCC_TEST_NO_SKIPS"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not HARDWARE.search(reason):
+            report.outcome, report.longrepr = "failed", f"the test must not skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return forbid_skipping((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return forbid_skipping((yield))

@@ -22,7 +22,7 @@ def wheel(folder):
 def git_url(folder):
     tool("git")
     if not (ROOT / ".git").exists():
-        pytest.skip("this is not a git checkout")
+        pytest.skip("this machine has the sources without their git history")
     return f"git+{ROOT.as_uri()}"
 
 

@@ -22,7 +22,8 @@ from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from tests.cuda.hand_built import Queue, SimulatorError, link, module_of, words
-from tests.runtime.programs import output_of, tool
+from tests.runtime.programs import output_of
+from tools.assemble import find_ptxas
 
 BODIES = {}
 RANDOM = np.random.default_rng(0)
@@ -73,7 +74,8 @@ def real(dim):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90"])
 def test_ptxas_takes_every_kernel(card, tmp_path):
     (source := tmp_path / "kernels.ptx").write_text(machine.to_ptx(write_nvvm(module_of(BODIES))))
-    output_of(tool("ptxas"), f"-arch={card}", source, "-o", tmp_path / "kernels.cubin")
+    ptxas = find_ptxas() or pytest.skip("ptxas is not installed")
+    output_of(ptxas, f"-arch={card}", source, "-o", tmp_path / "kernels.cubin")
     assert (tmp_path / "kernels.cubin").stat().st_size
 
 

@@ -140,7 +140,7 @@ def test_a_standalone_library_can_be_parallel(tmp_path):
     assert (outputs["y"].tolist(), outputs["z"].tolist()) == ([1, 1, 1], [-1, -1])
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="there are no timer signals")
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this machine has no timer signals")
 def test_a_signal_stops_kernels_that_other_threads_began():
     """The caller takes the short branch, and then can only help with the endless ones."""
     proto = model(

@@ -58,9 +58,10 @@ def stress(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sanitized")
     cc = [tool("cc"), f"-fsanitize={SANITIZERS[request.param]}", "-fno-sanitize-recover=all"]
     (folder / "empty.c").write_text("int main(void) { return 0; }")
-    for command in ([*cc, folder / "empty.c", "-o", folder / "empty"], [folder / "empty"]):
-        if (result := start(*command)).returncode:
-            pytest.skip(f"the {request.param} sanitiser does not work here: {result.stderr}")
+    if (result := start(*cc, folder / "empty.c", "-o", folder / "empty")).returncode:
+        pytest.skip(f"the {request.param} sanitiser is not installed: {result.stderr}")
+    if (result := start(folder / "empty")).returncode:  # as with some kernels' address layouts
+        pytest.skip(f"this machine cannot run the {request.param} sanitiser: {result.stderr}")
     toolchain = linker.Toolchain(cc, [*cc, "-shared", "-lm", "-lpthread", "-ldl"], "-o")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linker, "find_toolchain", lambda platform: toolchain)
