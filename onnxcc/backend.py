@@ -39,7 +39,7 @@ def supports_device(device: str) -> bool:
 
 
 def is_compatible(model: _Source, device: str = "CPU", **kwargs: Any) -> bool:
-    """Whether `prepare` succeeds, which is then quick, since this leaves a library in the cache."""
+    """Whether `prepare` succeeds. To find out, this compiles the model."""
     try:
         prepare(model, device)
     except Error:

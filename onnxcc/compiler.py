@@ -19,7 +19,7 @@ from onnxcc.backends.llvm.dump import dump_kernels
 from onnxcc.backends.registry import create_providers
 from onnxcc.backends.targets.processors import GPU, Target, find_target
 from onnxcc.cache.files import install
-from onnxcc.cache.workspaces import in_workspace
+from onnxcc.cache.workspaces import in_workspace, with_temporary_file, workspace
 from onnxcc.dialects import graph
 from onnxcc.dialects.module import to_text
 from onnxcc.dialects.passes import Level, Pass
@@ -28,7 +28,14 @@ from onnxcc.frontend import python
 from onnxcc.frontend.description import count_operators, describe_model, with_inferred_axes
 from onnxcc.frontend.engines.delegation import Delegation
 from onnxcc.frontend.fetching import with_fetched
-from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
+from onnxcc.frontend.reader import (
+    ModelFile,
+    ModelSource,
+    input_paths,
+    is_private,
+    read_model,
+    require_unchanged,
+)
 from onnxcc.frontend.specialization import import_specialized
 from onnxcc.lowering import statistics
 from onnxcc.lowering.fusion.nests import fuse
@@ -46,11 +53,13 @@ from onnxcc.options import (
     tensor_names,
     with_providers,
 )
+from onnxcc.outputs import require_no_input, require_own
 from onnxcc.plugins.catalog import ProviderFailure, warn
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.rewrites.custom import USER_PASSES
 from onnxcc.rewrites.quantized import use_integer_products
 from onnxcc.runtime.contents import Contents
+from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.runtime.model import Model, load_with
 
 _log = logging.getLogger("onnxcc")
@@ -174,7 +183,7 @@ class Compilation:
             options.require_no_engine()
         progress("read")
         model = source if isinstance(source, ModelFile) else read_model(source)
-        model = with_fetched(model, options.fetched)
+        model, self._mapped = with_fetched(model, options.fetched), model.mapped
         self._model = model if options.plugins else None  # it holds on to every weight
         with self._falling_back():
             self._import(model)
@@ -240,15 +249,18 @@ class Compilation:
         return Builder(module, self.target, self.simulates, self.prefix).emit(stage)
 
     @within_memory()
-    def build(self, library: Path, workspace: Path) -> Summary:
-        """Write the library. Afterwards the module holds no weights."""
+    def build(self, library: Path, folder: Path) -> Summary:
+        """Write the library, working in `folder`. Afterwards the module holds no weights."""
         module = self.lower("kernel")
         add_description(module, self.description, self.contents)
         if self.engines.partitions:
             add_partitions(module, self.engines.partitions)
         _log.info("generating and linking code")
         builder = Builder(module, self.target, self.simulates, self.prefix)
-        return builder.build(library, workspace, self.progress)
+        require_unchanged(self._mapped)
+        summary = builder.build(library, folder, self.progress)
+        require_unchanged(self._mapped)
+        return summary
 
 
 @contextmanager
@@ -260,16 +272,20 @@ def _writing(path: Path | None = None) -> Iterator[None]:
         raise CompileError(f"cannot write {place}: {error.strerror}") from None
 
 
-def _require_free(output: Path, source: ModelSource | ModelFile) -> None:
+def _require_free(output: Path, inputs: Sequence[Path], has_imports: bool) -> None:
     if output.suffix in (".h", ".onnx") or output.is_dir() or not output.name:
         raise CompileError(f"{output} is no name for a library: use one that ends in .so or .a")
-    if isinstance(source, str | os.PathLike) and Path(source).resolve() == output.resolve():
-        raise CompileError(f"{output} is the model itself")
     if not output.parent.is_dir():
         raise CompileError(f"cannot write {output}: the folder {output.parent} does not exist")
-    for path in (output, output.with_suffix(".h")):
+    marks = {output.with_suffix(".h"): header.MARK}
+    if has_imports:
+        marks[output.with_suffix(".lib")] = DESCRIPTION_SYMBOL
+    for path in (output, *marks):
         if path.exists() and not path.is_file():
             raise CompileError(f"cannot write {path}: it is not a regular file")
+        require_no_input(path, inputs)
+    for path, mark in marks.items():
+        require_own(path, mark.encode())
 
 
 def write_library(
@@ -280,15 +296,14 @@ def write_library(
     observe: Observer = lambda module: None,
 ) -> Summary:
     """Write `output` and its header. If compiling fails, both stay as they were."""
-    with _writing():
-        _require_free(output, source)
-        if isinstance(source, str | os.PathLike) and Path(source).is_fifo():
-            source = Path(source).read_bytes()  # a second attempt would find it empty
+    platform, is_static = find_target(options.target).platform, linker.is_static(output)
+    has_imports = platform.system == "windows" and not is_static
     options = replace(options, profiles=True)  # its model may not be at hand for `onnxcc profile`
+    with _writing():
+        _require_free(output, input_paths(source), has_imports)
 
     def build(folder: Path) -> Summary:
         compilation = Compilation(source, options, progress, observe)
-        platform, is_static = compilation.target.platform, linker.is_static(output)
         library = folder / f"model{output.suffix if is_static else platform.suffix}"
         if platform.system == "macos" and not is_static:  # the library will hold its own name
             library = folder / "named" / output.name
@@ -297,14 +312,18 @@ def write_library(
         text = header.write_header(compilation.module, compilation.prefix, needs).encode("ascii")
         summary = compilation.build(library, folder)
         files: dict[str, Path | bytes] = {output.name: library, output.with_suffix(".h").name: text}
-        if platform.system == "windows" and not is_static:
+        if has_imports:
             imports = linker.import_library(library, output.name, platform)
             files[output.with_suffix(".lib").name] = imports
         with _writing(output):
+            _require_free(output, (), has_imports)  # a file may have appeared meanwhile
             install(output.parent, files)
         return summary
 
-    return in_workspace(build)
+    if not is_private(source):
+        return in_workspace(build)
+    with _writing(output), workspace(output.parent) as folder:  # the one place for its weights
+        return build(folder)
 
 
 def _options(
@@ -388,16 +407,17 @@ def compile(
         return None
 
     def build(library: Path) -> Model:
-        write_library(model, library, options)
-        try:
-            return load_with(library, options, threads)
-        except LoadError as error:
-            if output is None:
-                raise
-            raise LoadError(f"{library} was written, but cannot run here: {error}") from None
+        Compilation(model, replace(options, profiles=True)).build(library, library.parent)
+        return load_with(library, options, threads)
 
-    if output is not None:
-        return build(Path(output))
-    return in_workspace(
-        lambda folder: build(folder / f"model{find_target(target).platform.suffix}")
-    )
+    if output is None:
+        if isinstance(model, str | os.PathLike) and Path(model).is_fifo():
+            model = Path(model).read_bytes()  # a second attempt would find it empty
+        name = f"model{find_target(target).platform.suffix}"
+        return with_temporary_file(name, build, in_memory=is_private(model))
+    write_library(model, library := Path(output), options)
+    try:
+        # Loading the file would copy it into the cache.
+        return load_with(library.read_bytes() if is_private(model) else library, options, threads)
+    except LoadError as error:
+        raise LoadError(f"{library} was written, but cannot run here: {error}") from None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
 from onnxcc.errors import CompileError
+from onnxcc.outputs import holds
 
 
 def locate(model: Path | None, location: str) -> Path:
@@ -30,3 +32,17 @@ def locate(model: Path | None, location: str) -> Path:
         if os.path.isfile(path):
             return path
     raise CompileError(f"{subject} is missing: {model.parent / location} is not a file")
+
+
+def is_nameless(model: Path) -> bool:
+    """Whether the path leads to a pipe, or to a file that is in no folder, such as a memfd."""
+    return model.is_fifo() or model.stat().st_nlink == 0
+
+
+def may_have_external_data(model: Path) -> bool:
+    """False for a binary model that never says "location". This needs no parser imported."""
+    if not os.path.isfile(model):
+        return False
+    with contextlib.suppress(OSError), model.open("rb") as file:
+        return file.read(1) != b"\x08" or holds(model, b"location")  # the tag of `ir_version`
+    return False

@@ -5,7 +5,6 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from typer.testing import CliRunner
 
 import onnxcc
 from onnxcc import cache, compiler
-from onnxcc.backends.link import elf, linker
-from onnxcc.cache import digests, files, locks, upkeep, workspaces
+from onnxcc.backends.link import elf, header, linker
+from onnxcc.cache import digests, files, locks, snapshots, upkeep, workspaces
 from onnxcc.cli.main import app
 from onnxcc.host import processes
 from onnxcc.options import Options
@@ -37,9 +36,13 @@ def answer(source):
     return onnxcc.InferenceSession(source).run(None, {"x": [[0, 0]]})[0][0, 0]
 
 
+def entry_of(source, **options):
+    return cache.Entry(cache.Snapshot(source), Options(**options))
+
+
 def stored(folder, source, size=4, **options):
     """An entry whose library is so many zeros."""
-    entry, library = cache.Entry(source, Options(**options)), folder / "library"
+    entry, library = entry_of(source, **options), folder / "library"
     library.write_bytes(bytes(size))
     entry.keep(library, [], {})
     library.unlink()
@@ -118,7 +121,7 @@ def test_a_model_changed_with_its_size_and_time_kept_is_compiled_again(path):
 
 
 def test_a_hit_reads_neither_the_model_nor_its_data_nor_the_library(tmp_path, builds, monkeypatch):
-    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
+    monkeypatch.setattr(snapshots, "MEMORY_BYTES", 0)
     path = save(tmp_path / "m.onnx", 1, save_as_external_data=True, location="w", size_threshold=0)
     assert answer(path) == 1
     monkeypatch.delattr(files, "read_digest")
@@ -151,11 +154,11 @@ def test_the_options_the_cpu_and_the_code_are_part_of_the_key(tmp_path, monkeypa
     monkeypatch.setattr(processes, "CPU_INFO", cpu)
     monkeypatch.setattr(digests, "environment", digests.environment.__wrapped__)
     stored(tmp_path, b"model")
-    assert not cache.Entry(b"model", replace(Options(), target="sse2")).find()
+    assert not entry_of(b"model", target="sse2").find()
     for file in (code, cpu):
-        assert cache.Entry(b"model", Options()).find()
+        assert entry_of(b"model").find()
         file.write_text((before := file.read_text()) + " new")
-        assert not cache.Entry(b"model", Options()).find()
+        assert not entry_of(b"model").find()
         file.write_text(before)
 
 
@@ -319,7 +322,7 @@ def test_on_a_real_disk_that_is_full_or_restricted(path, tmp_path, variables, mo
     try:
         output_of(*mounted, "true")
     except AssertionError:
-        pytest.skip("this user cannot mount a file system in a namespace of its own")
+        pytest.skip("this machine does not let the user mount a file system in a namespace")
     hidden = ("ONNXCC_CACHE", "XDG_CACHE_HOME") if "HOME" in variables else ()
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     environment |= dict.fromkeys(variables, str(disk))
@@ -330,7 +333,7 @@ def test_on_a_real_disk_that_is_full_or_restricted(path, tmp_path, variables, mo
 
 def give_away(path):
     if os.geteuid() != 0:
-        pytest.skip("only the superuser can give a file to another user")
+        pytest.skip("this machine runs the tests as a user who cannot give a file away")
     os.chown(path, 12345, 12345)
 
 
@@ -398,7 +401,7 @@ def test_the_command_lists_and_clears_only_its_own_and_breaks_no_session(tmp_pat
 @pytest.mark.parametrize("failure", ["model", "link", "library", "header"])
 def test_a_failed_compile_leaves_the_output_as_it_was(path, tmp_path, monkeypatch, failure):
     (folder := tmp_path / "output").mkdir()
-    before = {folder / "m.so": b"library", folder / "m.h": b"header"}
+    before = {folder / "m.so": b"library", folder / "m.h": header.MARK.encode()}
     for file, content in before.items():
         file.write_bytes(content)
     if failure == "model":

@@ -6,15 +6,15 @@ has loaded one keeps it. Whatever goes wrong with the cache costs a compilation 
 
 from collections.abc import Collection
 
-from onnxcc.cache.digests import content_digest
 from onnxcc.cache.entries import Entry
 from onnxcc.cache.places import folder
+from onnxcc.cache.snapshots import Snapshot
 
 __all__ = [
     "USER_OPERATORS",
     "USER_PATTERNS",
     "Entry",
-    "content_digest",
+    "Snapshot",
     "depends_on_user_code",
     "folder",
 ]

@@ -6,17 +6,13 @@ import contextlib
 import functools
 import hashlib
 import os
-import time
 from pathlib import Path
 
 from onnxcc import host
 from onnxcc.cache import files, places
-from onnxcc.errors import CompileError
-from onnxcc.host.files import changed_at
 from onnxcc.host.processes import cpu_identity
+from onnxcc.host.stamps import reliable_stamp, stamp_of
 
-SETTLED_SECONDS = 2
-"""A file changed longer ago than this cannot change again and keep its time stamps."""
 PACKAGE = Path(__file__).parent.parent
 
 
@@ -25,19 +21,16 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Of the file's contents, which are read only if its time stamps are new."""
-    stat, notes = path.stat(), places.readable_folder("digests", create=True)
-    if path.is_char_device() or path.is_block_device():
-        raise CompileError(f"{path} is a device, not an ONNX model")
-    identity = digest(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    note = notes and notes / f"{identity}.digest"
+    """The SHA-256 of the file's contents, which are read only if its stamp is new."""
+    notes, stamp = places.readable_folder("digests", create=True), stamp_of(path)
+    note = notes and notes / f"{digest('flushed', stamp)}.digest"
     with contextlib.suppress(OSError, ValueError):
-        if note and len(known := bytes.fromhex(note.read_text("ascii")).hex()) == len(identity):
+        if note and len(known := bytes.fromhex(note.read_text("ascii")).hex()) == len(note.stem):
             files.mark_used(note)
             return known
-    is_settled = (time.time_ns() - changed_at(stat)) / 1e9 > SETTLED_SECONDS
+    is_reliable = note and reliable_stamp(path) == stamp
     found = files.read_digest(path)
-    if note and is_settled:
+    if note and is_reliable and stamp_of(path) == stamp:
         files.remember(note, found)
     return found
 

@@ -8,40 +8,38 @@ from __future__ import annotations
 
 import contextlib
 import json
-import time
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxcc.cache import digests, files, locks, places, upkeep
+from onnxcc.cache.snapshots import Snapshot
 from onnxcc.errors import CompileError
-from onnxcc.host.files import changed_at
-from onnxcc.locations import locate
 from onnxcc.options import Options
 
+BYTES_VARIABLE = "ONNXCC_CACHE_BYTES"
+"""If it is 1, models that are given as bytes are cached too."""
 _DAMAGE = (OSError, ValueError, TypeError, KeyError, CompileError)
 
 
 class Entry:
     """One model under one set of options."""
 
-    def __init__(self, model: Path | bytes, options: Options, content: str | None = None) -> None:
+    def __init__(self, model: Snapshot, options: Options) -> None:
         self._model, self._folder = model, places.readable_folder("models", create=True)
-        self._content = content or digests.content_digest(model)
+        self._content = model.model.digest
         self._key = digests.digest(self._content, options, digests.environment())
-        self._started = time.time_ns()
+        self.may_keep = not model.is_private or os.environ.get(BYTES_VARIABLE) == "1"
+        """Whether the model's weights may be written to the disk."""
 
     def _file(self, digest: str, suffix: str) -> Path:
         if self._folder is None:
             raise FileNotFoundError("there is no cache")
         return self._folder / f"{self._content[:16]}-{digest}{suffix}"
 
-    def _locate(self, external_data: Sequence[str]) -> list[Path]:
-        path = self._model if isinstance(self._model, Path) else None
-        return [locate(path, location) for location in external_data]
-
     def _library(self, external_data: Sequence[str]) -> Path:
-        data = [digests.file_digest(path) for path in self._locate(external_data)]
+        data = [self._model.data(location).digest for location in external_data]
         return self._file(digests.digest(self._key, data), ".so")
 
     def _current_library(self) -> Path:
@@ -66,7 +64,7 @@ class Entry:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Wait for any other process or thread that is making this entry, and keep others out."""
-        is_kept = self._folder is not None and upkeep.size_limit() > 0
+        is_kept = self.may_keep and self._folder is not None and upkeep.size_limit() > 0
         with locks.turn(self._file(self._key, ".lock")) if is_kept else contextlib.nullcontext():
             yield
 
@@ -74,11 +72,13 @@ class Entry:
         self, library: Path, external_data: Sequence[str], report: object, name: str | None = None
     ) -> None:
         """Store the report, and `library` if it exists, as far as the cache can take them."""
+        if not self.may_keep:
+            return
         with contextlib.suppress(OSError, CompileError):
             kept, size = self._library(external_data), 0
             if library.exists():
                 size = library.stat().st_size
-            if not places.folder("models") or self._has_changed(external_data):
+            if not places.folder("models"):
                 return
             record = json.dumps({"name": name, "report": report}).encode()
             index = json.dumps(list(external_data)).encode()
@@ -87,9 +87,3 @@ class Entry:
                 if size:
                     files.install_sealed(library, kept)
                 files.install(kept.parent, notes)
-
-    def _has_changed(self, external_data: Sequence[str]) -> bool:
-        """If so, the compiler may have read other contents than those that name the entry."""
-        return digests.content_digest(self._model) != self._content or any(
-            changed_at(path.stat()) > self._started for path in self._locate(external_data)
-        )

@@ -44,7 +44,7 @@ def read_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _stamp(path: Path) -> str:
+def size_and_time(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size}@{status.st_mtime_ns}"
 
@@ -53,7 +53,7 @@ def install_sealed(source: Path, destination: Path) -> None:
     digest = read_digest(source)
     source.chmod(source.stat().st_mode & 0o755)
     install(destination.parent, {destination.name: source})
-    remember(destination.with_suffix(".seal"), f"{_stamp(destination)} {digest}")
+    remember(destination.with_suffix(".seal"), f"{size_and_time(destination)} {digest}")
 
 
 def is_intact(file: Path) -> bool:
@@ -63,7 +63,7 @@ def is_intact(file: Path) -> bool:
         stamp, digest = seal.read_text(encoding="utf-8").split()
         if not is_private(file):
             return False
-        if (current := _stamp(file)) == stamp:
+        if (current := size_and_time(file)) == stamp:
             mark_used(seal)
             return True
         if read_digest(file) == digest:

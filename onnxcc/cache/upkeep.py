@@ -22,7 +22,7 @@ BLOCK = 4096
 """A disk gives no file less."""
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _OWN_NAMES = {
-    "models": re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|seal|report|json|lock)"),
+    "models": re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|data|seal|report|json|lock)"),
     "digests": re.compile(r"[0-9a-f]{64}\.digest"),
     "toolchain": re.compile(r"\w+-[0-9a-f]{24}\.(o|seal|zig)"),
 }

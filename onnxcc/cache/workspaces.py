@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import TypeVar
 from onnxcc.cache import places
 from onnxcc.errors import CompileError
 from onnxcc.host import locks
+from onnxcc.host.descriptors import anonymous_file, is_in_memory, memory_file
 from onnxcc.host.files import SPARE_FOLDERS, forbids_code, is_own
 
 T = TypeVar("T")
@@ -24,6 +26,11 @@ _NAME = re.compile(re.escape(_PREFIX) + r"\w{8}")
 
 class WorkspaceError(CompileError):
     """A failure that may be the folder's fault, as when its disk is full."""
+
+
+def is_temporary(path: Path) -> bool:
+    """Whether the file is in a workspace, or in memory: no other program writes it."""
+    return bool(_NAME.fullmatch(path.parent.name)) or is_in_memory(path)
 
 
 def remove_abandoned(parent: Path) -> None:
@@ -71,3 +78,27 @@ def in_workspace(work: Callable[[Path], T]) -> T:
         except WorkspaceError as error:
             problems.append(str(error))
     raise CompileError(problems[0])
+
+
+def with_temporary_file(name: str, work: Callable[[Path], T], in_memory: bool) -> T:
+    """As `in_workspace`, but `work` is given the path of a file in the folder.
+
+    If it is `in_memory`, the folder holds only a link to it.
+    """
+
+    def work_in(folder: Path) -> T:
+        with memory_file(folder / name) if in_memory else contextlib.nullcontext():
+            return work(folder / name)
+
+    return in_workspace(work_in)
+
+
+@contextlib.contextmanager
+def private_file(name: str) -> Iterator[Path]:
+    """An empty file for this process alone. On Linux it is in memory, and needs no folder."""
+    if sys.platform == "linux":
+        with anonymous_file(name) as path:
+            yield path
+    else:
+        with workspace(Path(tempfile.gettempdir())) as folder:
+            yield folder / name

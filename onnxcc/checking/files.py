@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import zipfile
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,17 +17,18 @@ from onnxcc.checking.cases import Case, Values
 from onnxcc.checking.runners import PeerError, available_peers
 from onnxcc.compiler import Compilation
 from onnxcc.errors import InputError, RunError
-from onnxcc.feeding.files import read_inputs
+from onnxcc.feeding.files import read_inputs, write_arrays
 from onnxcc.feeding.guessing import require_known
 from onnxcc.feeding.subjects import Subject, declared_ports, first_that_runs
 from onnxcc.frontend.description import describe_model
 from onnxcc.frontend.fetching import with_fetched
 from onnxcc.frontend.interface import overridable, required_inputs, type_name
-from onnxcc.frontend.reader import ModelFile, read_model
+from onnxcc.frontend.reader import ModelFile, copy_of, read_model
 from onnxcc.frontend.specialization import specialized
 from onnxcc.frontend.structure import Unsettled
-from onnxcc.frontend.writer import write_model
+from onnxcc.frontend.writer import publish_model
 from onnxcc.options import Binding, Options
+from onnxcc.outputs import holds, is_among
 from onnxcc.runtime.feeds import accept
 
 
@@ -113,21 +115,30 @@ def for_settled(options: Options) -> Options:
     return replace(options, shapes=(), bindings=(), fetched=())
 
 
-def write_case(case: Case, path: Path) -> Path:
-    """The model goes to `path`. Gives the file of its inputs, which is beside it."""
+def write_case(case: Case, folder: Path, spared: Sequence[Path]) -> tuple[Path, Path]:
+    """Gives the files of the model and its inputs. They replace only an earlier case's."""
     arrays = all(isinstance(x, np.ndarray) and not x.dtype.hasobject for x in case.inputs.values())
-    inputs = path.with_suffix(".npz" if arrays else ".json")
+    suffix = ".npz" if arrays else ".json"
+    mark = f"Reduced by onnxcc check. Its inputs are in the {suffix} file of the same name."
+
+    def is_free(model: Path) -> bool:
+        files = model, model.with_suffix(suffix), model.with_suffix(".onnx.data")
+        if any(is_among(path, spared) for path in files):
+            return False
+        return holds(model, mark.encode()) or not any(map(os.path.lexists, files))
+
+    names = itertools.chain(["minimal"], (f"minimal-{number}" for number in itertools.count(2)))
+    path = next(filter(is_free, (folder / f"{name}.onnx" for name in names)))
+    inputs, proto = path.with_suffix(suffix), copy_of(case.model.proto)
+    proto.doc_string = mark
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_name(f"{path.name}.data").unlink(missing_ok=True)
-        write_model(case.model, path, None)
-        if not arrays:
+        folder.mkdir(parents=True, exist_ok=True)
+        publish_model(replace(case.model, proto=proto), path, None)
+        inputs.unlink(missing_ok=True)  # it may be a link
+        if arrays:
+            write_arrays(inputs, case.inputs)
+        else:
             inputs.write_text(json.dumps(case.inputs, default=lambda array: array.tolist()))
-            return inputs
-        with zipfile.ZipFile(inputs, "w") as archive:  # numpy.savez refuses the name "file"
-            for name, array in case.inputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
-    return inputs
+    return path, inputs

@@ -25,11 +25,13 @@ from onnxcc.cli.assignments import (
     parse_providers,
 )
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes
+from onnxcc.cli.outputs import files_read
 from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.terminal import printable, progress
 from onnxcc.errors import InputError
 from onnxcc.feeding.subjects import open_subject
 from onnxcc.options import PYTHON, Options, pass_names, tensor_names
+from onnxcc.outputs import is_among
 from onnxcc.session.variants import is_library
 
 if TYPE_CHECKING:
@@ -99,16 +101,15 @@ def check_model(
             agrees = _check_library(inquiry, model, source, inputs or (), options)
         else:
             agrees = _check_source(inquiry, model, inputs or (), options)
-    if inquiry.minimal is not None:
-        path = output / "minimal.onnx"
-        if path.resolve() != (source or model).resolve():
-            feeds = files.write_case(inquiry.minimal, path)
-            flags = [f"-O{level}"] * (level != Options.level)
-            listed = {"provider": provider, "disable": disable, "enable": enable, "plugin": plugin}
-            flags += (f"--{flag}={each}" for flag, given in listed.items() for each in given or ())
-            flags += [f"--tolerance={tolerance}"] * (tolerance is not None)
-            say("Wrote a minimal model and its inputs. To see the difference again:")
-            say(f"  {shlex.join(['onnxcc', 'check', str(path), str(feeds), *flags])}")
+    if inquiry.minimal is not None and not is_among(output / "minimal.onnx", [source or model]):
+        read = list(files_read(source or model, inputs, bind, [model, *(plugin or ())]))
+        path, feeds = files.write_case(inquiry.minimal, output, read)
+        flags = [f"-O{level}"] * (level != Options.level)
+        listed = {"provider": provider, "disable": disable, "enable": enable, "plugin": plugin}
+        flags += (f"--{flag}={each}" for flag, given in listed.items() for each in given or ())
+        flags += [f"--tolerance={tolerance}"] * (tolerance is not None)
+        say("Wrote a minimal model and its inputs. To see the difference again:")
+        say(f"  {shlex.join(['onnxcc', 'check', str(path), str(feeds), *flags])}")
     if not agrees:
         raise typer.Exit(1)
 

@@ -22,10 +22,12 @@ from onnxcc.cli.assignments import (
     parse_providers,
 )
 from onnxcc.cli.listings import show
+from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.watching import DumpFolder, TimesPasses, watching
-from onnxcc.errors import CompileError
 from onnxcc.options import Options, pass_names
+from onnxcc.outputs import require_no_input, require_own
+from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 
 
 class Stage(StrEnum):
@@ -82,8 +84,7 @@ def compile_model(
     options = parse_providers(replace(options, prefix=prefix, parallel=parallel), provider or ())
     watched = watching(f"Compiling {model.name}", dump_ir, time_passes)
     if emit is not None:
-        if output is not None and output.resolve() == model.resolve():
-            raise CompileError(f"{output} is the model itself")
+        require_spare(output, files_read(model, bind=bind, others=plugin))
         with watched as watch:
             from onnxcc.compiler import Compilation
 
@@ -95,6 +96,9 @@ def compile_model(
         from onnxcc.compiler import write_library
 
         library = output or Path(model.stem + find_target(target).platform.suffix)
+        require_no_input(library, files_read(None, bind=bind, others=plugin))
+        if output is None:
+            require_own(library, DESCRIPTION_SYMBOL.encode())
         summary = write_library(model, library, options, watch.start, watch.observe)
     gpu = "a simulated GPU" if options.simulates else "the GPU"
     share = f" ({summary.gpu_kernels} on {gpu})" if summary.gpu_kernels else ""

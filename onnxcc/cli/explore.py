@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from onnxcc.cache.files import install
-from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, Threads
+from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import printable, progress
 from onnxcc.errors import InputError
-from onnxcc.exploration.document import write_document
+from onnxcc.exploration.document import TITLE_END, write_document
+from onnxcc.outputs import require_own
 from onnxcc.session.variants import is_library
 
 
@@ -36,9 +36,9 @@ def explore_model(
     """
     options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
     page = output or Path(f"{model.stem}.html")
-    measuring.require_spare(page, model, inputs or ())
-    if page.is_dir():
-        raise InputError(f"cannot write {page}: it is a folder")
+    require_spare(page, files_read(model, inputs, bind))
+    if output is None:
+        require_own(page, TITLE_END.encode(), InputError)
     if is_library(model):
         raise InputError(f"{model} is a library, which holds no IR: give the .onnx file")
     with progress(f"Exploring {model.name}") as tell:
@@ -46,13 +46,8 @@ def explore_model(
 
         report = gather(model, inputs or (), options, threads, tell)
         content = write_document(report).encode()
-    try:
-        if page.is_symlink() or (page.exists() and not page.is_file()):
-            page.write_bytes(content)
-        else:
-            install(page.parent, {page.name: content})
-    except OSError as error:
-        raise InputError(f"cannot write {page}: {error.strerror}") from None
+    with replacing(page) as path:
+        path.write_bytes(content)
     if report["problem"]:
         typer.echo(printable(f"The page has no profile: {report['problem']}"), err=True)
     typer.echo(printable(f"Wrote {page} ({decimal(len(content))}): open it in a browser"))

@@ -8,8 +8,7 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
-from onnxcc.cache.files import install
-from onnxcc.errors import CompileError
+from onnxcc.cli.outputs import replacing
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _TOKENS = {
@@ -38,10 +37,5 @@ def show(text: str, output: Path | None) -> None:
         has_colour = console.color_system is not None and not console.no_color
         typer.echo(coloured(text) if has_colour else text, nl=False, color=has_colour)
         return
-    try:
-        if output.is_symlink() or (output.exists() and not output.is_file()):
-            output.write_text(text, encoding="utf-8")  # such as /dev/stdout
-        else:
-            install(output.parent, {output.name: text.encode()})
-    except OSError as error:
-        raise CompileError(f"cannot write {output}: {error.strerror}") from None
+    with replacing(output) as path:
+        path.write_bytes(text.encode())

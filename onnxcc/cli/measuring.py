@@ -10,8 +10,6 @@ import numpy as np
 import typer
 
 from onnxcc.cli.terminal import printable, some
-from onnxcc.errors import InputError
-from onnxcc.feeding.files import split_source
 from onnxcc.feeding.subjects import Subject
 
 INPUTS_SHOWN = 6
@@ -39,17 +37,6 @@ Fetches = Annotated[
     typer.Option("--fetch", metavar="NAME", help="Make this inner tensor an output too."),
 ]
 Threads = Annotated[int, typer.Option(min=0, help="0 for one per CPU.")]
-
-
-def require_spare(output: Path | None, model: Path, sources: Sequence[str]) -> None:
-    """Before any work: the file can be written, and is none that the command reads."""
-    if output is None:
-        return
-    read = (model, *(Path(split_source(source)[1]) for source in sources))
-    if any(output.resolve() == path.resolve() for path in read):
-        raise InputError(f"writing to {output} would destroy that file")
-    if not output.parent.is_dir():
-        raise InputError(f"cannot write {output}: the folder {output.parent} does not exist")
 
 
 def show_inputs(subject: Subject) -> None:

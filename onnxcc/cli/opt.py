@@ -12,10 +12,12 @@ import typer
 
 from onnxcc.cli.assignments import Providers, parse_providers
 from onnxcc.cli.listings import show
+from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
-from onnxcc.cli.watching import DumpFolder, TimesPasses, watching
+from onnxcc.cli.watching import DumpFolder, TimesPasses, earlier_dump, watching
 from onnxcc.errors import CompileError
 from onnxcc.options import Options
+from onnxcc.outputs import is_among
 
 SEPARATOR = "// -----\n"
 
@@ -58,6 +60,9 @@ def run_passes(
         _list_passes()
         return
     names = [name for listed in passes or () for name in listed.replace(",", " ").split()]
+    require_spare(output, files_read(None, others=[*filter(None, [file]), *(plugin or ())]))
+    if file and dump_ir and is_among(file, earlier_dump(dump_ir)):
+        raise CompileError(f"a new dump in {dump_ir} would destroy {file}: name another folder")
     file_name, text = _read(file)
     results = []
     with watching(f"Optimising {file_name}", dump_ir, time_passes) as watch:

@@ -13,8 +13,8 @@ import typer
 from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
+from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import printable, progress, some
-from onnxcc.errors import RunError
 from onnxcc.feeding.subjects import open_subject
 from onnxcc.profiling.kernels import Entry, record
 from onnxcc.profiling.limits import Limits, measure_limits
@@ -39,7 +39,7 @@ def profile_model(
 ) -> None:
     """Show where a model's time goes, and how near each kernel is to the machine's limits."""
     options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
-    measuring.require_spare(trace, model, inputs or ())
+    require_spare(trace, files_read(model, inputs, bind))
     with progress(f"Profiling {model.name}") as report:
         options = replace(options, profiles=True)
         subject = open_subject(model, inputs or (), options, threads, report)
@@ -51,10 +51,8 @@ def profile_model(
         typer.echo("The GPU is simulated: these times say nothing of a real one's")
     _show(profile.entries(by_kernel), limits, rows)
     if trace is not None:
-        try:
-            trace.write_text(json.dumps(profile.trace()), encoding="ascii")
-        except OSError as error:
-            raise RunError(f"cannot write {trace}: {error.strerror}") from None
+        with replacing(trace) as path:
+            path.write_text(json.dumps(profile.trace()), encoding="ascii")
         typer.echo(f"Wrote {trace}")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,9 @@ from numpy.typing import NDArray
 from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_providers
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes, Threads, duration
+from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import printable, progress
-from onnxcc.errors import RunError
+from onnxcc.feeding.files import write_arrays
 from onnxcc.feeding.subjects import open_subject
 from onnxcc.options import tensor_names
 
@@ -38,7 +38,7 @@ def run_model(
     """Run a model once, and show or save its outputs."""
     options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
     options = replace(options, device_id=device_id, fetched=tensor_names(fetch or ()))
-    measuring.require_spare(output, model, inputs or ())
+    require_spare(output, files_read(model, inputs, bind))
     with progress(f"Running {model.name}") as report:
         subject = open_subject(model, inputs or (), options, threads, report, makes_up=False)
     if subject.made_up:
@@ -51,7 +51,8 @@ def run_model(
         if output is None:
             typer.echo(np.array2string(array, threshold=64, precision=5))
     if output is not None:
-        _write_arrays(output, outputs)
+        with replacing(output) as path:
+            write_arrays(path, outputs)
     place = " on a simulated GPU" * subject.model.simulated
     typer.echo(f"Ran in {duration(elapsed)}{place}" + f"; wrote {output}" * bool(output))
 
@@ -65,14 +66,3 @@ def _arrays_in(outputs: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]
         elif value is not None:
             array = np.asarray(value)
             yield name, array.astype(str) if array.dtype.hasobject else array  # needs no pickle
-
-
-def _write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """As `numpy.savez` does, but for any name: that takes "file" as its own argument."""
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None

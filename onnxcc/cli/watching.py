@@ -13,6 +13,7 @@ import typer
 
 from onnxcc.cli.terminal import progress
 from onnxcc.errors import CompileError
+from onnxcc.outputs import holds, require_own
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -67,9 +68,12 @@ class Watch:
         from onnxcc.dialects.module import to_text
 
         if not self.dumped:
-            _empty(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in earlier_dump(folder):
+                path.unlink()
         text = _HEADING + f"{name}\n{to_text(module)}".encode()
-        (folder / f"{self.dumped:02}-{name}.mlir").write_bytes(text)
+        require_own(path := folder / f"{self.dumped:02}-{name}.mlir", _HEADING)
+        path.write_bytes(text)
         self.dumped += 1
 
     def table(self) -> str:
@@ -82,13 +86,9 @@ class Watch:
         return "\n".join(map(str.rstrip, lines))
 
 
-def _empty(folder: Path) -> None:
-    """Remove an earlier dump, whose passes may have had other numbers, and nothing else."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in filter(Path.is_file, folder.glob("[0-9][0-9]*-*.mlir")):
-        with path.open("rb") as file:
-            if file.read(len(_HEADING)) == _HEADING:
-                path.unlink()
+def earlier_dump(folder: Path) -> list[Path]:
+    """The files that a new dump replaces. Their passes may have had other numbers."""
+    return [path for path in folder.glob("[0-9][0-9]*-*.mlir") if holds(path, _HEADING)]
 
 
 @contextmanager

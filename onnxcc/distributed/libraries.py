@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,10 @@ import ray
 from numpy.typing import NDArray
 
 from onnxcc.backends.targets.processors import find_target
-from onnxcc.cache.workspaces import in_workspace
+from onnxcc.cache.workspaces import with_temporary_file
 from onnxcc.errors import Error, InputError
-from onnxcc.runtime.model import Model
+from onnxcc.options import Options
+from onnxcc.runtime.model import Model, load_with
 
 if TYPE_CHECKING:
     from onnxcc.distributed.recipes import Recipe
@@ -36,19 +36,15 @@ class Cpu(NamedTuple):
 class Library:
     image: NDArray[np.uint8]
     """The file. Ray shares an array among a node's processes, where it would copy bytes."""
-    name: str
     weight_bytes: int
 
     def load(self, threads: int) -> Model:
-        def from_file(folder: Path) -> Model:
-            (folder / self.name).write_bytes(self.image.data)
-            return Model(folder / self.name, threads=threads)
-
-        return in_workspace(from_file)
+        return load_with(self.image.data, Options(), threads)
 
 
 def build(recipe: Recipe, cpu: Cpu) -> Library:
-    return in_workspace(lambda folder: recipe.compile(cpu, folder))
+    name = f"model{find_target(cpu.target).platform.suffix}"
+    return with_temporary_file(name, lambda path: recipe.compile(cpu, path), in_memory=True)
 
 
 # It reserves no CPU, since the workers that wait for it may hold them all. Its process ends

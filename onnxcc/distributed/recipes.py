@@ -95,12 +95,11 @@ class Recipe:
 
         return ModuleOp(region(self.body))
 
-    def compile(self, cpu: Cpu, folder: Path) -> Library:
+    def compile(self, cpu: Cpu, path: Path) -> Library:
         # A blank model takes the compilation past the passes that the recipe has been through.
         compilation = Compilation(onnx.parser.parse_model(_BLANK_MODEL), Options(target=cpu.target))
         compilation.lower("optimized")
         compilation.module = self.module()
         compilation.target = replace(compilation.target, tuning=cpu.tuning)
-        path = folder / f"model{compilation.target.platform.suffix}"
-        summary = compilation.build(path, folder)
-        return Library(np.fromfile(path, np.uint8), path.name, summary.weight_bytes)
+        summary = compilation.build(path, path.parent)
+        return Library(np.fromfile(path, np.uint8), summary.weight_bytes)

@@ -14,6 +14,9 @@ from typing import Any
 
 _SCRIPTS = ("dagre/dagre.min", "common", "layout", "graph", "charts", "detail", "search", "main")
 
+TITLE_END = " · onnxcc</title>"
+"""By this a page is known to be onnxcc's."""
+
 
 def write_document(report: Mapping[str, Any]) -> str:
     """The report goes in as base64, where no name in it can be taken for markup."""

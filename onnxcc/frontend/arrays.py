@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import mmap
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from onnxcc.dialects.dims import MAX_SIZE
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.formats import refuse_other_file
-from onnxcc.locations import locate
+from onnxcc.host.stamps import Stamp, stamp_of
 
 MAX_SPARSE_ELEMENTS = 1 << 30
 SMALLEST_MAPPED_FILE = 1 << 24
@@ -105,9 +106,11 @@ def densify(values: Array, indices: Array, shape: Sequence[int]) -> Array:
 class ExternalData:
     """The files beside a model. Each is opened once, and mapped if it is large."""
 
-    def __init__(self, model: Path | None) -> None:
-        self.model = model
+    def __init__(self, find: Callable[[str], Path | bytes]) -> None:
+        """`find` gives the file, or the contents, that the model means by a location."""
+        self.find = find
         self.files: dict[str, Array] = {}
+        self.mapped: dict[Path, Stamp] = {}
 
     def decode(self, tensor: onnx.TensorProto) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -124,11 +127,15 @@ class ExternalData:
 
     def _contents(self, location: str) -> Array:
         if location not in self.files:
-            path = locate(self.model, location)
-            if path.stat().st_size >= SMALLEST_MAPPED_FILE:
-                self.files[location] = np.asarray(np.memmap(path, mode="r"))
+            source = self.find(location)
+            if isinstance(source, Path) and source.stat().st_size >= SMALLEST_MAPPED_FILE:
+                self.mapped[source] = stamp_of(source)
+                with source.open("rb") as file:
+                    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.files[location] = np.frombuffer(mapping, np.uint8)
             else:
-                if (data := path.read_bytes()).startswith(b"version http"):
+                data = source.read_bytes() if isinstance(source, Path) else source
+                if data.startswith(b"version http"):
                     refuse_other_file(data, f"the external data {location!r}")
                 self.files[location] = np.frombuffer(data, np.uint8)
         return self.files[location]

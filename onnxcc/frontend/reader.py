@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 
+from onnxcc.cache.snapshots import Snapshot
 from onnxcc.dialects.dtypes import Array
 from onnxcc.errors import CompileError
 from onnxcc.frontend import arrays
 from onnxcc.frontend.arrays import element_type as element_type
 from onnxcc.frontend.formats import parse_model
+from onnxcc.host.stamps import Stamp, stamp_of
+from onnxcc.locations import is_nameless, locate, may_have_external_data
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -41,6 +45,17 @@ class ModelFile:
     weights: Sequence[Array]
     external_data: Sequence[str]
     """The files that weights were read from, as the model names them."""
+    paths: Sequence[Path]
+    """Every file that was read, the model's own included."""
+    is_private: bool
+    """Whether the model came from no file on a disk, so that its weights must not reach one."""
+    mapped: Mapping[Path, Stamp]
+    """The files that `weights` are views of, as they were when they were mapped."""
+
+    def detached(self) -> ModelFile:
+        """A copy that later writes to the files do not reach."""
+        weights = [each.copy() for each in self.weights] if self.mapped else self.weights
+        return replace(self, weights=weights, mapped={})
 
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         if isinstance(tensor, onnx.SparseTensorProto):
@@ -53,10 +68,20 @@ class ModelFile:
             return arrays.decode(tensor)
 
 
-def read_model(source: ModelSource) -> ModelFile:
+def read_model(source: ModelSource | Snapshot) -> ModelFile:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    weights = _Weights(arrays.ExternalData(path))
-    if isinstance(source, onnx.ModelProto):
+
+    def find(location: str) -> Path | bytes:
+        if isinstance(source, Snapshot):
+            return source.data(location).source
+        return locate(path, location)
+
+    weights = _Weights(external := arrays.ExternalData(find))
+    if isinstance(source, Snapshot):
+        held, name = source.model.source, str(source.path or "the model")
+        proto = parse_model(_read_file(held) if isinstance(held, Path) else held, name)
+        initializers = None
+    elif isinstance(source, onnx.ModelProto):
         proto, initializers = _without_initializers(source), source.graph.initializer
     elif isinstance(source, bytes):
         proto, initializers = parse_model(source, "the model"), None
@@ -75,7 +100,40 @@ def read_model(source: ModelSource) -> ModelFile:
         proto.graph.initializer.append(tensor)
     _keep_last_initializers(proto.graph)
     # Protobuf frees nothing of a message until all of it goes.
-    return ModelFile(copy_of(proto), weights.arrays, list(weights.external.files))
+    locations = list(external.files)
+    if isinstance(source, Snapshot):
+        paths, private = source.paths, source.is_private
+    else:
+        paths = [path.absolute(), *(locate(path, each) for each in locations)] if path else []
+        private = is_private(source)
+    return ModelFile(copy_of(proto), weights.arrays, locations, paths, private, external.mapped)
+
+
+def input_paths(source: ModelSource | ModelFile) -> list[Path]:
+    """The files that reading the model would read. A fault in it is left for that to report."""
+    if isinstance(source, ModelFile):
+        return list(source.paths)
+    if not isinstance(source, str | os.PathLike):
+        return []
+    if may_have_external_data(path := Path(source)):
+        with contextlib.suppress(CompileError):
+            return list(read_model(path).paths)
+    return [path]
+
+
+def is_private(source: ModelSource | ModelFile) -> bool:
+    """As `ModelFile.is_private`, for a model that may not have been read yet."""
+    if isinstance(source, str | os.PathLike):
+        return os.path.exists(source) and is_nameless(Path(source))
+    return not isinstance(source, ModelFile) or source.is_private
+
+
+def require_unchanged(mapped: Mapping[Path, Stamp]) -> None:
+    """Refuses weights that were rewritten in place. A replaced file's mapping keeps the old one."""
+    for path, (device, inode, *before, _) in mapped.items():
+        with contextlib.suppress(OSError):
+            if (now := stamp_of(path))[:2] == (device, inode) and list(now[2:-1]) != before:
+                raise CompileError(f"{path.resolve()} changed while the model was being compiled")
 
 
 def copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:

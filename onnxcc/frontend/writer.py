@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import Message
 
+from onnxcc.cache.files import install
+from onnxcc.cache.workspaces import workspace
 from onnxcc.errors import CompileError
-from onnxcc.frontend.reader import ModelFile, copy_of
+from onnxcc.frontend.reader import ModelFile, copy_of, input_paths
+from onnxcc.outputs import is_among, not_own, require_no_input
 
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 """In bytes of weights. Protobuf writes no more than 2 GiB."""
@@ -32,6 +36,24 @@ def write_model(model: ModelFile, path: Path, data_name: str | None) -> None:
         else:
             tensor.CopyFrom(whole)
     path.write_bytes(proto.SerializeToString())
+
+
+def publish_model(model: ModelFile, path: Path, data_name: str | None) -> None:
+    """As `write_model`, in a user's folder: the files appear whole, and destroy no others."""
+    require_no_input(path, model.paths)
+    with workspace(path.parent) as staged:
+        write_model(model, staged / path.name, data_name)
+        data = {each.name: each for each in staged.iterdir() if each.name != path.name}
+        for name in data:
+            require_replaceable(path.with_name(name), path, model.paths)
+        install(path.parent, data | {path.name: staged / path.name})
+
+
+def require_replaceable(data: Path, model: Path, inputs: Sequence[Path]) -> None:
+    """A file of weights may be replaced only together with the earlier model that reads it."""
+    require_no_input(data, inputs)
+    if os.path.lexists(data) and not is_among(data, input_paths(model)):
+        raise not_own(data)
 
 
 def serialized(model: ModelFile) -> bytes:

@@ -24,9 +24,6 @@ if sys.platform == "win32":
     def forbids_code(folder: Path) -> bool:
         return False
 
-    def changed_at(status: os.stat_result) -> int:
-        return max(status.st_mtime_ns, status.st_ctime_ns)  # the second is the file's creation
-
     _FLUSHABLE = "r+b"
 
 else:
@@ -65,10 +62,6 @@ else:
             return bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
         except OSError:
             return True
-
-    def changed_at(status: os.stat_result) -> int:
-        """In nanoseconds."""
-        return status.st_ctime_ns
 
     _FLUSHABLE = "rb"
 

@@ -60,13 +60,12 @@ else:
         """It is unloaded once nothing refers to it. Its bytes cost no memory until read."""
 
         def __init__(self, path: Path) -> None:
-            with path.open("rb") as file:
+            with _new_name(path.absolute()) as name, open(name, "rb") as file:
                 self._size = size = os.fstat(file.fileno()).st_size
                 self._address = _map(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
-            if self._address == _MAP_FAILED:
-                raise OSError(code := ctypes.get_errno(), os.strerror(code))
-            weakref.finalize(self, _unmap, self._address, size).atexit = False
-            with _new_name(path.absolute()) as name:
+                if self._address == _MAP_FAILED:
+                    raise OSError(code := ctypes.get_errno(), os.strerror(code))
+                weakref.finalize(self, _unmap, self._address, size).atexit = False
                 self.native = ctypes.CDLL(name)
             weakref.finalize(self, _ctypes.dlclose, self.native._handle).atexit = False
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxcc.cache import Snapshot
 from onnxcc.host.processes import cpu_count
+from onnxcc.options import Options
 from onnxcc.profiling.timing import turn
-from onnxcc.session.inference import InferenceSession
-from onnxcc.session.options import SessionOptions
+from onnxcc.session.variants import Variants
 
 WIDTH = 256
 ROWS_PER_THREAD = 384
@@ -59,7 +60,7 @@ def _best_seconds(
     graph = graph.format(rows=len(x), width=x.shape[-1])
     model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> limit {graph}')
     model.graph.initializer.append(numpy_helper.from_array(constant, "constant"))
-    options = SessionOptions()
-    options.intra_op_num_threads = threads
-    session = InferenceSession(model.SerializeToString(), options)
-    return min(min(turn(lambda: session.run(None, {"x": x}))) for _ in range(TURNS))
+    source = Snapshot(model.SerializeToString())
+    source.is_private = False  # so that it is compiled only once
+    compiled = Variants(source, Options(), threads)
+    return min(min(turn(lambda: compiled.run({"x": x}))) for _ in range(TURNS))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from onnxcc import host
+from onnxcc.cache.copies import stable_copy
 from onnxcc.errors import LoadError
 from onnxcc.host.libraries import Loaded
 from onnxcc.runtime import formats
@@ -163,13 +164,19 @@ def _with_maps(ports: tuple[Port, ...]) -> tuple[Port, ...]:
 _Record = TypeVar("_Record", bound="ctypes.Structure | c_char_p")
 
 
-def _load(path: Path) -> Loaded:
-    with formats.reading(path) as file:
-        made_for = file.architecture and f"{file.architecture}-{file.system}"
-    if made_for and made_for != host.name():
-        raise LoadError(f"{path} is a library for {made_for}, and this is {host.name()}")
+def _load(path: Path) -> tuple[Loaded, str]:
+    """The library, and the prefix of its symbols. Later writes to `path` do not reach it."""
+    formats.format_of(path)
     try:
-        return Loaded(path)
+        with stable_copy(path) as copy:
+            with formats.reading(path, copy) as file:
+                made_for = file.architecture and f"{file.architecture}-{file.system}"
+            if made_for and made_for != host.name():
+                raise LoadError(f"{path} is a library for {made_for}, and this is {host.name()}")
+            if hasattr((loaded := Loaded(copy)).native, "onnxcc_api_version"):
+                return loaded, ""
+            with formats.reading(path, copy) as file:
+                return loaded, formats.prefix_of(file, DESCRIPTION_SYMBOL)
     except OSError as error:
         cause = error.strerror or str(error).rpartition(": ")[2]
         raise LoadError(f"cannot load {path}: {cause}") from None
@@ -179,12 +186,8 @@ class Library:
     """It is unloaded once nothing refers to it."""
 
     def __init__(self, path: Path) -> None:
-        self.image = _load(path)
-        native, self._prefix = self.image.native, ""
-        if not hasattr(native, "onnxcc_api_version"):
-            with formats.reading(path) as file:
-                self._prefix = formats.prefix_of(file, DESCRIPTION_SYMBOL)
-        start = self._prefix or "onnxcc_"
+        self.image, self._prefix = _load(path)
+        native, start = self.image.native, self._prefix or "onnxcc_"
 
         def has(name: str) -> bool:
             return hasattr(native, start + name)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onnxcc.cache.workspaces import private_file
 from onnxcc.errors import InputError, RunError
 from onnxcc.options import GpuSettings, Options, device_number
 from onnxcc.runtime.context import Context, Setup
@@ -198,17 +199,16 @@ class Model:
 
 
 def _unpickle(image: bytes, threads: int, card: int) -> Model:
-    import tempfile  # slow to import
-
-    with tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
-        path = Path(folder, "model.so")
-        path.write_bytes(image)
-        return Model(path, threads=threads, device_id=card)
+    return load_with(image, Options(device_id=card), threads)
 
 
-def load_with(path: Path, options: Options, threads: int) -> Model:
-    """Open a library with the provider options that take effect at run time."""
-    return Model(path, threads=threads, device_id=options.device_id, _gpu=options.gpu)
+def load_with(library: Path | bytes | memoryview, options: Options, threads: int) -> Model:
+    """Open a library, or its bytes, with the provider options that take effect at run time."""
+    if isinstance(library, Path):
+        return Model(library, threads=threads, device_id=options.device_id, _gpu=options.gpu)
+    with private_file("model.so") as path:
+        path.write_bytes(library)
+        return load_with(path, options, threads)
 
 
 def load(path: str | os.PathLike[str], *, threads: int = 0, device_id: int = 0) -> Model:

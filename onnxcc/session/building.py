@@ -10,6 +10,7 @@ import onnx
 
 from onnxcc import compiler
 from onnxcc.backends.targets.processors import find_target
+from onnxcc.cache.snapshots import Snapshot
 from onnxcc.errors import CompileError
 from onnxcc.frontend.description import describe_model
 from onnxcc.frontend.fetching import with_fetched
@@ -21,7 +22,7 @@ from onnxcc.options import Options
 from onnxcc.session.reports import Needs, Report
 
 
-def build(source: Path | bytes, options: Options, library: Path) -> Report:
+def build(source: Snapshot, options: Options, library: Path) -> Report:
     """Write `library`, unless the report says that more must be known first."""
     model = with_fetched(read_model(source), options.fetched)
     report = _describe(model, options)

@@ -6,12 +6,13 @@ import copy
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from onnxcc.cache.snapshots import Snapshot
 from onnxcc.errors import CompileError, Error, InputError, LoadError
 from onnxcc.options import PYTHON, Options, ProviderChoice, pass_names
 from onnxcc.runtime.gpu.driver import synchronize
@@ -33,6 +34,14 @@ from onnxcc.session.values import GPU_USERS, OrtValue
 from onnxcc.session.variants import Feeds, Precompiled, Variants, is_library
 
 ProviderSettings = Sequence[Mapping[str, Any]]
+
+
+@contextmanager
+def _failing() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise translated(error, Fail) from error.__cause__
 
 
 class InferenceSession:
@@ -57,7 +66,8 @@ class InferenceSession:
             )
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be a SessionOptions, not {sess_options!r}")
-        self._source: Path | bytes
+        self._source: Path | bytes | Snapshot | Precompiled
+        """Once it is open, the model as it was then."""
         self._model_bytes: bytes | None
         if isinstance(path_or_bytes, bytes):
             self._model_path, self._model_bytes = None, path_or_bytes
@@ -71,10 +81,11 @@ class InferenceSession:
         if self._sess_options.enable_profiling:
             self._trace = Trace(os.fspath(self._sess_options.profile_file_prefix))
         self._profiling_start_time_ns = self._trace.start_time_ns if self._trace else 0
-        with self._trace.span("session_initialization") if self._trace else nullcontext():
+        with (
+            self._saving(),
+            self._trace.span("session_initialization") if self._trace else nullcontext(),
+        ):
             self._open(providers, provider_options)
-        if path := self._sess_options.optimized_model_filepath:
-            self._save(Path(path))
         if self._trace:
             weakref.finalize(self, self._trace.abandon)
 
@@ -91,7 +102,7 @@ class InferenceSession:
             threads = thread_count(session)
             options = with_session(options, session, self._disabled)
             options = replace(options, profiles=self._trace is not None)
-            if isinstance(source, Path) and is_library(source):
+            if isinstance(source, Precompiled) or (isinstance(source, Path) and is_library(source)):
                 variants = Precompiled(source, options, threads)
                 options = choices.of_library(options, variants.general)
             else:
@@ -105,21 +116,28 @@ class InferenceSession:
         except Error as error:
             raise translated(error) from error.__cause__
         self._variants, self._options, self._process = variants, options, os.getpid()
+        self._source = variants.snapshot if isinstance(variants, Variants) else variants
         self._positions = {port[0]: i for i, port in enumerate(variants.description.outputs)}
         if "cuda" in options.providers:
             GPU_USERS[variants] = options.device_id
 
-    def _save(self, path: Path) -> None:
-        from onnxcc.session.saving import save  # slow to import
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Checks `optimized_model_filepath` before the model is opened, and writes it after."""
+        if not (path := self._sess_options.optimized_model_filepath):
+            yield
+            return
+        from onnxcc.session.saving import require_free, save  # slow to import
 
         data_name = self._sess_options._entries.get(WEIGHTS_FILE_ENTRY)
-        try:
-            save(self._source, self._variants, path, data_name)
-        except Error as error:
-            raise translated(error, Fail) from error.__cause__
+        with _failing():
+            require_free(Path(path), data_name, self._model_path)
+        yield
+        with _failing():
+            save(self._variants, Path(path), data_name)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy opens the model again, from its path or its bytes. It saves no file."""
+        """A copy opens the same model again, with the same weights. It saves no file."""
         providers = list(self.get_provider_options().items())
         return {**vars(self), "_options": providers, "_variants": None, "_trace": None}
 

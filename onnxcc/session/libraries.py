@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from onnxcc import cache
-from onnxcc.cache.workspaces import in_workspace
+from onnxcc.cache.snapshots import Snapshot
+from onnxcc.cache.workspaces import with_temporary_file
 from onnxcc.errors import CompileError, LoadError
 from onnxcc.options import Options
 from onnxcc.runtime.model import Model, load_with
 from onnxcc.session.reports import Report
 
-LARGEST_REMEMBERED_FILE = 1 << 24
 _log = logging.getLogger("onnxcc")
 
 
@@ -30,21 +30,11 @@ class Variant:
 class Libraries:
     """Those of one model, as it was when this was made."""
 
-    def __init__(self, source: Path | bytes, threads: int) -> None:
-        self._source = source.absolute() if isinstance(source, Path) else source
-        self._name = str(self._source) if isinstance(source, Path) else None
-        self._threads = threads
+    def __init__(self, source: Path | bytes | Snapshot, threads: int) -> None:
         with self._reading():
-            if isinstance(source, Path) and source.is_fifo():
-                self._source = source.read_bytes()
-            self._content = cache.content_digest(self._source)
-
-    def remember_file(self) -> None:
-        """Read the model's file if it is small, so that a later variant does not need it."""
-        with contextlib.suppress(OSError):
-            path = self._source
-            if isinstance(path, Path) and path.stat().st_size <= LARGEST_REMEMBERED_FILE:
-                self._source = path.read_bytes()
+            self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
+        self._name = str(self.snapshot.path) if self.snapshot.path else None
+        self._threads = threads
 
     def open(self, options: Options) -> Variant:
         """Engines start when a library is loaded, so no failure of theirs is ever cached."""
@@ -55,7 +45,7 @@ class Libraries:
         return with_fallback(self._open, options)
 
     def _open(self, options: Options) -> Variant:
-        entry = cache.Entry(self._source, options, self._content)
+        entry = cache.Entry(self.snapshot, options)
         variant, name = self._recall(options, entry), self._name or "a model given as bytes"
         _log.info("cache %s for %s", "hit" if variant else "miss", name)
         if variant:
@@ -84,13 +74,10 @@ class Libraries:
         from onnxcc import compiler  # takes seconds to import
         from onnxcc.session.building import build
 
-        with self._reading():
-            if cache.content_digest(self._source) != self._content:
-                raise CompileError("the model's file has changed since the session opened it")
-
-        def compile_in(folder: Path) -> Variant:
-            library = folder / "model.so"
-            report = build(self._source, options, library)
+        def compile_to(library: Path) -> Variant:
+            self.snapshot.require_unchanged()
+            report = build(self.snapshot, options, library)
+            self.snapshot.require_unchanged()
             if not cache.depends_on_user_code(report.operators):
                 entry.keep(library, report.external_data, asdict(report), self._name)
             # The cache's copy is the one that other processes share.
@@ -99,7 +86,7 @@ class Libraries:
             return Variant(report, None if report.needs else self._load(library, options))
 
         with compiler.within_memory():
-            return in_workspace(compile_in)
+            return with_temporary_file("model.so", compile_to, in_memory=not entry.may_keep)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcc.cache.snapshots import Snapshot
 from onnxcc.errors import CompileError, InputError
 from onnxcc.options import Binding, Options
 from onnxcc.runtime.model import Model, load_with
@@ -44,8 +45,15 @@ class Precompiled:
 
     is_specialized = False
 
-    def __init__(self, path: Path, options: Options, threads: int) -> None:
-        self.general = load_with(path, options, threads)
+    def __init__(self, source: Path | Precompiled, options: Options, threads: int) -> None:
+        """One that is opened again keeps its library, whatever has become of the file."""
+        self._settings: object = options.device_id, options.gpu
+        if isinstance(source, Path):
+            self.general: Model = load_with(source, options, threads)
+        elif source._settings == self._settings:
+            self.general = source.general
+        else:
+            self.general = load_with(bytes(source.general._library.image), options, threads)
         self.description = library_description(self.general)
         self.uses_python = self.general._uses_python
 
@@ -58,8 +66,9 @@ class Precompiled:
 
 
 class Variants:
-    def __init__(self, source: Path | bytes, options: Options, threads: int) -> None:
+    def __init__(self, source: Path | bytes | Snapshot, options: Options, threads: int) -> None:
         libraries = Libraries(source, threads)
+        self.snapshot = libraries.snapshot
         self._models = models = set[weakref.ref[Model]]()
 
         def open_variant(options: Options) -> Variant:
@@ -84,8 +93,8 @@ class Variants:
         self.uses_python = self.general is not None and self.general._uses_python
         self._ports = {port[0]: port for port in (*declared.inputs, *declared.overridable)}
         self._overridable = frozenset(name for name, *_ in declared.overridable)
-        if not first.report.external_data:
-            libraries.remember_file()
+        if self.is_specialized or self._overridable or options.profiles:  # it will compile again
+            self.snapshot.detach()
 
     def run(self, feeds: Feeds, call: Call | None = None) -> list[Any]:
         """The outputs, in the description's order."""

@@ -10,22 +10,14 @@ import safetensors.numpy
 
 from onnxcc.cache.files import install
 from onnxcc.dialects.dtypes import Array
-from onnxcc.errors import Error, LoadError
+from onnxcc.errors import LoadError
 
 VERSION_KEY, VERSION = "onnxcc.checkpoint", 1
 
 
-def write_atomically(path: Path, files: Mapping[str, Path | bytes]) -> None:
-    """`files` has `path` by its name, and any that go beside it."""
-    try:
-        install(path.parent, files)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
-
-
 def save(path: Path, state: dict[str, Array]) -> None:
     content = safetensors.numpy.save(state, {VERSION_KEY: str(VERSION)})
-    write_atomically(path, {path.name: content})
+    install(path.parent, {path.name: content})
 
 
 def load(path: Path, like: Mapping[str, Array]) -> dict[str, Array]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,17 +14,26 @@ from typing import Any
 import numpy as np
 
 from onnxcc import compiler
-from onnxcc.cache.workspaces import in_workspace
 from onnxcc.dialects.dtypes import Array
-from onnxcc.errors import InputError
+from onnxcc.errors import Error, InputError
 from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
-from onnxcc.frontend.writer import write_model
+from onnxcc.frontend.writer import publish_model
 from onnxcc.options import Options, ProviderChoice, with_providers
+from onnxcc.outputs import require_no_input
+from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.model import Model
 from onnxcc.training import checkpoints
 from onnxcc.training.losses import Loss
 from onnxcc.training.optimizers import Optimizer, require_optimizer
 from onnxcc.training.steps import LOSS, NEXT, SEED, STEPS, Recipe
+
+
+@contextmanager
+def _writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
 class Trainer:
@@ -50,8 +60,10 @@ class Trainer:
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
             raise InputError(f"the seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
         self._providers, self._threads = list(providers), threads
-        self._recipe = Recipe(read_model(model), loss, optimizer, train)
+        self._recipe = Recipe(read_model(model).detached(), loss, optimizer, train)
         self._state: dict[str, Any] = self._recipe.initial_state(int(seed))
+        self._spare: dict[str, Any] = {}
+        """The state before the last step. The next step writes into its buffers."""
         self._lock = threading.Lock()
         self._training = self._compile(self._recipe.training(self._state))
 
@@ -85,17 +97,25 @@ class Trainer:
         return {**batch, **state}
 
     def step(self, batch: Mapping[str, Any]) -> float:
-        """Train on the model's inputs and the loss's target. Gives the loss before the update."""
+        """Train on the model's inputs and the loss's target. Gives the loss before the update.
+
+        The next state goes into buffers of its own, so a step that fails has changed nothing.
+        """
         with self._lock:
             state, model = self._state, self._training
+            spare, self._spare = self._spare, {}
             changing = [key for key in state if key != SEED]
-            # The first step on a GPU moves the state there, and it stays.
-            moving = [k for k in changing if k != STEPS and isinstance(state[k], np.ndarray)]
-            moving = moving if model.device == "cuda" else []
-            on_gpu = {key + NEXT for key in moving}
-            targets = {key + NEXT: state[key] for key in changing if key + NEXT not in on_gpu}
+            targets, on_gpu = {}, set()
+            for key in changing:
+                if model.device != "cuda" or key == STEPS:
+                    targets[key + NEXT] = spare[key] if spare else np.empty_like(state[key])
+                elif isinstance(spare.get(key), DeviceArray):
+                    targets[key + NEXT] = spare[key]
+                else:  # the first steps move the state to the GPU, where it stays
+                    on_gpu.add(key + NEXT)
             loss, *values = model._run_in_order(self._feeds(batch, state), on_gpu, targets=targets)
-            state.update(zip(changing, values, strict=True))
+            self._state = state | dict(zip(changing, values, strict=True))
+            self._spare = state
             return float(loss)
 
     def evaluate(self, batch: Mapping[str, Any]) -> tuple[float, dict[str, Any]]:
@@ -109,7 +129,8 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint: the weights, the optimiser's moments, the seed and the step count."""
-        with self._lock:
+        require_no_input(Path(path), self._recipe.model.paths, Error)
+        with self._lock, _writing(path):
             checkpoints.save(Path(path), self._snapshot())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
@@ -119,14 +140,9 @@ class Trainer:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ordinary ONNX model with the trained weights, set for inference."""
-        model, target = self._recipe.inference(self.parameters()), Path(path)
-
-        def write_in(folder: Path) -> None:
-            (staged := folder / "export").mkdir()
-            write_model(model, staged / target.name, data_name=None)
-            checkpoints.write_atomically(target, {each.name: each for each in staged.iterdir()})
-
-        in_workspace(write_in)
+        model = self._recipe.inference(self.parameters())
+        with _writing(path):
+            publish_model(model, Path(path), data_name=None)
 
     def compile(self, output: str | os.PathLike[str], *, target: str | None = None) -> None:
         """Write the training step as a library with its C header. It starts from this state."""

@@ -90,7 +90,7 @@ def test_emit_prints_or_writes_a_stage_and_nothing_else(command, stage):
         ("compile net.onnx -o net.onnx", "no name for a library"),
         ("compile net.onnx -o .", "no name for a library"),
         (f"compile net.onnx -o {'n' * 300}.so", "File name too long"),
-        ("compile net.onnx --emit graph -o net.onnx", "is the model itself"),
+        ("compile net.onnx --emit graph -o net.onnx", "would destroy"),
         ("compile net.onnx --emit graph -o absent/net.ir", "cannot write absent/net.ir"),
         ("run in.npz net.onnx", "not an ONNX model"),
         ("run built.so", "input 'x' is missing"),

@@ -145,7 +145,8 @@ def test_outputs_keep_the_library_loaded_and_no_longer(tmp_path):
         gc.collect()
         return str(tmp_path) in Path("/proc/self/maps").read_text()
 
-    view = onnxcc.compile(adding(1), tmp_path / "model.so").run({"x": [1.0, 2.0]})["y"][1:]
+    onnxcc.compile(adding(1), tmp_path / "model.so")
+    view = onnxcc.load(tmp_path / "model.so").run({"x": [1.0, 2.0]})["y"][1:]
     assert is_loaded()
     view += 1
     assert view == [4]

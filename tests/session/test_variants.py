@@ -121,17 +121,6 @@ def test_loaded_variants_are_bounded(monkeypatch):
     assert session._variants._open.cache_info().currsize == 2
 
 
-def test_a_later_variant_is_of_the_model_that_was_opened(tmp_path, builds, monkeypatch):
-    onnx.save(SUM, path := tmp_path / "m.onnx")
-    remembering = onnxcc.InferenceSession(path)
-    monkeypatch.setattr("onnxcc.session.libraries.LARGEST_REMEMBERED_FILE", 0)
-    forgetting = onnxcc.InferenceSession(path)
-    path.write_bytes(path.read_bytes().replace(b"ReduceSum", b"ReduceMax"))
-    with pytest.raises(onnxcc.CompileError, match="has changed since the session opened it"):
-        forgetting.run(None, {"x": [[1, 2]], "axes": [1]})
-    assert remembering.run(None, {"x": [[1, 2]], "axes": [1]})[0].tolist() == [[3]]
-
-
 def test_one_name_with_two_sizes(builds):
     proto = model("(float[n] a, float[n] b) => (float y) { y = Concat<axis = 0>(a, b) }")
     session = run_all(proto, *({"a": random(2), "b": random(n)} for n in (2, 3, 0, 2)))

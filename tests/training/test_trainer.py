@@ -223,3 +223,29 @@ def test_half_weights_are_trained_in_float32(tmp_path):
 def test_bad_settings_are_named(make, message):
     with pytest.raises(onnxcc.InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("failure", ["label", "interrupt"])
+def test_a_step_that_fails_changes_nothing(trainer, tmp_path, monkeypatch, failure):
+    def checkpoint():
+        trainer.save(tmp_path / "state")
+        return (tmp_path / "state").read_bytes()
+
+    def run_and_interrupt(*arguments, **options):
+        run(*arguments, **options)  # Ctrl-C at the last moment, when every output is written
+        raise KeyboardInterrupt
+
+    for _ in range(2):
+        trainer.step(BATCH)
+    before, run = checkpoint(), trainer._training._run_in_order
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, onnxcc.RunError)):
+        if failure == "interrupt":
+            patch.setattr(trainer._training, "_run_in_order", run_and_interrupt)
+        trainer.step(BATCH | {"labels": BATCH["labels"] + 9 * (failure == "label")})
+    assert checkpoint() == before
+    trainer.step(BATCH)
+    after = checkpoint()
+    (tmp_path / "before").write_bytes(before)
+    trainer.restore(tmp_path / "before")
+    trainer.step(BATCH)
+    assert checkpoint() == after != before

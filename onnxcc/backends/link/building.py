@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from onnxcc.backends.llvm.simulated import write_simulated
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.errors import CompileError
+from onnxcc.host.descriptors import is_in_memory, memory_file
 from onnxcc.lowering.host.description import has_device_code
 from onnxcc.lowering.statistics import count_launches
 
@@ -56,24 +58,30 @@ class Builder:
         return sources
 
     def build(self, library: Path, workspace: Path, progress: Callable[[str], None]) -> Summary:
-        """Afterwards the module holds no weights."""
+        """Afterwards the module holds no weights. If `library` is in memory, so are its objects."""
         module, platform = self.module, self.target.platform
         progress("llvm")
-        objects = [workspace / "weights.o"]
         parts, ptx = [], None
         if has_device_code(module):
             if platform.architecture.is_virtual:
                 raise CompileError(f"code for {platform.name} cannot use a GPU: use the CPU alone")
             parts = ["device", "simulator"] if self.simulates else ["device"]
             ptx = None if self.simulates else machine.to_ptx(write_nvvm(module))
-        for number, source in enumerate(self._host_code(ptx)):
-            objects.append(workspace / f"code{number}.o")
-            objects[-1].write_bytes(machine.to_object(source, self.target, self.prefix))
-        progress("link")
-        symbol = renamed(kernel.WEIGHTS_SYMBOL, self.prefix)
-        weight_bytes = platform.object_format.write_weights(
-            objects[0], kernel.take_weights(module), platform.architecture, symbol
-        )
-        linker.link(objects, library, workspace, platform, parts, self.prefix)
+        sources = self._host_code(ptx)
+        objects = [
+            workspace / "weights.o",
+            *(workspace / f"code{n}.o" for n in range(len(sources))),
+        ]
+        with ExitStack() as held:
+            for path in objects if is_in_memory(library) else ():
+                held.enter_context(memory_file(path))
+            for path, source in zip(objects[1:], sources, strict=True):
+                path.write_bytes(machine.to_object(source, self.target, self.prefix))
+            progress("link")
+            symbol = renamed(kernel.WEIGHTS_SYMBOL, self.prefix)
+            weight_bytes = platform.object_format.write_weights(
+                objects[0], kernel.take_weights(module), platform.architecture, symbol
+            )
+            linker.link(objects, library, workspace, platform, parts, self.prefix)
         launches = count_launches(module)
         return Summary(len(launches), launches.total(), weight_bytes, len(grid.kernels_of(module)))

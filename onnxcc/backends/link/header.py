@@ -10,10 +10,13 @@ from xdsl.dialects.builtin import ModuleOp
 from onnxcc.backends.link.symbols import renamed_header
 from onnxcc.dialects import program
 
+MARK = "/* A model compiled by onnxcc."
+"""The first line, by which a header is known to be onnxcc's."""
+
 
 def write_header(module: ModuleOp, prefix: str | None = None, needs: Sequence[str] = ()) -> str:
     """`needs` are the flags to link the library with."""
-    lines = ["/* A model compiled by onnxcc."]
+    lines = [MARK]
     for title, kind in (("Inputs", program.InputOp), ("Outputs", program.OutputOp)):
         lines += [" *", f" * {title}:"]
         for position, parts in enumerate(program.ports_of(module.ops, kind)):

@@ -11,7 +11,8 @@ import importlib.util
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from onnxcc.backends.targets.platforms import Platform
 from onnxcc.cache import files
 from onnxcc.cache.workspaces import WorkspaceError
 from onnxcc.errors import CompileError
+from onnxcc.host.descriptors import descriptor_of, is_in_memory, path_of
 from onnxcc.runtime import formats
 from onnxcc.runtime.formats.pe import Pe
 
@@ -35,6 +37,8 @@ class Toolchain:
     link: Sequence[str]
     output_flag: str
     archive: Sequence[str] = ("ar",)
+    renames_output: bool = False
+    """Whether the linker writes a temporary file beside any output that is a regular file."""
 
 
 def find_toolchain(platform: Platform) -> Toolchain:
@@ -42,9 +46,8 @@ def find_toolchain(platform: Platform) -> Toolchain:
         zig = str(Path(package.origin).with_name("zig"))
         target = ["-target", platform.zig_target]
         link = [*platform.link_flags, *target, "-OReleaseFast", "-fno-compiler-rt", "-fno-ubsan-rt"]
-        return Toolchain(
-            [zig, "cc", *target, *platform.c_flags], [zig, *link], "-femit-bin=", [zig, "ar"]
-        )
+        compile_ = [zig, "cc", *target, *platform.c_flags]
+        return Toolchain(compile_, [zig, *link], "-femit-bin=", [zig, "ar"], renames_output=True)
     if not platform.is_host or platform.system != "linux":
         raise CompileError(f"linking for {platform.name} needs the ziglang package")
     if compiler := shutil.which("cc"):
@@ -115,7 +118,12 @@ def link(
         else:
             # A program for macOS looks for a library by the name that it holds.
             name = ["-install_name", f"@rpath/{output.name}"] if platform.system == "macos" else []
-            run(*toolchain.link, *name, *objects, core, *others, f"{toolchain.output_flag}{output}")
+            with _destination(output, toolchain) as written:
+                command: list[str | Path] = [*toolchain.link, *name, *objects, core, *others]
+                in_memory = map(descriptor_of, (*objects, written))
+                inherited = [each for each in in_memory if each is not None]
+                command.append(f"{toolchain.output_flag}{written}")
+                _run(command, workspace, environment, inherited)
         files.mark_used(zig_cache)
 
     if shared := cache.folder("toolchain"):
@@ -125,6 +133,29 @@ def link(
             # The cache may be full, damaged, or cleared just now.
             shutil.rmtree(shared / _zig_cache_name(toolchain), ignore_errors=True)
     return attempt(workspace)
+
+
+@contextlib.contextmanager
+def _destination(output: Path, toolchain: Toolchain) -> Iterator[Path]:
+    """Where the linker is to write, so that an `output` in memory never passes through a disk."""
+    if not is_in_memory(output):
+        yield output
+    elif not toolchain.renames_output:
+        yield output.readlink()
+    else:
+        reading, writing = os.pipe()
+
+        def drain() -> None:
+            with open(reading, "rb") as pipe, output.open("wb") as file:
+                shutil.copyfileobj(pipe, file)
+
+        with ThreadPoolExecutor(1) as thread:
+            drained = thread.submit(drain)
+            try:
+                yield path_of(writing)
+            finally:
+                os.close(writing)
+            drained.result()
 
 
 def import_library(dll: Path, name: str, platform: Platform) -> Path:
@@ -139,9 +170,14 @@ def import_library(dll: Path, name: str, platform: Platform) -> Path:
 
 
 def _run(
-    command: Sequence[str | Path], folder: Path, environment: Mapping[str, str] | None = None
+    command: Sequence[str | Path],
+    folder: Path,
+    environment: Mapping[str, str] | None = None,
+    inherited: Sequence[int] = (),
 ) -> None:
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=False)
+    result = subprocess.run(
+        command, cwd=folder, env=environment, pass_fds=inherited, capture_output=True, check=False
+    )
     if result.returncode:
         cause = result.stderr.decode(errors="replace").strip()
         raise WorkspaceError(f"linking failed: {cause or f'status {result.returncode}'}")

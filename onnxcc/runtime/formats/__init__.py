@@ -50,27 +50,40 @@ def prefix_of(file: LibraryFile, symbol: str) -> str:
     return ""
 
 
+def format_of(path: Path) -> Callable[[mmap.mmap], LibraryFile]:
+    """Refuses a file that does not start as a shared library does."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_SHORTEST)
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    kind = next((kind for mark, kind in _FORMATS.items() if start.startswith(mark)), None)
+    if start.startswith(b"!<arch>"):
+        advice = "link it into a program, or compile its model to a shared library"
+        raise LoadError(f"{path} is a static library: {advice}")
+    if kind is None:
+        raise LoadError(f"{path} is not a compiled library; `onnxcc compile` makes one of a model")
+    if len(start) < _SHORTEST:
+        raise LoadError(f"{path} is truncated")
+    return kind
+
+
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[LibraryFile]:
-    """Refuses what is no whole library: a loader would map it, and crash on touching its end."""
+def reading(path: Path, copy: Path | None = None) -> Iterator[LibraryFile]:
+    """Refuses what is no whole library: a loader would map it, and crash on touching its end.
+
+    If there is a `copy` of the file, that is what is read.
+    """
+    kind = format_of(path)
     with contextlib.ExitStack() as held:
         try:
-            file = held.enter_context(path.open("rb"))
-            start = file.read(_SHORTEST)
-            kind = next((kind for mark, kind in _FORMATS.items() if start.startswith(mark)), None)
-            if start.startswith(b"!<arch>"):
-                advice = "link it into a program, or compile its model to a shared library"
-                raise LoadError(f"{path} is a static library: {advice}")
-            if kind is None or len(start) < _SHORTEST:
-                advice = "`onnxcc compile` makes one of a model"
-                raise LoadError(f"{path} is not a compiled library; {advice}")
+            file = held.enter_context((copy or path).open("rb"))
             image = held.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except OSError as error:
-            raise LoadError(f"cannot read {path}: {error.strerror}") from None
-        try:
             library = kind(image)
             if len(image) < library.size:
                 raise LoadError(f"{path} is truncated")
             yield library
+        except OSError as error:
+            raise LoadError(f"cannot read {path}: {error.strerror}") from None
         except (struct.error, ValueError, LookupError, StopIteration, OverflowError):
-            raise LoadError(f"{path} is damaged: compile its model again") from None
+            raise LoadError(f"{path} is truncated or damaged: compile its model again") from None

@@ -28,6 +28,10 @@ class Elf(Mapped):
         self.architecture = {62: "x86_64", 183: "aarch64"}.get(processor)
         self._start, self._entry_size, self._count = self.read("Q10xHH", 40)
         self.size = self._start + self._entry_size * self._count
+        if self.size <= len(image):  # strip and patchelf may leave a segment last
+            start, entry_size, count = self.read("Q14xHH", 32)
+            ends = (sum(self.read("8xQ16xQ", start + entry_size * each)) for each in range(count))
+            self.size = max([self.size, *ends])
 
     def texts_of(self, symbol: str, most: int) -> list[bytes]:
         """Each pointer is the addend of a relocation."""

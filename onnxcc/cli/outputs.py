@@ -1,0 +1,63 @@
+"""The files that commands write: each is checked before the work, and appears whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnxcc.cache.workspaces import workspace
+from onnxcc.errors import InputError
+from onnxcc.feeding.files import split_source
+from onnxcc.host.files import flush
+from onnxcc.locations import may_have_external_data
+from onnxcc.outputs import require_no_input
+from onnxcc.session.variants import is_library
+
+
+def files_read(
+    model: Path | None,
+    sources: Sequence[str] | None = None,
+    bind: Sequence[str] | None = None,
+    others: Sequence[Path] | None = None,
+) -> Iterator[Path]:
+    """A command's input files. This is lazy, since listing external data may take seconds."""
+    yield from others or ()
+    yield from (Path(text.rpartition("=")[2].strip()) for text in bind or ())
+    for source in sources or ():
+        yield (path := Path(split_source(source)[1]))
+        if os.path.isdir(path):
+            yield from (*path.glob("*.pb"), *path.glob("test_data_set_*/*.pb"))
+    if model is not None:
+        yield model
+        if not is_library(model) and may_have_external_data(model):
+            from onnxcc.frontend.reader import input_paths
+
+            yield from input_paths(model)
+
+
+def require_spare(output: Path | None, inputs: Iterable[Path]) -> None:
+    """The file can be written, and is none that the command reads."""
+    if output is None:
+        return
+    require_no_input(output, inputs, InputError)
+    if os.path.isdir(output):
+        raise InputError(f"cannot write {output}: it is a folder")
+    if not os.path.isdir(output.parent):
+        raise InputError(f"cannot write {output}: the folder {output.parent} does not exist")
+
+
+@contextmanager
+def replacing(output: Path) -> Iterator[Path]:
+    """The path to write. If the writing fails or is interrupted, `output` stays as it was."""
+    try:
+        if output.is_symlink() or (output.exists() and not output.is_file()):
+            yield output  # such as /dev/stdout
+            return
+        with workspace(output.parent) as near:
+            yield near / output.name
+            flush(near / output.name)
+            (near / output.name).replace(output)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
