@@ -27,6 +27,24 @@ An operator is *built in*, or comes from the *function body* that the standard g
 before 7 go through ONNX's version converter. A test counts for each operator in its main graph.
 """
 
+LEFT_OUT = {
+    "AttnLSTM": "Made for hand-written graphs; exporters write a Loop",
+    "BifurcationDetector": "Made for hand-written speculative decoding of one sequence",
+    "MatMulFpQ4": "ONNX Runtime's quantiser writes MatMulNBits in its place",
+    "MaxpoolWithMask": "Made for one hand-written model; exporters write Where and MaxPool",
+    "SampleOp": "An example for ONNX Runtime's developers",
+    "SparseToDenseMatMul": "Its input is a sparse tensor, which a port cannot hold",
+    "WordConvEmbedding": "Made for hand-written graphs; exporters write Gather and Conv",
+}
+"""The `com.microsoft` operators that ONNX Runtime runs on a CPU and onnxcc does not, and why."""
+
+LEFT_OUT_INTRODUCTION = """\
+## ONNX Runtime's operators that are not supported
+
+The tables above have every operator that ONNX Runtime 1.32 runs on a CPU, except these of
+`com.microsoft`. Its own exporters, optimisers and quantisers write none of them.
+"""
+
 
 def _operators() -> dict[str, dict[str, str]]:
     """For each domain and operator, how onnxcc gets its meaning."""
@@ -72,6 +90,8 @@ def render(outcomes: Sequence[Outcome], reasons: Mapping[str, str]) -> str:
             score = f"{sum(not test.failure for test in tests)} of {len(tests)}" if tests else ""
             rows.append(f"| {name} | {source} | {score} |")
         parts += [f"## {domain or 'ai.onnx'}\n", "\n".join(rows) + "\n"]
+    left_out = "".join(f"| {name} | {reason} |\n" for name, reason in LEFT_OUT.items())
+    parts += [LEFT_OUT_INTRODUCTION, f"| Operator | Why not |\n|---|---|\n{left_out}"]
     parts.append("## Tests that fail\n")
     failing = defaultdict(list)
     for outcome in outcomes:

@@ -10,16 +10,12 @@ from onnxcc.dialects.builders.arithmetic import tanh
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
+from onnxcc.frontend.heads import require_rank
 from onnxcc.frontend.ops.activations import softplus
 from onnxcc.frontend.ops.shapes import slice_
 from onnxcc.frontend.registry import operator
 
 operator("DynamicSlice")(slice_)
-
-
-def _require_images(x: Tensor) -> None:
-    if x.rank != 4:
-        raise CompileError(f"it takes a tensor of rank 4, not {x.rank}")
 
 
 @operator("Affine")
@@ -44,7 +40,7 @@ def parametric_softplus(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 
 @operator("ImageScaler")
 def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Tensor:
-    _require_images(x)
+    require_rank(x, 4, "the input")
     y = scale * x.widen()
     if bias:
         tensors.same_size(len(bias), x.shape[1], "it has {} biases for {} channels")
@@ -55,7 +51,7 @@ def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -
 @operator("Crop")
 def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
     """`border` is left, top, right and bottom. `scale`, if given, is the result's size."""
-    _require_images(x)
+    require_rank(x, 4, "the input")
     if len(border) != 4 or len(scale) not in (0, 2) or min(*border, *scale) < 0:
         raise CompileError("it takes four borders and no or two sizes, none of them negative")
     left, top, right, bottom = border

@@ -19,6 +19,7 @@ from onnxcc.dialects.builders.tensors import Tensor, move_axis, reshape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator, call_standard
+from onnxcc.frontend.heads import require_rank
 from onnxcc.frontend.ops.microsoft.fused import fused_conv
 from onnxcc.frontend.ops.padding import pad_with
 from onnxcc.frontend.registry import Node, operator
@@ -36,11 +37,6 @@ def block_size() -> int:
     return 16 if features.get("avx512f") else 8
 
 
-def _require_images(x: Tensor) -> None:
-    if x.rank != 4:
-        raise CompileError(f"it takes a tensor of rank 4, not {x.rank}")
-
-
 def _blocks(channels: Dim) -> Dim:
     block = block_size()
     message = f"{{}} channels are not blocks of {block}: {_ELSEWHERE}"
@@ -49,7 +45,7 @@ def _blocks(channels: Dim) -> Dim:
 
 
 def _plain(x: Tensor) -> Tensor:
-    _require_images(x)
+    require_rank(x, 4, "the input")
     batch, channels, *spatial = x.shape
     blocked = reshape(x, [batch, _blocks(channels), *spatial, block_size()])
     return reshape(move_axis(blocked, -1, 2), x.shape)
@@ -63,7 +59,7 @@ def _blocked(x: Tensor) -> Tensor:
 
 @nchwc("ReorderInput")
 def reorder_input(x: Tensor, *, channels_last: bool = False) -> Tensor:
-    _require_images(x)
+    require_rank(x, 4, "the input")
     x = move_axis(x, -1, 1) if channels_last else x
     spare = -x.shape[1] % block_size()
     return _blocked(x if spare == 0 else pad_with(x, {1: (0, spare)}, Tensor.literal(0, x.dtype)))
@@ -91,7 +87,7 @@ def conv(
     **attributes: Any,
 ) -> Tensor:
     """With fewer input channels than a block, the image is plain unless the filter is depthwise."""
-    _require_images(weights)
+    require_rank(weights, 4, "the weights")
     outputs, inputs, *window = weights.shape
     block = block_size()
     inner = block if static_size(inputs, "the number of channels") >= block else 1
