@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ import numpy as np
 from onnxcc import host
 from onnxcc.cache.copies import stable_copy
 from onnxcc.errors import LoadError
+from onnxcc.host.descriptors import is_in_memory
 from onnxcc.host.libraries import Loaded
 from onnxcc.runtime import formats
 
@@ -164,6 +167,20 @@ def _with_maps(ports: tuple[Port, ...]) -> tuple[Port, ...]:
 _Record = TypeVar("_Record", bound="ctypes.Structure | c_char_p")
 
 
+_IN_MEMORY = weakref.WeakValueDictionary[str, Loaded]()
+"""For each file, the copy in memory that was loaded last."""
+
+
+def _load_once(path: Path, copy: Path) -> Loaded:
+    """Models of one file share its weights, on a GPU too. The loader sees to that for a file."""
+    if copy == path or not is_in_memory(copy):
+        return Loaded(copy)
+    loaded = _IN_MEMORY.get(name := os.path.realpath(path))
+    if loaded is None or bytes(loaded) != copy.read_bytes():
+        _IN_MEMORY[name] = loaded = Loaded(copy)
+    return loaded
+
+
 def _load(path: Path) -> tuple[Loaded, str]:
     """The library, and the prefix of its symbols. Later writes to `path` do not reach it."""
     formats.format_of(path)
@@ -173,7 +190,7 @@ def _load(path: Path) -> tuple[Loaded, str]:
                 made_for = file.architecture and f"{file.architecture}-{file.system}"
             if made_for and made_for != host.name():
                 raise LoadError(f"{path} is a library for {made_for}, and this is {host.name()}")
-            if hasattr((loaded := Loaded(copy)).native, "onnxcc_api_version"):
+            if hasattr((loaded := _load_once(path, copy)).native, "onnxcc_api_version"):
                 return loaded, ""
             with formats.reading(path, copy) as file:
                 return loaded, formats.prefix_of(file, DESCRIPTION_SYMBOL)

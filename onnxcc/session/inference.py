@@ -116,7 +116,7 @@ class InferenceSession:
         except Error as error:
             raise translated(error) from error.__cause__
         self._variants, self._options, self._process = variants, options, os.getpid()
-        self._source = variants.snapshot if isinstance(variants, Variants) else variants
+        self._source = variants if isinstance(variants, Precompiled) else variants.snapshot
         self._positions = {port[0]: i for i, port in enumerate(variants.description.outputs)}
         if "cuda" in options.providers:
             GPU_USERS[variants] = options.device_id

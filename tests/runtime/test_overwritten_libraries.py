@@ -40,6 +40,7 @@ def test_copying_over_a_loaded_library(versions, live, monkeypatch, cache_size):
 
     def answers():
         first = onnxcc.load(live)
+        assert onnxcc.load(live)._library._handle == first._library._handle
         shutil.copyfile(versions[2], live)
         second = onnxcc.load(live)
         os.truncate(live, 0)
