@@ -151,3 +151,17 @@ def test_contrib_operators_refuse_negative_ids_and_positions():
     for name, values in good.items():
         with pytest.raises(RunError, match="-1 is out of range"):
             library.run({**good, name: values - 1})
+
+
+def test_the_standard_rotary_embedding_refuses_negative_positions():
+    proto = model(
+        """(float[b, s, 16] x, int64[b, s] positions) => (float y) {
+            y = RotaryEmbedding <num_heads = 2> (x, cos, sin, positions)
+        }""",
+        opset=23,
+        **TABLES,
+    )
+    feeds = {"x": random(1, 2, 16), "positions": np.array([[0, 15]])}
+    check(proto, feeds)
+    with pytest.raises(RunError, match="-1 is out of range"):
+        compiled(proto).run(feeds | {"positions": np.array([[0, -1]])})

@@ -14,6 +14,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.heads import merge_heads, require_rank, split, split_heads
 from onnxcc.frontend.ops.microsoft import microsoft
+from onnxcc.frontend.registry import operator
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -74,6 +75,32 @@ def rotary_embedding(
     if position_ids.rank < 2:  # only the first position is given
         position_ids = reshape(position_ids, ()) + iota(by_head.shape[2])
     y = rotate(by_head, position_ids, cos, sin, interleaved)
+    return y if x.rank == 4 else merge_heads(y)
+
+
+@operator("RotaryEmbedding", since=23)
+def standard_rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: bool = False,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    """The standard's body would count a negative position from the end of the tables."""
+    if x.rank != 4 and num_heads < 1:
+        raise CompileError("an input without an axis of heads needs num_heads")
+    by_head = x if x.rank == 4 else split_heads(x, num_heads)
+    batch, _, length, size = by_head.shape
+    pairs = (rotary_embedding_dim or size) // 2
+    cos, sin = (with_shape(table, [*table.shape[:-1], pairs]) for table in (cos, sin))
+    if position_ids is None:
+        cos, sin = (tensors.broadcast_to(table, [batch, length, pairs]) for table in (cos, sin))
+        y = _turned(by_head, cos, sin, interleaved)
+    else:
+        y = rotate(by_head, position_ids, cos, sin, interleaved)
     return y if x.rank == 4 else merge_heads(y)
 
 
