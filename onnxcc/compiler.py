@@ -86,6 +86,7 @@ def pipeline(
     return {
         "graph": [dce],
         "optimized": [
+            Pass("unify-axes", Level.BASIC, rewrites.unify_axes),
             Pass(
                 "integer-products",
                 Level.EXTENDED,
@@ -105,6 +106,7 @@ def pipeline(
             dce,
             Pass("differentiate", Level.REQUIRED, rewrites.differentiate),
             Pass("merge-matmuls", Level.EXTENDED, rewrites.merge_matmuls),
+            Pass("hoist-broadcasts", Level.EXTENDED, rewrites.hoist_broadcasts),
         ],
         "partitioned": [
             Pass("partition", Level.REQUIRED, lambda module: partition(module, providers)),

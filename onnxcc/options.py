@@ -95,8 +95,8 @@ class Options:
     """Each makes a constant of an input, or of a tensor that a node of the main graph gives."""
     fed_defaults: tuple[str, ...] | None = None
     """The initializers that stay inputs. By default, all that decide nothing of the structure."""
-    ties_axes: bool = True
-    """Whether the inputs' axes of one name have one size."""
+    spreads_sizes: bool = True
+    """Whether a size that `shapes` or `bindings` gives an axis holds for others of its name."""
     probe: str | None = None
     """A tensor to compute in place of the model's outputs."""
     fetched: tuple[str, ...] = ()

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 SUMMARIES = {
     "dce": "Erases what no output and no check needs",
+    "unify-axes": "Gives one symbol to the axes of one name that must be equal",
     "integer-products": "Multiplies dequantised tensors as integers",
     "cse": "Merges equal ops and equal constants",
     "canonicalize": "Folds constants and chains of views",
@@ -36,6 +37,7 @@ SUMMARIES = {
     "sink-transposes": "Pushes transposes into their inverses",
     "differentiate": "Expands each request for gradients",
     "merge-matmuls": "Merges the products of one input",
+    "hoist-broadcasts": "Moves broadcasts between axes of one name out of fusion's way",
     "partition": "Gives each op to a provider",
     "split-reductions": "Reduces a large tensor to one value row by row",
     "approximate-winograd": "Convolves in 4x4 tiles, whose error follows their largest input",

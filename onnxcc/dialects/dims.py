@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias, TypeVar
 
 MAX_SIZE = 2**31 - 1
@@ -48,10 +48,18 @@ class Atom:
 
 
 class Symbol(Atom):
-    """A size that is known only at run time or, if `signed`, any integer that is."""
+    """A size that is known only at run time or, if `signed`, any integer that is.
 
-    def __init__(self, name: str, signed: bool = False) -> None:
+    `batch.1` is a size that the model calls `batch` too. That is a hint: the two are equal in most
+    runs, so code should be fastest then, but it must be right when they differ.
+    """
+
+    def __init__(self, name: str, signed: bool = False, covers: Iterable[Atom] = ()) -> None:
         self.name, self.signed = name, signed
+        stem, _, number = name.partition(".")
+        self.hint, self.number = (stem, int(number)) if number.isdecimal() else (name, 0)
+        self.covers = frozenset(covers)
+        """If it is the size that others broadcast to, those."""
         self.key = f"?{name}" if signed else name
         self.bounds = UNBOUNDED if signed else (0, MAX_SIZE)
 
@@ -244,6 +252,18 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     return result
 
 
+@lru_cache(1 << 12)
+def hinted(dim: Dim) -> Dim:
+    """`dim` in a run where all axes of one name are equal."""
+    return substitute(dim, {each: symbol(each.hint) for each in symbols(dim) if each.number})
+
+
+def by_hint(group: Iterable[Symbol]) -> list[list[Symbol]]:
+    """The symbols of each hint, oldest first."""
+    ordered = sorted(group, key=lambda each: (each.hint, each.number))
+    return [list(family) for _, family in itertools.groupby(ordered, lambda each: each.hint)]
+
+
 def stride(dim: Dim, atom: Atom) -> Dim | None:
     """By how much `dim` grows with each step of `atom`, or None if that is not constant."""
     step = _collect(
@@ -424,9 +444,24 @@ def broadcast(*sizes: Dim) -> Dim:
     others = [size for size in _operands("broadcast", sizes) if size != 1]
     if fixed := [size for size in others if isinstance(size, int)]:
         return fixed[0]
+    for size in list(others):
+        if any(other != size and _absorbs(other, size) for other in others):
+            others.remove(size)
     if len(others) < 2:
         return others[0] if others else 1
     return Call("broadcast", others, (0, max(bounds(size)[1] for size in others))).dim
+
+
+def covered(size: Dim) -> frozenset[Atom]:
+    """The symbols that broadcast to `size`, if it is a symbol."""
+    atom = as_atom(size)
+    return atom.covers or frozenset([atom]) if isinstance(atom, Symbol) else frozenset()
+
+
+def _absorbs(size: Dim, other: Dim) -> bool:
+    """Whether `other` is 1 whenever `size` is, so that the two broadcast to `size`."""
+    limits = [limit for limit in as_call(other, "min") or [other] if not surely_le(2, limit)]
+    return len(limits) == 1 and frozenset() < covered(limits[0]) <= covered(size)
 
 
 def le(a: Dim, b: Dim) -> Dim:

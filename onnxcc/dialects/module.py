@@ -16,7 +16,7 @@ from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.lexer import Span
 
 from onnxcc.dialects import attributes, dims, graph, program, winograd
-from onnxcc.dialects.base import dims_in
+from onnxcc.dialects.base import EXTENTS, INDICES, Op, dims_in
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.kernel import KERNEL
 from onnxcc.dialects.loop import LOOP
@@ -103,10 +103,10 @@ def bound_symbols(op: Operation) -> list[Symbol]:
         return [op.bound]
     if not isinstance(op, program.InputOp | program.CallOp | program.IfOp | program.WhileOp):
         return []
-    return _loop_symbols(op) + _axis_symbols(op.results)
+    return loop_symbols(op) + _axis_symbols(op.results)
 
 
-def _loop_symbols(op: Operation) -> list[Symbol]:
+def loop_symbols(op: Operation) -> list[Symbol]:
     """The symbols that a loop binds for its body alone."""
     if not isinstance(op, program.WhileOp):
         return []
@@ -124,22 +124,33 @@ class OrderError(VerifyException):
         self.op = op
 
 
-def substitute_sizes(root: Operation, values: Mapping[dims.Atom, dims.Dim]) -> None:
-    """Replace symbols in the properties of an op and its regions, and in the types they define."""
-
-    def changed(sizes: dims.Shape) -> dims.Shape:
-        return tuple(dims.substitute(size, values) for size in sizes)
-
+def change_sizes(root: Operation, change: Callable[[dims.Dim], dims.Dim]) -> None:
+    """Rewrite each expression in an op and its regions: in properties, and in the types defined."""
     for op in root.walk():
         for value in (*op.results, *(arg for region in op.regions for arg in region.block.args)):
             if isinstance(type_ := value.type, attributes.TensorType):
-                new = attributes.TensorType.of(type_.dtype, changed(type_.shape))
-                Rewriter.replace_value_with_new_type(value, new)
+                new = attributes.TensorType.of(type_.dtype, list(map(change, type_.shape)))
+                if new != type_:
+                    Rewriter.replace_value_with_new_type(value, new)
+        slots = op.slots() if isinstance(op, Op) else {}
         for name, given in op.properties.items():
             if isinstance(given, attributes.DimsAttr):
-                op.properties[name] = attributes.DimsAttr(changed(given.data))
+                op.properties[name] = attributes.DimsAttr(tuple(map(change, given.data)))
             elif isinstance(given, attributes.DimAttr):
-                op.properties[name] = attributes.DimAttr(*changed((given.data,)))
+                op.properties[name] = attributes.DimAttr(change(given.data))
+        if isinstance(op, Op) and slots:
+            _drop_unused_slots(op, slots)
+
+
+def _drop_unused_slots(op: Op, slots: Mapping[dims.Atom, SSAValue]) -> None:
+    leaves = dims.leaves(*op.expressions)
+    used = [slot for slot in slots if slot in leaves]
+    if len(used) < len(slots):
+        renumbered = {slot: dims.Slot(position).dim for position, slot in enumerate(used)}
+        expressions = tuple(dims.substitute(dim, renumbered) for dim in op.expressions)
+        op.operands = [*op.operands[: -len(slots)], *(slots[slot] for slot in used)]
+        name = INDICES if INDICES in op.properties else EXTENTS
+        op.properties[name] = attributes.DimsAttr(expressions)
 
 
 def verify(module: ModuleOp) -> None:
@@ -153,7 +164,7 @@ def _verify_order(block: Block, values: set[SSAValue], symbols: set[Symbol]) -> 
     for op in block.ops:
         if not values.issuperset(op.operands):
             raise OrderError(op, "uses a value before its definition")
-        local = _loop_symbols(op)
+        local = loop_symbols(op)
         for region in op.regions:
             # Symbols bound in a partition stay bound after it.
             shared = symbols if isinstance(op, program.PartitionOp) else {*symbols, *local}

@@ -178,11 +178,15 @@ class ConstantOp(Op):
 
 @irdl_op_definition
 class BindOp(Op):
-    """Gives a symbol the value of a tensor: this is how a size comes to depend on data."""
+    """Gives a symbol the value of a tensor: this is how a size comes to depend on data.
+
+    With a `size` in place of the tensor, the symbol is short for that expression.
+    """
 
     name = "graph.bind"
     symbol = prop_def(DimAttr)
-    value = operand_def(INTEGER)
+    size = opt_prop_def(DimAttr)
+    value = opt_operand_def(INTEGER)
 
     @property
     def bound(self) -> Symbol:
@@ -190,6 +194,7 @@ class BindOp(Op):
 
     def verify_(self) -> None:
         _as_symbol(self.symbol)
+        expect((self.size is None) != (self.value is None), "it takes a tensor or a size")
 
 
 @irdl_op_definition

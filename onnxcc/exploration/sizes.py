@@ -22,11 +22,16 @@ class Sizes:
         self.known: dict[Atom, Dim] = {}
         self._inputs = [op for op in module.ops if isinstance(op, program.InputOp)]
         self._outputs: dict[str, Atom] = {}
+        self._definitions: dict[Atom, Dim] = {}
         taken = {op.port.data for op in module.ops if isinstance(op, program.PortOp)}
         for op in list(steps(module.body.block)):
-            if isinstance(op, program.BindOp) and (name := f"size {op.bound.key}") not in taken:
+            if not isinstance(op, program.BindOp):
+                continue
+            if op.size is not None:
+                self._definitions[op.bound] = op.size.data
+            elif (name := f"size {op.bound.key}") not in taken:
                 self._outputs[name] = op.bound
-                module.body.block.add_op(program.OutputOp.of([op.value], port=name, axes=()))
+                module.body.block.add_op(program.OutputOp.of(op.operands, port=name, axes=()))
 
     def learn(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         for op in self._inputs:
@@ -36,6 +41,9 @@ class Sizes:
                         self.known[symbol] = given
         for name in self._outputs.keys() & outputs.keys():
             self.known[self._outputs[name]] = int(outputs[name])
+        for symbol, definition in self._definitions.items():
+            if isinstance(size := dims.substitute(definition, self.known), int):
+                self.known[symbol] = size
 
     def type_of(self, value: SSAValue) -> str:
         """With numbers for the symbols that are known."""

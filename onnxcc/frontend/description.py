@@ -10,6 +10,7 @@ import onnx
 from xdsl.dialects.builtin import ModuleOp
 
 import onnxcc
+from onnxcc.dialects import dims
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.program import InputOp, OutputOp, Part, PortOp
 from onnxcc.frontend import interface
@@ -49,7 +50,7 @@ def with_inferred_axes(description: Description, module: ModuleOp) -> Descriptio
     """An output's axis that has no name takes that of an input's axis of the same size."""
     whole = [op for op in module.ops if isinstance(op, PortOp) and op.holds is Part.WHOLE]
     names: dict[Dim, str] = {
-        size: name
+        dims.hinted(size): name
         for op in whole
         if isinstance(op, InputOp)
         for size, name in zip(op.type.shape, op.axes.data, strict=True)
@@ -62,7 +63,11 @@ def with_inferred_axes(description: Description, module: ModuleOp) -> Descriptio
         if (sizes := found.get(name)) is None:
             return port
         pairs = zip(sizes, shape if len(shape) == len(sizes) else [None] * len(sizes), strict=True)
-        return name, type_, [names.get(size) if own is None else own for size, own in pairs]
+        return (
+            name,
+            type_,
+            [names.get(dims.hinted(size)) if own is None else own for size, own in pairs],
+        )
 
     return replace(description, outputs=list(map(inferred, description.outputs)))
 

@@ -20,6 +20,7 @@ from onnxcc.frontend import ops, ports, python, strings
 from onnxcc.frontend.binding import call_operator, takes_unranked
 from onnxcc.frontend.forking import Forks
 from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
+from onnxcc.frontend.guesses import with_guesses
 from onnxcc.frontend.ops.optimizers import give_gradients_bodies
 from onnxcc.frontend.ordering import describe, needed_nodes
 from onnxcc.frontend.reader import ModelFile
@@ -37,6 +38,7 @@ from onnxcc.frontend.values import Value
 ops.load_families()
 
 OLDEST_OPSET = 7
+_GRADIENTS = ("Gradient", "Gradients")
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 """What an operator's function runs into when a node's inputs and attributes do not fit together."""
 
@@ -47,16 +49,21 @@ Delegate = Callable[["Scope", Sequence[onnx.NodeProto]], None]
 
 def import_model(model: ModelFile, delegate: Delegate | None = None) -> ModuleOp:
     proto = _upgraded(model.proto)
-    module, graph = ModuleOp([]), proto.graph
-    give_gradients_bodies(graph)
+    give_gradients_bodies(proto.graph)
+    return with_guesses(lambda: _import(replace(model, proto=proto), delegate))
+
+
+def _import(model: ModelFile, delegate: Delegate | None) -> ModuleOp:
+    module, proto, graph = ModuleOp([]), model.proto, model.proto.graph
     wanted = [value.name for value in graph.output]
     nodes = needed_nodes(graph.node, wanted)
     if delegate is None:
         require_supported(proto, nodes)
-    scope = Scope(replace(model, proto=proto), local_functions(proto), opsets_of(proto))
+    scope = Scope(model, local_functions(proto), opsets_of(proto))
     with building(module.body.block):
         defaults = {tensor.name: tensor for tensor in graph.initializer}
-        axes = ports.AxisNames()
+        # In training, labels that do not match their batch are a mistake, and must not broadcast.
+        axes = ports.AxisNames(tied=any(node.op_type in _GRADIENTS for node in nodes))
         for declared in graph.input:
             # Before version 4, the format listed every weight among the inputs.
             if declared.name not in defaults or proto.ir_version >= 4:

@@ -7,12 +7,12 @@ from typing import Any
 
 import onnx
 
-from onnxcc.dialects import program
+from onnxcc.dialects import dims, program
 from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.insertion import emit, fresh_symbol, located
+from onnxcc.dialects.builders.insertion import emit, fresh_relative, fresh_symbol, located
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dims import Dim, Poly
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.program import Part
 from onnxcc.errors import CompileError
@@ -38,16 +38,19 @@ MAX_PORT_RANK = 16
 
 
 class AxisNames:
-    """Gives axes of one name one symbol, and each axis without a name its own."""
+    """Gives each open axis a symbol. Those of one name share a hint, or if `tied` the symbol."""
 
-    def __init__(self) -> None:
-        self.symbols: dict[str, Dim] = {}
+    def __init__(self, tied: bool = False) -> None:
+        self.tied = tied
+        self.symbols: dict[str, Poly] = {}
 
     def size(self, axis: onnx.TensorShapeProto.Dimension) -> Dim:
         if axis.HasField("dim_value") and axis.dim_value >= 0:
             return axis.dim_value
         if (name := axis_name(axis)) is None:
             return fresh_symbol()
+        if name in self.symbols and not self.tied:
+            return fresh_relative(dims.symbols(self.symbols[name])[0])
         if name not in self.symbols:
             self.symbols[name] = fresh_symbol(str(name))
         return self.symbols[name]

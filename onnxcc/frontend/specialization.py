@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
@@ -48,11 +49,8 @@ def specialized(model: onnx.ModelProto, options: Options, fed: set[str]) -> onnx
     graph = proto.graph
     proto.ir_version = max(proto.ir_version, 4)  # from then on, an initializer need be no input
     override_sizes(graph, options)
-    if not options.ties_axes:
-        for axis in _axes(graph):
-            if axis.HasField("dim_param"):
-                axis.Clear()
     inputs, sizes = {value.name: value for value in graph.input}, _NamedSizes()
+    named: dict[str | None, int] = {}
     for name, shape in options.shapes:
         if name in inputs:
             sizes.fit(inputs[name], shape)
@@ -62,6 +60,7 @@ def specialized(model: onnx.ModelProto, options: Options, fed: set[str]) -> onnx
             raise InputError(f"{name!r} is a dimension, and takes one size")
         else:
             sizes.learn(name, shape[0], "the option")
+            named[name] = shape[0]
     for binding in options.bindings:
         array = binding.array
         if binding.name in inputs:
@@ -75,8 +74,10 @@ def specialized(model: onnx.ModelProto, options: Options, fed: set[str]) -> onnx
     defaults |= {tensor.values.name for tensor in graph.sparse_initializer}
     _remove(graph, "input", defaults - (fed - {binding.name for binding in options.bindings}))
     for axis in _axes(graph):
-        if (name_of_axis := axis_name(axis)) in sizes.known:
-            axis.dim_value = sizes.known[name_of_axis][0]
+        if axis_name(axis) in named:
+            axis.dim_value = named[axis_name(axis)]
+        elif options.spreads_sizes and len(given := sizes.given[axis_name(axis)]) == 1:
+            [axis.dim_value] = given
     if options.probe is not None:
         graph.ClearField("output")
         graph.output.add(name=options.probe)
@@ -101,16 +102,16 @@ def _listing(graph: onnx.GraphProto) -> str:
 
 
 class _NamedSizes:
-    """A size that is given for one axis holds for all axes of the same name."""
+    """The sizes that the options give to axes of each name."""
 
     def __init__(self) -> None:
-        self.known: dict[str | None, tuple[int, str]] = {}
+        self.given: dict[str | None, set[int]] = defaultdict(set)
 
     def learn(self, name: str | None, size: int, source: str) -> None:
         if not 0 <= size <= MAX_SIZE:
             raise InputError(f"{source} has a size of {size}, which is not from 0 to {MAX_SIZE}")
-        if name is not None and (first := self.known.setdefault(name, (size, source)))[0] != size:
-            raise InputError(f"{name!r} is {first[0]} in {first[1]}, but {size} in {source}")
+        if name is not None:
+            self.given[name].add(size)
 
     def fit(self, declared: onnx.ValueInfoProto, shape: Sizes) -> None:
         tensor, subject = tensor_type(declared.type), f"input {declared.name!r}"

@@ -68,7 +68,8 @@ def static_value(x: Tensor, name: str) -> Array:
 def static_size(size: Dim, name: str) -> int:
     """A size that the compiler must know."""
     if not isinstance(size, int):
-        raise unsettled(f"{name}, which is {size}, must be known at compile time", size)
+        problem = f"{name}, which is {dims.hinted(size)}, must be known at compile time"
+        raise unsettled(problem, size)
     return size
 
 

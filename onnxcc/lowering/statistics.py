@@ -21,7 +21,7 @@ def note_shapes(contents: Contents, module: ModuleOp) -> None:
     """Replace the declared shapes by the inferred, such as `past+seq`."""
     for kind, ports in ((program.InputOp, contents.inputs), (program.OutputOp, contents.outputs)):
         whole = (op for op in module.ops if isinstance(op, kind) and op.holds is program.Part.WHOLE)
-        shapes = {op.port.data: op.type.shape for op in whole}
+        shapes = {op.port.data: list(map(dims.hinted, op.type.shape)) for op in whole}
         remaining = {op.port.data for op in module.ops if isinstance(op, kind)}
         ports[:] = [port for port in ports if port["name"] in remaining]  # and not bound
         for port in ports:

@@ -50,7 +50,10 @@ def compute_before_broadcast(op: graph.ElementwiseOp | graph.CastOp) -> Tensor |
     """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), where x and y have one shape."""
     inputs = [Tensor(unbroadcast(value)) for value in op.operands]
     shapes = {x.shape for x in inputs} - {()}
-    if len(shapes) > 1 or (shape := shapes.pop() if shapes else ()) == op.shape:
+    if len(shapes) > 1:
         return None
+    shape = shapes.pop() if shapes else ()
+    if list(map(dims.hinted, shape)) == list(map(dims.hinted, op.shape)):
+        return None  # between axes of one name, a broadcast seldom repeats anything
     small = tensors.rebuild(op, inputs, shape)
     return tensors.build(graph.BroadcastOp, [small], op.dtype, op.shape)

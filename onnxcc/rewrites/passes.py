@@ -5,6 +5,8 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.rewrites import constants, gradients, views
+from onnxcc.rewrites.axes import unify_axes
+from onnxcc.rewrites.broadcasts import hoist_broadcasts
 from onnxcc.rewrites.cleanup import (
     eliminate_common_subexpressions,
     eliminate_dead_code,
@@ -30,11 +32,13 @@ __all__ = [
     "eliminate_dead_code",
     "find_halves",
     "find_norms",
+    "hoist_broadcasts",
     "hoist_invariants",
     "merge_matmuls",
     "share_weights",
     "sink_concats",
     "sink_transposes",
+    "unify_axes",
     "widen_floats",
 ]
 

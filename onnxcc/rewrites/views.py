@@ -16,6 +16,13 @@ def drop_idle_view(op: graph.ReshapeOp | graph.BroadcastOp) -> Tensor | None:
 
 
 @CANONICAL.add
+def drop_idle_slice(op: graph.SliceOp) -> Tensor | None:
+    """A slice of everything does nothing."""
+    is_whole = set(op.starts.data) <= {0} and set(op.steps.data) <= {1}
+    return Tensor(op.input) if is_whole and shape_of(op.input) == op.shape else None
+
+
+@CANONICAL.add
 def merge_reshapes(outer: graph.ReshapeOp) -> Tensor | None:
     """reshape(reshape(x)) -> reshape(x)"""
     if isinstance(inner := outer.input.owner, graph.ReshapeOp):

@@ -11,10 +11,8 @@ import onnx
 from onnxcc import compiler
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.cache.snapshots import Snapshot
-from onnxcc.errors import CompileError
 from onnxcc.frontend.description import describe_model
 from onnxcc.frontend.fetching import with_fetched
-from onnxcc.frontend.interface import axis_name, tensor_type
 from onnxcc.frontend.ordering import subgraphs
 from onnxcc.frontend.reader import ModelFile, read_model
 from onnxcc.frontend.structure import Unsettled
@@ -32,13 +30,6 @@ def build(source: Snapshot, options: Options, library: Path) -> Report:
         causes = error.causes
         facts = sorted(causes.values), sorted(causes.axes), sorted(causes.ranks)
         return replace(report, needs=Needs(str(error), *facts, error.tensor))
-    except CompileError as error:
-        # The model may be sound, and only wrong to give two axes one name.
-        axes = (tensor_type(value.type).shape.dim for value in model.proto.graph.input)
-        names = [name for shape in axes for axis in shape if (name := axis_name(axis))]
-        if not options.ties_axes or len(set(names)) == len(names):
-            raise
-        return replace(report, needs=Needs(str(error), distinct_axes=True))
     del model  # from here on, a weight is freed as soon as it is packed
     compilation.build(library, library.parent)
     return replace(report, description=compilation.description, warnings=compilation.warnings)

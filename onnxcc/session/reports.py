@@ -18,7 +18,6 @@ class Needs:
     ranks: list[str] = field(default_factory=list)
     tensor: str | None = None
     """The tensor in the main graph that follows from those, and whose value would do instead."""
-    distinct_axes: bool = False
 
 
 @dataclass(frozen=True)

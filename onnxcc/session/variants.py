@@ -77,11 +77,8 @@ class Variants:
             return variant
 
         self._open = functools.lru_cache(MAX_VARIANTS)(open_variant)
-        self._options = replace(options, fed_defaults=())
+        self._options = replace(options, fed_defaults=(), spreads_sizes=False)
         first = self._open(self._options)
-        if first.report.needs and first.report.needs.distinct_axes:
-            self._options = replace(self._options, ties_axes=False)
-            first = self._open(self._options)
         self.description = declared = first.report.description
         if first.model is not None:
             inputs = refined(declared.inputs, first.model.inputs)
@@ -100,15 +97,9 @@ class Variants:
         """The outputs, in the description's order."""
         if type(feeds) is not dict:
             _require_names(feeds)
-        try:
-            if (general := self.general) is not None and self._overridable.isdisjoint(feeds):
-                return general._run_in_order(feeds) if call is None else call(general, feeds)
-            outputs = self._run(self._options_for(feeds), feeds, call or Call())
-        except InputError:
-            if not self._options.ties_axes or not self._has_name_with_two_sizes(feeds):
-                raise
-            untied = replace(self._options_for(feeds), ties_axes=False)
-            outputs = self._run(untied, feeds, call or Call())
+        if (general := self.general) is not None and self._overridable.isdisjoint(feeds):
+            return general._run_in_order(feeds) if call is None else call(general, feeds)
+        outputs = self._run(self._options_for(feeds), feeds, call or Call())
         return [outputs[name] for name, *_ in self.description.outputs]
 
     def loaded(self) -> list[Model]:
@@ -122,19 +113,9 @@ class Variants:
         fed = (name for name in self._overridable if feeds.get(name) is not None)
         return replace(self._options, fed_defaults=tuple(sorted(fed)))
 
-    def _has_name_with_two_sizes(self, feeds: Feeds) -> bool:
-        pairs = {
-            (axis, size)
-            for name, _, shape in self._ports.values()
-            if shape
-            for axis, size in zip(shape, _shape_of(name, feeds.get(name)), strict=False)
-            if isinstance(axis, str)
-        }
-        return len(dict(pairs)) < len(pairs)
-
     def _run(self, options: Options, feeds: Feeds, call: Call) -> dict[str, Any]:
         while needs := (variant := self._open(options)).report.needs:
-            self.is_specialized |= not needs.distinct_axes
+            self.is_specialized = True
             if (settled := self._settle(options, needs, feeds, call)) == options:
                 raise CompileError(needs.problem)
             options = settled
@@ -148,8 +129,6 @@ class Variants:
         return dict(zip(names, call(variant.model, inputs), strict=True))
 
     def _settle(self, options: Options, needs: Needs, feeds: Feeds, call: Call) -> Options:
-        if needs.distinct_axes:
-            return replace(options, ties_axes=False)
         for name in (*needs.values, *needs.ranks, *(name for name, _ in needs.axes)):
             if feeds.get(name) is None and not self._ports[name][1].startswith("optional"):
                 raise InputError(f"input {name!r} is missing")

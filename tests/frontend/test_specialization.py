@@ -28,6 +28,12 @@ def test_sizes_and_values_are_fixed_and_the_proto_is_not_changed():
     assert MODEL.SerializeToString() == before
 
 
+def test_axes_of_one_name_may_be_given_different_sizes():
+    shapes = {"x": (None, 3, None), "scale": (None, 1, None)}
+    library = onnxcc.compile(MODEL, shapes=shapes, bind={"axes": [1]})
+    assert shapes_of(library) == {"x": ("batch", 3, 2), "scale": ("batch", 1, 1)}
+
+
 def test_the_command_takes_both(tmp_path):
     onnx.save(MODEL, tmp_path / "m.onnx")
     np.save(tmp_path / "scale.npy", np.float32([[[2], [3]]]))
@@ -56,10 +62,6 @@ def test_a_malformed_flag_is_a_usage_error(flag):
         ({"shapes": {"x": "1x2"}}, "must hold integers or None"),
         ({"shapes": {"x": (1, 2)}}, "input 'x' must have rank 3, not 2"),
         ({"shapes": {"x": (1, 2, 3)}}, "axis 2 of input 'x' must have size 2, not 3"),
-        (
-            {"shapes": {"x": (1, 2, 2), "scale": (1, 3, 1)}},
-            "'seq' is 2 in input 'x', but 3 in input 'scale'",
-        ),
         ({"bind": {"z": 1}}, "no input 'z'"),
         ({"bind": {"axes": ["one"]}}, "input 'axes' must be int64"),
     ],

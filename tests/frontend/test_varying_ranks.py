@@ -131,6 +131,11 @@ def test_squeeze_drops_any_of_several_axes():
     check(proto, *shaped(*((a, 3, b, 1, c) for a, b, c in sizes)))
 
 
+def test_a_reduction_takes_the_scalar_that_a_squeeze_leaves():
+    text = "(float[n] x) => (float y) { s = Squeeze(x) y = ReduceMean<keepdims = 0>(s, first) }"
+    check(flow(text), *shaped((1,), (3,)), oracle=lambda _, feed: [feed["x"].mean()])
+
+
 def test_a_rank_that_an_operator_refuses_fails_only_the_runs_that_have_it():
     text = f"""(float[n, 4] x) => (float y) {{
         {squeeze_if_single("s", "x")}

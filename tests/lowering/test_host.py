@@ -33,7 +33,7 @@ def test_an_output_may_be_an_input_a_constant_or_another_output():
     assert not np.shares_memory(outputs["y2"], outputs["y3"])
 
 
-def test_axes_of_one_name_must_agree():
+def test_axes_of_one_name_that_do_not_broadcast_are_named():
     library = compiled(program(lambda a, b: a + b, a=(F32, "n"), b=(F32, "n")))
     with pytest.raises(InputError, match="'n' is 2 on axis 0 of input 'a' but 3 on axis 0 of"):
         library.run({"a": random(2), "b": random(3)})

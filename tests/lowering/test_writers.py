@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import Error, RunError
@@ -60,7 +61,8 @@ def test_scatter_runs_the_axes_that_updates_follow_in_parallel(given):
     proto = program(build, x=(F32, *"abc"), places=(I64, *"pqr"), updates=(F32, *"pqr"))
     feeds = feed(11, 19, 300), feed(1, 1, 1), feed(2, 0, 3)
     library = agree(proto, *feeds, rtol=0, atol=0)
-    extents = [[*map(str, nest.extents.data)] for nest in ops_of(proto, "loop", "loop.nest")]
+    nests = ops_of(proto, "loop", "loop.nest")
+    extents = [[str(dims.hinted(size)) for size in nest.extents.data] for nest in nests]
     assert extents.count([size for size in "pqr" if size != "pqr"[given]]) == 2
     with pytest.raises(Error, match="4 updates exceed an axis of size 3"):
         library.run(feed(4, 4, 4) | {"x": random(3, 3, 3)})

@@ -96,8 +96,8 @@ def test_hostile_names_stay_text(library, tmp_path):
 
     assert preprocessed(tmp_path / "model.so") == preprocessed(library)
     assert [port.name for port in compiled.inputs] == HOSTILE_NAMES
-    feeds = dict.fromkeys(HOSTILE_NAMES, np.ones(1, np.float32))
-    assert compiled.run(feeds)["*/ y"] == [len(HOSTILE_NAMES)]
+    feeds = dict.fromkeys(HOSTILE_NAMES, np.ones(3, np.float32))
+    assert compiled.run(feeds)["*/ y"].tolist() == [len(HOSTILE_NAMES)] * 3
     for name in HOSTILE_NAMES[1:]:
         with pytest.raises(onnxcc.InputError, match=re.escape(f"2 on axis 0 of input '{name}'")):
             compiled.run(feeds | {name: np.ones(2, np.float32)})

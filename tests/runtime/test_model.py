@@ -82,7 +82,7 @@ def test_scalars_and_vectors_of_each_type_pass_through(name):
         ({"x": random(12)}, "input 'x' must have rank 2, but has rank 1"),
         ({"x": random(*[1] * 17)}, "input 'x' must have rank 2"),
         ({"x": random(3, 5)}, "axis 1 of input 'x' must have size 4, but has 5"),
-        ({"y": random(1, 4)}, "'n' is 3 on axis 0 of input 'x' but 1 on axis 0 of input 'y'"),
+        ({"y": random(2, 4)}, "'n' is 3 on axis 0 of input 'x' but 2 on axis 0 of input 'y'"),
         ({"y": None}, "input 'y' is missing"),
         ({"z": 1}, "no input 'z'; its inputs are 'x', 'y', 'rows', 'bias'"),
         ({"x": [[1.0], []]}, "input 'x' cannot become float32"),

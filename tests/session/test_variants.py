@@ -124,9 +124,59 @@ def test_loaded_variants_are_bounded(monkeypatch):
 def test_one_name_with_two_sizes(builds):
     proto = model("(float[n] a, float[n] b) => (float y) { y = Concat<axis = 0>(a, b) }")
     session = run_all(proto, *({"a": random(2), "b": random(n)} for n in (2, 3, 0, 2)))
-    assert (session._is_specialized, len(builds)) == (False, 2)
-    with pytest.raises(onnxcc.InputError, match=r"(?s)(?=.*'a')(?=.*'b')"):
-        onnxcc.compile(proto).run({"a": random(2), "b": random(3)})
+    assert (session._is_specialized, len(builds)) == (False, 1)
+
+
+def test_a_size_that_is_specialised_on_leaves_the_other_axes_of_its_name_open(builds):
+    proto = model("(float[k] x, int64[k] shape) => (float y) { y = Reshape(x, shape) }")
+    run_all(proto, *({"x": random(2 * n), "shape": np.int64([2, n])} for n in (1, 3)))
+    assert len(builds) == 1
+
+
+def test_a_merged_decoder_generates_with_one_library(builds):
+    """The first step brings empty caches, whose `source` axis is not the encoder's."""
+    proto, source = merged_decoder(), random(2, 5, 8)
+    session, library = onnxcc.InferenceSession(proto.SerializeToString()), onnxcc.compile(proto)
+    feed = {"x": random(2, 1, 8), "source": source, "use_cache": np.array([False])}
+    feed |= {"past": random(1, 0, 8), "past_source": random(2, 0, 8)}
+    for _ in range(3):
+        y, present, present_source = expected = onnxruntime_outputs(proto, feed)
+        for results in (session.run(None, feed), library.run(feed).values()):
+            for got, wanted in zip(results, expected, strict=True):
+                assert_same(got, wanted)
+        feed |= {"x": y, "past": present, "past_source": present_source}
+        feed["use_cache"] = np.array([True])
+    assert len(builds) == 2  # one for the session, and one for `compile`
+
+
+def merged_decoder():
+    """As optimum merges a decoder's first step with its later ones."""
+
+    def branch(name, keys, source_keys):
+        return f"""{name} () => (float[] {name}_y, float[] {name}_k, float[] {name}_s) {{
+            {name}_new = MatMul(x, w)
+            {name}_k = {keys}
+            {name}_s = {source_keys}
+            {attend(f"{name}_h", "x", f"{name}_k")}
+            {attend(f"{name}_y", f"{name}_h", f"{name}_s")}
+        }}"""
+
+    def attend(y, query, keys):
+        return f"""{y}_t = Transpose<perm = [0, 2, 1]>({keys})
+            {y}_scores = MatMul({query}, {y}_t)
+            {y}_weights = Softmax({y}_scores)
+            {y} = MatMul({y}_weights, {keys})"""
+
+    text = f"""(float[batch, seq, 8] x, float[batch, source, 8] source, float[batch, past, 8] past,
+            float[batch, source, 8] past_source, bool[1] use_cache)
+            => (float[batch, seq, 8] y, float[batch, total, 8] present,
+                float[batch, source, 8] present_source) {{
+        y, present, present_source = If<
+            then_branch = {branch("a", "Concat<axis = 1>(past, a_new)", "Identity(past_source)")},
+            else_branch = {branch("b", "Identity(b_new)", "MatMul(source, w)")}
+        >(use_cache)
+    }}"""
+    return model(text, w=random(8, 8))
 
 
 def test_one_name_that_cannot_have_one_size():

@@ -64,7 +64,7 @@ using Shape = std::vector<std::int64_t>;
 struct Port {
   std::string name;
   ElementType type;
-  std::optional<Shape> shape;          // -1 for an open size; none if items may have any rank
+  std::optional<Shape> shape;          // -1 for an open size; none if the rank may vary
   std::vector<std::string> axis_names; // "" for an axis without one
   bool is_sequence;
   bool is_optional; // it may be left out of the inputs, or be absent from the outputs

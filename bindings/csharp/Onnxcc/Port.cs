@@ -17,7 +17,7 @@ public sealed class Port
     public required string Name { get; init; }
     public required ElementType Type { get; init; }
 
-    /// <summary>Has -1 for an open size. Null if a sequence's items may have any rank.</summary>
+    /// <summary>Has -1 for an open size. Null if the rank may vary.</summary>
     public required IReadOnlyList<long>? Shape { get; init; }
 
     /// <summary>Has "" for an axis without a name.</summary>

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.link.symbols import renamed_header
-from onnxcc.dialects import program
+from onnxcc.dialects import dims, program
 
 MARK = "/* A model compiled by onnxcc."
 """The first line, by which a header is known to be onnxcc's."""
@@ -28,7 +28,7 @@ def write_header(module: ModuleOp, prefix: str | None = None, needs: Sequence[st
 
 def _type_of(parts: Sequence[program.PortOp]) -> str:
     dtype, shape = parts[0].type.data
-    text = f"{dtype}{list(shape)}"
+    text = f"{dtype}{list(map(dims.hinted, shape))}"
     if parts[0].holds is program.Part.UNRANKED:
         text = f"{dtype} of varying rank"
     elif parts[0].holds is program.Part.ELEMENTS:

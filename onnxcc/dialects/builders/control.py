@@ -13,12 +13,13 @@ from onnxcc.dialects.builders.insertion import (
     current,
     emit,
     emit_located,
+    fresh_relative,
     fresh_symbol,
     nested,
     resumed,
 )
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dims import Dim, Symbol
 from onnxcc.errors import CompileError
 
 T = TypeVar("T")
@@ -32,6 +33,16 @@ def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None
             raise CompileError(f"{paths} give a value as {x.dtype} and as {y.dtype}")
         if x.rank != y.rank:
             raise CompileError(f"{paths} give a value with rank {x.rank} and with rank {y.rank}")
+
+
+def _common_hint(a: Dim, b: Dim) -> Symbol | None:
+    """The symbol that both sizes are, when axes of one name agree."""
+    hint = dims.as_atom(dims.hinted(a))
+    return hint if isinstance(hint, Symbol) and hint.dim == dims.hinted(b) else None
+
+
+def _new_size(hint: Symbol | None) -> Dim:
+    return fresh_symbol() if hint is None else fresh_relative(hint)
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,8 @@ def join(
     types = []
     for a, b in zip(*results, strict=True):
         # Sizes that are written alike use no symbol that only one branch binds.
-        shape = [m if m == n else fresh_symbol() for m, n in zip(a.shape, b.shape, strict=True)]
+        pairs = zip(a.shape, b.shape, strict=True)
+        shape = [m if m == n else _new_size(_common_hint(m, n)) for m, n in pairs]
         types.append(TensorType.of(a.dtype, shape))
     blocks = [then.scope.block, otherwise.scope.block]
     op = emit_located(program.IfOp.of([condition.value], types, blocks))
@@ -87,14 +99,14 @@ def loop(
 
     `step` is called again for as long as it turns out to change a size that was taken as fixed.
     """
-    varying: set[tuple[int, int]] = set()
+    varying: dict[tuple[int, int], Symbol | None] = {}
 
     def carried_types() -> list[TensorType]:
+        def size(i: int, axis: int) -> Dim:
+            return _new_size(varying[i, axis]) if (i, axis) in varying else initial[i].shape[axis]
+
         return [
-            TensorType.of(
-                x.dtype,
-                [fresh_symbol() if (i, axis) in varying else n for axis, n in enumerate(x.shape)],
-            )
+            TensorType.of(x.dtype, [size(i, axis) for axis in range(x.rank)])
             for i, x in enumerate(initial)
         ]
 
@@ -106,12 +118,13 @@ def loop(
             emit(program.YieldOp.of([x.value for x in (proceed, *following, *collected)]))
         _require_alike(carried, following, "the start and the body of the loop")
         changed = {
-            (i, axis)
+            (i, axis): _common_hint(old.shape[axis], new.shape[axis])
             for i, (old, new) in enumerate(zip(carried, following, strict=True))
             for axis in range(old.rank)
             if old.shape[axis] != new.shape[axis]
         }
-        if changed <= varying:
+        changed |= {key: None for key, hint in varying.items() if hint is None}
+        if changed.items() <= varying.items():
             break
         varying |= changed
         block.erase(safe_erase=False)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.base import Op, node_location
-from onnxcc.dialects.dims import Atom, Dim, Poly
+from onnxcc.dialects.dims import Atom, Dim, Poly, Symbol
 from onnxcc.dialects.module import block_of
 from onnxcc.runtime.python.texts import Texts
 
@@ -154,3 +155,11 @@ def fresh_symbol(hint: str = "n", signed: bool = False) -> Poly:
         name, number = f"{stem}{number}", number + 1
     taken.add(name)
     return dims.symbol(name, signed)
+
+
+def fresh_relative(symbol: Symbol, covers: Iterable[Atom] = ()) -> Poly:
+    """A symbol unlike any other of this piece of building, with the hint of `symbol`."""
+    taken = current().session.symbol_names
+    names = (f"{symbol.hint}.{number}" for number in itertools.count(1))
+    taken.add(name := next(name for name in names if name not in taken))
+    return Symbol(name, covers=covers).dim

@@ -17,9 +17,15 @@ from onnxcc.dialects import dims, graph, program, scalar
 from onnxcc.dialects.attributes import Bare, TensorType, Weights, tensor_type
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import Literal, Operand
-from onnxcc.dialects.builders.insertion import current, emit, emit_located, fresh_symbol
+from onnxcc.dialects.builders.insertion import (
+    current,
+    emit,
+    emit_located,
+    fresh_relative,
+    fresh_symbol,
+)
 from onnxcc.dialects.builders.scalars import Scalar
-from onnxcc.dialects.dims import Dim, Poly, Shape
+from onnxcc.dialects.dims import Dim, Poly, Shape, Symbol
 from onnxcc.dialects.dtypes import Array, DType, Number
 from onnxcc.dialects.evaluator import folding
 from onnxcc.errors import CompileError
@@ -164,7 +170,9 @@ def require(condition: Dim, message: str, *values: Dim) -> None:
 def same_size(a: Dim, b: Dim, message: str = "sizes {} and {} must be equal") -> Dim:
     """Require two sizes to be equal, and give the simpler way to write them."""
     require(dims.eq(a, b), message, a, b)
-    return min(a, b, key=lambda size: (isinstance(size, Poly), len(str(size))))
+    # A size that others broadcast to knows more about them. Next best is the hint itself.
+    pair = sorted((a, b), key=str) if dims.hinted(a) == dims.hinted(b) else (a, b)
+    return min(pair, key=lambda n: (isinstance(n, Poly), len(dims.covered(n)) < 2, len(str(n))))
 
 
 def bind(value: Tensor, signed: bool = True) -> Dim:
@@ -176,24 +184,38 @@ def bind(value: Tensor, signed: bool = True) -> Dim:
             return as_size(element)
         if len(str(element)) < dims.LONGEST_SIZE:
             return element
-    return _bind(value, signed)
+    symbol = fresh_symbol("v" if signed else "n", signed)
+    emit_located(program.BindOp.of([value.value], symbol=symbol))
+    return symbol
 
 
 def as_size(dim: Dim) -> Dim:
     """`dim`, checked to be fit for an axis. A long or signed expression becomes one symbol."""
+    dim = _by_hint(dim)
     if isinstance(dim, int) or (dims.surely_le(0, dim) and len(str(dim)) < dims.LONGEST_SIZE):
         require(dims.le(0, dim), "a size of {} is negative", dim)
         return dim
-    scope, key = current(), ("size", dim)
+    return _named(dim, fresh_symbol)
+
+
+def _by_hint(size: Dim) -> Dim:
+    """A size that axes of one name decide, and that is theirs if they agree, takes their name."""
+    hint = dims.as_atom(dims.hinted(size))
+    if not isinstance(hint, Symbol) or isinstance(dims.as_atom(size), Symbol):
+        return size
+    if hint.name not in current().session.symbol_names:
+        return size  # a rewrite does not know which names are free
+    parts = [dims.covered(part) for part in dims.as_call(size, "broadcast") or ()]
+    covers = frozenset().union(*parts) if all(parts) else ()
+    return _named(size, lambda: fresh_relative(hint, covers))
+
+
+def _named(size: Dim, new_symbol: Callable[[], Poly]) -> Poly:
+    scope, key = current(), ("size", size)
     if scope.recall(key) is None:
-        scope.memo[key] = _bind(sizes([dim], ()), signed=False)
-    size: Dim = scope.recall(key)
-    return size
-
-
-def _bind(value: Tensor, signed: bool) -> Poly:
-    symbol = fresh_symbol("v" if signed else "n", signed)
-    emit_located(program.BindOp.of([value.value], symbol=symbol))
+        scope.memo[key] = new_symbol()
+        emit_located(program.BindOp.of(symbol=scope.memo[key], size=size))
+    symbol: Poly = scope.recall(key)
     return symbol
 
 
@@ -267,7 +289,8 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
             if 1 not in both and _one_only_together(*both) and _one_only_together(*both[::-1]):
                 result[axis] = same_size(*both, "cannot broadcast sizes {} and {}")
             else:
-                result[axis] = dims.broadcast(*both)
+                common = dims.broadcast(*both)
+                result[axis] = common if common in both else _by_hint(common)
     return tuple(result)
 
 

@@ -67,7 +67,8 @@ def _step(op: Operation, state: State) -> Sequence[Array]:
         case program.ConstantOp():
             return [op.array]
         case program.BindOp():
-            state.symbols[op.bound] = value = int(state.values[op.value])
+            value = state.size(op.size.data) if op.size else int(state.values[op.operands[0]])
+            state.symbols[op.bound] = value
             if not op.bound.bounds[0] <= value <= op.bound.bounds[1]:
                 raise failure(op, program.BAD_SIZE, value)
             return []

@@ -77,7 +77,7 @@ class BroadcastOp(ViewOp):
         source = shape_of(self.input)
         added = len(index) - len(source)
         return tuple(
-            coordinate if size == target else coordinate * (1 - dims.eq(size, 1))
+            coordinate * _step(size, target)
             for coordinate, size, target in zip(
                 index[added:], source, self.shape[added:], strict=True
             )
@@ -89,6 +89,13 @@ class BroadcastOp(ViewOp):
         expect(len(source) <= len(self.shape), "it cannot lower the rank")
         for size, target in zip(source[::-1], self.shape[::-1], strict=False):
             expect(dims.eq(size, 1) != 0 or dims.eq(size, target) != 0, "the sizes differ")
+
+
+def _step(size: Dim, target: Dim) -> Dim:
+    """1, or 0 where an axis is repeated. It folds to 1 once hinted sizes are taken as equal."""
+    if dims.hinted(size) == dims.hinted(target):
+        return dims.eq(size, target)
+    return 1 - dims.eq(size, 1)
 
 
 @irdl_op_definition

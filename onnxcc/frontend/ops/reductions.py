@@ -66,7 +66,8 @@ def reduce(
 ) -> Tensor:
     if not axes and not noop_with_empty_axes:
         axes = range(x.rank)
-    axes = sorted({axis_of(axis, x.rank) for axis in axes})
+    # As in PyTorch, a scalar takes axis 0 or -1: a Squeeze may have left nothing else.
+    axes = sorted({axis_of(axis, max(x.rank, 1)) for axis in axes})[: x.rank]
     result = REDUCTIONS[node.op_type](x.widen(), axes).cast(x.dtype)
     return result if keepdims else tensors.squeeze(result, *axes)
 

@@ -14,6 +14,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axes_of, axis_of
+from onnxcc.frontend.guesses import own_sizes
 from onnxcc.frontend.registry import Node, operator
 from onnxcc.frontend.values import AnyTensor, Unranked, Value
 
@@ -69,9 +70,9 @@ def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tens
     """A 0 copies the input's size, and a -1 takes what is left. Either may arrive at run time."""
     if list(shape).count(-1) > 1:
         raise CompileError(f"the shape {list(shape)} has more than one -1")
-    sizes = list(shape)
+    sizes = own_sizes(shape, x.shape)
     for axis, old in enumerate(() if allowzero else x.shape[: len(sizes)]):
-        if not _is_own_size(sizes[axis], x):
+        if not _is_own_size(sizes[axis], old, x):
             sizes[axis] = dims.select(dims.eq(sizes[axis], 0), old, sizes[axis])
     is_free = [dims.eq(size, -1) for size in shape]
     given = [as_size(dims.select(free, 1, size)) for free, size in zip(is_free, sizes, strict=True)]
@@ -83,7 +84,7 @@ def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tens
     return tensors.reshape(x, given)
 
 
-def _is_own_size(size: Dim, x: Tensor) -> bool:
+def _is_own_size(size: Dim, old: Dim, x: Tensor) -> bool:
     """Whether `size` is made of `x`'s sizes, so that it is 0 only when `x` is empty.
 
     Such a 0 stays, as the exporter meant it to. Copying would fail or scramble the empty shape,
@@ -91,9 +92,12 @@ def _is_own_size(size: Dim, x: Tensor) -> bool:
     """
     if isinstance(size, int) or any(symbol.signed for symbol in dims.symbols(size)):
         return False
-    factors, *other_terms = size.terms
-    return x.size % size == 0 or (
-        not other_terms and all(dims.substitute(x.size, {atom: 0}) == 0 for atom in factors)
+    if dims.hinted(size) == dims.hinted(old):
+        return size == old  # the choice between two sizes of one name costs nothing
+    size, count = dims.hinted(size), dims.hinted(x.size)
+    factors, *other_terms = dims.terms(size) or [()]
+    return count % size == 0 or (
+        not other_terms and all(dims.substitute(count, {atom: 0}) == 0 for atom in factors)
     )
 
 

@@ -22,12 +22,13 @@ from onnxcc.dialects.names import name_value
 from onnxcc.dialects.program import Part
 from onnxcc.lowering.host import services
 from onnxcc.lowering.host.aliasing import overwritable_inputs
+from onnxcc.lowering.host.axes import InputAxes, place_of
 from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTable, describe
 from onnxcc.lowering.host.memory import plan_memory
-from onnxcc.lowering.host.outlining import Outliner
+from onnxcc.lowering.host.outlining import Outliner, tie_condition
 from onnxcc.lowering.host.profiling import Reporter
 from onnxcc.lowering.host.segments import Order, Wave, parallel_order
-from onnxcc.lowering.host.services import Services, Status, byte_count, message_of, verbatim
+from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import HOST, THREADS, Provider
 from onnxcc.runtime.values import VALUE_SIZE
@@ -103,7 +104,7 @@ class _Host:
         self.weights = {device: WeightTable() for device in self.bases}
         self.addresses: dict[SSAValue, Scalar] = {}
         self.bound: set[Atom] = set()
-        self.first_axes: dict[Atom, str] = {}
+        self.axes = InputAxes()
         self.port_numbers = {
             op: number
             for kind in (program.InputOp, program.OutputOp)
@@ -155,10 +156,10 @@ class _Host:
             case program.OutputOp():
                 self.output(op)
             case program.CheckOp():
-                message = message_of(op, op.message.data)
-                self.runtime.check(op.condition.data, message, op.values.data)
+                self.check(op)
             case program.BindOp():
-                value = self.read(op.value)
+                value = integer(op.size.data) if op.size else self.read(op.operands[0])
+                self.axes.define(op)
                 self.bind(op.bound, value if op.bound.signed else self.checked_size(value, op))
             case program.RandomOp():
                 self.allocate(op.result)
@@ -179,6 +180,15 @@ class _Host:
             case _:
                 assert isinstance(op, program.ConstantOp | program.YieldOp | program.StringsOp)
 
+    def check(self, op: program.CheckOp) -> None:
+        condition, message = op.condition.data, message_of(op, op.message.data)
+        if dims.hinted(condition) == 1 and (sizes := self.axes.compared_in(condition)):
+            message = f"{message}: {self.axes.mismatch(sizes)}"
+            values = [*op.values.data, *(size.dim for size in sizes)]
+            self.runtime.check(condition, message, values, Status.INVALID_INPUT)
+        else:
+            self.runtime.check(condition, message, op.values.data)
+
     def checked_size(self, value: Scalar, op: Operation) -> Scalar:
         size = value.index()
         fits = dims.le(0, size) * dims.le(size, dims.MAX_SIZE)
@@ -195,16 +205,14 @@ class _Host:
             if not isinstance(symbol := dims.as_atom(size), Symbol):
                 continue
             value = self.runtime.integer("input_size", position, axis)
-            place = f"axis {axis} of input '{verbatim(op.port.data)}'"
             if symbol in self.bound:
-                name, given = verbatim(op.axes.data[axis]), value.index()
-                message = f"'{name}' is {{}} on {self.first_axes[symbol]} but {{}} on {place}"
+                message, given = self.axes.mismatch([symbol], place_of(op, axis)), value.index()
                 self.runtime.check(
                     dims.eq(size, given), message, [size, given], Status.INVALID_INPUT
                 )
             else:
                 self.bind(symbol, value)
-                self.first_axes[symbol] = place
+                self.axes.add(symbol, op, axis)
 
     def new_output(self, position: int, value: SSAValue) -> Scalar:
         size, shape = byte_count(tensor_type(value)), services.integers(shape_of(value))
@@ -255,20 +263,29 @@ class _Host:
         partition = nest.parent_op()
         assert isinstance(partition, program.PartitionOp)
         provider = self.providers[partition.provider.data]
+        if (are_equal := tie_condition(nest)) is None:
+            self.launch_upgraded(provider, nest, tied=False)
+            return
+        with kernels.when(not_equal(integer(are_equal), 0)):
+            self.launch_upgraded(provider, nest, tied=True)
+        with kernels.otherwise():
+            self.launch_upgraded(provider, nest, tied=False)
+
+    def launch_upgraded(self, provider: Provider, nest: loop.NestOp, tied: bool) -> None:
         versions = provider.versions(nest)
         if len(versions) == 1:
-            self.launch_with(provider, nest)
+            self.launch_with(provider, nest, tied)
             return
         upgrades = self.runtime.integer("upgrades")
         with ExitStack() as alternatives:
             for least in sorted(versions, reverse=True)[:-1]:
                 with kernels.when(upgrades >= least):
-                    self.launch_with(versions[least], nest)
+                    self.launch_with(versions[least], nest, tied)
                 alternatives.enter_context(kernels.otherwise())
-            self.launch_with(versions[0], nest)
+            self.launch_with(versions[0], nest, tied)
 
-    def launch_with(self, provider: Provider, nest: loop.NestOp) -> None:
-        calls = self.outliner.outline(nest, provider)
+    def launch_with(self, provider: Provider, nest: loop.NestOp, tied: bool) -> None:
+        calls = self.outliner.outline(nest, provider, tied)
         after = self.wave.record(nest, len(calls))
         for call in calls:
             addresses = [self.address(buffer, provider.device) for buffer in call.buffers]

@@ -14,7 +14,7 @@ from onnxcc.dialects.builders.insertion import emit, emit_located, fresh_symbol,
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Atom, Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.module import bound_symbols, substitute_sizes
+from onnxcc.dialects.module import bound_symbols, change_sizes
 from onnxcc.rewrites.gradients.backward import (
     Flow,
     Shares,
@@ -27,7 +27,7 @@ from onnxcc.rewrites.gradients.backward import (
 
 def _copy(op: Operation, sizes: Mapping[Atom, Dim], values: dict[SSAValue, SSAValue]) -> Operation:
     copy = op.clone(values)
-    substitute_sizes(copy, sizes)
+    change_sizes(copy, lambda size: dims.substitute(size, sizes))
     for old, new in zip(op.results, copy.results, strict=True):
         values[old] = new
     return copy

@@ -5,7 +5,7 @@ import java.util.List;
 /**
  * An input or an output. Of a sequence, the type and shape describe the items.
  *
- * @param shape has -1 for an open size, and is null if a sequence's items may have any rank
+ * @param shape has -1 for an open size, and is null if the rank may vary
  * @param axisNames has "" for an axis without a name
  * @param isOptional whether it may be left out of the inputs, or be absent from the outputs
  */

@@ -1,0 +1,149 @@
+"""Finds out where a Reshape's target can use its operand's own sizes.
+
+Exporters take a target's `batch` from any input that has an axis of that name. Read literally, that
+leaves even the number of attention heads to the run. So the importer notes its guess that the two
+sizes are equal, and goes on without it. If the model's checks then turn out to refuse all sizes
+that contradict the guess, the model is imported again with it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+from xdsl.ir import Block
+
+from onnxcc.dialects import dims, program
+from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.insertion import current
+from onnxcc.dialects.dims import Atom, Dim, Shape
+from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.evaluator.state import NUMPY_FUNCTIONS
+from onnxcc.errors import CompileError
+
+MOST_TRIALS = 60_000
+FEWEST_SIZES = 3
+"""The search for a counterexample tries at least this many sizes for each symbol, from 0 up."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Guess:
+    site: Hashable
+    holds: Dim
+    shape: Shape
+    """The operand's. What an empty one is reshaped to does not count."""
+    blocks: tuple[Block, ...]
+    """Those whose checks a run must pass, if it gets to the site."""
+
+
+@dataclass
+class _Guesses:
+    taken: set[Hashable] = field(default_factory=set)
+    open: list[_Guess] = field(default_factory=list)
+
+
+_guesses: ContextVar[_Guesses] = ContextVar("guesses")
+
+
+def with_guesses(build: Callable[[], T]) -> T:
+    """Import a model with `build`, and once more if guesses turn out to be safe."""
+    token = _guesses.set(guesses := _Guesses())
+    try:
+        try:
+            result = build()
+        except CompileError:  # perhaps an operator needs a size that only a guess makes known
+            if not guesses.open:
+                raise
+            guesses.taken = {guess.site for guess in guesses.open}
+        else:
+            guesses.taken = _forced_sites(guesses.open)
+            if not guesses.taken:
+                return result
+            del result
+        return build()
+    finally:
+        _guesses.reset(token)
+
+
+def own_sizes(target: Sequence[Dim], shape: Shape) -> list[Dim]:
+    """The target of a reshape from `shape`, written with that one's sizes where this is safe."""
+    guesses, scope, sizes = _guesses.get(_Guesses()), current(), list(target)
+    for axis, size in enumerate(target):
+        if (own := _counterpart(size, shape)) == size:
+            continue
+        if (site := (scope.session.location, axis)) in guesses.taken:
+            tensors.require(dims.eq(size, own), "a size of {} must be {}", size, own)
+            sizes[axis] = own
+        else:
+            blocks = tuple(outer.block for outer in scope.outwards())
+            guesses.open.append(_Guess(site, dims.eq(size, own), shape, blocks))
+    return sizes
+
+
+def _counterpart(size: Dim, shape: Shape) -> Dim:
+    """How `shape` would write `size`, if axes of one name were equal."""
+    if len(axes := {other for other in shape if dims.hinted(other) == dims.hinted(size)}) == 1:
+        return size if isinstance(size, int) else axes.pop()
+    values: dict[Atom, Dim] = {}
+    for symbol in dims.symbols(size):
+        if len(found := [s for s in dims.symbols(*shape) if s.hint == symbol.hint]) == 1:
+            values[symbol] = found[0].dim
+    return dims.substitute(size, values)
+
+
+def _forced_sites(guesses: Sequence[_Guess]) -> set[Hashable]:
+    """A node may be imported several times, and its guess must be forced each time."""
+    rules = functools.cache(_Rules)
+    doubtful = {guess.site for guess in guesses if not rules(guess.blocks).force(guess)}
+    return {guess.site for guess in guesses} - doubtful
+
+
+def _is_hinted(condition: Dim) -> bool:
+    """Other checks, such as for a multiple of 8, could hide a counterexample beyond the search."""
+    return dims.hinted(condition) == 1
+
+
+class _Rules:
+    """What some blocks require of the axes that share a name."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        ops = [op for block in reversed(blocks) for op in block.ops]
+        self.definitions: dict[Atom, Dim] = {}
+        self.sources: dict[Atom, set[Atom]] = {}
+        for op in ops:
+            if isinstance(op, program.BindOp) and op.size is not None:
+                self.definitions[op.bound] = op.size.data
+                self.sources[op.bound] = self.free_symbols([op.size.data])
+        conditions = (op.condition.data for op in ops if isinstance(op, program.CheckOp))
+        self.conditions = {c: self.free_symbols([c]) for c in conditions if _is_hinted(c)}
+
+    def free_symbols(self, sizes: Iterable[Dim]) -> set[Atom]:
+        return {free for each in dims.symbols(*sizes) for free in self.sources.get(each, [each])}
+
+    def force(self, guess: _Guess) -> bool:
+        """Whether small sizes pass the checks, and all that do agree with the guess."""
+        free = self.free_symbols([guess.holds, *guess.shape])
+        if (count := int(MOST_TRIALS ** (1 / max(len(free), 1)))) < FEWEST_SIZES:
+            return False
+        grid = np.indices([count] * len(free), sparse=True)
+        values: dict[Atom, Array] = dict(zip(free, grid, strict=True))
+
+        def value_of(atom: Atom) -> Array:
+            if atom not in values:
+                values[atom] = evaluated(self.definitions[atom])
+            return values[atom]
+
+        def evaluated(size: Dim) -> Array:
+            return np.asarray(dims.fold(size, value_of, NUMPY_FUNCTIONS))
+
+        passes = evaluated(dims.product(guess.shape)) > 0
+        for condition, symbols in self.conditions.items():
+            if symbols <= free:
+                passes = passes & (evaluated(condition) != 0)
+        return bool(passes.any() and not (passes & (evaluated(guess.holds) == 0)).any())
