@@ -111,11 +111,15 @@ class Poly:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
+        if other == 0:
+            return self
         return _collect(itertools.chain(self.terms.items(), terms(other).items()))
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
+        if isinstance(other, int) and other:
+            return self if other == 1 else Poly({m: c * other for m, c in self.terms.items()})
         pairs = itertools.product(self.terms.items(), terms(other).items())
         return _collect((tuple(sorted(m + n)), a * b) for (m, a), (n, b) in pairs)
 
@@ -212,7 +216,8 @@ def symbols(*dims: Dim) -> list[Symbol]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return reduce(operator.mul, dims, 1)
+    factors = sorted(dims, key=lambda dim: isinstance(dim, Poly))  # numbers multiply fastest
+    return reduce(operator.mul, factors, 1)
 
 
 def render(dim: Dim, name: Callable[[Atom], str]) -> str:
@@ -291,7 +296,9 @@ def bounds(dim: Dim) -> Interval:
 
 def surely_le(a: Dim, b: Dim) -> bool:
     """Whether a <= b for every value of the atoms. False may only mean that no proof was found."""
-    candidates = _lower_estimates(b - a)
+    if isinstance(difference := b - a, int):
+        return difference >= 0
+    candidates = _lower_estimates(difference)
     return any(bounds(estimate)[0] >= 0 for estimate in itertools.islice(candidates, 24))
 
 

@@ -12,9 +12,9 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from onnxcc.dialects import dims, program
@@ -28,8 +28,6 @@ from onnxcc.errors import CompileError
 MOST_TRIALS = 60_000
 FEWEST_SIZES = 3
 """The search for a counterexample tries at least this many sizes for each symbol, from 0 up."""
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,12 @@ class _Guesses:
 _guesses: ContextVar[_Guesses] = ContextVar("guesses")
 
 
-def with_guesses(build: Callable[[], T]) -> T:
+def with_guesses(build: Callable[[], ModuleOp]) -> ModuleOp:
     """Import a model with `build`, and once more if guesses turn out to be safe."""
     token = _guesses.set(guesses := _Guesses())
     try:
         try:
-            result = build()
+            module = build()
         except CompileError:  # perhaps an operator needs a size that only a guess makes known
             if not guesses.open:
                 raise
@@ -64,8 +62,10 @@ def with_guesses(build: Callable[[], T]) -> T:
         else:
             guesses.taken = _forced_sites(guesses.open)
             if not guesses.taken:
-                return result
-            del result
+                return module
+            for op in module.walk():
+                op.properties.clear()  # frees the weights now, rather than at the next collection
+        guesses.open.clear()
         return build()
     finally:
         _guesses.reset(token)
@@ -73,17 +73,28 @@ def with_guesses(build: Callable[[], T]) -> T:
 
 def own_sizes(target: Sequence[Dim], shape: Shape) -> list[Dim]:
     """The target of a reshape from `shape`, written with that one's sizes where this is safe."""
-    guesses, scope, sizes = _guesses.get(_Guesses()), current(), list(target)
-    for axis, size in enumerate(target):
-        if (own := _counterpart(size, shape)) == size:
-            continue
-        if (site := (scope.session.location, axis)) in guesses.taken:
-            tensors.require(dims.eq(size, own), "a size of {} must be {}", size, own)
-            sizes[axis] = own
-        else:
-            blocks = tuple(outer.block for outer in scope.outwards())
-            guesses.open.append(_Guess(site, dims.eq(size, own), shape, blocks))
-    return sizes
+    return [
+        _guessed(size, _counterpart(size, shape), shape, axis) if dims.surely_le(0, size) else size
+        for axis, size in enumerate(target)
+    ]
+
+
+def inferred_size(size: Dim, shape: Shape) -> Dim:
+    """What a -1 stands for in a reshape from `shape`, as a number where this is safe."""
+    number = dims.hinted(size)
+    return _guessed(size, number, shape, -1) if isinstance(number, int) else size
+
+
+def _guessed(size: Dim, guess: Dim, shape: Shape, axis: int) -> Dim:
+    if guess == size:
+        return size
+    guesses, scope = _guesses.get(_Guesses()), current()
+    if (site := (scope.session.location, axis)) in guesses.taken:
+        tensors.require(dims.eq(size, guess), "a size of {} must be {}", size, guess)
+        return guess
+    blocks = tuple(outer.block for outer in scope.outwards())
+    guesses.open.append(_Guess(site, dims.eq(size, guess), shape, blocks))
+    return size
 
 
 def _counterpart(size: Dim, shape: Shape) -> Dim:

@@ -40,7 +40,7 @@ def _unify(block: Block, known: set[Symbol], inputs: Sequence[program.InputOp] =
     body = [op for op in ops if op not in prologue]
     for op in prologue:
         move_before(op, body[0])
-    if values := _solve(list(prologue)):
+    if (values := _solve(list(prologue))) and not _always_fails(body, values):
         _merge_inputs(inputs, [op for op in prologue if op.parent is not None], values)
         _substitute(body, values)
     for op in body:
@@ -122,6 +122,12 @@ def _replaced(size: Dim, values: Mapping[Atom, Dim]) -> Dim:
     functions = {**dims.FUNCTIONS, "broadcast": broadcast}
     result: Dim = dims.fold(size, lambda atom: values.get(atom, atom.dim), functions)
     return result
+
+
+def _always_fails(body: Sequence[Operation], values: Mapping[Atom, Dim]) -> bool:
+    """Then the ops after the failing check could get sizes that make no sense."""
+    checks = (op for outer in body for op in outer.walk() if isinstance(op, program.CheckOp))
+    return any(_replaced(op.condition.data, values) == 0 for op in checks)
 
 
 def _merge_inputs(

@@ -116,6 +116,26 @@ def test_attention_fuses_as_it_does_at_fixed_sizes():
     assert softmax.shape[1] == 2  # the number of heads is known
 
 
+def test_every_layer_knows_its_number_of_heads():
+    layers = (
+        f"""heads{k} = Reshape(x{k}, split)  mixed{k} = MatMul(mixer, heads{k})
+        placed{k} = Mul(mixed{k}, positions)
+        soft{k} = Softmax(placed{k})  rows{k} = Reshape(soft{k}, join)
+        x{k + 1} = MatMul(rows{k}, w)"""
+        for k in range(3)
+    )
+    text = f"""(float[batch, seq, 8] x0, float[batch, seq, 1, 1] positions, bool[batch, seq] mask)
+            => (float x3) {{
+        leading = Shape(mask)
+        split = Concat<axis = 0>(leading, by_four)
+        join = Concat<axis = 0>(leading, rest)
+        {" ".join(layers)}
+    }}"""
+    proto = model(text, by_four=[-1, 4], rest=[-1], w=random(8, 8), mixer=random(2, 2))
+    split = [op.shape for op in ops_of(proto, "graph", "graph.reshape") if op.shape[-1] == 4]
+    assert {shape[-2] for shape in split} == {2}
+
+
 def test_a_kernel_has_a_version_that_knows_the_sizes_to_be_equal():
     proto = model("(float[n, m] a, float[n, m] b) => (float y) { y = Add(a, b) }")
     _, usual, general, *_ = re.split(r"func\.func [^@]*@kernel", onnxcc.emit(proto, "kernel"))

@@ -14,7 +14,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axes_of, axis_of
-from onnxcc.frontend.guesses import own_sizes
+from onnxcc.frontend.guesses import inferred_size, own_sizes
 from onnxcc.frontend.registry import Node, operator
 from onnxcc.frontend.values import AnyTensor, Unranked, Value
 
@@ -70,18 +70,21 @@ def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tens
     """A 0 copies the input's size, and a -1 takes what is left. Either may arrive at run time."""
     if list(shape).count(-1) > 1:
         raise CompileError(f"the shape {list(shape)} has more than one -1")
-    sizes = own_sizes(shape, x.shape)
+    own = own_sizes(shape, x.shape)
+    sizes = list(own)
     for axis, old in enumerate(() if allowzero else x.shape[: len(sizes)]):
         if not _is_own_size(sizes[axis], old, x):
             sizes[axis] = dims.select(dims.eq(sizes[axis], 0), old, sizes[axis])
     is_free = [dims.eq(size, -1) for size in shape]
     given = [as_size(dims.select(free, 1, size)) for free, size in zip(is_free, sizes, strict=True)]
     if any(free != 0 for free in is_free):
-        rest = x.size // dims.product(given)
+        rest = inferred_size(x.size // dims.product(given), x.shape)
         given = [
             as_size(dims.select(f, rest, size)) for f, size in zip(is_free, given, strict=True)
         ]
-    return tensors.reshape(x, given)
+    # The result keeps the target's symbols, so that later nodes see the same sizes either way.
+    written = [size if a == b else a for a, b, size in zip(shape, own, given, strict=True)]
+    return tensors.with_shape(tensors.reshape(x, given), written)
 
 
 def _is_own_size(size: Dim, old: Dim, x: Tensor) -> bool:
@@ -180,10 +183,10 @@ def _fitted_where_empty(parts: Sequence[Tensor], axis: int) -> list[Tensor]:
     certain = [part for part in parts if dims.surely_le(1, part.shape[axis])]
     common = list((certain or parts)[0].shape)
     for other in set(range(len(common))) - {axis}:
-        for part in () if certain else parts[::-1]:
-            is_empty = dims.eq(part.shape[axis], 0)
-            common[other] = as_size(dims.select(is_empty, common[other], part.shape[other]))
-        for part in parts:
+        for number, part in enumerate([] if certain else parts[::-1]):
+            size = dims.select(dims.eq(part.shape[axis], 0), common[other], part.shape[other])
+            common[other] = as_size(size) if number or len(parts) == 1 else size
+        for part in parts if certain else parts[1:]:  # the first fits by this choice
             sizes = common[other], part.shape[other]
             fits = dims.maximum(dims.eq(*sizes), dims.eq(part.shape[axis], 0))
             require(fits, "sizes {} and {} must be equal", *sizes)
