@@ -21,6 +21,7 @@ from onnxcc.backends.targets.processors import GPU, Target, find_target
 from onnxcc.cache.files import install
 from onnxcc.cache.workspaces import in_workspace, with_temporary_file, workspace
 from onnxcc.dialects import graph
+from onnxcc.dialects.expansion import expand_structured
 from onnxcc.dialects.module import to_text
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.errors import CompileError, LoadError
@@ -122,6 +123,7 @@ def pipeline(
             Pass(
                 "make-loops", Level.REQUIRED, lambda module: fuse(module, providers, merges=False)
             ),
+            Pass("expand-structured", Level.ON_REQUEST, expand_structured),
         ],
         "kernel": [
             Pass(

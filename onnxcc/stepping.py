@@ -52,6 +52,7 @@ SUMMARIES = {
     "place-copies": "Copies each value to the devices that read it",
     "fuse": "Turns ops into as few loop nests as pays",
     "make-loops": "Turns each op into a loop nest of its own",
+    "expand-structured": "Replaces contractions and attention by plain loop nests",
     "schedule": "Vectorises the nests and writes the host program",
 }
 """For `onnxcc opt --list`."""
@@ -112,7 +113,7 @@ def _partitions(module: ModuleOp) -> list[program.PartitionOp]:
 
 def _is_loose_nest(op: Operation) -> bool:
     is_inside = isinstance(op.parent_op(), program.PartitionOp)
-    return isinstance(op, loop.NestOp | loop.AllocOp) and not is_inside
+    return isinstance(op, loop.KernelOp | loop.AllocOp) and not is_inside
 
 
 def _obstacle(module: ModuleOp, name: str, stage: str) -> str | None:

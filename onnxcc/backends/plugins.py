@@ -14,7 +14,9 @@ from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.builders.kernels import for_range
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
+from onnxcc.dialects.expansion import expanded
 from onnxcc.dialects.passes import Level, Pass
+from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.provider import Frame, Work
 from onnxcc.options import Options
 from onnxcc.plugins import catalog
@@ -44,13 +46,20 @@ class PluginProvider(CpuProvider):
         rewrite = self.own_pass(self.name, Level.REQUIRED, Patterns([pattern], once=True).apply)
         return [rewrite, *super().passes(tidy)]
 
-    def _schedule(self, nest: loop.NestOp, frame: Frame) -> Work:
-        kernel = _Kernel(nest, BodyBuilder(frame, self.target, Analysis(nest)))
+    def prepare(self, op: loop.KernelOp) -> None:
+        """The guest may take any kernel whole, so none leaves work to a later one."""
+
+    def _schedule(self, op: loop.KernelOp, frame: Frame) -> Work:
+        nest, own_frame = op, frame
+        if isinstance(op, StructuredOp):
+            nest, own_frame = (expansion := expanded(op)).nest, frame.of(expansion)
+        assert isinstance(nest, loop.NestOp)
+        kernel = _Kernel(nest, BodyBuilder(own_frame, self.target, Analysis(nest)))
         with catalog.blaming(self.name):
             self.guest.schedule(kernel)
             if kernel.work is not None and not kernel.has_body:
                 raise ValueError("the schedule never calls kernel.body")
-        return kernel.work or super()._schedule(nest, frame)
+        return kernel.work or super()._schedule(op, frame)
 
 
 class _Kernel:

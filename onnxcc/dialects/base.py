@@ -2,12 +2,12 @@
 
     name mnemonic? (operands)? [indices]? <properties>? (: types)? loc(nodes)? regions
 
-A region is `over (arguments) { ... }`, where an axis reads `%i < extent`.
+A region is `label? over (arguments) { ... }`, where an axis reads `%i < extent`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
@@ -91,6 +91,8 @@ def _property_types(op_type: type[Op]) -> dict[str, type[Bare[Any]]]:
 class Op(IRDLOperation):
     MNEMONIC: ClassVar[str | None] = None
     """The text property that prints as a bare word after the op's name."""
+    LABELS_REGIONS: ClassVar[bool] = False
+    """Whether each region prints after its name."""
 
     @classmethod
     def of(
@@ -113,6 +115,15 @@ class Op(IRDLOperation):
         """The op's indices or extents, as stored."""
         stored = self.properties.get(INDICES) or self.properties.get(EXTENTS)
         return stored.data if isinstance(stored, DimsAttr) else ()
+
+    def axes_of(self, region: Region) -> Sequence[int]:
+        """For each of the region's arguments that is an axis, its place among the op's extents."""
+        return range(len(self.expressions) if EXTENTS in self.properties else 0)
+
+    @classmethod
+    def joint_extents(cls, properties: Mapping[str, Any], regions: Sequence[Shape]) -> Shape:
+        """The op's extents, from those that were parsed with each region."""
+        return regions[0]
 
     def _slot_operands(self) -> Sequence[SSAValue]:
         count = sum(isinstance(atom, Slot) for atom in dims.leaves(*self.expressions))
@@ -143,7 +154,7 @@ class Op(IRDLOperation):
             printer.print_operands(listed)
         if properties.pop(INDICES, None):
             printer.print_string(f"[{', '.join(expressions)}]")
-        extents = expressions if properties.pop(EXTENTS, None) else []
+        properties.pop(EXTENTS, None)
         if properties:
             pairs = (f"{key} = {value.text()}" for key, value in properties.items())
             printer.print_string(f" <{', '.join(pairs)}>")
@@ -152,8 +163,11 @@ class Op(IRDLOperation):
         if node := node_of(self):
             nodes = dict.fromkeys([node, *fused_nodes(self)])
             printer.print_string(f" loc({', '.join(map(quote, nodes))})")
-        for region in self.regions:
-            _print_region(printer, region, extents)
+        for (label, _), region in zip(
+            self.get_irdl_definition().regions, self.regions, strict=True
+        ):
+            printer.print_string(f" {label}" * self.LABELS_REGIONS)
+            _print_region(printer, region, [expressions[axis] for axis in self.axes_of(region)])
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -192,11 +206,15 @@ class Op(IRDLOperation):
         nodes: list[str] = []
         if parser.parse_optional_keyword("loc"):
             nodes = parser.parse_comma_separated_list(delimiter.PAREN, lambda: parse_text(parser))
-        extents: list[Dim] = []
-        regions = cls.get_irdl_definition().regions
-        blocks = [_parse_block(parser, expression, extents) for _ in regions]
+        blocks, extents = [], []
+        for label, _ in cls.get_irdl_definition().regions:
+            if cls.LABELS_REGIONS:
+                parser.parse_keyword(label)
+            block, sizes = _parse_block(parser, expression)
+            blocks.append(block)
+            extents.append(sizes)
         if EXTENTS in kinds:
-            properties[EXTENTS] = tuple(extents)
+            properties[EXTENTS] = cls.joint_extents(properties, extents)
         op = cls.of([*operands, *variables], types, blocks, **properties)
         if nodes:
             op.location = node_location(nodes[0], nodes if len(nodes) > 1 else ())
@@ -225,7 +243,9 @@ def _print_region(printer: Printer, region: Region, extents: Sequence[str]) -> N
     printer.print_region(region, print_entry_block_args=False, print_empty_block=False)
 
 
-def _parse_block(parser: Parser, expression: Callable[[], Dim], extents: list[Dim]) -> Block:
+def _parse_block(parser: Parser, expression: Callable[[], Dim]) -> tuple[Block, Shape]:
+    extents: list[Dim] = []
+
     def argument() -> Parser.Argument:
         name = parser.parse_argument(expect_type=False)
         if parser.parse_optional_punctuation("<"):
@@ -240,4 +260,4 @@ def _parse_block(parser: Parser, expression: Callable[[], Dim], extents: list[Di
     region = parser.parse_region(arguments)
     if len(region.blocks) > 1:
         parser.raise_error("a region has one block")
-    return region.detach_block(0) if region.blocks else Block()
+    return region.detach_block(0) if region.blocks else Block(), tuple(extents)

@@ -1,9 +1,11 @@
-"""The `loop` dialect: fused loop nests that read and write buffers, with no target chosen yet."""
+"""The `loop` dialect: fused kernels that read and write buffers, with no target chosen yet.
+
+A kernel is a plain loop nest, or one of the structured ops of `dialects/structured.py`.
+"""
 
 from __future__ import annotations
 
 from xdsl.dialects.builtin import i64
-from xdsl.ir import Dialect
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -27,19 +29,29 @@ class AllocOp(Op):
     result = result_def(TensorType)
 
 
-class _IndependentLoop(Op):
+class KernelOp(Op):
+    """An op that is launched as one kernel when it stands in a partition."""
+
     extents = prop_def(DimsAttr)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is sure to have no iterations."""
+        return 0 in self.extents.data
+
+
+class _IndependentLoop(Op):
     variables = var_operand_def(i64)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
     def verify_(self) -> None:
-        expect(len(self.body.block.args) == len(self.extents.data), "it takes an axis per extent")
+        expect(len(self.body.block.args) == len(self.expressions), "it takes an axis per extent")
 
 
 @irdl_op_definition
-class NestOp(_IndependentLoop):
-    """What becomes one kernel. Its iterations may run in any order, or at once."""
+class NestOp(_IndependentLoop, KernelOp):
+    """A loop nest. Its iterations may run in any order, or at once."""
 
     name = "loop.nest"
 
@@ -49,6 +61,7 @@ class EachOp(_IndependentLoop):
     """A loop inside a nest whose iterations are independent of each other."""
 
     name = "loop.each"
+    extents = prop_def(DimsAttr)
 
 
 @irdl_op_definition
@@ -64,4 +77,4 @@ class StoreOp(Op):
         expect(dtype_of(self.target) is dtype_of(self.value), "the element types differ")
 
 
-LOOP = Dialect("loop", [AllocOp, NestOp, EachOp, StoreOp])
+OPS: list[type[Op]] = [AllocOp, NestOp, EachOp, StoreOp]

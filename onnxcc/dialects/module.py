@@ -15,11 +15,10 @@ from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.lexer import Span
 
-from onnxcc.dialects import attributes, dims, graph, program, winograd
+from onnxcc.dialects import attributes, dims, graph, loop, program, structured, winograd
 from onnxcc.dialects.base import EXTENTS, INDICES, Op, dims_in
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.kernel import KERNEL
-from onnxcc.dialects.loop import LOOP
 from onnxcc.dialects.names import NamingPrinter, name_as_printed
 from onnxcc.dialects.scalar import SCALAR
 
@@ -40,6 +39,7 @@ GRAPH = Dialect(
         attributes.WeightsAttr,
     ],
 )
+LOOP = Dialect("loop", [*loop.OPS, *structured.OPS])
 
 
 def to_text(op: Operation) -> str:

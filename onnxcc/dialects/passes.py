@@ -16,7 +16,7 @@ class Level(IntEnum):
     EXTENDED = 2
     ALL = 3
     ON_REQUEST = 4
-    """It changes results by more than rounding, so no level includes it."""
+    """No level includes it: it changes results by more than rounding, or serves debugging."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from onnxcc.dialects import grid, kernel, loop, program
+from onnxcc.dialects import grid, kernel, loop, program, structured
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.host.memory import plan_memory
@@ -19,6 +19,8 @@ from onnxcc.lowering.provider import Provider
 
 KINDS: dict[type[Operation], str] = {
     loop.NestOp: "kernel",
+    structured.ContractOp: "kernel",
+    structured.AttentionOp: "kernel",
     program.InputOp: "input",
     program.OutputOp: "output",
     program.CopyOp: "copy",
@@ -77,7 +79,7 @@ class Outline:
             for value in (*op.results, *arguments):
                 if value in self._slots:
                     self.lives[value] = Life(self._slots[value], self._devices[value], now, now)
-            if isinstance(op, loop.NestOp):
+            if isinstance(op, loop.KernelOp):
                 # A launch inherits the location, so one that no other nest has identifies it.
                 op.location = copy.copy(op.location)
                 self._add(op, used_values(op), stored_by(op))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,6 +14,7 @@ from onnxcc.dialects import dims, graph, loop, program
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.expansion import Expansion
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.passes import Level, Pass
 
@@ -41,6 +42,12 @@ class Frame:
     messages: Mapping[Operation, Scalar]
     """The text of each `scalar.check`. It names a node, so equal kernels are passed their own."""
 
+    def of(self, expansion: Expansion) -> Frame:
+        """The same parameters, for the nest that a structured op expands into."""
+        buffers = {stand_in: self.buffers[value] for value, stand_in in expansion.buffers.items()}
+        messages = {copy: self.messages[check] for copy, check in expansion.checks.items()}
+        return replace(self, buffers=buffers, messages=messages)
+
 
 @dataclass(frozen=True)
 class Work:
@@ -61,6 +68,10 @@ class GridWork:
     scratch_bytes: Dim
 
 
+class Unsuitable(Exception):
+    """Says why a schedule cannot run an op."""
+
+
 Schedule = Callable[[Frame], Work | GridWork]
 """Builds the body of a kernel."""
 
@@ -72,8 +83,8 @@ class Provider(ABC):
     """As in the IR and on the command line."""
     device: ClassVar[str] = HOST
     """Whose memory holds the values that its kernels read and write."""
-    chain_rows: ClassVar[int] = 48
-    """How many rows of attention's scores it keeps at a time. See `chains.py`."""
+    computes_attention_operands: ClassVar[bool] = True
+    """Whether ops may be fused into attention's queries, keys and values, or must be stored."""
     takes_any_island: bool = False
     """Whether it takes ops even where their work does not pay for the copies."""
     suffix: str = ""
@@ -107,10 +118,13 @@ class Provider(ABC):
 
         return Pass(name, level, run)
 
-    def versions(self, nest: loop.NestOp) -> dict[int, Provider]:
-        """Who schedules `nest`, by the least number of upgrades that the processor must run."""
+    def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
+        """Who schedules `op`, by the least number of upgrades that the processor must run."""
         return {0: self}
 
+    def prepare(self, op: loop.KernelOp) -> None:  # noqa: B027 (most providers add nothing)
+        """Add the buffers and the further kernels that the schedule of `op` needs."""
+
     @abstractmethod
-    def schedules(self, nest: loop.NestOp) -> Sequence[Schedule]:
-        """The kernels that run `nest`. Each suits other sizes, and has no items at the rest."""
+    def schedules(self, op: loop.KernelOp) -> Sequence[Schedule]:
+        """The kernels that run `op`. Each suits other sizes, and has no items at the rest."""

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
-from onnxcc.dialects import graph
-from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects import dims, graph
+from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.dims import Dim
 
 
 def arguments(value: SSAValue, function: str) -> Sequence[SSAValue]:
@@ -26,3 +27,18 @@ def viewed(value: SSAValue) -> SSAValue:
     while isinstance(op := value.owner, graph.ViewOp) and op.dtype is dtype_of(op.input):
         value = op.input
     return value
+
+
+def varies_with(
+    variable: dims.Variable, value: SSAValue, index: Sequence[Dim], steps: int = 16
+) -> bool:
+    """Whether the element of `value` at `index` may change with `variable`."""
+    op = value.owner
+    if variable not in dims.leaves(*index):
+        return False
+    if steps > 0 and isinstance(op, graph.ViewOp):
+        return varies_with(variable, op.input, op.source_index(index), steps - 1)
+    if steps > 0 and isinstance(op, graph.ElementwiseOp | graph.CastOp):
+        operands = (x for x in op.operands if shape_of(x))
+        return any(varies_with(variable, x, index, steps - 2) for x in operands)
+    return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from onnxcc.rewrites import constants, gradients, views
+from onnxcc.rewrites import attention, constants, gradients, views
 from onnxcc.rewrites.axes import unify_axes
 from onnxcc.rewrites.broadcasts import hoist_broadcasts
 from onnxcc.rewrites.cleanup import (
@@ -21,7 +21,7 @@ from onnxcc.rewrites.norms import FIND_NORMS
 from onnxcc.rewrites.siblings import merge_matmuls
 from onnxcc.rewrites.widening import note_halves, skip_roundings
 
-FAMILIES = (constants, views)
+FAMILIES = (attention, constants, views)
 """The modules that add to `CANONICAL` as they are imported."""
 
 __all__ = [

@@ -21,6 +21,7 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.evaluator.ops import evaluate_op
 from onnxcc.dialects.evaluator.state import State
+from onnxcc.rewrites.attention import attention_products
 from onnxcc.rewrites.driver import Patterns
 
 SCALES = 2.0**-40, 2.0**40
@@ -30,8 +31,11 @@ SCALES = 2.0**-40, 2.0**40
 def use_integer_products(
     module: ModuleOp, prefers_floats: Callable[[graph.ProductOp], bool]
 ) -> None:
+    fused = attention_products(module)  # as floats, these need no memory for their scores
+
     def where_faster(op: graph.ProductOp) -> Tensor | None:
-        return None if op.dtype is not DType.F32 or prefers_floats(op) else _multiply_codes(op)
+        stays = op.dtype is not DType.F32 or op in fused or prefers_floats(op)
+        return None if stays else _multiply_codes(op)
 
     Patterns([where_faster], once=True).apply(module)
 

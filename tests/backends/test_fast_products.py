@@ -72,7 +72,8 @@ def test_bytes_are_multiplied_in_pairs_without_saturating(target):
     b = random(70, 21, dtype=np.int8)
     feeds = ({"a": random(n, 70, dtype=np.int8).view(np.uint8), "b": b} for n in ROWS)
     agree(proto, extreme, *feeds, target=target)
-    assert "pmaddwd" in Compilation(proto, Options(target=target)).emit("asm")
+    assembly = Compilation(proto, Options(target=target)).emit("asm")
+    assert "pmaddwd" in assembly or "vpdpwssd" in assembly
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])

@@ -36,7 +36,7 @@ CASES = {
         "float[n, 301] x, float[n, m] a, float[m, n] b, double[n, 9] precise",
         "float y, float short, float z, double d",
         "y = MatMul(x, w) short = MatMul(x, eighths) z = MatMul(a, b) d = MatMul(precise, doubles)",
-        "Product",
+        "Gemm",
         w=random(301, 37) / 16,
         eighths=np.round(random(301, 71) * 8) / 8,
         doubles=random(9, 7, dtype=np.float64),
@@ -45,7 +45,7 @@ CASES = {
         "float[n, m, 7] x, float[n, m, 33] skip",
         "float y",
         "p = MatMul(x, w) y = Add(p, skip)",
-        "ShallowProduct",
+        "SmallKGemm",
         w=random(7, 33),
     ),
     "decoding": case(
@@ -53,7 +53,7 @@ CASES = {
         "float y, float z",
         """y = com.microsoft.MatMulNBits <K = 96, N = 37, bits = 4, block_size = 32> (x, codes, s)
         w = DequantizeLinear(bytes, steps) z = MatMul(x, w)""",
-        "DecodingProduct",
+        "DequantizingGemm",
         codes=small(37, 3, 16).view(np.uint8),
         s=random(37 * 3) / 8,
         bytes=small(96, 51),
@@ -109,6 +109,7 @@ CASES = {
         "float[1, 4, n, 13] q, float[1, 2, m, 13] k, float[1, 2, m, 19] v",
         "float y, float z",
         "y = Attention <is_causal = 1> (q, k, v) z = Attention(k, k, k)",
+        "FlashAttention",
     ),
     "tails": case(
         "float[n, m] x, float16[m] half, int8[n, m] bytes",
@@ -200,14 +201,14 @@ def test_each_schedule_stays_inside(name, target, guards, monkeypatch):
         real = getattr(provider, schedule)
         monkeypatch.setattr(provider, schedule, lambda *a: uses.append(1) or real(*a))
     sizes = [(n, m) for n, m in SIZES if n or name not in ("convolutions", "winograd", "windows")]
+    sizes += [(1, 300), (150, 300)] if name == "attention" else []  # split and skipped keys
     assert_stays_inside(proto, (feed_for(proto, *each) for each in sizes), guards, target=target)
     assert uses or not schedule
 
 
-@pytest.mark.parametrize(("name", "op"), [("winograd", "winograd_tiles"), ("attention", "each")])
-def test_the_cases_take_the_route_that_they_are_named_for(name, op):
-    stage = "loop" if op == "each" else "partitioned"
-    assert any(each.name.endswith(op) for each in lowered(CASES[name][0], stage).walk())
+def test_the_winograd_case_takes_that_route():
+    ops = lowered(CASES["winograd"][0], "partitioned").walk()
+    assert any(op.name == "graph.winograd_tiles" for op in ops)
 
 
 @pytest.mark.slow
@@ -242,12 +243,12 @@ def test_a_read_before_a_weight_is_caught(guards, monkeypatch):
 
 
 def test_a_write_before_a_piece_of_scratch_is_caught(guards, monkeypatch):
-    real = provider.Product.__init__
+    real = provider.Gemm.__init__
 
     def shifted(self, *arguments):
         real(self, *arguments)
         self.table += -1
 
-    monkeypatch.setattr(provider.Product, "__init__", shifted)
+    monkeypatch.setattr(provider.Gemm, "__init__", shifted)
     proto = model("(float[n, 301] x) => (float y) { y = MatMul(x, w) }", w=random(301, 5))
     assert faults(proto, guards) == ["low"]

@@ -77,7 +77,7 @@ def feeds():
 
 def test_the_broad_model_reaches_winograd_and_attention(broad):
     assert ops_of(broad, "partitioned", "graph.winograd_patches")
-    assert ops_of(broad, "loop", "loop.each")
+    assert ops_of(broad, "loop", "loop.attention")
 
 
 @pytest.mark.slow

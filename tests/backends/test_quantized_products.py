@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxcc.backends.common.accesses import Analysis
-from onnxcc.backends.contraction import match_contraction
+from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.compiler import Compilation
 from onnxcc.dialects import graph
 from onnxcc.dialects.attributes import dtype_of, shape_of
@@ -32,8 +32,8 @@ def blocked(bits, k, n, zero_points=False):
 )
 def test_blocks_are_decoded_inside_the_product(bits, k, n, zero_points):
     proto = blocked(bits, k, n, zero_points)
-    [nest] = ops_of(proto, "loop", "loop.nest")
-    assert match_contraction(nest, Analysis(nest)).decoding
+    [op] = ops_of(proto, "loop", "loop.contract")
+    assert GemmOperands.of(op, Analysis(op)).is_dequantized
     check(proto, *({"x": random(*rows, k)} for rows in [(1, 1), (2, 75), (1, 0)]), atol=1e-4)
 
 
@@ -151,7 +151,9 @@ def test_float16_weights_stay_narrow_and_cost_only_the_cast_of_the_input():
     )
     constants = [op.result for op in narrow if op.name == "graph.constant"]
     assert [dtype_of(value) for value in constants if shape_of(value)] == [DType.F16] * 2
-    assert [sum(op.name == "loop.nest" for op in ops) for ops in (narrow, wide)] == [3, 2]
+    assert [
+        sum(op.name in ("loop.nest", "loop.contract") for op in ops) for ops in (narrow, wide)
+    ] == [3, 2]
 
 
 def test_nothing_runs_between_two_integer_products():

@@ -99,7 +99,7 @@ def test_a_faulty_rewrite_is_found_though_a_probe_hides_it(command, monkeypatch)
 
 def corrupt(root, *functions):
     """In each nest that applies all the functions, the last becomes a sine."""
-    for nest in (op for op in root.walk() if isinstance(op, loop.NestOp)):
+    for nest in (op for op in root.walk() if isinstance(op, loop.KernelOp)):
         applied = {op.function.data: op for op in nest.walk() if isinstance(op, scalar.ApplyOp)}
         if applied.keys() >= set(functions):
             op = applied[functions[-1]]

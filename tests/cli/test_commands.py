@@ -22,7 +22,7 @@ SIGNS_OF_STAGE = {
     "graph": "graph.matmul",
     "optimized": "graph.matmul",
     "partitioned": "partition",
-    "loop": "loop.nest",
+    "loop": "loop.contract",
     "kernel": "kernel.launch",
     "llvm": "define ",
     "asm": "onnxcc_main:",

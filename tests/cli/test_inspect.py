@@ -4,6 +4,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from tests.models import model, random
@@ -32,7 +33,8 @@ def test_a_library_tells_what_its_model_does(command):
     [output] = found["outputs"]
     assert [str(size).replace(" ", "") for size in output["shape"]] == ["past+seq", "16"]
     assert found["operators"] == {"Concat": 1, "MatMul": 1, "Softmax": 1}
-    assert (found["weight_bytes"], found["partitions"][0]["provider"]) == (4 * 16 * 4, "cpu")
+    assert found["partitions"][0]["provider"] == "cpu"
+    assert found["weight_bytes"] == 4 * max(16, 2 * find_target().lanes()) * 4  # in whole panels
     assert "  a  float[past, 4]\n" in command("inspect net.so")[1]
 
 

@@ -45,7 +45,7 @@ def test_each_stage_is_the_same_from_python_and_reads_back(command, monkeypatch,
 
 
 def test_emit_takes_options_and_names_the_stages(proto):
-    assert onnxcc.emit(proto, "loop", disable=["fuse"]).count("loop.nest") == 2
+    assert onnxcc.emit(proto, "loop", disable=["fuse"]).count("loop.store") == 2
     assert "f32[3, 20]" in onnxcc.emit(proto, "graph", shapes={"n": 3})
     with pytest.raises(onnxcc.CompileError, match="no stage 'loops': choose from graph, "):
         onnxcc.emit(proto, "loops")

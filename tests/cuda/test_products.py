@@ -151,7 +151,7 @@ def test_convolutions_store_no_patches(kind, dtype):
     proto = model(text, k=whole(*filters, dtype=dtype), b=whole(filters[0], dtype=dtype))
     sizes = [(1, 5, 4), (2, 13, 11)]
     agree(proto, *({"x": whole(*size, channels, dtype=dtype)} for size in sizes), **EXACT)
-    assert count(proto, "loop", loop.NestOp) == 1
+    assert count(proto, "loop", loop.KernelOp) == 1
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (DType.F16, 4e-3)])

@@ -40,8 +40,8 @@ def test_each_launch_has_its_nodes_code_cost_and_buffers(gathered, five_rows):
     assert [step["sources"] for step in steps] == [[], [0], [1], [2], [3], [4]]
     assert [names(report, step) for step in steps[1:5]] == [[*"ab"], [*"cd"], ["e"], [*"fy"]]
     assert steps[1]["kernels"] == steps[2]["kernels"] != steps[4]["kernels"]
-    assert "scalar.reduce add" in steps[1]["loop"] and steps[1]["type"] == "f32[5, 16]"
-    assert "loop.nest over" in steps[1]["loop"]
+    assert "loop.contract mul" in steps[1]["loop"] and steps[1]["type"] == "f32[5, 16]"
+    assert "epilogue over" in steps[1]["loop"]
     for name, function in report["functions"].items():
         assert f"@{name}(" in function["ir"].splitlines()[0]
         assert function["code"].startswith(f"{name}:") and "\tret" in function["code"]

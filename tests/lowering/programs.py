@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 import onnx
 
+from onnxcc.dialects import loop
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.frontend.registry import operator
-from tests.models import IR_VERSION, assert_same, compiled, lowered, ops_of
+from tests.models import IR_VERSION, assert_same, compiled, lowered
 
 DOMAIN = "test.programs"
 _numbers = itertools.count()
@@ -76,4 +77,4 @@ def agree(proto, *feeds, target=None, **tolerances):
 
 
 def nests(proto):
-    return len(ops_of(proto, "loop", "loop.nest"))
+    return sum(isinstance(op, loop.KernelOp) for op in lowered(proto, "loop").walk())

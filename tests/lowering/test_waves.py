@@ -90,7 +90,7 @@ def test_tasks_that_may_overlap_share_only_what_both_read_or_both_write_parts_of
 
 def test_a_chain_reuses_its_own_slots_and_no_others():
     module, _, slots = planned(TWO_CHAINS)
-    nests = [op for op in module.walk() if isinstance(op, loop.NestOp)]
+    nests = [op for op in module.walk() if isinstance(op, loop.KernelOp)]
     first, second = (
         {slots[buffer] for nest in chain for buffer in touched(nest) if buffer in slots}
         for chain in (nests[:4], nests[4:8])

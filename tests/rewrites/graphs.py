@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from onnxcc.compiler import Compilation
+from onnxcc.dialects import loop
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.module import verify
 from onnxcc.options import Options
@@ -52,7 +53,7 @@ def count(proto, name, stage="optimized", **options):
 
 
 def kernels(proto, **options):
-    return count(proto, "loop.nest", "loop", **options)
+    return sum(isinstance(op, loop.KernelOp) for op in ops(proto, "loop", **options))
 
 
 def assert_rewrites_keep_values(proto):

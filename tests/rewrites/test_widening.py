@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.lowering.programs import nests
 from tests.models import assert_same, compiled, model, ops_of, random
 
 FEEDS = {"x": np.float16([2048, 2]), "one": np.float16([1, 1])}
@@ -78,4 +79,4 @@ def test_a_float16_layer_has_the_kernels_of_its_float32_twin():
 
     for proto in (layer(10, np.float16), layer(1, np.float32)):
         assert len(ops_of(proto, "optimized", "graph.norm")) == 1
-        assert len(ops_of(proto, "loop", "loop.nest")) == 3
+        assert nests(proto) == 3

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from copy import copy
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from onnxcc.backends.llvm.instructions import has_instruction
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of, shape_of
-from onnxcc.dialects.base import Op
+from onnxcc.dialects.base import Op, yielded
 from onnxcc.dialects.dims import Atom, Dim, Shape, Variable
+from onnxcc.dialects.structured import RESULT, StructuredOp
 
 IndependentLoop = loop.NestOp | loop.EachOp | scalar.ReduceOp
 """The loops whose iterations may share a vector."""
@@ -30,6 +31,21 @@ def is_direct(access: Access) -> bool:
     return all(isinstance(value.owner, Block) for value in access.variables)
 
 
+def unguarded(value: SSAValue) -> tuple[SSAValue, SSAValue | None]:
+    """What `value` is where it is not padded with zero, and the condition for that, if any."""
+    if isinstance(branch := value.owner, scalar.IfOp) and len(branch.results) == 1:
+        default = yielded(branch.otherwise)[0].owner
+        has_checks = any(isinstance(op, scalar.CheckOp) for op in branch.walk())
+        if isinstance(default, scalar.ConstantOp) and default.value.data == 0 and not has_checks:
+            return yielded(branch.then)[0], branch.condition
+    return value, None
+
+
+def steps(region: Region) -> list[Operation]:
+    """The region's ops, less its yield."""
+    return [op for op in region.block.ops if not isinstance(op, scalar.YieldOp)]
+
+
 def loops_in(op: Operation) -> Iterator[Loop]:
     return (inner for inner in op.walk() if inner is not op and isinstance(inner, Loop))
 
@@ -42,17 +58,27 @@ def has_uniform_loops(op: Operation) -> bool:
 class Analysis:
     """A nest's index expressions, with a variable for each value that they use."""
 
-    def __init__(self, nest: loop.NestOp) -> None:
+    def __init__(self, nest: loop.KernelOp) -> None:
         self.variables: dict[SSAValue, Variable] = {}
+        self.iterators: dict[StructuredOp, list[Variable]] = {}
+        """An axis of a structured op has one variable in all its regions."""
         for op in nest.walk():
             if isinstance(op, IndependentLoop | scalar.ForOp):
                 for axis, extent in zip(op.body.block.args, self.resolve(op), strict=False):
                     self.variables[axis] = Variable(axis, extent)
+            elif isinstance(op, StructuredOp):
+                self.iterators[op] = axes = [Variable(None, size) for size in self.resolve(op)]
+                for region in op.regions:
+                    own = (axes[axis] for axis in op.axes_of(region))
+                    self.variables.update(zip(region.block.args, own, strict=False))
 
     def variable(self, value: SSAValue) -> Variable:
         return self.variables.setdefault(value, Variable(value))
 
-    def axes(self, op: IndependentLoop) -> list[Variable]:
+    def axes(self, op: IndependentLoop | StructuredOp) -> list[Variable]:
+        """Those of a structured op's result, or all of a loop's."""
+        if isinstance(op, StructuredOp):
+            return self.iterators[op][: len(op.axes(*RESULT))]
         return [self.variable(axis) for axis in op.body.block.args]
 
     def resolve(self, op: Op) -> Shape:

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from onnxcc.backends.common import storage
 from onnxcc.backends.common.accesses import Analysis, IndependentLoop, loops_in
@@ -27,6 +27,7 @@ from onnxcc.dialects.builders.kernels import Cell, for_range, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim, Shape
 from onnxcc.dialects.functions import identity
+from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.provider import Frame
 
 INTERLEAVED_VECTORS = 4
@@ -39,8 +40,6 @@ class BodyBuilder:
         self.scratch = Scratch(frame.scratch)
         self.buffers = {v: Buffer(at, tensor_type(v)) for v, at in frame.buffers.items()}
         self.values: dict[SSAValue, Scalar | Dim] = {}
-        self.scheduled: dict[Operation, Callable[[], None]] = {}
-        """The inner loops that a schedule builds itself."""
         self.lanes: Lanes | None = None
         """The vectorised axis, if inside one."""
 
@@ -69,6 +68,25 @@ class BodyBuilder:
                 return [self.value(value) for value in op.values]
             self.step(op)
         return []
+
+    def bind_axes(self, op: StructuredOp, index: Sequence[Dim]) -> None:
+        """Set the axes of all the op's regions."""
+        for region in op.regions:
+            own = (index[axis] for axis in op.axes_of(region))
+            self.values.update(zip(region.block.args, own, strict=False))
+
+    def run_region(
+        self, op: StructuredOp, region: Region, index: Sequence[Dim], *values: Scalar
+    ) -> list[Scalar]:
+        return self.run(region.block, *(index[axis] for axis in op.axes_of(region)), *values)
+
+    def compute(self, value: SSAValue) -> Scalar:
+        """Build a value that follows from the axes alone, and nothing else of its block."""
+        if isinstance(op := value.owner, Operation):
+            for operand in op.operands:
+                self.compute(operand)
+            self.step(op)
+        return self.value(value)
 
     def step(self, op: Operation) -> None:
         self.values.update(zip(op.results, self._build(op), strict=False))
@@ -103,8 +121,6 @@ class BodyBuilder:
                 self.buffers[op.target].store(self.value(op.value), self.resolve(op), self.lanes)
             case loop.AllocOp():
                 self.buffers[op.result] = self.scratch.buffer(op.result, self.lanes)
-            case loop.EachOp() if op in self.scheduled:
-                self.scheduled[op]()
             case loop.EachOp():
                 self._iterate(op, self._free_lanes(op, 1), lambda i: self.run(op.body.block, *i))
             case _:

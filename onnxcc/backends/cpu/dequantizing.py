@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from onnxcc.backends.common import accesses
 from onnxcc.backends.common.bodies import BodyBuilder
-from onnxcc.backends.contraction import Contraction
-from onnxcc.backends.cpu.gemm import MAX_ROWS, Item, Product, Share
+from onnxcc.backends.cpu.gemm import MAX_ROWS, Gemm, Item, Share
 from onnxcc.backends.cpu.microkernel import PanelProduct, Tile, multiply_panel
+from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.dialects import scalar
+from onnxcc.dialects.base import yielded
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar
@@ -27,9 +29,9 @@ ROW_PANELS = 2
 """Enough sums to hide the latency of adding, and few enough to leave registers for decoding."""
 
 
-class DecodingProduct(Product):
-    def __init__(self, contraction: Contraction, body: BodyBuilder, tile: Tile) -> None:
-        super().__init__(contraction, body, tile)
+class DequantizingGemm(Gemm):
+    def __init__(self, operands: GemmOperands, body: BodyBuilder, tile: Tile) -> None:
+        super().__init__(operands, body, tile)
         self.unroll = math.gcd(self.run, UNROLL) if isinstance(self.run, int) else 1
         self.steps = self.run // self.unroll
         most_steps = SLICE_BYTES // (self.unroll * tile.columns * tile.dtype.bytes)
@@ -45,7 +47,7 @@ class DecodingProduct(Product):
         def decode(k: Dim) -> Scalar:
             def build(lane: Dim) -> None:
                 self.enter(item, 0, panel * width + lane, [k])
-                for op in self.contraction.decoding:
+                for op in accesses.steps(self.op.rhs):
                     if not isinstance(op, scalar.LoadOp):
                         body.step(op)
                         continue
@@ -54,7 +56,7 @@ class DecodingProduct(Product):
                     body.values[op.result] = loaded[key]
 
             body.vector_loop(width, width, build)
-            return kernels.splat(body.value(self.contraction.decoding[-1].results[0]), width)
+            return kernels.splat(body.value(yielded(self.op.rhs)[0]), width)
 
         return decode
 

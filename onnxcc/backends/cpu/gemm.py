@@ -12,14 +12,10 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
-
-from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.common.accesses import is_direct
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE, Buffer
-from onnxcc.backends.contraction import Contraction
 from onnxcc.backends.cpu.loops import grain
 from onnxcc.backends.cpu.microkernel import (
     ROW_PANELS,
@@ -29,13 +25,15 @@ from onnxcc.backends.cpu.microkernel import (
     multiply_panel,
     multiply_row,
 )
+from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+from onnxcc.dialects.dims import Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.structured import RESULT
 from onnxcc.lowering.provider import THREADS, Work
 
 MAX_ROWS = 144
@@ -74,10 +72,12 @@ class Item:
     panels: Share
 
 
-class Product:
-    def __init__(self, contraction: Contraction, body: BodyBuilder, tile: Tile) -> None:
-        self.contraction, self.body, self.tile = contraction, body, tile
-        self.taps, self.run = math.prod(contraction.taps), contraction.run
+class Gemm:
+    def __init__(self, operands: GemmOperands, body: BodyBuilder, tile: Tile) -> None:
+        self.operands, self.body, self.tile = operands, body, tile
+        self.op = operands.op
+        self.extents, self.row_shape = self.op.sizes(*RESULT), self.op.sizes("m")
+        self.taps, self.run = math.prod(operands.taps), operands.run
 
         # A slice of the depth is several whole taps, or a part of one.
         depth = body.target.l2_bytes // 2 // (MAX_ROWS * tile.dtype.bytes)
@@ -89,16 +89,7 @@ class Product:
         self.stride = (MAX_PANELS + 1) * tile.columns
         self.sums = body.scratch.take(tile.dtype, MAX_ROWS * self.stride)
         self.table = body.scratch.take(DType.ADDRESS, self.taps * MAX_ROWS)
-        self.zeros = body.scratch.take(tile.dtype, self.run if contraction.guard else 0)
-
-    @cached_property
-    def extents(self) -> Shape:
-        """Those of an inner loop can be read only once the loops around it are open."""
-        return self.body.resolve(self.contraction.nest)
-
-    @property
-    def row_shape(self) -> list[Dim]:
-        return [self.extents[axis] for axis in self.contraction.rows]
+        self.zeros = body.scratch.take(tile.dtype, self.run if operands.guard else 0)
 
     @property
     def rows(self) -> Dim:
@@ -126,9 +117,8 @@ class Product:
 
     def blocks(self, wanted: Dim) -> list[Dim]:
         """How many items there are along the batch's axes, the rows and the columns."""
-        batch = [self.extents[axis] for axis in self.contraction.batch]
-        others = [*batch, ceildiv(self.rows, MAX_ROWS)]
-        columns = ceildiv(wanted, maximum(dims.product(others), 1)) if wanted != 1 else 1
+        others = [*self.op.sizes("batch"), ceildiv(self.rows, MAX_ROWS)]
+        columns = ceildiv(wanted, maximum(dims.product(others), 1))
         return [*others, minimum(maximum(ceildiv(self.panels, MAX_PANELS), columns), self.panels)]
 
     def share(self) -> Work:
@@ -136,17 +126,12 @@ class Product:
         frame, counts = self.body.frame, self.blocks(ITEMS_PER_THREAD * THREADS.dim)
         self.build(counts, frame.first_item, frame.end_item)
         items, outputs = dims.product(counts), dims.product(self.extents)
-        cost = outputs * (self.taps * self.run // 4 + len(self.contraction.epilogue))
+        cost = outputs * (self.taps * self.run // 4 + len(self.operands.epilogue))
         return Work(items, grain(cost // maximum(items, 1)), self.body.scratch.bytes)
-
-    def build_here(self) -> None:
-        """Build an inner loop of a kernel, for one thread."""
-        counts = self.blocks(1)
-        self.build(counts, 0, dims.product(counts))
 
     def build(self, counts: Sequence[Dim], first: Dim, end: Dim) -> None:
         body = self.body
-        if self.contraction.guard is not None:
+        if self.operands.guard is not None:
             zeros = Buffer(self.zeros.address, TensorType.of(self.tile.dtype, [self.run]))
             zero = Scalar.literal(0, self.tile.dtype)
             body.vector_loop(
@@ -164,14 +149,14 @@ class Product:
         self.finish(item)
 
     def enter(self, item: Item, row: Dim, column: Dim = 0, tap: Sequence[Dim] = ()) -> None:
-        """Set the axes of the nest and of its sum. `row` and `column` count from the item's."""
-        contraction, total = self.contraction, self.contraction.total
-        index = dict(zip(contraction.batch, item.batch, strict=True))
-        place = dims.delinearize(opaque(item.rows.start + row), self.row_shape)
-        index.update(zip(contraction.rows, place, strict=True))
-        index[len(index)] = item.panels.start * self.tile.columns + column
-        self.body.bind(contraction.nest.body.block, [index[axis] for axis in sorted(index)])
-        self.body.bind(total.body.block, [*tap, *[0] * (len(total.extents.data) - len(tap))])
+        """Set the contraction's axes. `row` and `column` count from the item's."""
+        index = self.op.index(
+            batch=item.batch,
+            m=dims.delinearize(opaque(item.rows.start + row), self.row_shape),
+            n=[item.panels.start * self.tile.columns + column],
+            k=[*tap, *[0] * len(self.op.axes("k"))],
+        )
+        self.body.bind_axes(self.op, index)
 
     def position(self, load: scalar.LoadOp) -> Dim:
         return dims.linearize(self.body.resolve(load), load.indexed.shape)
@@ -179,31 +164,23 @@ class Product:
     def address(self, load: scalar.LoadOp) -> Pointer:
         return self.body.source(load).pointer + self.position(load)
 
-    def compute(self, value: SSAValue) -> Scalar:
-        """A value that follows from the axes alone."""
-        if isinstance(op := value.owner, Operation):
-            for operand in op.operands:
-                self.compute(operand)
-            self.body.step(op)
-        return self.body.value(value)
-
     def input_run(self, item: Item, row: Dim, tap: Sequence[Dim]) -> Pointer:
         self.enter(item, row, tap=tap)
-        address = self.address(self.contraction.input).address
-        if self.contraction.guard is not None:
-            address = select(self.compute(self.contraction.guard), address, self.zeros.address)
+        address = self.address(self.operands.input).address
+        if self.operands.guard is not None:
+            address = select(self.body.compute(self.operands.guard), address, self.zeros.address)
         return Pointer(address, self.tile.dtype)
 
     def fill_table(self, item: Item) -> None:
-        contraction = self.contraction
+        operands = self.operands
         with for_range(0, item.rows.count) as row, ExitStack() as loops:
-            tap = [loops.enter_context(for_range(0, extent)) for extent in contraction.taps]
+            tap = [loops.enter_context(for_range(0, extent)) for extent in operands.taps]
             address = self.input_run(item, row, tap).address
-            self.table.store(address, dims.linearize(tap, contraction.taps) * MAX_ROWS + row)
+            self.table.store(address, dims.linearize(tap, operands.taps) * MAX_ROWS + row)
 
     def next_inputs(self, item: Item) -> tuple[Pointer, Dim]:
         """Where the next block of rows is likely to read, and how many elements to fetch there."""
-        source, last_tap = self.contraction.input, [count - 1 for count in self.contraction.taps]
+        source, last_tap = self.operands.input, [count - 1 for count in self.operands.taps]
         self.enter(item, 0, tap=last_tap)
         first = opaque(self.position(source))
         self.enter(item, item.rows.count, tap=last_tap)
@@ -221,7 +198,7 @@ class Product:
 
     def multiply_row(self, item: Item) -> None:
         self.enter(item, 0)
-        weights, width = self.address(self.contraction.weights), self.tile.columns
+        weights, width = self.address(self.operands.weights), self.tile.columns
         with for_range(0, item.panels.count, ROW_PANELS) as panel:
             first = weights + panel * self.taps * self.run * width
             left, sums = self.stored_panels(item, panel), self.sums + panel * width
@@ -234,7 +211,7 @@ class Product:
         calls = [self.tap_slices, self.run_slices, panels]
         per_call = opaque(next_count // opaque(dims.product(calls)))
         self.enter(item, 0)
-        weights, panel_size = self.address(self.contraction.weights), self.taps * self.run * width
+        weights, panel_size = self.address(self.operands.weights), self.taps * self.run * width
         panel_end = self.taps * self.run * self.tile.panel
         with for_range(0, self.tap_slices) as i, for_range(0, self.run_slices) as j:
             taps, run = (
@@ -269,8 +246,8 @@ class Product:
     def fetch_operands(self, item: Item, row: Dim, columns: Dim) -> None:
         """Prefetch a row of the epilogue's bytes: the processor does not follow such short runs."""
         analysis = self.body.analysis
-        axes = analysis.axes(self.contraction.nest)
-        for op in self.contraction.epilogue:
+        axes = analysis.axes(self.op)
+        for op in self.operands.epilogue:
             if (
                 isinstance(op, scalar.LoadOp)
                 and op.indexed.dtype.bytes == 1
@@ -299,6 +276,6 @@ class Product:
 
     def finish_sum(self, item: Item, row: Dim, column: Dim, total: Scalar) -> None:
         self.enter(item, row, column)
-        self.body.values[self.contraction.total.result] = total
-        for op in self.contraction.epilogue:
+        self.body.values[self.op.accumulator] = total
+        for op in self.operands.epilogue:
             self.body.step(op)

@@ -53,7 +53,7 @@ def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
     frame, block = body.frame, nest.body.block
     extents = body.analysis.merged_extents(nest)
     step_cost = dims.maximum(cost(list(block.ops)), 1)
-    if body.scheduled or not _vectorises_last_axis(nest, body):
+    if not _vectorises_last_axis(nest, body):
         with items(frame, extents) as place:
             body.run(block, *place)
         return Work(dims.product(extents), grain(step_cost), body.scratch.bytes)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.targets.processors import Target
@@ -14,20 +12,26 @@ from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.rewrites.driver import Pattern
+from onnxcc.rewrites.attention import attention_products
+from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.matching import varies_with
 
 MULTIPLIED_TYPES = (DType.F32, DType.F64, DType.I32)
 FEW_CHANNELS = 16
 MOST_COPIES = 64
 
 
-def packing_patterns(target: Target) -> list[Pattern]:
+def pack_operands(target: Target, partition: Operation) -> None:
+    packed_by_their_kernel = attention_products(partition)
+
     def pack_weights(op: graph.ProductOp) -> Tensor | None:
         """Cut the weights into panels. Constant folding does that now, if they are constant."""
         weights = Tensor(op.weights)
         groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
         columns = weights.shape[-1] // groups
         if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or _is_packed(op.weights):
+            return None
+        if op in packed_by_their_kernel:
             return None
         width = Tile(target, op.dtype, op.dtype).panel
         if (coded := _dequantization(op.weights)) is not None and coded.shape == weights.shape[-2:]:
@@ -41,7 +45,7 @@ def packing_patterns(target: Target) -> list[Pattern]:
             packed = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
         return tensors.rebuild(op, [Tensor(op.input), packed], op.shape)
 
-    return [pad_few_channels, pack_weights]
+    Patterns([pad_few_channels, pack_weights]).apply(partition)
 
 
 def _packed(matrices: Tensor, width: int) -> Tensor:
@@ -72,21 +76,9 @@ def _copies(weights: Tensor, count: int) -> int:
         copy = dims.Variable(None, copies)
         index = [dims.Variable(None, size).dim for size in weights.shape]
         first = dims.Variable(None, count // copies).dim * copies
-        if not _depends_on(copy, weights.value, tensors.replaced(index, -3, first + copy.dim), 16):
+        if not varies_with(copy, weights.value, tensors.replaced(index, -3, first + copy.dim)):
             return copies
     return 1
-
-
-def _depends_on(variable: dims.Variable, value: SSAValue, index: Sequence[Dim], steps: int) -> bool:
-    op = value.owner
-    if variable not in dims.leaves(*index):
-        return False
-    if steps and isinstance(op, graph.ViewOp):
-        return _depends_on(variable, op.input, op.source_index(index), steps - 1)
-    if steps and isinstance(op, graph.ElementwiseOp | graph.CastOp):
-        operands = (x for x in op.operands if Tensor(x).rank)
-        return any(_depends_on(variable, x, index, steps // 2) for x in operands)
-    return True
 
 
 def _unreshaped(value: SSAValue) -> SSAValue:

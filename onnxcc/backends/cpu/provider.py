@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from onnxcc.backends.common.accesses import Analysis
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import split_reduction
-from onnxcc.backends.contraction import match_contraction
-from onnxcc.backends.cpu.dequantizing import DecodingProduct
-from onnxcc.backends.cpu.gemm import Product
+from onnxcc.backends.cpu.attention.flash import FlashAttention
+from onnxcc.backends.cpu.attention.split_keys import split_keys
+from onnxcc.backends.cpu.dequantizing import DequantizingGemm
+from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.int8x4 import (
     add_channel,
     join_bytes,
@@ -20,29 +23,31 @@ from onnxcc.backends.cpu.int8x4 import (
 from onnxcc.backends.cpu.int16x2 import depth_of, pair_small_integers
 from onnxcc.backends.cpu.loops import schedule_loops
 from onnxcc.backends.cpu.microkernel import Tile
-from onnxcc.backends.cpu.packing import packing_patterns
+from onnxcc.backends.cpu.operands import GemmOperands
+from onnxcc.backends.cpu.packing import pack_operands
 from onnxcc.backends.cpu.scatters import match_series, schedule_series
-from onnxcc.backends.cpu.small_k import ShallowProduct, is_shallow
+from onnxcc.backends.cpu.small_k import SmallKGemm, has_small_k
 from onnxcc.backends.cpu.windows import Slider, match_window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_integer_winograd, use_winograd
 from onnxcc.backends.targets.processors import Target
-from onnxcc.dialects import graph, loop, scalar
+from onnxcc.dialects import graph, loop
 from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.expansion import expanded
 from onnxcc.dialects.passes import Level, Pass
-from onnxcc.lowering.provider import Frame, Provider, Schedule, Work
+from onnxcc.dialects.structured import AttentionOp, ContractOp
+from onnxcc.lowering.provider import Frame, Provider, Schedule, Unsuitable, Work
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Pattern, Patterns
 
 
-def find_product(op: loop.NestOp | loop.EachOp, body: BodyBuilder) -> Product | None:
-    if (contraction := match_contraction(op, body.analysis)) is None:
-        return None
-    dtype = dtype_of(contraction.total.result)
-    stored = dtype if contraction.decoding else dtype_of(contraction.weights.result)
-    tile = Tile(body.target, dtype, stored, contraction.term)
-    plain = ShallowProduct if is_shallow(contraction, tile) else Product
-    schedule = DecodingProduct if contraction.decoding else plain
-    return schedule(contraction, body, tile) if contraction.panel_width == tile.panel else None
+def find_gemm(op: ContractOp, body: BodyBuilder) -> Gemm:
+    operands = GemmOperands.of(op, body.analysis)
+    stored = op.dtype if operands.is_dequantized else dtype_of(operands.weights.result)
+    tile = Tile(body.target, op.dtype, stored, op.term.data)
+    if operands.panel_width != tile.panel:
+        raise Unsuitable(f"the rhs is not packed in panels of {tile.panel} columns")
+    plain = SmallKGemm if has_small_k(operands, tile) else Gemm
+    return (DequantizingGemm if operands.is_dequantized else plain)(operands, body, tile)
 
 
 class CpuProvider(Provider):
@@ -52,8 +57,8 @@ class CpuProvider(Provider):
         self.target, self.suffix = target, target.suffix
         self.upgrades = [CpuProvider(each, options) for each in target.upgrades]
 
-    def versions(self, nest: loop.NestOp) -> dict[int, Provider]:
-        used = {op.function.data for op in nest.walk() if isinstance(op, scalar.ApplyOp)}
+    def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
+        used = {op.term.data} if isinstance(op, ContractOp) else set()
         return {
             level: each
             for level, each in enumerate([self, *self.upgrades])
@@ -84,23 +89,31 @@ class CpuProvider(Provider):
             *tidy,
             applying("pair-integers", Level.EXTENDED, *dots, pair_small_integers),
             *tidy,
-            applying("pack", Level.BASIC, *packing_patterns(best)),
+            self.own_pass("pack", Level.BASIC, partial(pack_operands, best)),
             *tidy,
             applying("narrow-weights", Level.EXTENDED, *narrowing_patterns(best)),
         ]
 
-    def schedules(self, nest: loop.NestOp) -> Sequence[Schedule]:
-        return [lambda frame: self._schedule(nest, frame)]
+    def prepare(self, op: loop.KernelOp) -> None:
+        if isinstance(op, AttentionOp):
+            split_keys(op)
 
-    def _schedule(self, nest: loop.NestOp, frame: Frame) -> Work:
-        body = BodyBuilder(frame, self.target, Analysis(nest))
-        if (product := find_product(nest, body)) is not None:
-            return product.share()
-        if (window := match_window(nest, body.analysis)) is not None:
+    def schedules(self, op: loop.KernelOp) -> Sequence[Schedule]:
+        return [lambda frame: self._schedule(op, frame)]
+
+    def _schedule(self, op: loop.KernelOp, frame: Frame) -> Work:
+        body = BodyBuilder(frame, self.target, Analysis(op))
+        if isinstance(op, AttentionOp):
+            return FlashAttention(op, body).share()
+        if isinstance(op, ContractOp):
+            with suppress(Unsuitable):
+                return find_gemm(op, body).share()
+            expansion = expanded(op)
+            op, frame = expansion.nest, frame.of(expansion)
+            body = BodyBuilder(frame, self.target, Analysis(op))
+        assert isinstance(op, loop.NestOp)
+        if (window := match_window(op, body.analysis)) is not None:
             return Slider(window, body).share()
-        if (series := match_series(nest)) is not None:
-            return schedule_series(nest, series, body)
-        for op in nest.body.block.ops:
-            if isinstance(op, loop.EachOp) and (product := find_product(op, body)) is not None:
-                body.scheduled[op] = product.build_here
-        return schedule_loops(nest, body)
+        if (series := match_series(op)) is not None:
+            return schedule_series(op, series, body)
+        return schedule_loops(op, body)

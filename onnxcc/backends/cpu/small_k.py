@@ -12,9 +12,9 @@ from contextlib import ExitStack
 
 from onnxcc.backends.common.accesses import cost, is_direct
 from onnxcc.backends.common.memory import CACHE_LINE
-from onnxcc.backends.contraction import Contraction
-from onnxcc.backends.cpu.gemm import Item, Product
+from onnxcc.backends.cpu.gemm import Gemm, Item
 from onnxcc.backends.cpu.microkernel import Tile
+from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.dialects import dims, loop
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque, otherwise, when
@@ -31,16 +31,16 @@ LEAST_ROWS = 32
 TILES_AHEAD = 2
 
 
-def is_shallow(contraction: Contraction, tile: Tile) -> bool:
-    run, columns = contraction.run, contraction.nest.extents.data[-1]
+def has_small_k(operands: GemmOperands, tile: Tile) -> bool:
+    run, columns = operands.run, operands.op.sizes("n")[0]
     if not isinstance(run, int) or not isinstance(columns, int):
         return False
     most_depth = MOST_NARROW_DEPTH if _is_narrow(columns, tile) else MOST_DEPTH
     return (
-        0 < run * math.prod(contraction.taps) <= most_depth
+        0 < run * math.prod(operands.taps) <= most_depth
         and tile.dtype.is_float
         and tile.stored is tile.dtype
-        and dims.surely_le(cost(contraction.epilogue), MOST_EPILOGUE_COST)
+        and dims.surely_le(cost(operands.epilogue), MOST_EPILOGUE_COST)
     )
 
 
@@ -48,7 +48,7 @@ def _is_narrow(columns: Dim, tile: Tile) -> bool:
     return dims.ceildiv(columns, tile.lanes) == 3
 
 
-class ShallowProduct(Product):
+class SmallKGemm(Gemm):
     def blocks(self, wanted: Dim) -> list[Dim]:
         *others, columns = super().blocks(wanted)
         return [*others, 1 if _is_narrow(self.extents[-1], self.tile) else columns]
@@ -76,7 +76,7 @@ class ShallowProduct(Product):
             # So an epilogue must not read the buffer that it writes.
             first = opaque(dims.minimum(start, item.rows.count - height))
             rows = [first + i for i in range(height)]
-            if not self.contraction.taps:
+            if not self.operands.taps:
                 self.prefetch_inputs(item, [row + TILES_AHEAD * height for row in rows])
             if whole:
                 with for_range(0, panels) as panel:
@@ -101,13 +101,13 @@ class ShallowProduct(Product):
     def sum_tile(
         self, item: Item, rows: Sequence[Dim], first: Dim, columns: int
     ) -> list[list[Scalar]]:
-        tile, taps, run = self.tile, self.contraction.taps, self.run
+        tile, taps, run = self.tile, self.operands.taps, self.run
         assert isinstance(run, int)
         unroll = max(n for n in range(1, tile.unroll + 1) if run % n == 0)
         weights: list[Pointer] = []
         for column in range(0, columns, tile.lanes):
             self.enter(item, 0, first + column)
-            weights.append(self.address(self.contraction.weights))
+            weights.append(self.address(self.operands.weights))
         zero = Scalar.literal(0, tile.dtype)
         sums = [[Cell.holding(zero, tile.lanes) for _ in weights] for _ in rows]
         with ExitStack() as loops:
@@ -134,7 +134,7 @@ class ShallowProduct(Product):
     def prefetch_results(self, item: Item, row: Dim, column: Dim) -> None:
         """A store waits for its line to be read, and the processor foresees stores badly."""
         self.enter(item, row, column)
-        for op in self.contraction.epilogue:
+        for op in self.operands.epilogue:
             if isinstance(op, loop.StoreOp) and is_direct(op):
                 buffer = self.body.buffers[op.target]
                 (buffer.pointer + dims.linearize(self.body.resolve(op), buffer.shape)).prefetch()

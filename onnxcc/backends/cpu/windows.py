@@ -12,10 +12,10 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Operation
 from xdsl.traits import Pure
 
-from onnxcc.backends.common.accesses import Analysis, cost, is_direct, loops_in
+from onnxcc.backends.common.accesses import Analysis, cost, is_direct, loops_in, steps
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE, Buffer
 from onnxcc.backends.cpu.loops import grain, items_by_rows
@@ -56,7 +56,7 @@ def match_window(nest: loop.NestOp, analysis: Analysis) -> Window | None:
     taps = [extent for extent in total.extents.data if isinstance(extent, int)]
     if len(taps) < len(total.extents.data) or not 1 < math.prod(taps) <= MOST_TAPS:
         return None
-    reads = [op for op in _steps(total.body.block) if not op.has_trait(Pure)]
+    reads = [op for op in steps(total.body) if not op.has_trait(Pure)]
     if not reads or not all(isinstance(op, scalar.LoadOp) for op in reads[1:]):
         return None
     *_, pixel, channel = axes
@@ -65,7 +65,7 @@ def match_window(nest: loop.NestOp, analysis: Analysis) -> Window | None:
     if guard is not None:
         if not _is_padded_load(guard) or channel in analysis.dependencies(guard.condition):
             return None
-        image = _steps(guard.then.block)[0]
+        image = steps(guard.then)[0]
     if not isinstance(image, scalar.LoadOp):
         return None
     address = analysis.address(image)
@@ -75,16 +75,12 @@ def match_window(nest: loop.NestOp, analysis: Analysis) -> Window | None:
     return Window(nest, total, taps, image, guard)
 
 
-def _steps(block: Block) -> list[Operation]:
-    return [op for op in block.ops if not isinstance(op, scalar.YieldOp)]
-
-
 def _is_padded_load(op: scalar.IfOp) -> bool:
     return (
         len(op.results) == 1
-        and _steps(op.then.block) == [yielded(op.then)[0].owner]
+        and steps(op.then) == [yielded(op.then)[0].owner]
         and isinstance(yielded(op.otherwise)[0].owner, scalar.ConstantOp)
-        and all(inner.has_trait(Pure) for inner in _steps(op.otherwise.block))
+        and all(inner.has_trait(Pure) for inner in steps(op.otherwise))
     )
 
 
@@ -167,7 +163,7 @@ class Slider:
     ) -> None:
         body, block = self.body, self.window.total.body.block
         body.bind(block, tap)
-        for op in _steps(block):
+        for op in steps(self.window.total.body):
             if isinstance(op, scalar.LoadOp):
                 index = body.resolve(op)
                 if (key := (op, *index)) not in loaded:

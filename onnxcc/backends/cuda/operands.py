@@ -1,74 +1,111 @@
-"""Stores the operands of products as a GPU reads them best."""
+"""How the GEMM schedule reaches a contraction's operands: copied as they lie, or computed.
+
+A convolution's lhs is a guarded load, so it is copied too, and no patch is ever stored.
+"""
 
 from __future__ import annotations
 
-from typing import cast
+import math
+from dataclasses import dataclass
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Region, SSAValue
 
-from onnxcc.backends.cuda.factors import is_worth_tiling
-from onnxcc.dialects import graph, program
+from onnxcc.backends.common.accesses import Analysis, unguarded
+from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
-from onnxcc.dialects.builders import products, tensors
-from onnxcc.dialects.builders.insertion import building
-from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.base import yielded
+from onnxcc.dialects.dims import Variable
 from onnxcc.dialects.dtypes import HALVES, DType
-from onnxcc.rewrites.driver import Patterns, erase_unused
-from onnxcc.rewrites.matching import viewed
+from onnxcc.dialects.structured import ContractOp
+from onnxcc.lowering.provider import Unsuitable
+
+COPIED_BYTES = (16, 8, 4)
+SHORTEST_SIDE = 8
 
 
-def _widened(x: Tensor) -> Tensor:
-    return tensors.build(graph.WidenOp, [x], x.dtype.widened, x.shape)
+@dataclass(frozen=True)
+class Copy:
+    """An operand that lies in global memory: `load`, or zero where `guard` is false."""
+
+    load: scalar.LoadOp
+    guard: SSAValue | None
+    width: int
+    """How many neighbours are sure to be contiguous, aligned and guarded alike."""
 
 
-def widen_where_read(op: graph.CastOp) -> Tensor | None:
-    """A 16-bit float costs less to convert again than to store in 32 bits."""
-    is_widening = dtype_of(op.input) in HALVES and op.dtype is DType.F32
-    return _widened(Tensor(op.input)) if is_widening else None
+@dataclass(frozen=True)
+class Operand:
+    region: Region
+    kind: str
+    """The iterator that only this operand has: m or n."""
+    exact_type: DType
+    """The narrowest type that is known to hold it."""
+    runs_along_depth: bool
+    """Whether its neighbours in memory are terms of one sum."""
+    copy: Copy | None
 
 
-def keep_halves(partition: Operation) -> None:
-    """Store in 16 bits the factors that the model has in 16 bits, for the tensor cores."""
-    Patterns([widen_where_read]).apply(partition)
-    block = partition.regions[0].block
-    for op in list(block.ops):
-        if isinstance(op, graph.ProductOp) and op.halves is not None and _is_tiled(op):
-            half = next(half for half in HALVES if half.spelling == op.halves.data)
-            sources = [Tensor(value) for value in dict.fromkeys(map(viewed, op.operands))]
-            # A rewrite may have scaled the weights since, so that they would lose bits.
-            if all(x.known is None or half.holds(x.known) for x in sources):
-                for x in sources:
-                    if not isinstance(x.value.owner, graph.WidenOp):
-                        _store_as(half, x, block)
+@dataclass(frozen=True)
+class GemmOperands:
+    op: ContractOp
+    lhs: Operand
+    rhs: Operand
+
+    @staticmethod
+    def of(op: ContractOp, analysis: Analysis) -> GemmOperands:
+        """Raises `Unsuitable` if tiles would not serve the contraction."""
+        if op.term.data != "mul" or op.dtype.bytes < 4:
+            raise Unsuitable(f"tiles do not take {op.term.data} on {op.dtype}")
+        if not is_worth_tiling(op.sizes("n")[0], dims.product(op.sizes("k"))):
+            raise Unsuitable(f"n or k is below {SHORTEST_SIDE}")
+        return GemmOperands(
+            op, _operand(op, op.lhs, "m", analysis), _operand(op, op.rhs, "n", analysis)
+        )
 
 
-def _is_tiled(op: graph.ProductOp) -> bool:
-    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
-    depth, columns = Tensor(op.weights).shape[-2:]
-    return is_worth_tiling(columns // groups, depth)
+def is_worth_tiling(n: dims.Dim, k: dims.Dim) -> bool:
+    return not any(dims.surely_le(size, SHORTEST_SIDE - 1) for size in (n, k))
 
 
-def _store_as(half: DType, x: Tensor, block: Block) -> None:
-    """All of the partition's ops read the rounded value, so that only that one is stored."""
-    source = x.value.owner
-    is_inside = isinstance(source, Operation) and source.parent is block
-    users = (use.operation for use in x.value.uses if block.is_ancestor(use.operation))
-    readers = {op for op in users if not isinstance(op, program.YieldOp)}
-    with building(block, before=cast(Operation, source).next_op if is_inside else block.first_op):
-        wide = _widened(x.cast(half) if x.known is None else tensors.constant(x.known, half))
-    x.value.replace_uses_with_if(wide.value, lambda use: use.operation in readers)
-    if isinstance(source, Operation):
-        erase_unused(source)
+def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> Operand:
+    [value], axes = yielded(region), analysis.iterators[op]
+    depth, own = axes[-1], axes[op.axes(kind)[-1]] if op.axes(kind) else axes[-1]
+    source, guard = unguarded(value)
+    if isinstance(cast := source.owner, scalar.CastOp) and dtype_of(value) is DType.F32:
+        source = cast.input if dtype_of(cast.input) in HALVES else source
+    loads = [each for each in region.walk() if isinstance(each, scalar.LoadOp)]
+    addresses = [analysis.address(load) for load in loads[:1]]
+    is_across = any(_step(x, depth) != 1 == _step(x, own) for x in addresses)
+    copy = None
+    if loads == [source.owner] and _is_global(load := loads[0]):
+        direction = own if is_across else depth
+        is_uniform = guard is None or direction not in analysis.dependencies(guard)
+        for width in (size // dtype_of(source).bytes for size in COPIED_BYTES):
+            if width == 1 or (width and is_uniform and _is_run(addresses[0], direction, width)):
+                copy = Copy(load, guard, width)
+                break
+    return Operand(region, kind, dtype_of(source), not is_across, copy)
 
 
-def transpose_weights(op: graph.ProductOp) -> Tensor | None:
-    """Store each column of constant weights as one run, which a warp can read at full speed."""
-    source = op.weights.owner
-    weights = Tensor(source.input if isinstance(source, graph.WidenOp) else op.weights)
-    is_half = weights.dtype is not op.dtype
-    if weights.known is None or not _is_tiled(op):
-        return None
-    columns = products.packed(weights, 1)
-    return tensors.rebuild(
-        op, [Tensor(op.input), _widened(columns) if is_half else columns], op.shape
+def _is_global(load: scalar.LoadOp) -> bool:
+    owner = load.source.owner
+    is_local = isinstance(owner, loop.AllocOp) and isinstance(owner.parent_op(), loop.NestOp)
+    return not is_local and all(isinstance(value.owner, Block) for value in load.variables)
+
+
+def _step(address: dims.Dim, axis: Variable) -> dims.Dim | None:
+    """From the axis's first step to its second."""
+    first, second = (dims.substitute(address, {axis: position}) for position in (0, 1))
+    return second - first
+
+
+def _is_run(address: dims.Dim, axis: Variable, width: int) -> bool:
+    extent = axis.at_most[0] + 1
+    if extent % width != 0:
+        return False
+    lane = Variable(None, width)
+    position = dims.substitute(
+        address, {axis: Variable(None, extent // width).dim * width + lane.dim}
     )
+    start = dims.terms(dims.substitute(position, {lane: 0}))
+    return dims.stride(position, lane) == 1 and math.gcd(width, *start.values()) == width

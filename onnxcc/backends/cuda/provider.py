@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import split_reduction
-from onnxcc.backends.cuda.operands import keep_halves, transpose_weights
-from onnxcc.backends.cuda.schedules import SMALL_TILE, Scheduler
+from onnxcc.backends.cuda.packing import keep_halves, transpose_weights
+from onnxcc.backends.cuda.schedules import Scheduler
 from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.attributes import dtype_of
@@ -24,7 +24,7 @@ LONGEST_SORTED_ROW = 1024
 
 class CudaProvider(Provider):
     name = device = "cuda"
-    chain_rows = SMALL_TILE
+    computes_attention_operands = False  # only a plain load can be copied asynchronously
 
     def __init__(self, target: Target, options: Options) -> None:
         self.uses_tf32, self.takes_any_island = options.uses_tf32, options.simulates
@@ -53,5 +53,5 @@ class CudaProvider(Provider):
             self.own_pass("narrow-weights", Level.EXTENDED, narrowing.apply),
         ]
 
-    def schedules(self, nest: loop.NestOp) -> Sequence[Schedule]:
-        return Scheduler(nest, self.target, self.uses_tf32).schedules()
+    def schedules(self, op: loop.KernelOp) -> Sequence[Schedule]:
+        return Scheduler(op, self.target, self.uses_tf32).schedules()

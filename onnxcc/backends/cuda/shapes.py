@@ -20,6 +20,7 @@ from onnxcc.dialects.base import Op, yielded
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.functions import COMBINERS
 from onnxcc.dialects.grid import ALIGNMENT, WARP
+from onnxcc.dialects.structured import ContractOp
 
 BLOCK = 256
 """The threads of every kernel's blocks."""
@@ -68,7 +69,7 @@ def team_row(op: IndependentLoop, analysis: Analysis) -> Dim | None:
 
 
 def vector_width(
-    op: IndependentLoop, analysis: Analysis, multiple: Dim, body: Iterable[Operation]
+    op: IndependentLoop | ContractOp, analysis: Analysis, multiple: Dim, body: Iterable[Operation]
 ) -> int:
     """How many steps of the last axis fill the widest access of `body`. It divides `multiple`."""
     axes, ops = analysis.axes(op), [inner for each in body for inner in each.walk()]
@@ -84,13 +85,14 @@ def vector_width(
     return width
 
 
-def is_steered_by_data(nest: loop.NestOp) -> bool:
+def is_steered_by_data(nest: loop.KernelOp) -> bool:
     """Whether what the nest loads may decide an address, or how long a loop runs."""
     axes = {
         axis
         for op in nest.walk()
-        if isinstance(op, Loop)
-        for axis in op.regions[0].block.args[: len(op.expressions)]
+        if isinstance(op, Op)
+        for region in op.regions
+        for axis in region.block.args[: len(op.axes_of(region))]
     }
     return any(
         isinstance(op, scalar.WhileOp)

@@ -30,6 +30,7 @@ from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity
 from onnxcc.dialects.grid import ALIGNMENT, WARP
+from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Frame, GridWork
 
 _DISTANCES = (1, 2, 4, 8, 16)
@@ -59,9 +60,13 @@ class Team:
 
 
 class TeamBuilder(BodyBuilder):
-    def __init__(self, nest: loop.NestOp, frame: Frame, target: Target, reserved: int = 0) -> None:
+    def __init__(
+        self, nest: loop.KernelOp, frame: Frame, target: Target, reserved: int = 0
+    ) -> None:
         super().__init__(frame, target, Analysis(nest))
         self.nest, self.team, self.arena = nest, Team.of(BLOCK), Arena(frame.scratch, reserved)
+        self.scheduled: dict[Operation, Callable[[], None]] = {}
+        """Builds each contraction inside the nest."""
         self.exchanged = shapes.stored_buffers(nest) & shapes.loaded_buffers(nest)
         for value, address in frame.buffers.items():
             start = Pointer(address, DType.U8, ALIGNMENT)
@@ -70,6 +75,7 @@ class TeamBuilder(BodyBuilder):
     def schedule(self, size: int) -> GridWork:
         """Build the whole kernel, with an iteration for each team of `size` threads."""
         nest, per_block = self.nest, BLOCK // size
+        assert isinstance(nest, loop.NestOp)
         team = Team.of(size, dims.product(nest.extents.data))
         first, step = grids.place("block") * per_block + team.number, grids.place("blocks")
         with self.unless_failed():
@@ -146,7 +152,11 @@ class TeamBuilder(BodyBuilder):
                     return super()._build(op)
             case loop.EachOp():
                 with self._apart(op):
-                    self.scheduled.get(op, functools.partial(self._share, op))()
+                    self._share(op)
+                return []
+            case ContractOp():
+                with self._apart(op):
+                    self.scheduled[op]()
                 return []
             case scalar.ReduceOp():
                 with self._apart(op):

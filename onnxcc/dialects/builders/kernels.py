@@ -201,6 +201,17 @@ def lane(value: Scalar, position: int) -> Scalar:
     return shuffle([value], [min(position, value.lanes - 1)])
 
 
+def transpose(rows: Sequence[Scalar]) -> list[Scalar]:
+    """The columns of a square of vectors, by swapping ever smaller blocks across the diagonal."""
+    vectors, count = list(rows), len(rows)
+    for step in (count >> level for level in range(1, count.bit_length())):
+        for i in (i for i in range(count) if not i & step):
+            pair, lanes = (vectors[i], vectors[i + step]), range(count)
+            vectors[i] = shuffle(pair, [count + x - step if x & step else x for x in lanes])
+            vectors[i + step] = shuffle(pair, [count + x if x & step else x + step for x in lanes])
+    return vectors
+
+
 def any_lane(mask: Scalar) -> Scalar:
     return mask if mask.lanes == 1 else Scalar(emit_pure(kernel.AnyOp, [mask.value], i1))
 

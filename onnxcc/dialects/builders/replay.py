@@ -37,10 +37,11 @@ class Replay:
 
     def run(self, block: Block, *arguments: Scalar | Dim) -> Sequence[Scalar]:
         self.values.update(zip(block.args, arguments, strict=True))
-        *body, terminator = block.ops
-        for op in body:
+        for op in block.ops:
+            if isinstance(op, scalar.YieldOp):
+                return [self.scalar(value) for value in op.values]
             self.values.update(zip(op.results, self.rebuild(op), strict=True))
-        return [self.scalar(value) for value in terminator.operands]
+        return []
 
     def rebuild(self, op: Operation) -> Sequence[Scalar] | Shape:
         def region(position: int) -> Callable[..., Sequence[Scalar]]:

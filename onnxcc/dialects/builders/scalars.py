@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import Attribute, Block, SSAValue
 
 from onnxcc.dialects import dims, loop, scalar
-from onnxcc.dialects.attributes import dtype_of, element_of, scalar_type
+from onnxcc.dialects.attributes import TensorType, dtype_of, element_of, scalar_type
 from onnxcc.dialects.base import Op
 from onnxcc.dialects.builders import arithmetic
 from onnxcc.dialects.builders.arithmetic import Literal, Operand
@@ -135,6 +135,10 @@ def with_slots(expressions: Sequence[Dim]) -> tuple[Shape, list[SSAValue]]:
     slots: dict[Atom, Dim] = {atom: Slot(place).dim for place, atom in enumerate(variables)}
     stored = tuple(dims.substitute(expression, slots) for expression in expressions)
     return stored, [atom.value for atom in variables]
+
+
+def allocate(dtype: DType, shape: Sequence[Dim]) -> SSAValue:
+    return emit(loop.AllocOp.of((), [TensorType.of(dtype, shape)])).result
 
 
 def load(source: SSAValue, index: Sequence[Dim], dtype: DType | None = None) -> Scalar:

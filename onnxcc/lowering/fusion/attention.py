@@ -1,86 +1,77 @@
-"""Attention as one nest, so that its matrix of scores is never stored.
-
-A product, a softmax of its rows and a second product each need only the same rows of the one
-before. They run on a block of rows at a time, in small buffers of the nest's own. Whatever scales
-or masks the scores is already part of their groups, so no spelling of attention is special.
-"""
+"""Builds a `loop.attention` from the ops that `rewrites/attention.py` has recognised."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
 from onnxcc.dialects import dims, graph
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
-from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.fusion.elements import Place
-from onnxcc.lowering.fusion.groups import Group
-from onnxcc.lowering.fusion.roots import allocate
-
-ROW_ALIGNMENT = 16
-"""In elements: no vector of a row then straddles two cache lines."""
-
-
-def find_chains(groups: Mapping[graph.TensorOp, Group]) -> dict[Group, list[Group]]:
-    """For each group that ends a chain, the groups that run inside its nest, in order."""
-    chains: dict[Group, list[Group]] = {}
-    taken: set[Group] = set()
-    for first in groups.values():
-        if not isinstance(first.anchor, graph.MatmulOp) or (middle := first.feeds) is None:
-            continue
-        softmax, last = middle.anchor, middle.feeds
-        if not isinstance(softmax, graph.SoftmaxOp) or last is None or first.views or middle.views:
-            continue
-        product = last.anchor
-        if (
-            isinstance(product, graph.MatmulOp)
-            and _unwidened(product.input) is middle.root.result is not _unwidened(product.weights)
-            and first.root.shape == softmax.shape
-            and softmax.axes.data == (len(softmax.shape) - 1,)
-            and taken.isdisjoint([first, middle, last])
-        ):
-            chains[last] = [first, middle]
-            taken.update([first, middle, last])
-    return chains
+from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.structured import build_structured
+from onnxcc.dialects.dims import Atom, Dim, Shape
+from onnxcc.dialects.structured import AttentionOp
+from onnxcc.lowering.fusion.elements import Elements
+from onnxcc.lowering.fusion.roots import Finish
+from onnxcc.rewrites.attention import Attention, Axis
 
 
-def _unwidened(value: SSAValue) -> SSAValue:
-    return value.owner.input if isinstance(value.owner, graph.WidenOp) else value
+def build_attention(attention: Attention, elements: Elements, finish: Finish) -> None:
+    scores, softmax, output = attention.scores, attention.softmax, attention.output
+    column, depth = Axis.of("n", output.shape[-1]), Axis.of("depth", shape_of(scores.input)[-1])
+    axes = [*attention.rows, column, attention.key, depth]
+    zero_for_dropped_keys = _computes_on_probabilities(attention)
+
+    def at(index: Shape, place: Sequence[Dim]) -> Shape:
+        values: dict[Atom, Dim] = {axis.variable: i for axis, i in zip(axes, index, strict=True)}
+        return tuple(dims.substitute(each, values) for each in place)
+
+    def padded(value: SSAValue, place: Shape, key_axis: int) -> Scalar:
+        """A sink has no key and no value, so zeros stand for them."""
+        is_inside = scalars.within([place[key_axis]], [shape_of(value)[key_axis]])
+        zero = Scalar.literal(0, output.dtype)
+        return scalars.guarded(is_inside, lambda: elements.read(value, place), zero)
+
+    def query(index: Shape) -> Scalar:
+        return elements.read(scores.input, at(index, (*attention.scores_index[:-1], depth.dim)))
+
+    def key(index: Shape) -> Scalar:
+        return padded(scores.weights, at(index, attention.key_index(depth.dim)), -1)
+
+    def score(index: Shape, product: Scalar) -> Scalar:
+        with elements.giving(scores.result, product):
+            return elements.read(softmax.input, at(index, attention.softmax_index))
+
+    def probability(index: Shape, share: Scalar) -> Scalar:
+        place = at(index, attention.probabilities_index)
+        with elements.giving(softmax.result, share):
+            if zero_for_dropped_keys:
+                return padded(output.input, place, -1)
+            return elements.read(output.input, place)
+
+    def value(index: Shape) -> Scalar:
+        return padded(output.weights, at(index, attention.value_index(column.dim)), -2)
+
+    def epilogue(index: Shape, result: Scalar) -> None:
+        finish(at(index, (*attention.probabilities_index[:-1], column.dim)), result)
+
+    build_structured(
+        AttentionOp,
+        output.dtype,
+        [(axis.kind, axis.extent) for axis in axes],
+        *(query, key, score, probability, value, epilogue),
+        **({} if softmax.masked is None else {"masked": 1}),
+    )
 
 
-@dataclass(frozen=True)
-class RowBlock:
-    """The rows that one iteration of a chain's nest takes."""
-
-    outer: Shape
-    first: Dim
-    count: Dim
-    most: int
-    buffers: dict[DType, SSAValue] = field(default_factory=dict)
-
-    @contextmanager
-    def loops(self, extents: Sequence[Dim]) -> Iterator[Shape]:
-        """Stands in for a nest over `extents`, of which only this block's rows are taken."""
-        with scalars.each([self.count, extents[-1]]) as (row, column):
-            yield *self.outer, self.first + row, column
-
-    def place_for(self, op: graph.TensorOp) -> Place:
-        """A softmax reads a whole row before it writes any, so it overwrites its scores."""
-        if op.dtype not in self.buffers:
-            width = dims.ceildiv(op.shape[-1], ROW_ALIGNMENT) * ROW_ALIGNMENT
-            self.buffers[op.dtype] = allocate(op.dtype, [self.most, width])
-        return Place(self.buffers[op.dtype], lambda index: (index[-2] - self.first, index[-1]))
-
-
-@contextmanager
-def row_blocks(shape: Shape, most: int) -> Iterator[RowBlock]:
-    *batch, rows, _ = shape
-    blocks = dims.ceildiv(rows, most)
-    height = dims.minimum(dims.ceildiv(rows, blocks), most)
-    with scalars.nest([*batch, blocks]) as (*outer, block):
-        first = block * height
-        yield RowBlock(tuple(outer), first, dims.clamp(rows - first, 0, height), most)
+def _computes_on_probabilities(attention: Attention) -> bool:
+    """Whether the ops after the softmax do more than cast, or replace NaN by a number."""
+    inner = {op.result for op in attention.inner}
+    for op in attention.after_softmax:
+        if isinstance(op, graph.ElementwiseOp):
+            reads_tensor = any(shape_of(x) and x not in inner for x in op.inputs)
+            if reads_tensor or op.function.data not in ("ne", "select"):
+                return True
+    return False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from xdsl.ir import SSAValue
 
@@ -15,33 +15,25 @@ from onnxcc.dialects.builders.arithmetic import apply, equal, select
 from onnxcc.dialects.builders.insertion import current, located
 from onnxcc.dialects.builders.replay import replay
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Number
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a value is stored: a buffer, and for each element its index in that."""
-
-    buffer: SSAValue
-    locate: Callable[[Sequence[Dim]], Sequence[Dim]] = tuple
-
-    def load(self, index: Sequence[Dim]) -> Scalar:
-        return scalars.load(self.buffer, self.locate(index))
-
-    def store(self, element: Scalar, index: Sequence[Dim]) -> None:
-        scalars.store(element, self.buffer, self.locate(index))
 
 
 class Elements:
     """Reads tensors: a stored one from its buffer, any other by computing the element."""
 
     def __init__(self) -> None:
-        self.places: dict[SSAValue, Place] = {}
+        self.buffers: dict[SSAValue, SSAValue] = {}
         """Where the block's own values are stored. One from outside is its own buffer."""
         self.given: dict[SSAValue, Scalar] = {}
-        """While an epilogue is built: the anchor's element."""
+
+    @contextmanager
+    def giving(self, value: SSAValue, element: Scalar) -> Iterator[None]:
+        """Meanwhile, reading `value` gives `element`, as an epilogue reads its fusion root."""
+        self.given[value] = element
+        yield
+        del self.given[value]
 
     def read(self, value: SSAValue, index: Sequence[Dim]) -> Scalar:
         if value in self.given:
@@ -51,8 +43,8 @@ class Elements:
         if element is None:
             if (number := _common_number(value)) is not None:
                 element = Scalar.literal(number, dtype_of(value))
-            elif value in self.places or not isinstance(value.owner, graph.TensorOp):
-                element = self.places.get(value, Place(value)).load(index)
+            elif value in self.buffers or not isinstance(value.owner, graph.TensorOp):
+                element = scalars.load(self.buffers.get(value, value), index)
             else:
                 element = self.compute(value.owner, index)
             scope.memo[key] = element
@@ -76,11 +68,21 @@ class Elements:
             case graph.PackOp():
                 return self._packed(op, index)
             case graph.WordsOp():
-                place = self.places.get(op.input, Place(op.input))
-                return scalars.load(place.buffer, place.locate(index), op.dtype)
+                return scalars.load(self.buffers.get(op.input, op.input), index, op.dtype)
+            case graph.ConcatOp():
+                return self._concatenated(op.inputs, op.axis.data, index)
             case graph.DequantizeOp():
                 return self._dequantized(op, *index)
         raise NotImplementedError(op.name)
+
+    def _concatenated(self, parts: Sequence[SSAValue], axis: int, index: Sequence[Dim]) -> Scalar:
+        first, *rest = parts
+        if not rest:
+            return self.read(first, index)
+        size = shape_of(first)[axis]
+        later = replaced(index, axis, index[axis] - size)
+        arms = lambda: [self.read(first, index)], lambda: [self._concatenated(rest, axis, later)]
+        return scalars.branch(integer(index[axis]) < size, *arms)[0]
 
     def _dequantized(self, op: graph.DequantizeOp, row: Dim, column: Dim) -> Scalar:
         bits, block = op.bits.data, (row // op.block.data, column)

@@ -1,29 +1,56 @@
 """Decides which values are stored, and so which ops share a kernel.
 
-Each stored value is the root of a group. An op joins the group that uses it if that computes each
-of its elements once; views join every group that uses them. A group's one anchor (a product, a
-reduction, a normalisation) sets its loops: what lies between the anchor and the root is its
-epilogue.
+Each stored value is the output of a group. An op joins the group that uses it if that computes each
+of its elements once; views join every group that uses them. A group's one fusion root (a product,
+attention, a reduction, a normalisation) sets its loops, and the ops after it are its epilogue.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
+from onnxcc.rewrites.attention import Attention, find_attentions
 
 MAX_GROUP_OPS = 64
 MAX_VIEW_DEPTH = 8
 """These bound the size of a kernel and of its index expressions."""
+MAX_MASK_OPS = 12
+MASK_FUNCTIONS = (
+    "add",
+    "sub",
+    "mul",
+    "min",
+    "max",
+    "and",
+    "or",
+    "not",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "select",
+)
 
-ANCHORS = graph.ProductOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
+REPEATING = (
+    graph.BroadcastOp
+    | graph.GatherOp
+    | graph.ComputeOp
+    | graph.UnpackOp
+    | winograd.PatchesOp
+    | winograd.TilesOp
+)
+"""Ops that may read an element of an operand more than once, as products do."""
+FUSION_ROOTS = graph.ProductOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
 WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp | winograd.PatchesOp
 """Ops that write their result in several steps, and so are always stored."""
@@ -31,13 +58,13 @@ WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp | winograd.PatchesOp
 
 @dataclass(eq=False)
 class Group:
-    root: graph.TensorOp
-    anchor: graph.TensorOp | None = None
+    output: graph.TensorOp
+    root: graph.TensorOp | None = None
     views: tuple[graph.BijectionOp, ...] = ()
-    """Those between the anchor and the root, in that order."""
+    """Those between the root and the output, in that order."""
     size: int = 1
-    feeds: Group | None = None
-    """The group whose anchor is all that reads the root, through nothing but elementwise ops."""
+    attention: Attention | None = None
+    """Set if the root is the second product of an attention, whose other ops are in the group."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +73,7 @@ class _Access:
 
     group: Group
     path: tuple[graph.TensorOp, ...] = ()
-    """The ops from the root on that change the index. Equal paths read the same element."""
+    """The ops from the output on that change the index. Equal paths read the same element."""
     repeats: bool = False
     """Whether an element may be read more than once."""
 
@@ -54,13 +81,17 @@ class _Access:
         return _Access(self.group, (*self.path, op), self.repeats or repeats)
 
 
-def plan_groups(block: Block, merges: bool = True) -> dict[graph.TensorOp, Group]:
+def plan_groups(
+    block: Block, merges: bool, inlines_attention_operands: bool
+) -> dict[graph.TensorOp, Group]:
     """The group of each op whose result is stored."""
-    groups = _plan(block, merges, set())
-    # An anchor that found its reader's group taken would store wide sums, only to be narrowed.
-    bare = (op for op in groups if isinstance(op, ANCHORS))
+    attentions = find_attentions(list(block.ops)) if merges else []
+    plan = partial(_plan, block, merges, attentions, inlines_attention_operands)
+    groups = plan(set())
+    # A root that found its reader's group taken would store wide sums, only to be narrowed.
+    bare = (op for op in groups if isinstance(op, FUSION_ROOTS))
     codes = {value for op in bare if (value := _quantised(op.result, groups)) is not None}
-    return _plan(block, merges, codes) if codes else groups
+    return plan(codes) if codes else groups
 
 
 def _quantised(value: SSAValue, groups: Container[graph.TensorOp]) -> SSAValue | None:
@@ -77,9 +108,17 @@ def _quantised(value: SSAValue, groups: Container[graph.TensorOp]) -> SSAValue |
     return None
 
 
-def _plan(block: Block, merges: bool, stored: set[SSAValue]) -> dict[graph.TensorOp, Group]:
+def _plan(
+    block: Block,
+    merges: bool,
+    attentions: Sequence[Attention],
+    inlines_attention_operands: bool,
+    stored: set[SSAValue],
+) -> dict[graph.TensorOp, Group]:
     groups: dict[graph.TensorOp, Group] = {}
     accesses: dict[SSAValue, set[_Access]] = defaultdict(set)
+    ending_in: dict[Operation, Attention] = {each.output: each for each in attentions}
+    inside_attention = {op for each in attentions for op in each.inner}
     for op in reversed(block.ops):
         if not isinstance(op, graph.TensorOp):
             stored.update(used_values(op))
@@ -87,17 +126,18 @@ def _plan(block: Block, merges: bool, stored: set[SSAValue]) -> dict[graph.Tenso
         if not merges and not isinstance(op, graph.ViewOp):
             stored.add(op.result)
         readers = accesses.pop(op.result, set())
-        if op.result in stored or not _join(op, readers):
-            groups[op] = Group(op, op if isinstance(op, ANCHORS | WRITERS) else None)
-            if op.result not in stored and len(readers) == 1:
-                [reader] = readers
-                groups[op].feeds = reader.group if reader.path == (reader.group.anchor,) else None
+        if op not in inside_attention and (op.result in stored or not _join(op, readers)):
+            groups[op] = Group(op, op if isinstance(op, FUSION_ROOTS | WRITERS) else None)
             readers = {_Access(groups[op])}
+        is_attention = op in ending_in or op in inside_attention
+        is_packed_inside = is_attention and inlines_attention_operands
         for reader in readers:
-            for value, access in _reads(op, reader):
+            reader.group.attention = reader.group.attention or ending_in.get(op)
+            for value, access in _reads(op, reader, is_packed_inside):
                 accesses[value].add(access)
-        if isinstance(op, graph.ProductOp) and not _has_contiguous_rows(op.input):
-            stored.add(op.input)
+        is_read_in_place = isinstance(op, graph.ProductOp) and not is_packed_inside
+        if is_read_in_place and not _has_contiguous_rows(op.operands[0]):
+            stored.add(op.operands[0])
         if isinstance(op, graph.WordsOp):
             stored.add(op.input)
     return groups
@@ -109,32 +149,61 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         return all(len(reader.path) < MAX_VIEW_DEPTH for reader in readers)
     if not readers or (isinstance(op, graph.SizesOp) and len(op.values.data) == 1):
         return True
+    if _is_mask_for_attention(op, readers):
+        return True
     reader, *others = readers
     group = reader.group
     if others or reader.repeats or isinstance(op, WRITERS) or group.size >= MAX_GROUP_OPS:
         return False
-    if isinstance(op, ANCHORS):
+    if isinstance(op, FUSION_ROOTS):
         views = [view for view in reversed(reader.path) if isinstance(view, graph.BijectionOp)]
-        if group.anchor is not None or len(views) < len(reader.path):
+        if group.root is not None or len(views) < len(reader.path):
             return False
-        group.anchor, group.views = op, tuple(views)
+        group.root, group.views = op, tuple(views)
     group.size += 1
     return True
 
 
-def _reads(op: graph.TensorOp, reader: _Access) -> Iterator[tuple[SSAValue, _Access]]:
+def _is_mask_for_attention(op: graph.TensorOp, readers: set[_Access]) -> bool:
+    """Whether `op` spreads small tensors over queries and keys, at less cost than storing that."""
+    groups = [reader.group for reader in readers]
+    return (
+        any(group.attention for group in groups)
+        and all(group.attention or isinstance(group.root, graph.ReduceOp) for group in groups)
+        and len(op.shape) > 1
+        and 1 not in op.shape[-2:]
+        and _cost_from_broadcasts(op.result, MAX_MASK_OPS) <= MAX_MASK_OPS
+    )
+
+
+def _cost_from_broadcasts(value: SSAValue, depth: int) -> float:
+    """How many cheap ops compute `value` from tensors that lack one of its last two axes."""
+    op = value.owner
+    if isinstance(op, graph.BroadcastOp) and 1 in (1, 1, *shape_of(op.input))[-2:]:
+        return 0
+    if not shape_of(value):
+        return 0
+    is_cheap = isinstance(op, graph.ElementwiseOp) and op.function.data in MASK_FUNCTIONS
+    if not depth or not (is_cheap or isinstance(op, graph.CastOp | graph.ViewOp)):
+        return math.inf
+    assert isinstance(op, Operation)
+    return is_cheap + sum(_cost_from_broadcasts(x, depth - 1) for x in op.operands)
+
+
+def _reads(
+    op: graph.TensorOp, reader: _Access, is_packed_inside: bool
+) -> Iterator[tuple[SSAValue, _Access]]:
     """How the group of `reader` reads the op's operands."""
     if isinstance(op, graph.DequantizeOp):
         reader = replace(reader, repeats=True)
-    if isinstance(op, ANCHORS):
+    if isinstance(op, FUSION_ROOTS):
         reader = _Access(reader.group)  # its own loops give the index, whatever views follow it
     for value in used_values(op):
         if isinstance(op, graph.ElementwiseOp | graph.CastOp | graph.WidenOp):
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)
         else:
-            repeating = graph.BroadcastOp | graph.GatherOp | graph.ComputeOp | graph.ProductOp
-            repeats = isinstance(
-                op, repeating | graph.UnpackOp | winograd.PatchesOp | winograd.TilesOp
+            repeats = isinstance(op, REPEATING) or (
+                isinstance(op, graph.ProductOp) and not is_packed_inside
             )
             yield value, reader.through(op, repeats)
 

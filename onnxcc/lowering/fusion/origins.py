@@ -16,7 +16,7 @@ def note_origins(root: graph.TensorOp, buffer: SSAValue, stored: Container[SSAVa
     fused = list(_fused(root, stored, set()))
     op = root.prev_op
     while op is not None and op is not buffer.owner:
-        if isinstance(op, loop.NestOp):
+        if isinstance(op, loop.KernelOp):
             absorb(op, fused)
         op = op.prev_op
 

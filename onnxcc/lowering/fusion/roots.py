@@ -1,33 +1,26 @@
-"""The loops of the ops that bring their own. Each hands its elements to `finish`, the epilogue."""
+"""The kernels of the fusion roots. Each hands its elements to `finish`, the epilogue."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import singledispatch
 
-from xdsl.ir import SSAValue
-
-from onnxcc.dialects import dims, graph, loop, winograd
-from onnxcc.dialects.attributes import TensorType, shape_of
+from onnxcc.dialects import dims, graph, winograd
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, maximum, sqrt
-from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.replay import Read
-from onnxcc.dialects.builders.scalars import Scalar, each, load, reduce_over, store
+from onnxcc.dialects.builders.scalars import Scalar, allocate, each, load, nest, reduce_over, store
+from onnxcc.dialects.builders.structured import build_structured
 from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity
+from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.fusion.winograd import build_tiles
+from onnxcc.rewrites.attention import rhs_index
+from onnxcc.rewrites.matching import varies_with
 
 Finish = Callable[[Sequence[Dim], Scalar], None]
-Loops = Callable[[Sequence[Dim]], AbstractContextManager[Shape]]
-"""Opens the loops over some extents: a nest, unless the op runs inside another's."""
-
-
-def allocate(dtype: DType, shape: Sequence[Dim]) -> SSAValue:
-    return emit(loop.AllocOp.of((), [TensorType.of(dtype, shape)])).result
 
 
 def _overlay(outer: Sequence[Dim], axes: Sequence[int], inner: Sequence[Dim]) -> Shape:
@@ -37,53 +30,69 @@ def _overlay(outer: Sequence[Dim], axes: Sequence[int], inner: Sequence[Dim]) ->
 
 
 @singledispatch
-def build_anchor(op: graph.TensorOp, read: Read, finish: Finish, loops: Loops) -> None:
+def build_root(op: graph.TensorOp, read: Read, finish: Finish) -> None:
     raise NotImplementedError(op.name)
 
 
-@build_anchor.register
-def _matmul(op: graph.MatmulOp, read: Read, finish: Finish, loops: Loops) -> None:
-    *stacked, depth, _ = shape_of(op.weights)
-    with loops(op.shape) as index:
-        *batch, row, column = index
-        matrix = [0 if size == 1 else i for i, size in zip(batch, stacked, strict=True)]
+@build_root.register
+def _matmul(op: graph.MatmulOp, read: Read, finish: Finish) -> None:
+    """A leading axis along which the rhs stays the same is one more m axis."""
+    leading = [dims.Variable(None, size) for size in op.shape[:-2]]
+    matrix = rhs_index(op, [axis.dim for axis in leading], 0, 0)
+    kinds = ["batch" if varies_with(axis, op.weights, matrix) else "m" for axis in leading]
+    axes = [*zip([*kinds, "m", "n"], op.shape, strict=True), ("k", shape_of(op.input)[-1])]
 
-        def term(k: Dim) -> Scalar:
-            value = read(op.input, (*batch, row, k))
-            return apply(op.term, value, read(op.weights, (*matrix, k, column)))
+    def lhs(index: Shape) -> Scalar:
+        *outer, _, k = index
+        return read(op.input, (*outer, k))
 
-        finish(index, reduce_over("add", [depth], term))
+    def rhs(index: Shape) -> Scalar:
+        *batch, _, column, k = index
+        return read(op.weights, rhs_index(op, batch, k, column))
+
+    def epilogue(index: Shape, total: Scalar) -> None:
+        finish(index[:-1], total)
+
+    build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term)
 
 
-@build_anchor.register
-def _conv(op: graph.ConvOp, read: Read, finish: Finish, loops: Loops) -> None:
+@build_root.register
+def _conv(op: graph.ConvOp, read: Read, finish: Finish) -> None:
+    """An implicit GEMM: the pixels are m, the groups a batch, and the window and channels k."""
     _, *spatial, channels = shape_of(op.input)
-    groups = op.groups.data
+    groups, rank = op.groups.data, len(op.shape) - 1
     depth, filters = channels // groups, op.shape[-1] // groups
-    extents = (*op.window.data, depth)
-    with loops((*op.shape[:-1], groups, filters)) as (image, *pixel, group, member):
-        column = group * filters + member
+    summed = (*op.window.data, depth)
+    axes = [*(("m", size) for size in op.shape[:-1]), ("batch", groups), ("n", filters)]
+    axes += [("k", size) for size in summed]
 
-        def term(*tap: Dim) -> Scalar:
-            geometry = zip(
-                pixel, op.strides.data, tap, op.dilations.data, op.pads.data, strict=False
-            )
-            place = [at * stride + i * dilation - pad for at, stride, i, dilation, pad in geometry]
-            value = scalars.guarded(
-                scalars.within(place, spatial),
-                lambda: read(op.input, (image, *place, group * depth + tap[-1])),
-                Scalar.literal(0, op.dtype),
-            )
-            return apply(op.term, value, read(op.weights, (dims.linearize(tap, extents), column)))
+    def column(index: Shape) -> Dim:
+        return index[rank] * filters + index[rank + 1]
 
-        finish((image, *pixel, column), reduce_over("add", extents, term))
+    def lhs(index: Shape) -> Scalar:
+        (image, *pixel), group, (*tap, channel) = index[:rank], index[rank], index[rank + 2 :]
+        geometry = zip(pixel, op.strides.data, tap, op.dilations.data, op.pads.data, strict=True)
+        place = [at * stride + i * dilation - pad for at, stride, i, dilation, pad in geometry]
+        return scalars.guarded(
+            scalars.within(place, spatial),
+            lambda: read(op.input, (image, *place, group * depth + channel)),
+            Scalar.literal(0, op.dtype),
+        )
+
+    def rhs(index: Shape) -> Scalar:
+        return read(op.weights, (dims.linearize(index[rank + 2 :], summed), column(index)))
+
+    def epilogue(index: Shape, total: Scalar) -> None:
+        finish((*index[:rank], column(index)), total)
+
+    build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term)
 
 
-@build_anchor.register
-def _reduce(op: graph.ReduceOp, read: Read, finish: Finish, loops: Loops) -> None:
+@build_root.register
+def _reduce(op: graph.ReduceOp, read: Read, finish: Finish) -> None:
     axes = op.axes.data
     extents = [shape_of(op.input)[axis] for axis in axes]
-    with loops(op.shape) as index:
+    with nest(op.shape) as index:
         total = reduce_over(
             op.combiner.data, extents, lambda *inner: read(op.input, _overlay(index, axes, inner))
         )
@@ -119,9 +128,9 @@ class _Row:
             finish(_overlay(self.index, self.op.axes.data, inner), load(self.buffer, inner) * scale)
 
 
-@build_anchor.register
-def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish, loops: Loops) -> None:
-    with loops(graph.reduced_shape(op.shape, op.axes.data)) as index:
+@build_root.register
+def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish) -> None:
+    with nest(graph.reduced_shape(op.shape, op.axes.data)) as index:
         row = _Row(op, index, read)
         highest = row.reduce("max", lambda x: x)
         if op.masked is not None:  # -inf less -inf would be NaN
@@ -130,9 +139,9 @@ def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish, loops: Loops) -> N
         row.finish_scaled(1 / (total if op.masked is None else maximum(total, 1)), finish)
 
 
-@build_anchor.register
-def _norm(op: graph.NormOp, read: Read, finish: Finish, loops: Loops) -> None:
-    with loops(graph.reduced_shape(op.shape, op.axes.data)) as index:
+@build_root.register
+def _norm(op: graph.NormOp, read: Read, finish: Finish) -> None:
+    with nest(graph.reduced_shape(op.shape, op.axes.data)) as index:
         row = _Row(op, index, read)
         count = dims.product(row.extents)
         mean = row.reduce("add", lambda x: x) / count if op.centered.data else None
@@ -140,10 +149,10 @@ def _norm(op: graph.NormOp, read: Read, finish: Finish, loops: Loops) -> None:
         row.finish_scaled(1 / sqrt(squares / count + op.epsilon.data), finish)
 
 
-@build_anchor.register
-def _scan(op: graph.ScanOp, read: Read, finish: Finish, loops: Loops) -> None:
+@build_root.register
+def _scan(op: graph.ScanOp, read: Read, finish: Finish) -> None:
     axis, combiner = op.axis.data, op.combiner.data
-    with loops(replaced(op.shape, axis, 1)) as outer:
+    with nest(replaced(op.shape, axis, 1)) as outer:
 
         def step(position: Dim, total: Scalar) -> list[Scalar]:
             index = replaced(outer, axis, position)
@@ -156,6 +165,6 @@ def _scan(op: graph.ScanOp, read: Read, finish: Finish, loops: Loops) -> None:
         )
 
 
-@build_anchor.register
-def _tiles(op: winograd.TilesOp, read: Read, finish: Finish, loops: Loops) -> None:
+@build_root.register
+def _tiles(op: winograd.TilesOp, read: Read, finish: Finish) -> None:
     build_tiles(op, read, finish)

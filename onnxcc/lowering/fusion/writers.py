@@ -11,11 +11,10 @@ from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, is_nan, minimum, select
 from onnxcc.dialects.builders.replay import Read
-from onnxcc.dialects.builders.scalars import Scalar, each, integer, load, nest, store
+from onnxcc.dialects.builders.scalars import Scalar, allocate, each, integer, load, nest, store
 from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.fusion.roots import allocate
 from onnxcc.lowering.fusion.winograd import build_patches
 
 

@@ -18,6 +18,7 @@ from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Symbol
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.program import Part
 from onnxcc.lowering.host import services
@@ -46,6 +47,7 @@ def lower_to_kernels(
 
     `features` are those that its code needs, and then those of each upgrade to its kernels.
     """
+    prepare_kernels(module, providers)
     unit = Unit()
     order = parallel_order(module.body.block, providers) if parallel else Order()
     with unit.function(MAIN_SYMBOL, [DType.ADDRESS] * 2, public=True) as (context, weights):
@@ -68,6 +70,14 @@ def lower_to_kernels(
             op.properties.clear()  # the new module alone keeps the arrays alive
     module.body.detach_block(0)
     unit.module.body.move_blocks(module.body)
+
+
+def prepare_kernels(module: ModuleOp, providers: Sequence[Provider]) -> None:
+    by_name = {provider.name: provider for provider in providers}
+    for block in tensor_blocks(module):
+        if isinstance(partition := block.parent_op(), program.PartitionOp):
+            for op in [op for op in block.ops if isinstance(op, loop.KernelOp)]:
+                by_name[partition.provider.data].prepare(op)
 
 
 def _is_read_in_place(value: SSAValue) -> bool:
@@ -174,8 +184,8 @@ class _Host:
                 self.transfer(op)
             case loop.AllocOp():
                 self.allocate(op.result)
-            case loop.NestOp():
-                if 0 not in op.extents.data:
+            case loop.KernelOp():
+                if not op.is_empty:
                     self.launch(op)
             case _:
                 assert isinstance(op, program.ConstantOp | program.YieldOp | program.StringsOp)
@@ -259,7 +269,7 @@ class _Host:
             service = "download" if op.to.data == HOST else "upload"
             self.runtime.call(service, self.address(op.result), self.address(op.source), size)
 
-    def launch(self, nest: loop.NestOp) -> None:
+    def launch(self, nest: loop.KernelOp) -> None:
         partition = nest.parent_op()
         assert isinstance(partition, program.PartitionOp)
         provider = self.providers[partition.provider.data]
@@ -271,7 +281,7 @@ class _Host:
         with kernels.otherwise():
             self.launch_upgraded(provider, nest, tied=False)
 
-    def launch_upgraded(self, provider: Provider, nest: loop.NestOp, tied: bool) -> None:
+    def launch_upgraded(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
         versions = provider.versions(nest)
         if len(versions) == 1:
             self.launch_with(provider, nest, tied)
@@ -284,7 +294,7 @@ class _Host:
                 alternatives.enter_context(kernels.otherwise())
             self.launch_with(versions[0], nest, tied)
 
-    def launch_with(self, provider: Provider, nest: loop.NestOp, tied: bool) -> None:
+    def launch_with(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
         calls = self.outliner.outline(nest, provider, tied)
         after = self.wave.record(nest, len(calls))
         for call in calls:

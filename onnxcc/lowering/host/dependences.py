@@ -10,6 +10,7 @@ from itertools import product
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.dialects import dims, loop, scalar
+from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.dims import Dim, Symbol
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.partition.copies import origin
@@ -47,10 +48,15 @@ def conflicts(ops: Sequence[Operation]) -> dict[Operation, list[Operation]]:
 def _accesses(op: Operation) -> Iterator[tuple[SSAValue, _Access]]:
     stored: dict[SSAValue, list[Box]] = {result: [{}] for result in op.results}
     loaded = set()
-    if isinstance(op, loop.NestOp):
+    if isinstance(op, loop.KernelOp):
+        stored |= {
+            origin(value): [{}] for value in op.operands if isinstance(value.type, TensorType)
+        }
         for inner in op.walk():
             if isinstance(inner, loop.StoreOp):
-                stored.setdefault(origin(inner.target), []).append(_box(inner, op))
+                stored.setdefault(origin(inner.target), []).append(
+                    _box(inner, op) if isinstance(op, loop.NestOp) else {}
+                )
             elif isinstance(inner, scalar.LoadOp):
                 loaded.add(origin(inner.source))
     for buffer in touched(op):

@@ -68,7 +68,7 @@ class _Kernel:
         return _Kernel(self.name, type(self.work)(**work), sizes)
 
 
-def tie_condition(nest: loop.NestOp) -> Dim | None:
+def tie_condition(nest: loop.KernelOp) -> Dim | None:
     """Whether a run has equal sizes for the nest's axes of one name, if that simplifies the nest.
 
     Such a nest gets two kernels. The usual one knows that nothing is broadcast between those axes.
@@ -86,7 +86,7 @@ def _calls(dim: Dim) -> int:
     return str(dim).count("(")
 
 
-def _renaming(nest: loop.NestOp, tied: bool) -> dict[Atom, Dim]:
+def _renaming(nest: loop.KernelOp, tied: bool) -> dict[Atom, Dim]:
     """Numbers the symbols of each hint from 0, so that layers share kernels across their caches."""
     return {
         symbol: dims.symbol(f"{symbol.hint}.{number}" if number and not tied else symbol.hint)
@@ -96,7 +96,7 @@ def _renaming(nest: loop.NestOp, tied: bool) -> dict[Atom, Dim]:
     }
 
 
-def _renamed(nest: loop.NestOp, renaming: Mapping[Atom, Dim]) -> loop.NestOp:
+def _renamed(nest: loop.KernelOp, renaming: Mapping[Atom, Dim]) -> loop.KernelOp:
     """A copy of the nest, on stand-ins for its buffers."""
     change = functools.cache(lambda size: dims.substitute(size, renaming))
     stand_ins, values = Block(), dict[SSAValue, SSAValue]()
@@ -110,15 +110,15 @@ def _renamed(nest: loop.NestOp, renaming: Mapping[Atom, Dim]) -> loop.NestOp:
     return copy
 
 
-def _buffers(nest: loop.NestOp) -> list[SSAValue]:
+def _buffers(nest: loop.KernelOp) -> list[SSAValue]:
     return list(dict.fromkeys(used_values(nest)))
 
 
-def _checks(nest: loop.NestOp) -> list[scalar.CheckOp]:
+def _checks(nest: loop.KernelOp) -> list[scalar.CheckOp]:
     return [op for op in nest.walk() if isinstance(op, scalar.CheckOp)]
 
 
-def _key(nest: loop.NestOp, provider: Provider) -> Hashable:
+def _key(nest: loop.KernelOp, provider: Provider) -> Hashable:
     buffers = _buffers(nest)
     return provider, structure(nest, lambda buffer: (buffers.index(buffer), buffer.type))
 
@@ -130,7 +130,7 @@ class Outliner:
         self.renamed: dict[Hashable, list[_Kernel]] = {}
         self.count = 0
 
-    def outline(self, nest: loop.NestOp, provider: Provider, tied: bool = False) -> list[Call]:
+    def outline(self, nest: loop.KernelOp, provider: Provider, tied: bool = False) -> list[Call]:
         """If `tied`, the calls are for the runs in which `tie_condition` holds."""
         key = tied, _key(nest, provider)
         if key not in self.renamed:
@@ -145,14 +145,14 @@ class Outliner:
             for each in self.renamed[key]
         ]
 
-    def _kernels(self, nest: loop.NestOp, provider: Provider) -> list[_Kernel]:
+    def _kernels(self, nest: loop.KernelOp, provider: Provider) -> list[_Kernel]:
         if (key := _key(nest, provider)) not in self.kernels:
             operator = re.match(r"[A-Za-z]{0,24}", node_of(nest))
             suffix = (operator[0].lower() if operator else "") + provider.suffix
             self.kernels[key] = [self._build(nest, suffix, s) for s in provider.schedules(nest)]
         return self.kernels[key]
 
-    def _build(self, nest: loop.NestOp, suffix: str, schedule: Schedule) -> _Kernel:
+    def _build(self, nest: loop.KernelOp, suffix: str, schedule: Schedule) -> _Kernel:
         buffers, checks, symbols = _buffers(nest), _checks(nest), [*used_symbols(nest), THREADS]
         types = [DType.ADDRESS] * 2 + [DType.I64] * 2
         types += [DType.ADDRESS] * (len(buffers) + len(checks)) + [DType.I64] * len(symbols)

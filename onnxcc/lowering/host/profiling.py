@@ -16,7 +16,9 @@ from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.expansion import expanded
 from onnxcc.dialects.origins import nodes_of
+from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.host.outlining import Call
 from onnxcc.lowering.host.services import Services
 from onnxcc.lowering.provider import HOST
@@ -32,11 +34,12 @@ class Reporter:
         self.sites: list[Site] = []
 
     @contextmanager
-    def timing(self, nest: loop.NestOp, call: Call, device: str) -> Iterator[None]:
+    def timing(self, nest: loop.KernelOp, call: Call, device: str) -> Iterator[None]:
         """Unless something observes the library, the clock gives 0 and does not wait for a GPU."""
+        plain = expanded(nest).nest if isinstance(nest, StructuredOp) else nest
         # Of a nest's kernels for a device, only the one that suits the sizes has items.
         with nullcontext() if device == HOST else kernels.when(integer(call.work.items) > 0):
-            start, costs = self.runtime.integer("clock"), (operations(nest), traffic(nest))
+            start, costs = self.runtime.integer("clock"), (operations(plain), traffic(plain))
             yield
             with kernels.when(start > 0) if dims.symbols(*costs) else nullcontext():
                 self.runtime.call("launched", len(self.sites), start, *costs)
@@ -58,7 +61,7 @@ def operations(nest: Operation) -> Dim:
     return total
 
 
-def traffic(nest: loop.NestOp) -> Dim:
+def traffic(nest: loop.KernelOp) -> Dim:
     """The bytes that the nest reads and writes outside itself, each counted once."""
     accesses: dict[tuple[SSAValue, bool], Dim] = defaultdict(int)
     for op, count in _executions(nest, 1):

@@ -86,7 +86,7 @@ class _Planner:
 
     def device(self, op: Operation) -> str | None:
         """Where the op's work goes on after the host has passed it, if it does."""
-        if isinstance(op, loop.NestOp) and 0 not in op.extents.data:
+        if isinstance(op, loop.KernelOp) and not op.is_empty:
             partition = op.parent_op()
             assert isinstance(partition, program.PartitionOp)
             return self.devices[partition.provider.data]

@@ -1,0 +1,207 @@
+"""Flash attention (Dao et al., 2022), with an online softmax.
+
+A work item is a block of rows. For each block of keys, it multiplies with the GEMM micro-kernel and
+folds the scores into its accumulators, so the scores never leave the cache.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.operations import lower_function
+from onnxcc.backends.cpu.attention import softmax, split_keys
+from onnxcc.backends.cpu.attention.blocks import Blocks, Item
+from onnxcc.backends.cpu.attention.hidden import is_hidden
+from onnxcc.backends.cpu.gemm import Share
+from onnxcc.backends.cpu.loops import grain, items
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import kernels
+from onnxcc.dialects.builders.arithmetic import equal, select
+from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
+from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.dims import Dim, ceildiv
+from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.structured import AttentionOp
+from onnxcc.lowering.provider import THREADS, Work
+
+BLOCK_ROWS, BLOCK_KEYS = 144, 128
+FEWEST_SHARED_ROWS = 32
+"""Each block of rows packs the keys again, so more threads get no smaller blocks than this."""
+ASSUMED_PEAK = -4096.0
+"""A row's highest score is assumed to reach this, so that keys before a window can be skipped."""
+
+
+class FlashAttention(Blocks):
+    def __init__(
+        self, op: AttentionOp, body: BodyBuilder, mc: int = BLOCK_ROWS, kc: int = BLOCK_KEYS
+    ) -> None:
+        """A probability region that needs the final probabilities takes all keys as one block."""
+        [keys], self.is_online = op.sizes("key"), softmax.is_online(op)
+        is_one_block = not self.is_online or dims.surely_le(keys, kc)
+        super().__init__(op, body, mc, keys if is_one_block else kc)
+        self.skips_blocks = not is_one_block and softmax.can_hide_keys(op)
+        self.is_split = split_keys.is_split(op) if op.workspace else 0
+
+    def share(self) -> Work:
+        """Build the kernel, whose items the threads share."""
+        op, batch = self.op, self.op.sizes("batch")
+        for_threads = ceildiv(2 * THREADS.dim, dims.maximum(dims.product(batch), 1))
+        for_threads = dims.minimum(for_threads, op.rows // FEWEST_SHARED_ROWS)
+        blocks = dims.maximum(ceildiv(op.rows, self.mc), for_threads)
+        parts = dims.select(self.is_split, ceildiv(self.keys, split_keys.KEYS_PER_PART), 1)
+        with items(self.body.frame, [*batch, opaque(blocks), opaque(parts)]) as (
+            *outer,
+            block,
+            part,
+        ):
+            keys = Share.of(self.keys, parts, part)
+            item = Item(outer, Share.of(op.rows, blocks, block), keys)
+            self.load_queries(item)
+            self.fold_keys(item)
+            if self.is_split != 1:
+                with when(equal(integer(self.is_split), 0)):
+                    self.finish(item)
+            if self.is_split != 0:
+                with when(equal(integer(self.is_split), 1)):
+                    self.leave_partials(item, part)
+        count = dims.product(batch) * blocks * parts
+        cost = (op.rows + self.lanes) * self.keys * (self.depth + self.columns) // 4
+        per_item = cost // dims.maximum(blocks * parts, 1)
+        return Work(count, grain(per_item), self.body.scratch.bytes)
+
+    def fold_keys(self, item: Item) -> None:
+        """A skipped block is one whose every probability is exactly 0, so no bit changes.
+
+        If a row's highest score stays below the one assumed, the item starts again without that.
+        """
+        if not self.skips_blocks:
+            self.over_blocks(item, lambda keys: self.fold_block(item, keys))
+            return
+        assumed = Cell.holding(self.number(ASSUMED_PEAK))
+        is_pending = Cell.holding(Scalar.literal(True, DType.BOOL))
+        with kernels.while_true(is_pending.get):
+            has_skipped = Cell.holding(Scalar.literal(False, DType.BOOL))
+
+            def fold_unless_hidden(keys: Share) -> None:
+                with when(is_hidden(self, item, keys, assumed.get())):
+                    has_skipped.set(assumed.get() > -math.inf)
+                with kernels.otherwise():
+                    self.fold_block(item, keys)
+
+            self.over_blocks(item, fold_unless_hidden)
+            falls_short = Cell.holding(Scalar.literal(False, DType.BOOL))
+            with when(has_skipped.get()), for_range(0, item.rows.count) as row:
+                falls_short.set(falls_short.get() | (self.highest.load([row], None) < ASSUMED_PEAK))
+            is_pending.set(falls_short.get())
+            assumed.set(self.number(-math.inf))
+
+    def over_blocks(self, item: Item, fold: Callable[[Share], None]) -> None:
+        with for_range(0, item.rows.count) as row:
+            self.highest.store(self.number(-math.inf), [row], None)
+            self.totals.store(self.number(0), [row], None)
+            self.clear(
+                self.accumulators.pointer + row * self.accumulators.shape[1],
+                self.padded(self.columns),
+            )
+        with for_range(0, ceildiv(item.keys.count, dims.maximum(self.kc, 1))) as block:
+            start = opaque(item.keys.start + block * self.kc)
+            fold(Share(start, opaque(dims.clamp(item.keys.end - start, 0, self.kc))))
+
+    def fold_block(self, item: Item, keys: Share) -> None:
+        self.pack_keys(item, keys)
+        self.multiply(item, self.queries, self.key_panels, self.depth, keys.count, self.scores)
+        self.apply_scores(item, keys)
+        self.exponentiate(item, keys)
+        self.pack_values(item, keys)
+        self.multiply(
+            item, self.scores, self.value_panels, keys.count, self.columns, self.accumulators
+        )
+
+    def apply_scores(self, item: Item, keys: Share) -> None:
+        """Turn the dot products into scores, and raise each row's highest."""
+        body = self.body
+        with for_range(0, item.rows.count) as row:
+            self.previous.store(old := self.highest.load([row], None), [row], None)
+            peak = Cell.holding(old, self.lanes)
+
+            def score(key: Dim) -> Scalar:
+                product = self.scores.load([row, key], body.lanes)
+                [value] = self.run(self.op.score, item, row, product, key=keys.start + key)
+                self.scores.store(value, [row, key], body.lanes)
+                return value
+
+            self.folded(keys.count, softmax.higher, peak, score)
+            self.highest.store(kernels.combine_lanes(peak.get(), softmax.higher), [row], None)
+
+    def decay(self, x: Scalar) -> Scalar:
+        return lower_function("decay", [x], self.op.dtype, self.body.target)
+
+    def exponentiate(self, item: Item, keys: Share) -> None:
+        """Turn the scores into weights, and bring what the row has summed so far to their scale."""
+        body, op = self.body, self.op
+
+        def rescaling(row: Dim) -> None:
+            old, new = (x.load([row], body.lanes) for x in (self.previous, self.highest))
+            self.previous.store(softmax.rescaling(old, new, self.decay), [row], body.lanes)
+
+        def weigh(row: Dim, key: Dim, share: Scalar) -> None:
+            [weight] = self.run(op.probability, item, row, share, key=keys.start + key)
+            self.scores.store(weight, [row, key], body.lanes)
+
+        self.along(item.rows.count, rescaling)
+        with for_range(0, item.rows.count) as row:
+            highest, factor = (x.load([row], None) for x in (self.highest, self.previous))
+            shift = select(equal(highest, -math.inf), 0, highest)
+            total = Cell.holding(self.number(0), self.lanes)
+
+            def exponential(key: Dim) -> Scalar:
+                power = self.decay(self.scores.load([row, key], body.lanes) - shift)
+                if self.is_online:
+                    weigh(row, key, power)
+                else:
+                    self.scores.store(power, [row, key], body.lanes)
+                return power
+
+            self.folded(keys.count, operator.add, total, exponential)
+            whole = kernels.combine_lanes(total.get(), operator.add)
+            self.totals.store(self.totals.load([row], None) * factor + whole, [row], None)
+            if self.is_online:
+                sums = self.accumulators.pointer + row * self.accumulators.shape[1]
+                with for_range(0, self.columns, self.lanes) as n:
+                    sums.store(sums.load(n, self.lanes) * factor, n)
+            else:
+                scale = softmax.inverse_total(op, whole)
+                self.along(
+                    keys.count,
+                    lambda j: weigh(row, j, self.scores.load([row, j], body.lanes) * scale),
+                )
+
+    def finish(self, item: Item) -> None:
+        op = self.op
+        with for_range(0, item.rows.count) as row:
+            total = self.totals.load([row], None)
+
+            def element(n: Dim) -> None:
+                result = self.accumulators.load([row, n], self.body.lanes)
+                if self.is_online:
+                    weigh = lambda share: self.run(op.probability, item, row, share)[0]  # noqa: E731
+                    result = softmax.normalized(op, result, total, weigh)
+                self.run(op.epilogue, item, row, result, n=n)
+
+            self.along(self.columns, element)
+
+    def leave_partials(self, item: Item, part: Dim) -> None:
+        body, partials = self.body, self.body.buffers[self.op.workspace[0]]
+        with for_range(0, item.rows.count) as row:
+
+            def leave(field: Dim, value: Scalar) -> None:
+                partials.store(value, [*item.batch, part, item.rows.start + row, field], body.lanes)
+
+            self.along(
+                self.columns, lambda n: leave(n, self.accumulators.load([row, n], body.lanes))
+            )
+            leave(self.columns, self.highest.load([row], None))
+            leave(self.columns + 1, self.totals.load([row], None))

@@ -1,0 +1,74 @@
+"""Stores the operands of products as a GPU reads them best."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from xdsl.ir import Block, Operation
+
+from onnxcc.backends.cuda.operands import is_worth_tiling
+from onnxcc.dialects import graph, program
+from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders.insertion import building
+from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.rewrites.driver import Patterns, erase_unused
+from onnxcc.rewrites.matching import viewed
+
+
+def _widened(x: Tensor) -> Tensor:
+    return tensors.build(graph.WidenOp, [x], x.dtype.widened, x.shape)
+
+
+def widen_where_read(op: graph.CastOp) -> Tensor | None:
+    """A 16-bit float costs less to convert again than to store in 32 bits."""
+    is_widening = dtype_of(op.input) in HALVES and op.dtype is DType.F32
+    return _widened(Tensor(op.input)) if is_widening else None
+
+
+def keep_halves(partition: Operation) -> None:
+    """Store in 16 bits the factors that the model has in 16 bits, for the tensor cores."""
+    Patterns([widen_where_read]).apply(partition)
+    block = partition.regions[0].block
+    for op in list(block.ops):
+        if isinstance(op, graph.ProductOp) and op.halves is not None and _is_tiled(op):
+            half = next(half for half in HALVES if half.spelling == op.halves.data)
+            sources = [Tensor(value) for value in dict.fromkeys(map(viewed, op.operands))]
+            # A rewrite may have scaled the weights since, so that they would lose bits.
+            if all(x.known is None or half.holds(x.known) for x in sources):
+                for x in sources:
+                    if not isinstance(x.value.owner, graph.WidenOp):
+                        _store_as(half, x, block)
+
+
+def _is_tiled(op: graph.ProductOp) -> bool:
+    groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
+    depth, columns = Tensor(op.weights).shape[-2:]
+    return is_worth_tiling(columns // groups, depth)
+
+
+def _store_as(half: DType, x: Tensor, block: Block) -> None:
+    """All of the partition's ops read the rounded value, so that only that one is stored."""
+    source = x.value.owner
+    is_inside = isinstance(source, Operation) and source.parent is block
+    users = (use.operation for use in x.value.uses if block.is_ancestor(use.operation))
+    readers = {op for op in users if not isinstance(op, program.YieldOp)}
+    with building(block, before=cast(Operation, source).next_op if is_inside else block.first_op):
+        wide = _widened(x.cast(half) if x.known is None else tensors.constant(x.known, half))
+    x.value.replace_uses_with_if(wide.value, lambda use: use.operation in readers)
+    if isinstance(source, Operation):
+        erase_unused(source)
+
+
+def transpose_weights(op: graph.ProductOp) -> Tensor | None:
+    """Store each column of constant weights as one run, which a warp can read at full speed."""
+    source = op.weights.owner
+    weights = Tensor(source.input if isinstance(source, graph.WidenOp) else op.weights)
+    is_half = weights.dtype is not op.dtype
+    if weights.known is None or not _is_tiled(op):
+        return None
+    columns = products.packed(weights, 1)
+    return tensors.rebuild(
+        op, [Tensor(op.input), _widened(columns) if is_half else columns], op.shape
+    )
