@@ -15,12 +15,12 @@ from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.insertion import Scope, current, emit, nested, resumed
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
-from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.module import bound_symbols
 from onnxcc.errors import CompileError
-from onnxcc.frontend.forms import Form, flatten, restore
+from onnxcc.frontend.forms import Form, flatten, outline_of, restore
 from onnxcc.frontend.structure import Unsettled, unsettled
-from onnxcc.frontend.values import Maybe, Unranked, Value
+from onnxcc.frontend.values import AnyTensor, Maybe, Unranked, Value
 
 MAX_PATHS = 256
 
@@ -89,6 +89,8 @@ class Branch(Generic[T]):
         columns = list(zip(*rows, strict=True))
         common = [_common_constant(column, is_shared) for column in columns]
         passed = [column for column, x in zip(columns, common, strict=True) if x is None]
+        if any(map(_constants, passed)):
+            passed.insert(0, tuple(tensors.sizes([number], ()) for number in range(len(rows))))
         forms = [
             functools.reduce(operator.or_, (Form.of(x, is_shared, lengths=True) for x in column))
             for column in passed
@@ -97,7 +99,8 @@ class Branch(Generic[T]):
         for number, path in enumerate(self.paths):
             with resumed(path.scope):
                 arms.append(control.Arm(path.scope, flatten(forms, [x[number] for x in passed])))
-        merged = iter(restore(forms, _join(self.paths, arms)))
+        values = restore(forms, _join(self.paths, arms))
+        merged = _with_constants(passed, values) if any(map(_constants, passed)) else iter(values)
         return [next(merged) if x is None else x for x in common]
 
 
@@ -125,6 +128,24 @@ def _common_constant(values: Sequence[Value], is_shared: Callable[[Dim], bool]) 
     return tensors.from_known(first.known, first.dtype) if is_visible else None
 
 
+def _constants(values: Sequence[Value]) -> tuple[Array, ...]:
+    """Each path's elements, if all give a constant that may be a list of axes."""
+    lists = (x.known for x in values if isinstance(x, Tensor) and outline_of(x.dtype, x.shape)[1])
+    arrays = tuple(array for array in lists if array is not None and array.dtype != object)
+    return arrays if len(arrays) == len(values) else ()
+
+
+def _with_constants(columns: Sequence[Sequence[Value]], values: Sequence[Value]) -> Iterator[Value]:
+    """The merged `values`, less the first, which is the number of the path that was taken."""
+    assert isinstance(values[0], Tensor)
+    case = tensors.bind(values[0], signed=False)
+    for column, value in zip(columns[1:], values[1:], strict=True):
+        if (arrays := _constants(column)) and isinstance(value, AnyTensor):
+            shapes = tuple(array.shape for array in arrays)
+            value = Unranked(Unranked.of(value).data, case, shapes, arrays)
+        yield value
+
+
 def unranked_part(value: Value | None) -> Unranked | None:
     inner = value.value if isinstance(value, Maybe) else value
     return inner if isinstance(inner, Unranked) else None
@@ -147,7 +168,9 @@ def branch_on_ranks(values: Sequence[Value]) -> Branch[list[Value]]:
     def ranked(value: Value, chosen: dict[Dim, int]) -> Value:
         if (x := unranked_part(value)) is None:
             return value
-        tensor = tensors.reshape(x.data, x.shapes[chosen[x.case]])
+        case = chosen[x.case]
+        data = tensors.constant(x.constants[case]) if x.constants else x.data
+        tensor = tensors.reshape(data, x.shapes[case])
         return replace(value, value=tensor) if isinstance(value, Maybe) else tensor
 
     return Branch.of(list(cases())).map(lambda chosen: [ranked(x, chosen) for x in values])

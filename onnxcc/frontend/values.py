@@ -11,7 +11,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.structure import unranked
 
@@ -29,6 +29,8 @@ class Unranked:
     """The elements in row-major order, in any shape."""
     case: Dim
     shapes: tuple[Shape, ...]
+    constants: tuple[Array, ...] = ()
+    """Each case's elements, for a choice between lists of axes, which sets other tensors' ranks."""
 
     @staticmethod
     def of(x: AnyTensor) -> Unranked:

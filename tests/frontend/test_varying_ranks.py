@@ -169,6 +169,22 @@ def test_axes_and_shapes_follow_from_the_rank():
     check(proto, *({"x": random(n, 4), "z": random(m)} for n in (1, 3) for m in (1, 2)))
 
 
+def test_a_branch_in_a_loop_chooses_the_axes():
+    proto = flow("""(float[2, 3, 4] x, int64 steps) => (float y) {
+        y = Loop<body = b (int64 i, bool go, float[] total) => (bool on, float[] more) {
+            on = Identity(go)
+            is_first = Equal(i, i0)
+            axes = If<
+                then_branch = a () => (int64[] p) { p = Constant<value_ints = [0, 1]>() },
+                else_branch = c () => (int64[] q) { q = Constant<value_ints = [1]>() }
+            >(is_first)
+            sums = ReduceSum<keepdims = 0>(x, axes)
+            more = Add(total, sums)
+        }>(steps, yes, zero)
+    }""")
+    check(proto, *({"x": random(2, 3, 4), "steps": np.array(steps)} for steps in range(3)))
+
+
 def test_scan_branches_on_its_rows_and_scans_a_tensor_of_varying_rank():
     proto = flow(f"""(float[t, n, 2] x) => (float total, float rows, float steps) {{
         total, rows = Scan<num_scan_inputs = 1, scan_output_axes = [-1],
