@@ -19,7 +19,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
-	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --package onnxcc.host
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --package onnxcc.system
 	$(BIN)/lint-imports
 
 $(BIN)/pip:

@@ -12,18 +12,18 @@ from onnxcc.errors import CompileError, Error, InputError, LoadError, RunError
 if TYPE_CHECKING:
     from onnxcc.compiler import compile, emit
     from onnxcc.ops import operator
-    from onnxcc.patterns import rewrite
-    from onnxcc.runtime.model import Model, load
-    from onnxcc.runtime.randomness import set_seed
-    from onnxcc.session.inference import InferenceSession
-    from onnxcc.session.options import (
+    from onnxcc.ort.session.inference import InferenceSession
+    from onnxcc.ort.session.options import (
         ExecutionMode,
         GraphOptimizationLevel,
         RunOptions,
         SessionOptions,
     )
-    from onnxcc.session.values import OrtValue
-    from onnxcc.standin.modules import replace_onnxruntime
+    from onnxcc.ort.session.values import OrtValue
+    from onnxcc.ort.standin.modules import replace_onnxruntime
+    from onnxcc.patterns import rewrite
+    from onnxcc.runtime.model import Model, load
+    from onnxcc.runtime.randomness import set_seed
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,15 +54,15 @@ _HOMES = {
     "load": "runtime.model",
     "operator": "ops",
     "rewrite": "patterns",
-    "replace_onnxruntime": "standin.modules",
+    "replace_onnxruntime": "ort.standin.modules",
     "set_seed": "runtime.randomness",
     "Model": "runtime.model",
-    "GraphOptimizationLevel": "session.options",
-    "InferenceSession": "session.inference",
-    "ExecutionMode": "session.options",
-    "OrtValue": "session.values",
-    "RunOptions": "session.options",
-    "SessionOptions": "session.options",
+    "GraphOptimizationLevel": "ort.session.options",
+    "InferenceSession": "ort.session.inference",
+    "ExecutionMode": "ort.session.options",
+    "OrtValue": "ort.session.values",
+    "RunOptions": "ort.session.options",
+    "SessionOptions": "ort.session.options",
 }
 
 

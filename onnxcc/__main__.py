@@ -2,7 +2,7 @@
 
 import sys
 
-from onnxcc.standin.launching import become_python, names_a_program
+from onnxcc.ort.standin.launching import become_python, names_a_program
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from onnxcc.errors import Error, InputError
 from onnxcc.options import ProviderChoice
+from onnxcc.ort.session.inference import InferenceSession
 from onnxcc.runtime.gpu.driver import gpu_problem
-from onnxcc.session.inference import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 

@@ -54,7 +54,6 @@ from onnxcc.options import (
     tensor_names,
     with_providers,
 )
-from onnxcc.outputs import require_no_input, require_own
 from onnxcc.plugins.catalog import ProviderFailure, warn
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.rewrites.custom import USER_PASSES
@@ -62,6 +61,7 @@ from onnxcc.rewrites.quantized import use_integer_products
 from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.runtime.model import Model, load_with
+from onnxcc.system.outputs import require_no_input, require_own
 
 _log = logging.getLogger("onnxcc")
 

@@ -12,12 +12,12 @@ from typing import TypeVar
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc import cache
+from onnxcc.devtools.opt import SUMMARIES, pass_table
 from onnxcc.dialects import graph
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.rewrites.custom import USER_PASSES, Op, apply, view
 from onnxcc.rewrites.driver import Patterns
-from onnxcc.stepping import SUMMARIES, pass_table
 
 __all__ = ["Op", "producer", "rewrite"]
 

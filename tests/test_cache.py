@@ -17,8 +17,8 @@ from onnxcc import cache, compiler
 from onnxcc.backends.link import elf, header, linker
 from onnxcc.cache import digests, files, locks, snapshots, upkeep, workspaces
 from onnxcc.cli.main import app
-from onnxcc.host import processes
 from onnxcc.options import Options
+from onnxcc.system import processes
 from tests.children import Child
 from tests.models import model
 from tests.runtime.programs import compiler_imports, output_of, tool

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import onnxcc
-from onnxcc import cache, ops, stepping
+from onnxcc import cache, ops
+from onnxcc.devtools import opt
 from onnxcc.patterns import Op, producer
 from onnxcc.rewrites.custom import USER_PASSES
 from tests.models import assert_same, model, random
@@ -22,7 +23,7 @@ NEGATION = model("(float[n] x) => (float y) { y = Neg(x) }").SerializeToString()
 def forget_patterns():
     yield
     for name in USER_PASSES:
-        del stepping.SUMMARIES[name]
+        del opt.SUMMARIES[name]
     USER_PASSES.clear()
     cache.USER_PATTERNS.clear()
 

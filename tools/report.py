@@ -24,7 +24,7 @@ from report_page import ENGINES, write_page
 from startup import empty_cache, measure_startup
 from workload import count_work
 
-from onnxcc.profiling.limits import measure_limits
+from onnxcc.devtools.profile.limits import measure_limits
 
 
 def describe_machine(threads: int) -> dict[str, Any]:

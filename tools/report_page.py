@@ -10,7 +10,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from onnxcc.profiling.limits import Limits
+from onnxcc.devtools.profile.limits import Limits
 
 ENGINES = {"onnxcc": "onnxcc", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 CLASSICAL = ("mlp", "forest")

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxcc.cache import digests, files, locks, places, upkeep, workspaces
-from onnxcc.host.descriptors import Pin, anonymous_file
-from onnxcc.host.files import forbids_code, is_private
-from onnxcc.host.stamps import reliable_stamp, stamp_of
+from onnxcc.system.descriptors import Pin, anonymous_file
+from onnxcc.system.files import forbids_code, is_private
+from onnxcc.system.stamps import reliable_stamp, stamp_of
 
 SMALLEST_SHARED = 1 << 22
 """A smaller file costs less to copy into each process than to keep in the cache."""

@@ -8,10 +8,10 @@ import hashlib
 import os
 from pathlib import Path
 
-from onnxcc import host
+from onnxcc import system
 from onnxcc.cache import files, places
-from onnxcc.host.processes import cpu_identity
-from onnxcc.host.stamps import reliable_stamp, stamp_of
+from onnxcc.system.processes import cpu_identity
+from onnxcc.system.stamps import reliable_stamp, stamp_of
 
 PACKAGE = Path(__file__).parent.parent
 
@@ -48,4 +48,4 @@ def environment() -> str:
         for name in sorted(names):
             with contextlib.suppress(OSError), open(os.path.join(parent, name), "rb") as file:
                 code.update(file.read())
-    return digest(code.digest(), host.name(), cpu_identity())
+    return digest(code.digest(), system.name(), cpu_identity())

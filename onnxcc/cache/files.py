@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from onnxcc.cache.workspaces import workspace
-from onnxcc.host.files import flush, is_private
+from onnxcc.system.files import flush, is_private
 
 
 def install(folder: Path, files: Mapping[str, Path | bytes]) -> None:

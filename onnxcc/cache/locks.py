@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxcc.host.locks import attempt
+from onnxcc.system.locks import attempt
 
 PATIENCE_SECONDS = 600.0
 """A holder may be stopped rather than dead, so nobody waits for longer."""

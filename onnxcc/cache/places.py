@@ -7,7 +7,7 @@ import os
 import warnings
 from pathlib import Path
 
-from onnxcc.host.files import cache_home, is_private
+from onnxcc.system.files import cache_home, is_private
 
 
 def root() -> Path:

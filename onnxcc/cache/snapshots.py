@@ -8,8 +8,8 @@ from typing import Any
 
 from onnxcc.cache import copies, digests
 from onnxcc.errors import CompileError
-from onnxcc.host.descriptors import Pin
-from onnxcc.locations import is_nameless, locate
+from onnxcc.system.descriptors import Pin
+from onnxcc.system.locations import is_nameless, locate
 
 MEMORY_BYTES = 1 << 24
 """A snapshot holds this much of its files in memory, and keeps the others open."""

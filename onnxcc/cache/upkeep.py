@@ -13,7 +13,7 @@ from pathlib import Path
 
 from onnxcc.cache import places, workspaces
 from onnxcc.errors import InputError
-from onnxcc.host import locks
+from onnxcc.system import locks
 
 DEFAULT_SIZE = "10G"
 MAX_ENTRIES_PER_MODEL = 128

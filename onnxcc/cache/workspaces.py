@@ -14,9 +14,9 @@ from typing import TypeVar
 
 from onnxcc.cache import places
 from onnxcc.errors import CompileError
-from onnxcc.host import locks
-from onnxcc.host.descriptors import anonymous_file, is_in_memory, memory_file
-from onnxcc.host.files import SPARE_FOLDERS, forbids_code, is_own
+from onnxcc.system import locks
+from onnxcc.system.descriptors import anonymous_file, is_in_memory, memory_file
+from onnxcc.system.files import SPARE_FOLDERS, forbids_code, is_own
 
 T = TypeVar("T")
 

@@ -13,11 +13,11 @@ from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Providers, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.terminal import printable, progress
+from onnxcc.devtools.inputs.subjects import open_subject
+from onnxcc.devtools.profile import peer
+from onnxcc.devtools.profile.timing import in_turns
 from onnxcc.errors import RunError
-from onnxcc.feeding.subjects import open_subject
-from onnxcc.profiling import peer
-from onnxcc.profiling.timing import in_turns
-from onnxcc.session.variants import is_library
+from onnxcc.ort.session.variants import is_library
 
 
 def bench_model(

@@ -28,14 +28,14 @@ from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes
 from onnxcc.cli.outputs import files_read
 from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.terminal import printable, progress
+from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.errors import InputError
-from onnxcc.feeding.subjects import open_subject
 from onnxcc.options import PYTHON, Options, pass_names, tensor_names
-from onnxcc.outputs import is_among
-from onnxcc.session.variants import is_library
+from onnxcc.ort.session.variants import is_library
+from onnxcc.system.outputs import is_among
 
 if TYPE_CHECKING:
-    from onnxcc.checking.inquiry import Inquiry
+    from onnxcc.devtools.check.inquiry import Inquiry
 
 
 def check_model(
@@ -91,8 +91,8 @@ def check_model(
             logging.getLogger(__name__).info("check: %s", step)
             show(step)
 
-        from onnxcc.checking import files  # takes seconds to import
-        from onnxcc.checking.inquiry import Inquiry
+        from onnxcc.devtools.check import files  # takes seconds to import
+        from onnxcc.devtools.check.inquiry import Inquiry
 
         if not is_library(model):
             options = replace(options, providers=(PYTHON, *options.providers))
@@ -116,8 +116,8 @@ def check_model(
 
 def _check_source(inquiry: Inquiry, path: Path, sources: Sequence[str], options: Options) -> bool:
     """Never through the cache: the compiler as it is now is what is checked."""
-    from onnxcc.checking.files import read_case
-    from onnxcc.checking.runners import run_compiled
+    from onnxcc.devtools.check.files import read_case
+    from onnxcc.devtools.check.runners import run_compiled
 
     inquiry.progress("reading")
     case, reading = read_case(path, sources, options)
@@ -133,7 +133,7 @@ def _check_source(inquiry: Inquiry, path: Path, sources: Sequence[str], options:
 def _check_library(
     inquiry: Inquiry, path: Path, source: Path | None, sources: Sequence[str], options: Options
 ) -> bool:
-    from onnxcc.checking.files import read_library_case
+    from onnxcc.devtools.check.files import read_library_case
 
     subject = open_subject(path, sources, options, progress=inquiry.progress)
     if source is None and not subject.expected:

@@ -26,8 +26,8 @@ from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.watching import DumpFolder, TimesPasses, watching
 from onnxcc.options import Options, pass_names
-from onnxcc.outputs import require_no_input, require_own
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
+from onnxcc.system.outputs import require_no_input, require_own
 
 
 class Stage(StrEnum):

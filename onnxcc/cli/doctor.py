@@ -15,8 +15,8 @@ from rich.filesize import decimal
 import onnxcc
 from onnxcc.cache import places, upkeep
 from onnxcc.cli.terminal import printable, progress
-from onnxcc.host.processes import cpu_count
 from onnxcc.runtime.gpu.driver import gpu_problem
+from onnxcc.system.processes import cpu_count
 
 PACKAGES = ("onnx", "xdsl", "llvmlite", "numpy", "onnxruntime")
 _TRIAL = '<ir_version: 10, opset_import: ["": 21]> trial (float[n] x) => (float[n] y) {y = Neg(x)}'

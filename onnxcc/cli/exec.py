@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onnxcc.standin.launching import become_python, names_a_program
+from onnxcc.ort.standin.launching import become_python, names_a_program
 
 SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 """They leave the program's own flags to the program."""

@@ -12,10 +12,10 @@ from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, p
 from onnxcc.cli.measuring import Inputs, Threads
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import printable, progress
+from onnxcc.devtools.explore.document import TITLE_END, write_document
 from onnxcc.errors import InputError
-from onnxcc.exploration.document import TITLE_END, write_document
-from onnxcc.outputs import require_own
-from onnxcc.session.variants import is_library
+from onnxcc.ort.session.variants import is_library
+from onnxcc.system.outputs import require_own
 
 
 def explore_model(
@@ -42,7 +42,7 @@ def explore_model(
     if is_library(model):
         raise InputError(f"{model} is a library, which holds no IR: give the .onnx file")
     with progress(f"Exploring {model.name}") as tell:
-        from onnxcc.exploration.report import gather  # takes seconds to import
+        from onnxcc.devtools.explore.report import gather  # takes seconds to import
 
         report = gather(model, inputs or (), options, threads, tell)
         content = write_document(report).encode()

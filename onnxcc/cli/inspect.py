@@ -16,11 +16,11 @@ from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, p
 from onnxcc.cli.measuring import ModelOrLibrary
 from onnxcc.cli.terminal import one_line, printable, progress, some
 from onnxcc.errors import InputError
+from onnxcc.ort.session.variants import is_library
 from onnxcc.runtime.contents import read_contents
-from onnxcc.session.variants import is_library
 
 if TYPE_CHECKING:
-    from onnxcc.inspection import Survey
+    from onnxcc.devtools.inspect import Survey
 
 PORTS_SHOWN = 12
 
@@ -41,7 +41,7 @@ def inspect_model(
         facts = read_contents(model)
     else:
         with progress(f"Inspecting {model.name}") as report:
-            from onnxcc.inspection import inspect  # takes seconds to import
+            from onnxcc.devtools.inspect import inspect  # takes seconds to import
 
             found = inspect(model, options, report)
         facts, placement, problem = vars(found.contents), found.placement, found.problem

@@ -22,7 +22,7 @@ from onnxcc.cli.opt import run_passes
 from onnxcc.cli.profile import profile_model
 from onnxcc.cli.run import run_model
 from onnxcc.cli.terminal import showing_log
-from onnxcc.host.processes import write_utf8
+from onnxcc.system.processes import write_utf8
 
 COMMON_FLAGS = {"--debug", "--verbose", "-v"}
 """`main` takes them from anywhere on the line. `_options` lists them for the help."""

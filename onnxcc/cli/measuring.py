@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from onnxcc.cli.terminal import printable, some
-from onnxcc.feeding.subjects import Subject
+from onnxcc.devtools.inputs.subjects import Subject
 
 INPUTS_SHOWN = 6
 

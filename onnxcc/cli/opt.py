@@ -17,7 +17,7 @@ from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.watching import DumpFolder, TimesPasses, earlier_dump, watching
 from onnxcc.errors import CompileError
 from onnxcc.options import Options
-from onnxcc.outputs import is_among
+from onnxcc.system.outputs import is_among
 
 SEPARATOR = "// -----\n"
 
@@ -66,20 +66,21 @@ def run_passes(
     file_name, text = _read(file)
     results = []
     with watching(f"Optimising {file_name}", dump_ir, time_passes) as watch:
-        from onnxcc import compiler, stepping
+        from onnxcc import compiler
+        from onnxcc.devtools import opt
         from onnxcc.dialects.module import to_text
         from onnxcc.dialects.reading import read_module
 
-        stepping.require_passes(names, options)
+        opt.require_passes(names, options)
         with compiler.within_memory():
             for part in _parts(text) if split_input_file else [text]:
                 watch.start("parse")
                 watch.observe(module := read_module(part, file_name))
                 for name in names:
                     watch.start(name)
-                    stepping.run_pass(module, name, options)
+                    opt.run_pass(module, name, options)
                     watch.observe(module)
-                    stepping.verify_after(name, module)
+                    opt.verify_after(name, module)
                 watch.start("print")
                 results.append(to_text(module))
     show(SEPARATOR.join(results), output)
@@ -112,8 +113,8 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _list_passes() -> None:
+    from onnxcc.devtools.opt import SUMMARIES, pass_table
     from onnxcc.dialects.passes import Level
-    from onnxcc.stepping import SUMMARIES, pass_table
 
     table = pass_table()
     width = max(map(len, table))

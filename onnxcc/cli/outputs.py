@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from onnxcc.cache.workspaces import workspace
+from onnxcc.devtools.inputs.files import split_source
 from onnxcc.errors import InputError
-from onnxcc.feeding.files import split_source
-from onnxcc.host.files import flush
-from onnxcc.locations import may_have_external_data
-from onnxcc.outputs import require_no_input
-from onnxcc.session.variants import is_library
+from onnxcc.ort.session.variants import is_library
+from onnxcc.system.files import flush
+from onnxcc.system.locations import may_have_external_data
+from onnxcc.system.outputs import require_no_input
 
 
 def files_read(

@@ -15,9 +15,9 @@ from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_pro
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import printable, progress, some
-from onnxcc.feeding.subjects import open_subject
-from onnxcc.profiling.kernels import Entry, record
-from onnxcc.profiling.limits import Limits, measure_limits
+from onnxcc.devtools.inputs.subjects import open_subject
+from onnxcc.devtools.profile.kernels import Entry, record
+from onnxcc.devtools.profile.limits import Limits, measure_limits
 
 _ROW = "{:<{width}} {:>8} {:>9} {:>6} {:>8} {:>7} {:>8} {:<7}  {}"
 

@@ -17,8 +17,8 @@ from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_pro
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import printable, progress
-from onnxcc.feeding.files import write_arrays
-from onnxcc.feeding.subjects import open_subject
+from onnxcc.devtools.inputs.files import write_arrays
+from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.options import tensor_names
 
 

@@ -13,7 +13,7 @@ import typer
 
 from onnxcc.cli.terminal import progress
 from onnxcc.errors import CompileError
-from onnxcc.outputs import holds, require_own
+from onnxcc.system.outputs import holds, require_own
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp

@@ -16,7 +16,7 @@ from onnxcc.dialects.dims import MAX_SIZE
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.formats import refuse_other_file
-from onnxcc.host.stamps import Stamp, stamp_of
+from onnxcc.system.stamps import Stamp, stamp_of
 
 MAX_SPARSE_ELEMENTS = 1 << 30
 SMALLEST_MAPPED_FILE = 1 << 24

@@ -18,8 +18,8 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend import arrays
 from onnxcc.frontend.arrays import element_type as element_type
 from onnxcc.frontend.formats import parse_model
-from onnxcc.host.stamps import Stamp, stamp_of
-from onnxcc.locations import is_nameless, locate, may_have_external_data
+from onnxcc.system.locations import is_nameless, locate, may_have_external_data
+from onnxcc.system.stamps import Stamp, stamp_of
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 

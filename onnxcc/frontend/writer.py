@@ -13,7 +13,7 @@ from onnxcc.cache.files import install
 from onnxcc.cache.workspaces import workspace
 from onnxcc.errors import CompileError
 from onnxcc.frontend.reader import ModelFile, copy_of, input_paths
-from onnxcc.outputs import is_among, not_own, require_no_input
+from onnxcc.system.outputs import is_among, not_own, require_no_input
 
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 """In bytes of weights. Protobuf writes no more than 2 GiB."""

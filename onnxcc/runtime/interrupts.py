@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ctypes import c_void_p
 
 from onnxcc.errors import RunError
-from onnxcc.host.processes import after_fork
+from onnxcc.system.processes import after_fork
 
 _PYTHON_FUNCTIONS = (
     "PyEval_SaveThread",

@@ -14,12 +14,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from onnxcc import host
+from onnxcc import system
 from onnxcc.cache.copies import stable_copy
 from onnxcc.errors import LoadError
-from onnxcc.host.descriptors import is_in_memory
-from onnxcc.host.libraries import Loaded
 from onnxcc.runtime import formats
+from onnxcc.system.descriptors import is_in_memory
+from onnxcc.system.libraries import Loaded
 
 API_VERSION = 1
 MAX_RANK = 16
@@ -188,8 +188,8 @@ def _load(path: Path) -> tuple[Loaded, str]:
         with stable_copy(path) as copy:
             with formats.reading(path, copy) as file:
                 made_for = file.architecture and f"{file.architecture}-{file.system}"
-            if made_for and made_for != host.name():
-                raise LoadError(f"{path} is a library for {made_for}, and this is {host.name()}")
+            if made_for and made_for != system.name():
+                raise LoadError(f"{path} is a library for {made_for}, and this is {system.name()}")
             if hasattr((loaded := _load_once(path, copy)).native, "onnxcc_api_version"):
                 return loaded, ""
             with formats.reading(path, copy) as file:

@@ -19,9 +19,9 @@ from onnxcc.errors import Error, InputError
 from onnxcc.frontend.reader import ModelFile, ModelSource, read_model
 from onnxcc.frontend.writer import publish_model
 from onnxcc.options import Options, ProviderChoice, with_providers
-from onnxcc.outputs import require_no_input
 from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.model import Model
+from onnxcc.system.outputs import require_no_input
 from onnxcc.training import checkpoints
 from onnxcc.training.losses import Loss
 from onnxcc.training.optimizers import Optimizer, require_optimizer

@@ -10,8 +10,8 @@ import pytest
 import onnxcc
 from onnxcc import compiler
 from onnxcc.backends.cpu import provider
-from onnxcc.checking import runners
-from onnxcc.checking.differences import difference
+from onnxcc.devtools.check import runners
+from onnxcc.devtools.check.differences import difference
 from onnxcc.dialects import graph, loop, scalar
 from onnxcc.dialects.builders.arithmetic import exp
 from onnxcc.dialects.builders.tensors import Tensor

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnxcc
-from onnxcc.profiling import limits, peer, timing
+from onnxcc.devtools.profile import limits, peer, timing
 from tests.models import model, random
 
 NET = "(float[n, 4] x) => (float y) { p = MatMul(x, w) r = Relu(p) y = Softmax(r) }"

@@ -9,8 +9,8 @@ import pytest
 
 import onnxcc
 from onnxcc import compiler
-from onnxcc.checking.cases import Case
-from onnxcc.checking.files import write_case
+from onnxcc.devtools.check.cases import Case
+from onnxcc.devtools.check.files import write_case
 from onnxcc.frontend.reader import read_model
 from onnxcc.training import SGD, Trainer
 from tests.models import model, random

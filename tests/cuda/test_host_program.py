@@ -6,10 +6,10 @@ import pytest
 import onnxcc
 from onnxcc.backends.cuda.provider import CudaProvider
 from onnxcc.compiler import Compilation
+from onnxcc.devtools.profile.kernels import record
 from onnxcc.dialects.base import node_of
 from onnxcc.lowering.partition import estimates
 from onnxcc.options import PYTHON, Options
-from onnxcc.profiling.kernels import record
 from tests.cuda.devices import CUDA, HAS_GPU, agree, gpu_module, on_gpu, providers_of
 from tests.models import assert_same, compiled, model, random
 from tests.runtime.test_sequence_ports import assert_same_value

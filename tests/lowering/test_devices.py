@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from onnxcc.backends.cpu.provider import CpuProvider
 from onnxcc.backends.registry import PROVIDERS, create_providers
 from onnxcc.compiler import Compilation
+from onnxcc.devtools.inspect import survey
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.base import node_of
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.module import parse, tensor_blocks, to_text, used_values, verify
-from onnxcc.inspection import survey
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.partition import placement
 from onnxcc.lowering.partition.copies import find_devices, flows, origin

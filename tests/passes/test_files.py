@@ -13,7 +13,7 @@ from filecheck.options import parse_argv_options
 from typer.testing import CliRunner
 
 from onnxcc.cli.main import app
-from onnxcc.stepping import SUMMARIES, pass_table
+from onnxcc.devtools.opt import SUMMARIES, pass_table
 
 RUNS = [
     pytest.param(path, line, id=f"{path.stem}-{number}")

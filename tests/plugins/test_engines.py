@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnxcc
+from onnxcc.devtools.inspect import inspect
 from onnxcc.frontend.engines.grouping import Group, merged
-from onnxcc.inspection import inspect
 from onnxcc.options import Options, with_providers
-from onnxcc.session.environment import get_available_providers
+from onnxcc.ort.session.environment import get_available_providers
 from tests.models import assert_same, model, onnxruntime_outputs, random
 from tests.plugins.guests import COMPILED, OFFERED, Reference
 

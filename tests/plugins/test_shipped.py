@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import onnxcc
+from onnxcc.ort.session.environment import get_available_providers
 from onnxcc.plugins import bridge
 from onnxcc.runtime.python.engines import partitions_of
-from onnxcc.session.environment import get_available_providers
 from tests.models import model, random
 from tests.plugins.test_engines import CPU, DIAMOND, X, checked, places
 

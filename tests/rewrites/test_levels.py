@@ -14,7 +14,7 @@ from onnxcc.cli.main import app
 from onnxcc.compiler import pipeline
 from onnxcc.dialects.passes import Level
 from onnxcc.options import Options
-from onnxcc.session.options import ENABLING_ENTRIES, OPTIMIZERS, with_passes
+from onnxcc.ort.session.options import ENABLING_ENTRIES, OPTIMIZERS, with_passes
 from tests.models import assert_same, compiled, onnxruntime_outputs
 from tests.rewrites.graphs import feeds_for, graph, kernels
 

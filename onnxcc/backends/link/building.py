@@ -17,9 +17,9 @@ from onnxcc.backends.llvm.simulated import write_simulated
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.errors import CompileError
-from onnxcc.host.descriptors import is_in_memory, memory_file
 from onnxcc.lowering.host.description import has_device_code
 from onnxcc.lowering.statistics import count_launches
+from onnxcc.system.descriptors import is_in_memory, memory_file
 
 
 @dataclass(frozen=True)

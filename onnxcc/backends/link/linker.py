@@ -22,9 +22,9 @@ from onnxcc.backends.targets.platforms import Platform
 from onnxcc.cache import files
 from onnxcc.cache.workspaces import WorkspaceError
 from onnxcc.errors import CompileError
-from onnxcc.host.descriptors import descriptor_of, is_in_memory, path_of
 from onnxcc.runtime import formats
 from onnxcc.runtime.formats.pe import Pe
+from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
 
 C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 _SWITCHES = {"device": "-DWITH_DEVICE"}

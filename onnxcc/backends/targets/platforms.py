@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from onnxcc import host
+from onnxcc import system
 from onnxcc.backends.link import coff, elf, macho, wasm
 from onnxcc.backends.targets.architectures import AARCH64, WASM32, X86_64, Architecture
 from onnxcc.dialects.dtypes import Array
@@ -49,7 +49,7 @@ class Platform:
 
     @property
     def is_host(self) -> bool:
-        return self.name == host.name()
+        return self.name == system.name()
 
 
 def _linux(architecture: Architecture) -> Platform:

@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from onnxcc import host
+from onnxcc import system
 from onnxcc.backends.targets.architectures import AARCH64, NVPTX, WASM32, X86_64, Architecture
 from onnxcc.backends.targets.platforms import PLATFORMS, Platform
 from onnxcc.dialects.dtypes import DType
@@ -126,9 +126,9 @@ _HWCAP_BITS = {"neon": 1, "dotprod": 20}
 
 
 def _host_features() -> set[str]:
-    if host.name() == "aarch64-macos":
+    if system.name() == "aarch64-macos":
         return set(_HWCAP_BITS)  # every Mac has them
-    if host.name() != "aarch64-linux":
+    if system.name() != "aarch64-linux":
         return {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
     # Ask the kernel, as the library itself will.
     capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
@@ -142,16 +142,16 @@ def find_target(name: str | None = None) -> Target:
     alone, on this machine's system if it runs there, and otherwise on Linux.
     """
     if name is None:
-        if host.name() not in PLATFORMS:
-            raise CompileError(f"onnxcc makes no code for {host.name()}: name a target")
-        best = next(each for each in _targets_of(PLATFORMS[host.name()]) if each.runs_here)
+        if system.name() not in PLATFORMS:
+            raise CompileError(f"onnxcc makes no code for {system.name()}: name a target")
+        best = next(each for each in _targets_of(PLATFORMS[system.name()]) if each.runs_here)
         return replace(best, tuning=llvm.get_host_cpu_name())
     if name in PLATFORMS:
         return _portable(PLATFORMS[name])
     if name not in TARGETS:
         known = ", ".join(dict.fromkeys([*PLATFORMS, *TARGETS]))
         raise CompileError(f"there is no target '{name}': choose from {known}")
-    local, target = PLATFORMS.get(host.name()), TARGETS[name]
+    local, target = PLATFORMS.get(system.name()), TARGETS[name]
     is_local = local is not None and local.architecture is target.architecture
     return replace(target, system=local.system) if local and is_local else target
 

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.attributes import shape_of, tensor_type
 from onnxcc.dialects.dims import Dim
-from onnxcc.lowering.host.profiling import operations
+from onnxcc.lowering.costs import operations
 
 TYPICAL_SIZE = 64
 """What a symbol counts as."""

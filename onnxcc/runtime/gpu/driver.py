@@ -7,7 +7,7 @@ import functools
 from ctypes import byref, c_char_p, c_int, c_void_p
 
 from onnxcc.errors import RunError
-from onnxcc.host.libraries import CUDA_DRIVER
+from onnxcc.system.libraries import CUDA_DRIVER
 
 _CAPABILITY_ATTRIBUTES = 75, 76
 _OLDEST_CAPABILITY = 8

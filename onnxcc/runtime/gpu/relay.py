@@ -12,8 +12,8 @@ from ctypes import POINTER, c_char_p, c_int64, c_void_p
 from typing import Any
 
 from onnxcc.errors import Error, LoadError
-from onnxcc.host.processes import after_fork
 from onnxcc.runtime.gpu.cupy_launcher import CupyLauncher
+from onnxcc.system.processes import after_fork
 
 VARIABLE = "ONNXCC_LAUNCHER"
 

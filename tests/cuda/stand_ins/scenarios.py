@@ -296,7 +296,10 @@ def an_exception_in_cupy_passes_through():
 
 def a_session_uses_the_card_it_is_given():
     providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
-    with pytest.warns(UserWarning, match="sm_75"), mock.patch("onnxcc.session.inference.Variants"):
+    with (
+        pytest.warns(UserWarning, match="sm_75"),
+        mock.patch("onnxcc.ort.session.inference.Variants"),
+    ):
         session = onnxcc.InferenceSession("model.onnx", None, providers, [{"device_id": 2}, {}])
     assert session.get_providers() == providers[1:]
     session = onnxcc.InferenceSession("model.onnx", None, providers, [{"device_id": "1"}, {}])

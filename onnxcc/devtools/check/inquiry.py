@@ -1,0 +1,228 @@
+"""The course of a check: compare, and on a mismatch find the node and the pass."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from onnxcc.devtools.check import steadying
+from onnxcc.devtools.check.blame import IMPORT, blame
+from onnxcc.devtools.check.cases import Case, Values
+from onnxcc.devtools.check.differences import difference, holds_nan
+from onnxcc.devtools.check.judging import Finding, Judge
+from onnxcc.devtools.check.nans import explain_nan
+from onnxcc.devtools.check.reduction import reduce
+from onnxcc.devtools.check.runners import PeerError, available_peers, run_compiled, without
+from onnxcc.devtools.check.trials import Trials
+from onnxcc.errors import CompileError, RunError
+from onnxcc.frontend.ordering import describe
+from onnxcc.options import Options
+
+MOST_LISTED = 8
+LOOSEST_TELLING = 0.5
+"""An allowed error above this would let almost any answer pass."""
+
+
+@dataclass
+class Inquiry:
+    options: Options
+    tolerance: float | None
+    say: Callable[[str], None]
+    """Is told each line of the report, as soon as it is known."""
+    progress: Callable[[str], None]
+    minimal: Case | None = field(default=None, init=False)
+    """After a mismatch, the smallest case found that shows it."""
+
+    def check_model(self, case: Case) -> bool:
+        """Whether the compiled model agrees with the peer."""
+        trials, judge = self._consult_peer(case, fixes_draws=True)
+        assert judge.case is not None
+        case = judge.case
+        self.progress("compiling")
+        try:
+            answers = run_compiled(case, self.options)
+        except RunError as error:
+            if trials.peer != available_peers()[0]:  # that one refused the inputs too
+                raise
+            self.say(f"{trials.peer.name} runs the model, but onnxcc fails: {error}")
+            return self._locate(case, trials)
+        findings = self._compare(answers, judge, trials.peer.name)
+        self._trace_nan(case, answers, judge, trials)
+        if any(each.is_wrong for each in findings):
+            return self._locate(case, trials)
+        return not any(each.is_sensitive for each in findings) or self._check_layers(case, trials)
+
+    def check_answers(
+        self, run: Callable[[], Values], case: Case | None, stored: Values | None
+    ) -> bool:
+        """Whether what `run` gives agrees with the `stored` outputs, or else with the peer's."""
+        answers = run()
+        if stored is None:
+            assert case is not None
+            trials, judge = self._consult_peer(case, fixes_draws=False)
+            source = trials.peer.name
+        else:
+            trials, source = self._trials()[0], "the expected outputs"
+            uses_tf32 = self.options.uses_tf32
+            judge = Judge(stored, case, trials.peer, self.tolerance, uses_tf32, is_stored=True)
+        if case is not None and (drawn := steadying.random_outputs(case) & judge.expected.keys()):
+            # Where the model's inputs turn the noise off, its outputs can be compared after all.
+            again = run()
+            judge = self._skipping(
+                judge, [name for name in drawn if difference(again[name], answers[name]).error]
+            )
+        is_right = not any(each.is_wrong for each in self._compare(answers, judge, source))
+        if case is None:
+            if any(map(holds_nan, answers.values())):
+                self.say("An output holds NaN. To find where it appears, name the --model.")
+            if not is_right:
+                self.say("To find the cause, name the library's model with --model.")
+        elif is_right:
+            self._trace_nan(case, answers, judge, trials)
+        else:
+            self.say("Compiling the model afresh, to find the cause.")
+            with contextlib.suppress(PeerError):
+                if self.check_model(case):
+                    origin = "the library comes" if stored is None else "the expected outputs come"
+                    self.say(f"That agrees: {origin} from another model, version or setting.")
+        return is_right
+
+    def _trials(self) -> list[Trials]:
+        options, tolerance = self.options, self.tolerance
+        return [Trials(peer, options, tolerance, self.progress) for peer in available_peers()]
+
+    def _consult_peer(self, case: Case, fixes_draws: bool) -> tuple[Trials, Judge]:
+        """The first peer that can run the case."""
+        refusals: list[str] = []
+        for trials in self._trials():
+            self.progress(f"running {trials.peer.name}")
+            try:
+                steady, draws = (
+                    steadying.with_fixed_draws(case, trials.peer) if fixes_draws else (case, 0)
+                )
+                judge = trials.judge(steady)
+            except PeerError as error:
+                refusals.append(str(error))
+                continue
+            for refusal in refusals:
+                self.say(refusal)
+            if draws:
+                self.say(f"Both sides use the same numbers for {_count(draws, 'random node')}.")
+            if fixes_draws:
+                judge = self._skipping(judge, steadying.random_outputs(steady))
+            return trials, judge
+        run_compiled(case, self.options)  # where the inputs are at fault, this says so better
+        raise PeerError(f"there is nothing to compare with: {'; '.join(refusals)}")
+
+    def _skipping(self, judge: Judge, random: Collection[str]) -> Judge:
+        if not random:
+            return judge
+        self.say(f"Not compared, being random: {', '.join(map(repr, sorted(random)))}.")
+        if not (rest := {k: v for k, v in judge.expected.items() if k not in random}):
+            raise RunError("every output is random, so there is nothing to compare")
+        return replace(judge, expected=rest, case=judge.case and judge.case.cut(rest))
+
+    def _compare(self, answers: Values, judge: Judge, source: str) -> list[Finding]:
+        self.progress("comparing")
+        findings = judge.findings(answers)
+        wrong = sum(each.is_wrong for each in findings)
+        verb = "differs from" if wrong else "agrees with"
+        share = f"{wrong} of " * (0 < wrong < len(findings)) + _count(len(findings), "output")
+        self.say(f"onnxcc {verb} {source} on {share}:")
+        self._list(findings)
+        return findings
+
+    def _list(self, findings: Sequence[Finding]) -> None:
+        if len(findings) > MOST_LISTED:
+            findings = sorted(findings, key=lambda f: (not f.is_wrong, -f.difference.error))
+        for each in findings[:MOST_LISTED]:
+            error, parts = each.difference.error, []
+            if math.isfinite(error):
+                parts.append(f"error {error:.2g}, allowed {each.allowed:.2g}" if error else "equal")
+            if each.is_wrong:
+                parts.append(each.difference.detail)
+            elif each.is_sensitive:
+                too_much = " too much for this to tell" * (each.allowed > LOOSEST_TELLING)
+                parts.append(f"the model amplifies rounding{too_much}")
+            verdict = "WRONG" if each.is_wrong else "ok"
+            self.say(f"  {verdict:5} {each.output}: {each.type}, {'; '.join(parts)}")
+        if len(findings) > MOST_LISTED:
+            self.say(f"  and {len(findings) - MOST_LISTED} more")
+
+    def _trace_nan(self, case: Case, answers: Values, judge: Judge, trials: Trials) -> None:
+        if not (names := [name for name in judge.expected if holds_nan(answers[name])]):
+            return
+        self.progress("tracing a NaN")
+        is_shared = judge.accepts({**judge.expected, names[0]: answers[names[0]]})
+        asks_peer = is_shared and not judge.is_stored  # that saves a compilation
+        run = trials.peer.run if asks_peer else partial(run_compiled, options=self.options)
+        with contextlib.suppress(RunError, CompileError):
+            for line in explain_nan(case, names[0], run):
+                self.say(line)
+        if is_shared:
+            self.say("  Both sides give it, so it comes from the model or its inputs.")
+
+    def _check_layers(self, case: Case, trials: Trials) -> bool:
+        self.progress("comparing each quantised layer")
+        try:
+            if (severed := steadying.severed_at_quantizers(case, trials.peer)) is None:
+                return True
+            judge = trials.judge(severed)
+            answers = run_compiled(severed, self.options)
+        except (PeerError, CompileError):
+            self.say("The quantised layers cannot be compared one by one.")
+            return True
+        if wrong := [each for each in judge.findings(answers) if each.is_wrong]:
+            self.say("But a quantised layer differs, on the same inputs:")
+            self._list(wrong)
+            return self._locate(severed, trials)
+        self.say("Each quantised layer agrees too, on the same inputs.")
+        return True
+
+    def _locate(self, case: Case, trials: Trials) -> bool:
+        """Reports the cause of a mismatch, and gives False."""
+        if random := steadying.random_outputs(case):
+            case = case.cut(name for name in case.outputs if name not in random)
+        self.minimal = case
+        if case.nodes:
+            with contextlib.suppress(PeerError):
+                self.minimal = reduce(case, trials)
+            self._show(self.minimal, len(case.graph.node), trials)
+        self.minimal = self.minimal.declaring(trials.peer.run(self.minimal))
+        found = blame(self.minimal, trials)
+        culprit = "the import" if found.step == IMPORT else f"the pass '{found.step}'"
+        if found.step == IMPORT and (ally := self._ally(self.minimal, trials)):
+            self.say(f"There, {ally} agrees with onnxcc: {trials.peer.name} may be at fault.")
+        else:
+            self.say(f"Caused by {culprit}: {found.evidence}.")
+        if name := found.avoidable:
+            self.progress(f"compiling the whole model without {name}")
+            change = f"Without --enable {name}" if name in self.options.enabled else ""
+            is_cure = trials.passes(case, without(self.options, name))
+            effect = "the whole model agrees" if is_cure else "these nodes agree, but others differ"
+            self.say(f"{change or f'With --disable {name}'}, {effect}.")
+        return False
+
+    def _ally(self, case: Case, trials: Trials) -> str | None:
+        """The name of another peer, which gives onnxcc's answer."""
+        for other in self._trials():
+            with contextlib.suppress(PeerError):
+                if other.peer != trials.peer and other.passes(case, self.options):
+                    return other.peer.name
+        return None
+
+    def _show(self, minimal: Case, total: int, trials: Trials) -> None:
+        self.say(f"First node that differs: {describe(minimal.steps[-1])}")
+        with contextlib.suppress(RunError):
+            findings = trials.judge(minimal).findings(run_compiled(minimal, self.options))
+            self._list([each for each in findings if each.is_wrong])
+        names = [describe(node) for node in minimal.steps[-MOST_LISTED:]]
+        listed = "..., " * (len(minimal.steps) > MOST_LISTED) + ", ".join(names)
+        self.say(f"It takes {len(minimal.steps)} of the model's {_count(total, 'node')}: {listed}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,70 @@
+"""Takes out of a model what no two runtimes agree on: random numbers, and flipped roundings."""
+
+from __future__ import annotations
+
+import onnx
+
+from onnxcc.devtools.check.cases import Case, declare, downstream, results
+from onnxcc.devtools.check.runners import Peer
+from onnxcc.frontend.ordering import nested_nodes
+from onnxcc.frontend.reader import copy_of
+
+
+def _draws(node: onnx.NodeProto) -> bool:
+    if node.op_type == "Dropout":
+        return any(node.input[2:])  # it can be told to train
+    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+
+
+def with_fixed_draws(case: Case, peer: Peer) -> tuple[Case, int]:
+    """The case with the peer's random numbers as inputs, and how many nodes drew them."""
+    proto = copy_of(case.model.proto)
+    seeded = case.with_proto(proto)
+    if not (drawing := list(filter(_draws, seeded.nodes))):
+        return case, 0
+    for seed, node in enumerate(drawing):
+        if not any(given.name == "seed" for given in node.attribute):
+            value = seed if node.op_type == "Dropout" else float(seed)
+            node.attribute.append(onnx.helper.make_attribute("seed", value))
+    draws = peer.run(seeded.cut(results(drawing)))
+    # A size may follow from data that the runtimes round differently.
+    shapes = {name: [None] * array.ndim for name, array in draws.items()}
+    return case.cut(case.outputs, draws, shapes), len(drawing)
+
+
+def random_outputs(case: Case) -> set[str]:
+    """Those that depend on a random number, wherever it is drawn."""
+    functions = {(each.domain, each.name): each for each in case.model.proto.functions}
+
+    def holds_draw(node: onnx.NodeProto) -> bool:
+        for each in (node, *nested_nodes(node)):
+            called = functions.get((each.domain, each.op_type))
+            if _draws(each) or (called and any(map(holds_draw, called.node))):
+                return True
+        return False
+
+    drawn = results(filter(holds_draw, case.nodes))
+    return {*drawn, *results(downstream(case.nodes, drawn))} & set(case.outputs)
+
+
+def severed_at_quantizers(case: Case, peer: Peer) -> Case | None:
+    """Each quantiser's result is an output, and the nodes after it read the peer's instead.
+
+    A flipped rounding then goes no further, so each layer can be held to a tight tolerance.
+    """
+    marks = ("QuantizeLinear", "QLinear", "QGemm")
+    quantizers = [node for node in case.steps if any(mark in node.op_type for mark in marks)]
+    if not (names := [node.output[0] for node in quantizers]):
+        return None
+    proto, inputs = copy_of(case.model.proto), dict(case.inputs)
+    taken = {*results(case.graph.node), *inputs}
+    values, fed = peer.run(case.cut(names)), {}
+    for name in names:
+        fed[name] = f"{name}_fed"
+        while fed[name] in taken:
+            fed[name] += "_"
+        proto.graph.input.append(declare(fed[name], values[name]))
+        inputs[fed[name]] = values[name]
+    for node in proto.graph.node:
+        node.input[:] = [fed.get(name, name) for name in node.input]
+    return case.with_proto(proto, inputs).cut([*names, *case.outputs])

@@ -1,0 +1,178 @@
+"""Opens a model or a library, together with inputs that it runs on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxcc.devtools.inputs.files import FORMS, read_inputs
+from onnxcc.devtools.inputs.guessing import guesses, missing, require_known
+from onnxcc.errors import InputError, RunError
+from onnxcc.options import PYTHON, Options, Sizes
+from onnxcc.ort.session.running import Call
+from onnxcc.ort.session.variants import Variants, is_library
+from onnxcc.runtime.description import Declared
+from onnxcc.runtime.library import ELEMENT_TYPES, Kind, Port, numpy_type
+from onnxcc.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Model
+    """The library that fits the inputs."""
+    inputs: dict[str, Any]
+    made_up: list[str]
+    """The names of the inputs that were not given."""
+    expected: dict[str, Any]
+    """The outputs that came with the inputs, if any did."""
+
+    def run(self) -> dict[str, Any]:
+        """A library that is specialised on an input no longer takes it."""
+        return self.model.run(self.feeds)
+
+    @property
+    def feeds(self) -> dict[str, Any]:
+        names = (port.name for port in self.model.inputs)
+        return {name: self.inputs[name] for name in names if name in self.inputs}
+
+
+def open_subject(
+    path: Path,
+    sources: Sequence[str],
+    options: Options,
+    threads: int = 0,
+    progress: Callable[[str], None] = lambda step: None,
+    *,
+    makes_up: bool = True,
+) -> Subject:
+    """Load a library, or compile a model through the cache. Read `sources` as `read_inputs` does.
+
+    The other inputs are made up, and tried. Unless `makes_up`, that needs `options.shapes`, or
+    else a model that fixes every size and has no sources.
+    """
+    settle: Callable[[dict[str, Any]], Model]
+    if is_library(path):
+        model = _load(path, options, threads)
+        inputs, outputs = model.inputs, model.outputs
+        require_known(inputs, dict(options.shapes))
+        settle = lambda feeds: model  # noqa: E731
+    else:
+        progress("compile")
+        providers = tuple(dict.fromkeys((PYTHON, *options.providers)))
+        variants = Variants(path, replace(options, providers=providers), threads)
+        inputs, outputs = _ports(variants)
+        settle = lambda feeds: _settled(variants, feeds)  # noqa: E731
+    progress("run")
+    bound = {binding.name for binding in options.bindings}
+    given = read_inputs(sources, inputs, outputs, bound)
+    inputs = tuple(port for port in inputs if port.name not in bound)
+    known = given.inputs
+    if (absent := missing(inputs, known)) and not (makes_up or options.shapes):
+        _require_fixed(absent, bool(sources))
+    feeds = first_that_runs(inputs, known, dict(options.shapes), lambda x: _try(settle(x), x))
+    made_up = [name for name in feeds if name not in known]
+    return Subject(settle(feeds), feeds, made_up, given.expected)
+
+
+def first_that_runs(
+    ports: Sequence[Port],
+    given: Mapping[str, Any],
+    shapes: Mapping[str, Sizes],
+    run: Callable[[dict[str, Any]], Iterable[Any]],
+) -> dict[str, Any]:
+    """`given`, with made-up inputs for which `run` gives outputs, and no NaN if that can be had."""
+    failure, with_nan = None, None
+    for feeds in guesses(ports, given, shapes):
+        if len(feeds) == len(given):
+            return feeds
+        try:
+            if not any(map(_has_nan, run(feeds))):
+                return feeds
+            if with_nan is not None:
+                break
+            with_nan = feeds
+        except (InputError, RunError) as error:
+            failure = failure or error
+    if with_nan is not None:
+        return with_nan
+    raise InputError(f"made-up inputs do not suit the model ({failure}): give inputs or --shape")
+
+
+def declared_ports(declared: Sequence[Declared], has_default: bool = False) -> tuple[Port, ...]:
+    """The ports of a model that has no library yet."""
+    codes = {name: code for code, (_, name) in ELEMENT_TYPES.items()}
+    codes["undefined"] = codes["float"]  # an output need not declare its type
+
+    def port(name: str, type_: str, shape: Sequence[int | str | None]) -> Port:
+        words = re.findall(r"\w+", type_)
+        if not (types := [numpy_type(codes[word]) for word in words if word in codes]):
+            raise InputError(f"{name!r} has the type {type_}, which onnxcc does not support")
+        optional = has_default or "optional" in words
+        if "map" in words:
+            axes = (None,) * (1 + ("seq" in words))
+            return Port(name, types[-1], axes, optional, has_default, Kind.MAP, types[0])
+        kind = Kind.SEQUENCE if "seq" in words else Kind.TENSOR
+        return Port(name, types[-1], tuple(shape), optional, has_default, kind)
+
+    return tuple(port(*each) for each in declared)
+
+
+def _load(path: Path, options: Options, threads: int) -> Model:
+    if options.bindings:
+        raise InputError(f"{path} is compiled already: give --bind to `onnxcc compile`")
+    if options.fetched:
+        raise InputError(f"{path} is compiled already: to fetch a tensor, give the .onnx file")
+    model = Model(path, threads=threads, device_id=options.device_id)
+    if "cuda" in options.providers and (model.device, model.simulated) != (
+        "cuda",
+        options.simulates,
+    ):
+        place = f"{'a simulated' if model.simulated else 'the'} GPU"
+        raise InputError(
+            f"{path} is compiled for {place if model.device == 'cuda' else 'the CPU'}: "
+            "leave out --provider, or give the .onnx file"
+        )
+    return model
+
+
+def _ports(variants: Variants) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    described, general = variants.description, variants.general
+    defaults = declared_ports(described.overridable, has_default=True)
+    if general is None:
+        return declared_ports(described.inputs) + defaults, declared_ports(described.outputs)
+    return general.inputs + defaults, general.outputs
+
+
+def _settled(variants: Variants, feeds: dict[str, Any]) -> Model:
+    chosen: list[Model] = []
+
+    class Choice(Call):
+        def __call__(self, model: Model, inputs: Mapping[str, Any]) -> list[Any]:
+            chosen.append(model)
+            return super().__call__(model, inputs)
+
+    variants.run(feeds, Choice())
+    return chosen[-1]
+
+
+def _try(model: Model, feeds: dict[str, Any]) -> Iterable[Any]:
+    return Subject(model, feeds, [], {}).run().values()
+
+
+def _has_nan(value: Any) -> bool:
+    is_float = isinstance(value, np.ndarray) and "float" in value.dtype.name
+    return is_float and bool(np.isnan(value).any())
+
+
+def _require_fixed(absent: Sequence[Port], has_sources: bool) -> None:
+    if has_sources or any(not isinstance(size, int) for port in absent for size in port.shape):
+        name, shape = absent[0].name, absent[0].shape
+        sizes = "x".join(str(size if isinstance(size, int) else 1) for size in shape)
+        raise InputError(
+            f"input {name!r} is missing: give {FORMS}, or make it up with --shape {name}={sizes}"
+        )

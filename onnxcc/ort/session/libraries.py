@@ -1,0 +1,96 @@
+"""Gets a model's library: from the cache, or else by compiling it into the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from onnxcc import cache
+from onnxcc.cache.snapshots import Snapshot
+from onnxcc.cache.workspaces import with_temporary_file
+from onnxcc.errors import CompileError, LoadError
+from onnxcc.options import Options
+from onnxcc.ort.session.reports import Report
+from onnxcc.runtime.model import Model, load_with
+
+_log = logging.getLogger("onnxcc")
+
+
+@dataclass(frozen=True)
+class Variant:
+    report: Report
+    model: Model | None
+    """None if the report has needs."""
+
+
+class Libraries:
+    """Those of one model, as it was when this was made."""
+
+    def __init__(self, source: Path | bytes | Snapshot, threads: int) -> None:
+        with self._reading():
+            self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
+        self._name = str(self.snapshot.path) if self.snapshot.path else None
+        self._threads = threads
+
+    def open(self, options: Options) -> Variant:
+        """Engines start when a library is loaded, so no failure of theirs is ever cached."""
+        if not options.engines:
+            return self._open(options)
+        from onnxcc.runtime.python.engines import with_fallback  # few sessions need it
+
+        return with_fallback(self._open, options)
+
+    def _open(self, options: Options) -> Variant:
+        entry = cache.Entry(self.snapshot, options)
+        variant, name = self._recall(options, entry), self._name or "a model given as bytes"
+        _log.info("cache %s for %s", "hit" if variant else "miss", name)
+        if variant:
+            for message in variant.report.warnings:
+                warnings.warn(message, stacklevel=1)
+            return variant
+        with entry.turn():
+            return self._recall(options, entry) or self._compile(options, entry)
+
+    def _recall(self, options: Options, entry: cache.Entry) -> Variant | None:
+        """None if the entry is absent or damaged."""
+        with contextlib.suppress(LoadError, KeyError, TypeError):
+            if (fields := entry.recall()) is not None:
+                report = Report.from_json(fields)
+                if not cache.depends_on_user_code(report.operators):
+                    if report.needs:
+                        return Variant(report, None)
+                    if (library := entry.find()) is not None:
+                        return Variant(report, self._load(library, options))
+        return None
+
+    def _load(self, library: Path, options: Options) -> Model:
+        return load_with(library, options, self._threads)
+
+    def _compile(self, options: Options, entry: cache.Entry) -> Variant:
+        from onnxcc import compiler  # takes seconds to import
+        from onnxcc.ort.session.building import build
+
+        def compile_to(library: Path) -> Variant:
+            self.snapshot.require_unchanged()
+            report = build(self.snapshot, options, library)
+            self.snapshot.require_unchanged()
+            if not cache.depends_on_user_code(report.operators):
+                entry.keep(library, report.external_data, asdict(report), self._name)
+            # The cache's copy is the one that other processes share.
+            if variant := self._recall(options, entry):
+                return variant
+            return Variant(report, None if report.needs else self._load(library, options))
+
+        with compiler.within_memory():
+            return with_temporary_file("model.so", compile_to, in_memory=not entry.may_keep)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -1,0 +1,186 @@
+"""The options of an `InferenceSession`, and of one of its runs."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from enum import IntEnum
+from typing import NoReturn
+
+from onnxcc.errors import CompileError, InputError
+from onnxcc.options import Options, pass_names
+from onnxcc.ort.session import errors
+from onnxcc.runtime.interrupts import CancelFlag
+
+
+class GraphOptimizationLevel(IntEnum):
+    """With ONNX Runtime's names and numbers."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+ENABLING_ENTRIES = {"optimization.enable_gelu_approximation": "approximate-gelu"}
+WEIGHTS_FILE_ENTRY = "session.optimized_model_external_initializers_file_name"
+SHRINKING_ENTRY = "memory.enable_memory_arena_shrinkage"
+OPTIMIZERS = {
+    "CommonSubexpressionElimination": "cse",
+    "ConstantSharing": "share-weights",
+    "GeluApproximation": "approximate-gelu",
+    "LayerNormFusion": "find-norms",
+    "SimplifiedLayerNormFusion": "find-norms",
+    "TransposeOptimizer": "sink-transposes",
+}
+"""The pass that does the work of each of ONNX Runtime's optimisers, where one does."""
+
+
+class _Settings:
+    """Its dicts are replaced, never changed, so that a shallow copy stands apart."""
+
+    def __init__(self) -> None:
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self._entries: dict[str, str] = {}
+
+    def _add_entry(self, key: str, value: str) -> None:
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"a config entry takes two strings, not {key!r} and {value!r}")
+        self._entries = self._entries | {key: value}
+
+    def _entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise errors.refusal(f"the options have no config entry {key!r}")
+        return self._entries[key]
+
+
+class SessionOptions(_Settings):
+    def __init__(self) -> None:
+        super().__init__()
+        self.intra_op_num_threads = 0
+        """The threads that one run uses, the caller's included; 0 for one per CPU."""
+        self.execution_mode = ExecutionMode.ORT_SEQUENTIAL
+        """With ORT_PARALLEL, independent branches of the graph run at the same time."""
+        self.inter_op_num_threads = 0
+        """With ORT_PARALLEL, it may raise a given number of threads; 1 runs a branch at a time."""
+        self.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
+        self.optimized_model_filepath: str | os.PathLike[str] = ""
+        """Where to save the library, if it has a library's suffix, or else a simplified model."""
+        self.enable_profiling = False
+        self.profile_file_prefix = "onnxruntime_profile_"
+        self._named_sizes: dict[str, int] = {}
+        self._denoted_sizes: dict[str, int] = {}
+        # These have no effect.
+        self.execution_order = ExecutionOrder.DEFAULT
+        self.enable_cpu_mem_arena = self.enable_mem_pattern = self.enable_mem_reuse = True
+        self.use_deterministic_compute = False
+        self.use_per_session_threads = True
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """As in ONNX Runtime, an unknown key is kept and has no effect."""
+        self._add_entry(key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entry(key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
+        """Compile for one size of the inputs' axes of this name, if there are any."""
+        self._named_sizes = self._named_sizes | _override(name, size)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int, /) -> None:
+        self._denoted_sizes = self._denoted_sizes | _override(denotation.lower(), size)
+
+    def register_custom_ops_library(self, path: str, /) -> NoReturn:
+        problem = f"{path} has kernels for ONNX Runtime; define its operators with onnxcc.operator"
+        raise errors.error_of((errors.NotImplemented, errors.Fail, CompileError), problem)
+
+
+def _override(name: str, size: int) -> dict[str, int]:
+    if not name or not 0 <= operator.index(size) < 2**63:
+        raise errors.refusal(f"cannot give the dimension {name!r} a size of {size}")
+    return {name: operator.index(size)}
+
+
+class RunOptions(_Settings):
+    def __init__(self) -> None:
+        super().__init__()
+        self.only_execute_path_to_fetches = False
+        self._cancel = CancelFlag()
+
+    @property
+    def terminate(self) -> bool:
+        """While it is set, every run with these options fails, one that has begun too."""
+        return bool(self._cancel.value)
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._cancel.value = bool(value)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """As in ONNX Runtime, an unknown key is kept and has no effect."""
+        self._add_entry(key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entry(key)
+
+
+def with_session(options: Options, session: SessionOptions, disabled: Iterable[str]) -> Options:
+    """`options`, with all that a session's options say about its library."""
+    return replace(
+        with_passes(options, session, disabled),
+        named_sizes=tuple(sorted(session._named_sizes.items())),
+        denoted_sizes=tuple(sorted(session._denoted_sizes.items())),
+        parallel=_is_parallel(session),
+    )
+
+
+def _is_parallel(session: SessionOptions) -> bool:
+    try:
+        mode = ExecutionMode(int(session.execution_mode))
+    except (TypeError, ValueError):
+        raise InputError(f"{session.execution_mode!r} is no ExecutionMode") from None
+    return mode is ExecutionMode.ORT_PARALLEL and session.inter_op_num_threads != 1
+
+
+def thread_count(session: SessionOptions) -> int:
+    """Of one run, or 0 for one per CPU. Its branches and its kernels share them."""
+    threads = max(session.intra_op_num_threads, 0)
+    if threads and _is_parallel(session):
+        return max(threads, session.inter_op_num_threads)
+    return threads
+
+
+def with_passes(options: Options, session: SessionOptions, disabled: Iterable[str]) -> Options:
+    """`options`, with the level and the passes that a session asks for.
+
+    ONNX Runtime's optimisers have capitals, and those that are no pass here are ignored.
+    """
+    try:
+        level = GraphOptimizationLevel(int(session.graph_optimization_level))
+    except (TypeError, ValueError):
+        wrong = session.graph_optimization_level
+        raise InputError(f"{wrong!r} is no GraphOptimizationLevel") from None
+    names = (OPTIMIZERS.get(name, name) for name in pass_names(disabled))
+    entries = session._entries
+    return replace(
+        options,
+        level=min(int(level), Options.level),
+        enabled=tuple(name for key, name in ENABLING_ENTRIES.items() if entries.get(key) == "1"),
+        disabled=pass_names(name for name in names if name.islower()),
+    )

@@ -1,0 +1,107 @@
+"""The modules of `onnxruntime`, each filled with names from onnxcc's own."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onnxcc.ort.standin.launching import FOLDER
+
+_PACKAGE = "onnxruntime"
+_FILE = str(Path(FOLDER, f"{_PACKAGE}.py"))
+_API, _ERRORS, _BACKEND = "onnxcc.ort.session.api", "onnxcc.ort.session.errors", "onnxcc.backend"
+_SOURCES = {
+    "onnxruntime": [_API],
+    "onnxruntime.capi": [],
+    "onnxruntime.capi.onnxruntime_pybind11_state": [_API, _ERRORS],
+    "onnxruntime.capi._pybind_state": [_API, _ERRORS],
+    "onnxruntime.capi.onnxruntime_inference_collection": [_API],
+    "onnxruntime.backend": [_BACKEND],
+    "onnxruntime.backend.backend": [_BACKEND],
+}
+_LACKING = {f"{_PACKAGE}.{part}" for part in ("datasets", "quantization", "tools", "transformers")}
+
+
+def replace_onnxruntime() -> None:
+    """Makes `import onnxruntime` give onnxcc, here and in the children of `multiprocessing`.
+
+    A module that has imported the real one already keeps it.
+    """
+    if _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
+    sys.meta_path.insert(0, _FINDER)
+    _put_on_path()
+    if getattr(sys.modules.get(_PACKAGE), "__loader__", None) is _FINDER:
+        return
+    for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
+        del sys.modules[name]
+    for name, sources in _SOURCES.items():
+        if _BACKEND not in sources:  # that one imports onnx, which is slow
+            _load(name)
+
+
+def is_standing_in() -> bool:
+    """Whether `import onnxruntime` gives onnxcc, or would."""
+    spec = importlib.util.find_spec(_PACKAGE)
+    return spec is not None and spec.origin == _FILE
+
+
+def _put_on_path() -> None:
+    """Just ahead of the real one. `multiprocessing` hands `sys.path` to its children."""
+    for position, entry in enumerate(sys.path):
+        if spec := PathFinder.find_spec(_PACKAGE, [entry]):
+            if spec.origin != _FILE:
+                sys.path.insert(position, FOLDER)
+            return
+    sys.path.append(FOLDER)
+
+
+def _load(name: str) -> None:
+    """By hand, since this may run in the middle of `import onnxruntime`, which holds its lock."""
+    module = importlib.util.module_from_spec(_spec(name))
+    _FINDER.exec_module(module)
+    sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def _spec(name: str) -> ModuleSpec:
+    is_package = any(other.startswith(f"{name}.") for other in _SOURCES)
+    spec = ModuleSpec(name, _FINDER, origin=_FILE, is_package=is_package)
+    spec.has_location = True
+    return spec
+
+
+def _lacks(name: str) -> str:
+    return f"onnxcc stands in for ONNX Runtime in this program, and has no {name}"
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return _spec(name) if name in _SOURCES or name in _LACKING else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name in _LACKING:
+            raise ModuleNotFoundError(_lacks(name), name=name)
+
+        def missing(attribute: str) -> Any:
+            raise AttributeError(_lacks(f"{name}.{attribute}"))
+
+        names = vars(module)
+        names["__getattr__"] = missing
+        for source in map(importlib.import_module, _SOURCES[name]):
+            names.update({public: getattr(source, public) for public in source.__all__})
+
+
+_FINDER = _Finder()
