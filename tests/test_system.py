@@ -7,17 +7,18 @@ import tempfile
 import pytest
 
 import onnxcc
+from onnxcc import system
 from onnxcc.system.libraries import Loaded
 from tests.models import model
 
 
 @pytest.mark.parametrize(
-    ("system", "machine", "name"),
+    ("platform", "machine", "name"),
     [("darwin", "arm64", "aarch64-macos"), ("win32", "AMD64", "x86_64-windows")],
 )
-def test_a_host_is_named_as_its_target(system, machine, name, monkeypatch):
+def test_a_host_is_named_as_its_target(platform, machine, name, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", system)
+        patch.setattr(sys, "platform", platform)
         patch.setattr(system.platform, "machine", lambda: machine)
         assert system.name() == name
 

@@ -14,7 +14,7 @@ from onnxcc.devtools.check.files import write_case
 from onnxcc.frontend.reader import read_model
 from onnxcc.training import SGD, Trainer
 from tests.models import model, random
-from tests.session.test_saving import saved
+from tests.ort.session.test_saving import saved
 
 INPUT, FOREIGN = "which is an input", "a file that onnxcc did not write"
 
