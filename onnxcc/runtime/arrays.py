@@ -1,4 +1,4 @@
-"""The short way into a library, for a dict of plain arrays: the structs of `c/arrays.c`."""
+"""The short way into a library, for a dict of plain arrays: the structs of `c/python/arrays.c`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two ways to stop a run: a flag, and the handler of a signal. See `c/interrupts.c`."""
+"""The two ways to stop a run: a flag, and the handler of a signal. See `c/python/interrupts.c`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Listens to the launches that a profiling build reports. See `c/profile.c`."""
+"""Listens to the launches that a profiling build reports. See `c/core/profile.c`."""
 
 from __future__ import annotations
 

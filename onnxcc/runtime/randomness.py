@@ -12,7 +12,7 @@ _generators: set[weakref.ref[Generator]] = set()
 
 
 class Generator(ctypes.Structure):
-    """`struct generator` of `c/context.h`. All contexts of a model draw from one."""
+    """`struct generator` of `c/core/context.h`. All contexts of a model draw from one."""
 
     _fields_ = tuple((name, c_uint64) for name in ("is_seeded", "seed", "drawn", "drawn_by_seeded"))
     __hash__ = object.__hash__  # ctypes leaves it out

@@ -152,7 +152,11 @@ class UnderWine(Emulated):
             line = sys.executable, "-m", "ziglang", command, *target, *arguments
             output_of(*line, cwd=folder, env=os.environ | caches)
 
-        sources = DRIVER, DRIVER.with_name("windows_start.c"), runtime.C_SOURCES / "windows_dll.c"
+        sources = (
+            DRIVER,
+            DRIVER.with_name("windows_start.c"),
+            runtime.C_SOURCES / "os/windows_dll.c",
+        )
         for source in sources:
             zig("cc", "-O1", "-g0", "-fno-stack-protector", "-I.", "-c", source)
         flags = "-fentry=start", "--subsystem", "console", "-fno-compiler-rt", "-OReleaseFast"

@@ -110,7 +110,8 @@ def test_the_heap_keeps_blocks_apart_and_merges_freed_ones(module):
 
 def test_the_runtime_formats_only_what_its_own_c_library_can():
     names = re.findall(
-        r'"(\w+\.c)"', (runtime.C_SOURCES / "runtime.c").read_text().split("#ifdef WITH_DEVICE")[0]
+        r'"([\w/]+\.c)"',
+        (runtime.C_SOURCES / "runtime.c").read_text().split("#ifdef WITH_DEVICE")[0],
     )
     text = "".join((runtime.C_SOURCES / name).read_text() for name in names)
     assert set(re.findall(r'%(?:" PRI\w+|[^\s=a-z]*[lz]*[a-z])', text)) == {

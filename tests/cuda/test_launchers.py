@@ -119,7 +119,7 @@ def test_the_log_of_the_drivers_compiler_is_shown(caller):
 def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
     """Constants and layouts are equal, and functions take parameters of the same sizes."""
     source = tmp_path / "declarations.cpp"
-    header = (runtime.C_SOURCES / "driver.h").read_text()
+    header = (runtime.C_SOURCES / "gpu/driver.h").read_text()
     constants = re.findall(r"^  (\w+) = ", header, re.M)
     assert constants
     checks = "".join(f"static_assert(+{name} == +CU_{name});\n" for name in constants)
@@ -132,7 +132,7 @@ def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
     source.write_text(
         """
         #include <cuda.h>
-        #include "driver.h"
+        #include "gpu/driver.h"
         template <class R, class... P, class... Q>
         constexpr bool agree(R (*)(P...), int (*)(Q...)) {
           return ((sizeof(P) == sizeof(Q)) && ...);

@@ -28,7 +28,13 @@ from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
 
 C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 _SWITCHES = {"device": "-DWITH_DEVICE"}
-"""The parts that `runtime.c` includes on request. Any other is an object of its own."""
+"""The parts that `runtime.c` includes on request."""
+_UNITS = {
+    "runtime": "runtime.c",
+    "simulator": "simulator/simulator.c",
+    "windows_dll": "os/windows_dll.c",
+}
+"""The parts that are compiled to objects of their own, with their translation units."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +67,10 @@ def is_static(library: Path) -> bool:
 
 
 def _renamed_sources(folder: Path, prefix: str) -> Path:
-    folder.mkdir(exist_ok=True)
-    for path in runtime.C_SOURCES.iterdir():
-        text = renamed_source(path.read_text(encoding="utf-8"), prefix)
-        (folder / path.name).write_text(text, encoding="utf-8")
+    for path in runtime.C_SOURCES.rglob("*.[ch]"):
+        copy = folder / path.relative_to(runtime.C_SOURCES)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(renamed_source(path.read_text(encoding="utf-8"), prefix), encoding="utf-8")
     return folder
 
 
@@ -82,7 +88,7 @@ def link(
     """
     toolchain = find_toolchain(platform)
     folder = _renamed_sources(workspace / "c", prefix) if prefix else runtime.C_SOURCES
-    sources = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
+    sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.[ch]")))
 
     def attempt(store: Path) -> None:
         """`store` keeps the runtime's objects, and what zig builds for itself."""
@@ -104,7 +110,7 @@ def link(
             if files.is_intact(kept):
                 with contextlib.suppress(OSError):
                     return shutil.copyfile(kept, fresh)  # an archive records its members' names
-            run(*toolchain.compile, *flags, "-c", folder / f"{name}.c", "-o", fresh)
+            run(*toolchain.compile, *flags, "-c", folder / _UNITS[name], "-o", fresh)
             with contextlib.suppress(OSError):
                 files.install_sealed(fresh, kept)
             return fresh

@@ -1,4 +1,4 @@
-"""Writes a GPU's kernels for the host, where runtime/c/simulator.c runs them.
+"""Writes a GPU's kernels for the host, where runtime/c/simulator/simulator.c runs them.
 
 The instructions are those that the GPU gets. Only NVVM's intrinsics, and accesses to any memory
 but the thread's stack, become calls of the simulator.

@@ -61,7 +61,7 @@ class DeviceCode:
     is_simulated: bool
 
     def record(self, start: int) -> Field:
-        """The `struct device_code` of `runtime/c/launcher.h`."""
+        """The `struct device_code` of `runtime/c/gpu/launcher.h`."""
         entries = tuple(Address(f"{name}_entry") for name in self.kernels)
         return (
             None if self.is_simulated else Address(PTX_SYMBOL),
@@ -87,7 +87,7 @@ def describe(
     device: DeviceCode | None,
     overwritable: Mapping[int, int],
 ) -> Iterator[kernel.WeightsOp | kernel.RecordOp]:
-    """The weights, the `struct model` of `runtime/c/model.h`, and what `python` needs, if any."""
+    """The weights, the `struct model` of `runtime/c/core/model.h`, and what `python` needs."""
     inputs = [_port(parts, weights) for parts in program.ports_of(module.ops, program.InputOp)]
     outputs = [
         _port(parts, weights, overwritable.get(number, -1))

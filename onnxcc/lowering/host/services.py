@@ -1,4 +1,4 @@
-"""The host program's calls into the runtime, as `runtime/c/services.h` declares them.
+"""The host program's calls into the runtime, as `runtime/c/core/services.h` declares them.
 
 After a failure they all do nothing, so the host program needs no branch to leave by.
 """
@@ -71,7 +71,7 @@ class Services:
         self.unit, self.context, self.prefix = unit, context, prefix
 
     def on(self, device: str) -> Services:
-        """The services for the memory of `device`. A GPU's are in `runtime/c/device.h`."""
+        """The services for the memory of `device`. A GPU's are in `runtime/c/gpu/services.h`."""
         return self if device == HOST else Services(self.unit, self.context, DEVICE_PREFIX)
 
     def call(self, name: str, *arguments: Scalar | Dim) -> None:

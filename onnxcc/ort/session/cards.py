@@ -1,4 +1,4 @@
-"""Moves tensors between the host and a GPU, outside any run. See `runtime/c/loans.c`."""
+"""Tensors in GPU memory, outside any run. See `runtime/c/gpu/device_buffers.c`."""
 
 from __future__ import annotations
 

@@ -6,30 +6,30 @@
 #define ONNXCC_API __attribute__((visibility("default")))
 #endif
 
-#include "api.c"
-#include "interrupts.c" /* before arrays.c, which builds on it */
-#include "arrays.c"
-#include "cpu.c"
-#include "errors.c"
-#include "pool.c"
-#include "profile.c"
-#include "python.c"
-#include "services.c"
-#include "launches.c"
-#include "lanes.c"
-#include "tasks.c"
-#include "system.c"
-#include "values.c"
-#include "targets.c"
+#include "core/api.c"
+#include "python/interrupts.c" /* before python/arrays.c, which builds on it */
+#include "python/arrays.c"
+#include "core/cpu.c"
+#include "core/errors.c"
+#include "threads/pool.c"
+#include "core/profile.c"
+#include "python/provider.c"
+#include "core/services.c"
+#include "threads/launches.c"
+#include "threads/task_scheduler.c"
+#include "threads/tasks.c"
+#include "os/system.c"
+#include "core/values.c"
+#include "core/output_buffers.c"
 
 #ifdef WITH_DEVICE
-#include "batches.c"
-#include "cards.c"
-#include "device.c"
-#include "driver.c"
-#include "graphs.c" /* after driver.c, whose calls it uses */
-#include "loans.c" /* before relay.c, which names its functions */
-#include "relay.c"
+#include "gpu/graph_recording.c"
+#include "gpu/devices.c"
+#include "gpu/services.c"
+#include "gpu/driver.c"
+#include "gpu/cuda_graphs.c" /* after gpu/driver.c, whose calls it uses */
+#include "gpu/device_buffers.c" /* before gpu/python_launcher.c, which names its functions */
+#include "gpu/python_launcher.c"
 #else
-#include "no_device.c"
+#include "gpu/no_device.c"
 #endif

@@ -1,4 +1,4 @@
-"""The functions of `c/launcher.h` on CuPy, with its kernels, its pool of memory and its streams."""
+"""The functions of `c/gpu/launcher.h` on CuPy, with its kernels, memory pool and streams."""
 
 from __future__ import annotations
 

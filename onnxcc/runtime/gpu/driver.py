@@ -25,7 +25,7 @@ def _error_name(code: int) -> str:
 
 
 def gpu_problem(card: int) -> str | None:
-    """Why the GPU of this number cannot run onnxcc's code, in the words of `c/driver.c`."""
+    """Why the GPU of this number cannot run onnxcc's code, in the words of `c/gpu/driver.c`."""
     try:
         driver = _driver()
     except OSError as error:

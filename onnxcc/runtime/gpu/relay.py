@@ -1,4 +1,4 @@
-"""Chooses between the driver and CuPy, and answers the requests of `c/relay.c`."""
+"""Chooses between the driver and CuPy, and answers the requests of `c/gpu/python_launcher.c`."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from onnxcc.runtime.python.texts import Texts, table_of
 from onnxcc.runtime.targets import Targets
 
 _CALL = ctypes.CFUNCTYPE(None, c_void_p)
-"""`python_call` of `c/python.h`."""
+"""`python_call` of `c/python/provider.h`."""
 
 
 class _Request(ctypes.Structure):

@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "launcher.h"
+#include "gpu/launcher.h"
 
 enum { CARDS = 3, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10, MOST_PARAMETERS = 64 };
 

@@ -4,12 +4,12 @@
 #define _GNU_SOURCE
 #define EXPORTED __attribute__((visibility("default")))
 
-#include "model.h"
-#include "simulator_memory.c"
+#include "../core/model.h"
+#include "memory.c"
 /* These build on the one above, and on each other. */
-#include "simulator_accesses.c"
-#include "simulator_threads.c"
-#include "simulator_warps.c"
+#include "accesses.c"
+#include "threads.c"
+#include "warps.c"
 
 /* The parameters of all its launches follow the commands. */
 struct graph {

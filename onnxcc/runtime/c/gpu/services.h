@@ -1,8 +1,8 @@
-/* What a host program with work for a GPU may call, beside services.h. Addresses are the device's
+/* What a host program with work for a GPU may call, beside core/services.h. Addresses are the device's
  * unless they are called `host`. Once a run has failed, these do nothing and return zero. */
 #pragma once
 
-#include "context.h"
+#include "../core/context.h"
 #include "launcher.h"
 
 /* The device's copy of `device_code.weights`. All contexts on one card share it. */
@@ -21,7 +21,7 @@ void *onnxcc_rt_device_output(onnxcc_context *context, int64_t index, int64_t by
 void onnxcc_rt_device_deliver(onnxcc_context *context, int64_t index, const void *source,
                               int64_t bytes, const int64_t *shape);
 
-/* As their namesakes in services.h. A slot is used on one side only, and `onnxcc_rt_swap` serves
+/* As their namesakes in core/services.h. A slot is used on one side only, and `onnxcc_rt_swap` serves
  * both. */
 void *onnxcc_rt_device_reserve(onnxcc_context *context, int64_t slot, int64_t bytes);
 void *onnxcc_rt_device_extend(onnxcc_context *context, int64_t slot, int64_t kept, int64_t bytes);

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "device_state.h"
+#include "state.h"
 
 /* A launcher written in Python may collect garbage, and so free a context or an output, in any of
  * its functions. So none is called under `cards_lock`, and freeing never takes `loading_lock`. */

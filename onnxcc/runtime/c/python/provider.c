@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "context.h"
+#include "../core/context.h"
 
 void onnxcc_rt_connect(onnxcc_context *context, python_call *call, python_call *call_from_pool) {
   context->python.call = call;

@@ -1,8 +1,8 @@
 /* What the compiler tells the runtime about a model. lowering/host/description.py writes it. */
 #pragma once
 
-#include "launcher.h"
-#include "onnxcc.h"
+#include "../gpu/launcher.h"
+#include "../onnxcc.h"
 
 struct port {
   const onnxcc_port *described;

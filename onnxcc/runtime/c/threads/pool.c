@@ -4,7 +4,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
-#include "context.h"
+#include "../core/context.h"
 
 enum {
   SPIN_NANOSECONDS = 300000, /* longer than the gap between kernels, or between runs in a loop */

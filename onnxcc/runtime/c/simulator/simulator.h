@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "launcher.h"
+#include "../gpu/launcher.h"
 
 /* What every card from sm_80 on allows. */
 enum {

@@ -3,7 +3,7 @@
  * not depend on Python. runtime/arrays.py fills these structs. */
 #include <string.h>
 
-#include "context.h"
+#include "../core/context.h"
 
 enum {
   C_CONTIGUOUS = 1,

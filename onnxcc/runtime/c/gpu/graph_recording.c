@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "device_state.h"
+#include "state.h"
 
 /* A launch is a `struct launch` with its parameters in place. A copy starts with COPY. */
 enum { LAUNCH_WORDS = 5, COPY_WORDS = 4, COPY = -1 };

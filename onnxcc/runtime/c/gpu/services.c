@@ -1,8 +1,8 @@
-/* A context's side of a GPU: what device.h offers, and the steps around a run. */
+/* A context's side of a GPU: what services.h offers, and the steps around a run. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "device_state.h"
+#include "state.h"
 
 #define MOST_SCRATCH_BYTES (INT64_C(256) << 20)
 #define MOST_BLOCKS INT32_MAX

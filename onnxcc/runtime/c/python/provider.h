@@ -2,7 +2,7 @@
  * that InferenceSession compiled exports `onnxcc_python`, which leads to `onnxcc_rt_connect`. */
 #pragma once
 
-#include "onnxcc.h"
+#include "../onnxcc.h"
 
 struct request_to_python {
   const char *node, *function, *attributes;

@@ -1,5 +1,5 @@
 /* Tensors on a GPU that are no run's output, for Python's `OrtValue`. */
-#include "device_state.h"
+#include "state.h"
 
 /* Gives `value` memory, which onnxcc_value_free takes back. */
 static bool lend_value(onnxcc_context *context, onnxcc_value *value, int64_t bytes) {

@@ -1,7 +1,7 @@
 /* A run for Python. It gives up the GIL, and on the main thread takes it back now and then to call
  * the handlers of signals that have arrived. So no handler is replaced, and one that raises, as that
  * of Ctrl-C does, stops the run. runtime/interrupts.py fills the table. */
-#include "context.h"
+#include "../core/context.h"
 
 enum { RAISED = -1 };
 

@@ -1,7 +1,7 @@
 /* What the files of the device runtime share. */
 #pragma once
 
-#include "device.h"
+#include "services.h"
 
 enum {
   DEVICE_ALIGNMENT = 16,
@@ -76,13 +76,13 @@ struct device {
 /* driver.c */
 static const struct launcher *driver_launcher(void);
 
-/* graphs.c. `kernels` holds the driver's handle of each kernel. */
+/* cuda_graphs.c. `kernels` holds the driver's handle of each kernel. */
 static const char *build_cuda_graph(void *stream, void *const *kernels,
                                     const struct command *commands, int64_t count, void **graph);
 static const char *replay_cuda_graph(void *queue, void *graph);
 static void free_cuda_graph(void *queue, void *graph);
 
-/* cards.c. Those that can fail give NULL, and fail the context. */
+/* devices.c. Those that can fail give NULL, and fail the context. */
 static struct card *acquire_card(onnxcc_context *context, const struct launcher *launcher);
 static bool are_cards_inherited(void);
 static bool trim_spares(struct card *card, int64_t kept);
@@ -91,7 +91,7 @@ static void *allocate_on_card(onnxcc_context *context, int64_t bytes);
 static struct loan *lend(onnxcc_context *context, int64_t bytes);
 static void take_back(void *loan, void *data);
 
-/* batches.c */
+/* graph_recording.c */
 static bool succeeded(onnxcc_context *context, const char *problem);
 static void record_launch(onnxcc_context *context, const struct launch *head,
                           const int64_t *arguments, int64_t count);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "device_state.h"
+#include "state.h"
 #include "driver.h"
 
 enum { OLDEST_CAPABILITY = 8, STAGING_BYTES = 1 << 20 };

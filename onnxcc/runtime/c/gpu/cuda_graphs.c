@@ -2,7 +2,7 @@
  * capture would be invalidated if another thread synchronised the device, and would fail that call. */
 #include <stdlib.h>
 
-#include "device_state.h"
+#include "state.h"
 #include "driver.h"
 
 struct cuda_graph {

@@ -1,8 +1,8 @@
-/* What the host program of a parallel build calls, beside services.h. It records a wave of tasks,
+/* What the host program of a parallel build calls, beside core/services.h. It records a wave of tasks,
  * numbered from 0, and then has them run. Each waits for the earlier ones that `awaited` numbers. */
 #pragma once
 
-#include "services.h"
+#include "../core/services.h"
 
 /* As `onnxcc_rt_launch`, with `count` arguments of 8 bytes. */
 void onnxcc_rt_record_launch(onnxcc_context *context, int64_t items, int64_t grain,
@@ -24,7 +24,7 @@ void onnxcc_rt_run_wave(onnxcc_context *context);
 /* Makes a task of the wave that has just run the last call, whose results can then be read. */
 void onnxcc_rt_collect(onnxcc_context *context, int64_t task);
 
-/* The rest is shared by tasks.c, which records a wave, and lanes.c, which runs it. */
+/* The rest is shared by tasks.c, which records a wave, and task_scheduler.c, which runs it. */
 
 /* A growing array. Its items move, so they refer to each other by number. */
 struct list {
@@ -99,5 +99,5 @@ static inline struct task *task_at(const struct wave *wave, int64_t number) {
 /* tasks.c */
 static void run_task(struct lane *lane, struct task *task);
 
-/* lanes.c. A failure ends up in the wave's context. */
+/* task_scheduler.c. A failure ends up in the wave's context. */
 static void run_pending(struct wave *wave);

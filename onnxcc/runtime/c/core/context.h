@@ -6,8 +6,8 @@
 #include <stdbool.h>
 
 #include "model.h"
-#include "python.h"
-#include "system.h"
+#include "../python/provider.h"
+#include "../os/system.h"
 
 enum { MAX_ERROR_LENGTH = 1024, MAX_THREADS = 4096 };
 
@@ -103,16 +103,16 @@ static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int
 static void free_slot(onnxcc_context *context, struct slot *slot);
 static int64_t take_rank(const onnxcc_port *port, const int64_t **shape);
 
-/* launches.c. Whether the run has failed or is to be stopped. Only for the caller's thread. */
+/* threads/launches.c. Whether the run has failed or is to be stopped. Only for the caller's thread. */
 static bool must_stop(onnxcc_context *context);
 
-/* tasks.c */
+/* threads/tasks.c */
 static void release_wave(onnxcc_context *context);
 
-/* pool.c */
+/* threads/pool.c */
 static int default_threads(void);
 
-/* targets.c. An output without a target has NULL. */
+/* output_buffers.c. An output without a target has NULL. */
 static const onnxcc_value *target_of(const onnxcc_context *context, size_t index);
 static onnxcc_status accept_targets(onnxcc_context *context, const onnxcc_value *inputs);
 /* Whether the output's target may be written only when the run ends. */
@@ -121,7 +121,7 @@ static bool is_deferred(const onnxcc_context *context, size_t index);
 static void *claim_target(onnxcc_context *context, size_t index, const int64_t *shape);
 static void fill_targets(onnxcc_context *context);
 
-/* device.c and relay.c, or else no_device.c. The default `launcher` is the driver. */
+/* gpu/services.c and gpu/python_launcher.c, or else gpu/no_device.c. The default `launcher` is the driver. */
 static void open_device(onnxcc_context *context, const struct launcher *launcher);
 static void close_device(onnxcc_context *context);
 /* Fails the context unless it does: a GPU cannot be used in the child of a fork. */

@@ -1,6 +1,6 @@
-/* In place of device.c, for a library without work for a GPU. Its contexts have no `device`, so only
+/* In place of services.c, for a library without work for a GPU. Its contexts have no `device`, so only
  * the last of these is ever called. */
-#include "context.h"
+#include "../core/context.h"
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wunused-parameter"

@@ -1,7 +1,7 @@
 /* Runs a kernel's items in bites, between which a run can stop. Each thread starts on its own
  * stretch of the items, so that it meets the same data from one kernel to the next, and then helps
  * with the others'. */
-#include "services.h"
+#include "../core/services.h"
 
 enum {
   BITES_PER_STRETCH = 16,

@@ -4,7 +4,7 @@
  * undefined. So the one callback has no result, and a call has failed unless it says otherwise. */
 #include <string.h>
 
-#include "device_state.h"
+#include "state.h"
 
 struct request {
   const char *function;
