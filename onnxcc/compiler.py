@@ -57,7 +57,7 @@ from onnxcc.options import (
 from onnxcc.plugins.catalog import ProviderFailure, warn
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.rewrites.custom import USER_PASSES
-from onnxcc.rewrites.quantized import use_integer_products
+from onnxcc.rewrites.quantized import use_integer_contractions
 from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.runtime.model import Model, load_with
@@ -81,7 +81,7 @@ def pipeline(
 
     features = [each.features for each in (target, *target.upgrades)]
 
-    def prefers_floats(op: graph.ProductOp) -> bool:
+    def prefers_floats(op: graph.ContractionOp) -> bool:
         return next((each.prefers_floats(op) for each in providers if each.takes(op)), True)
 
     return {
@@ -91,7 +91,7 @@ def pipeline(
             Pass(
                 "integer-products",
                 Level.EXTENDED,
-                lambda m: use_integer_products(m, prefers_floats),
+                lambda m: use_integer_contractions(m, prefers_floats),
             ),
             cse,
             canonicalize,

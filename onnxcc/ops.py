@@ -26,7 +26,7 @@ from onnxcc.dialects.builders.arithmetic import (
     sqrt,
     tanh,
 )
-from onnxcc.dialects.builders.products import matmul
+from onnxcc.dialects.builders.contractions import matmul
 from onnxcc.dialects.builders.scalars import Scalar, checked_index
 from onnxcc.dialects.builders.tensors import (
     Tensor,

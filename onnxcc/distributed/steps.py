@@ -38,7 +38,7 @@ class Row:
         for op in self.ops:
             self.positions[op] = len(self.steps) - 1
             is_cheap = isinstance(op, graph.TensorOp | program.ConstantOp)
-            if is_cheap and not isinstance(op, graph.ProductOp) and fixed >= {*used_values(op)}:
+            if is_cheap and not isinstance(op, graph.ContractionOp) and fixed >= {*used_values(op)}:
                 fixed.update(op.results)
                 self.repeated.add(op)
             elif isinstance(op, graph.ViewOp):

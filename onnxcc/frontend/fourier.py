@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import control, products, scalars, tensors
+from onnxcc.dialects.builders import contractions, control, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import apply, equal, remainder, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, compute, reshape
@@ -81,7 +81,7 @@ def _with_exact_quarters(spectrum: Tensor, x: Tensor) -> Tensor:
     and Nyquist bins an imaginary part of either sign.
     """
     rows, _, length = x.shape
-    sums = products.matmul(reshape(x, [rows, 2 * length]), _matrix(length, 4))
+    sums = contractions.matmul(reshape(x, [rows, 2 * length]), _matrix(length, 4))
 
     def element(row: Dim, part: Dim, k: Dim) -> Scalar:
         is_quarter = equal(remainder(integer(4 * k), length), 0)
@@ -135,7 +135,9 @@ def _stage(x: Tensor, done: Dim) -> tuple[Tensor, Dim]:
         return _product(lambda c: x[row, c, place], lambda c: twiddles[k, c, j], part)
 
     terms = compute([rows, count, done, 2, radix], twiddled)
-    sums = products.matmul(reshape(terms, [rows, count, done, 2 * radix]), _matrix(radix, radix))
+    sums = contractions.matmul(
+        reshape(terms, [rows, count, done, 2 * radix]), _matrix(radix, radix)
+    )
     return reshape(tensors.transpose(reshape(sums, terms.shape), [0, 3, 1, 4, 2]), x.shape), joined
 
 

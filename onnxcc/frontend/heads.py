@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import select, sqrt, tanh
 from onnxcc.dialects.builders.tensors import Tensor, narrow, replaced, reshape, with_shape
 from onnxcc.dialects.dims import Dim
@@ -86,7 +86,7 @@ def attend(
     key = with_shape(key, [batch, *key.shape[1:3], size])
     value = with_shape(value, [*key.shape[:3], value.shape[3]])
     keys = tensors.move_axis(repeat_heads(key, count), 2, 3)
-    raw = scaled(products.matmul(query.widen(), keys.widen()), scale, size)
+    raw = scaled(contractions.matmul(query.widen(), keys.widen()), scale, size)
     masked = biased = capped = softcap * tanh(raw / softcap) if softcap > 0 else raw
     for bias in biases:
         if bias is not None:
@@ -100,7 +100,7 @@ def attend(
         column = tensors.broadcast_to(column, [batch, count, length, 1])
         logits = tensors.concat([logits, column], 3)
     weights = narrow(tensors.masked_softmax(logits), 3, 0, raw.shape[3]).cast(raw.dtype)
-    output = products.matmul(weights.cast(value.dtype), repeat_heads(value, count))
+    output = contractions.matmul(weights.cast(value.dtype), repeat_heads(value, count))
     return Attention(output.cast(query.dtype), raw, capped, biased, masked, weights)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import V, clip, round_even
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
@@ -91,7 +91,7 @@ def matmul(
     left, right = _centered(a, a_zero_point, -2), _centered(b, b_zero_point, -1)
     if left.dtype is not right.dtype:
         left, right = left.cast(F32), right.cast(F32)
-    return products.matmul(left, right)
+    return contractions.matmul(left, right)
 
 
 def matmul_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, total: Tensor) -> Tensor:

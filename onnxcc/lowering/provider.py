@@ -97,7 +97,7 @@ class Provider(ABC):
     def takes(self, op: graph.TensorOp) -> bool:
         return self.refusal(op) is None
 
-    def prefers_floats(self, op: graph.ProductOp) -> bool:
+    def prefers_floats(self, op: graph.ContractionOp) -> bool:
         """Whether it runs this product of floats faster than it would run one of 8-bit integers."""
         return False
 

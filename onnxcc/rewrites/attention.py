@@ -90,7 +90,7 @@ def find_attentions(ops: Sequence[Operation]) -> list[Attention]:
     return found
 
 
-def attention_products(root: Operation) -> set[Operation]:
+def attention_matmuls(root: Operation) -> set[Operation]:
     """The products inside `root` that are part of an attention."""
     found = find_attentions([op for op in root.walk() if isinstance(op, graph.MatmulOp)])
     return {op for each in found for op in (each.scores, each.output)}

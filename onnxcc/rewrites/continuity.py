@@ -28,7 +28,7 @@ def reaches_discontinuity(value: SSAValue) -> bool:
 
 
 def _dependents(op: Operation) -> list[SSAValue]:
-    if isinstance(op, graph.ProductOp):
+    if isinstance(op, graph.ContractionOp):
         return []
     holder = op.parent_op() if op.has_trait(IsTerminator) else op
     assert holder is not None

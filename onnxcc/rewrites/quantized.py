@@ -21,19 +21,19 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.evaluator.ops import evaluate_op
 from onnxcc.dialects.evaluator.state import State
-from onnxcc.rewrites.attention import attention_products
+from onnxcc.rewrites.attention import attention_matmuls
 from onnxcc.rewrites.driver import Patterns
 
 SCALES = 2.0**-40, 2.0**40
 """Between these, no order of multiplying overflows or underflows."""
 
 
-def use_integer_products(
-    module: ModuleOp, prefers_floats: Callable[[graph.ProductOp], bool]
+def use_integer_contractions(
+    module: ModuleOp, prefers_floats: Callable[[graph.ContractionOp], bool]
 ) -> None:
-    fused = attention_products(module)  # as floats, these need no memory for their scores
+    fused = attention_matmuls(module)  # as floats, these need no memory for their scores
 
-    def where_faster(op: graph.ProductOp) -> Tensor | None:
+    def where_faster(op: graph.ContractionOp) -> Tensor | None:
         stays = op.dtype is not DType.F32 or op in fused or prefers_floats(op)
         return None if stays else _multiply_codes(op)
 
@@ -59,7 +59,7 @@ class _Dequantized:
         return x
 
 
-def _multiply_codes(op: graph.ProductOp) -> Tensor | None:
+def _multiply_codes(op: graph.ContractionOp) -> Tensor | None:
     """(a * s) @ (b * t) -> (a @ b) * (s * t), where a and b are 8-bit values less zero points."""
     x, weights = _dequantized(op.input), _dequantized(op.weights)
     if x is None or weights is None or x.scales.ndim:

@@ -24,7 +24,7 @@ from onnxcc.rewrites.matching import viewed
 Move = graph.ViewOp | graph.ConcatOp | graph.GatherOp
 
 
-def note_halves(op: graph.ProductOp) -> Tensor | None:
+def note_halves(op: graph.ContractionOp) -> Tensor | None:
     """Marks a product of 16-bit floats while its casts still show that it is one."""
     sources = [viewed(value) for value in op.operands]
     computed = [value.owner for value in sources if Tensor(value).known is None]

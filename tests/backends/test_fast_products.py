@@ -6,7 +6,7 @@ import pytest
 
 from onnxcc.compiler import Compilation
 from onnxcc.dialects.attributes import dtype_of
-from onnxcc.dialects.builders import products
+from onnxcc.dialects.builders import contractions
 from onnxcc.dialects.dtypes import DType
 from onnxcc.options import Options
 from tests.lowering.programs import agree, program
@@ -63,7 +63,7 @@ def centered(x, zero):
 @pytest.mark.parametrize("target", [None, "sse2"])
 def test_bytes_are_multiplied_in_pairs_without_saturating(target):
     proto = program(
-        lambda a, b: products.matmul(centered(a, 255), centered(b, 127)),
+        lambda a, b: contractions.matmul(centered(a, 255), centered(b, 127)),
         a=(DType.U8, "n", 70),
         b=(DType.I8, 70, 21),
     )
@@ -80,7 +80,7 @@ def test_bytes_are_multiplied_in_pairs_without_saturating(target):
 def test_convolutions_of_bytes_are_paired_within_each_group(groups):
     geometry = {"window": [3], "strides": [2], "dilations": [1], "pads": [1], "groups": groups}
     proto = program(
-        lambda x, w: products.conv(centered(x, 3), centered(w, -5), [5], **geometry),
+        lambda x, w: contractions.conv(centered(x, 3), centered(w, -5), [5], **geometry),
         x=(DType.I8, "n", 9, 24),
         w=(DType.I8, 72 // groups, 4),
     )
@@ -93,7 +93,7 @@ def test_convolutions_of_bytes_are_paired_within_each_group(groups):
 @pytest.mark.parametrize(("dtype", "depth"), [(np.int16, 6), (np.uint16, 6), (np.int8, 7)])
 def test_wider_integers_and_odd_depths_are_not_paired(dtype, depth):
     proto = program(
-        lambda a, b: products.matmul(centered(a, 1), centered(b, 1)),
+        lambda a, b: contractions.matmul(centered(a, 1), centered(b, 1)),
         a=(DType.of(dtype), 2, depth),
         b=(DType.I8, depth, 3),
     )

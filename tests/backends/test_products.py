@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import maximum
 from onnxcc.dialects.builders.tensors import constant
 from onnxcc.dialects.dtypes import DType
@@ -33,7 +33,7 @@ def test_matmul_of_any_size(dtype, target):
     sizes = [(m, k, n) for m in (0, 1, 5, 13) for k in (0, 1, 7) for n in (0, 1, 15, 16, 17)]
     sizes += [(150, 9, 140), (7, 1300, 33), (301, 2, 3), (1, 600, 270)]
     feeds = [{"a": small(m, k, dtype=dtype), "b": small(k, n, dtype=dtype)} for m, k, n in sizes]
-    proto = program(products.matmul, a=(dtype, "m", "k"), b=(dtype, "k", "n"))
+    proto = program(contractions.matmul, a=(dtype, "m", "k"), b=(dtype, "k", "n"))
     agree(proto, *feeds, target=target, **EXACTLY)
 
 
@@ -42,7 +42,7 @@ def test_matmul_by_constant_weights():
 
     def build(x):
         return {
-            f"{k}x{n}": products.matmul(tensors.narrow(x, 1, 0, k), constant(small(k, n)))
+            f"{k}x{n}": contractions.matmul(tensors.narrow(x, 1, 0, k), constant(small(k, n)))
             for k, n in sizes
         }
 
@@ -63,12 +63,12 @@ def test_matmul_by_constant_weights():
     ids=str,
 )
 def test_matmul_of_vectors_and_batches(left, right):
-    proto = program(products.matmul, a=(F32, *left), b=(F32, *right))
+    proto = program(contractions.matmul, a=(F32, *left), b=(F32, *right))
     agree(proto, {"a": small(*left), "b": small(*right)}, **EXACTLY)
 
 
 def test_either_batch_may_turn_out_to_be_broadcast():
-    proto = program(products.matmul, a=(F32, "p", 3, 5), b=(F32, "q", 5, 18))
+    proto = program(contractions.matmul, a=(F32, "p", 3, 5), b=(F32, "q", 5, 18))
     batches = [(1, 1), (1, 4), (4, 1), (4, 4), (0, 1)]
     agree(proto, *({"a": small(p, 3, 5), "b": small(q, 5, 18)} for p, q in batches), **EXACTLY)
 
@@ -77,13 +77,13 @@ def test_matmul_between_views_and_with_an_epilogue():
     def build(x, w):
         turned = tensors.transpose(x, [1, 0])
         backwards = tensors.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)
-        heads = tensors.reshape(products.matmul(backwards, w), [x.shape[0], 4, 5])
+        heads = tensors.reshape(contractions.matmul(backwards, w), [x.shape[0], 4, 5])
         repeated = tensors.broadcast_to(tensors.narrow(w, 1, 0, 1), [6, 6])
         return [
-            products.matmul(turned, x),
-            products.matmul(x, turned),
+            contractions.matmul(turned, x),
+            contractions.matmul(x, turned),
             maximum(tensors.transpose(heads, [1, 0, 2]) + 1, 0) > 2,
-            products.matmul(repeated, w).cast(DType.F16),
+            contractions.matmul(repeated, w).cast(DType.F16),
         ]
 
     feeds = [{"x": small(m, 6), "w": small(6, 20)} for m in (0, 1, 21)]
@@ -109,7 +109,7 @@ def test_a_sum_over_part_of_each_panel_is_no_packed_product():
 def test_padding_of_a_panel_lets_no_nan_through():
     a, b = small(3, 4), small(4, 17)
     a[0, 0], b[1, 16] = np.inf, np.nan
-    agree(program(products.matmul, a=(F32, 3, 4), b=(F32, 4, 17)), {"a": a, "b": b}, **EXACTLY)
+    agree(program(contractions.matmul, a=(F32, 3, 4), b=(F32, 4, 17)), {"a": a, "b": b}, **EXACTLY)
 
 
 CONVOLUTIONS = {
@@ -168,7 +168,7 @@ def test_conv_of_integers(dtype):
     def build(x):
         geometry = {"window": [3], "strides": [1], "dilations": [1], "pads": [1], "groups": 2}
         weights = constant(small(6, 10, dtype=dtype)) * 100_003
-        return products.conv(x, weights, x.shape[1:2], **geometry)
+        return contractions.conv(x, weights, x.shape[1:2], **geometry)
 
     feeds = [{"x": small(2, n, 4, dtype=dtype) * 9973} for n in (0, 1, 9)]
     agree(program(build, x=(dtype, 2, "n", 4)), *feeds)

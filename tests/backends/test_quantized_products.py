@@ -65,7 +65,7 @@ def scales(*shape):
 
 def product_types(proto, target=None):
     module = Compilation(proto, Options(target=target)).lower("optimized")
-    return [op.dtype for op in module.walk() if isinstance(op, graph.ProductOp)]
+    return [op.dtype for op in module.walk() if isinstance(op, graph.ContractionOp)]
 
 
 MATRIX = codes(320, 256, dtype=np.int8)
@@ -134,7 +134,7 @@ def test_a_zero_point_of_zero_lets_a_padded_convolution_take_bytes_in_fours():
         zero=np.uint8(0),
     )
     module = Compilation(proto, Options(target="avx2")).lower("partitioned")
-    assert [op.term for op in module.walk() if isinstance(op, graph.ProductOp)] == ["udot4"]
+    assert [op.term for op in module.walk() if isinstance(op, graph.ContractionOp)] == ["udot4"]
     check(proto, {"x": codes(1, 64, 5, 5)})
 
 
@@ -218,6 +218,6 @@ def test_the_padding_of_bytes_stands_for_zero(dtype, zero, channels, largest, te
         zero=dtype(zero),
     )
     module = Compilation(proto, Options(target="avx2")).lower("partitioned")
-    assert [op.term for op in module.walk() if isinstance(op, graph.ProductOp)] == [term]
+    assert [op.term for op in module.walk() if isinstance(op, graph.ContractionOp)] == [term]
     images = (codes(n, channels, h, w, dtype=dtype) for n, h, w in [(2, 9, 6), (1, 1, 1)])
     check(proto, *({"x": x} for x in images), oracle=reference_outputs, rtol=0, atol=0)

@@ -9,7 +9,7 @@ from onnxcc.backends.link import linker
 from onnxcc.backends.targets.platforms import AARCH64_LINUX, X86_64_LINUX
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import Compilation
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import apply, floor, tanh
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -22,7 +22,7 @@ from tests.models import random
 @pytest.fixture(scope="module")
 def mixed():
     def build(x):
-        hidden = tanh(products.matmul(x, tensors.constant(random(700, 150) / 30)))
+        hidden = tanh(contractions.matmul(x, tensors.constant(random(700, 150) / 30)))
         return [
             tensors.softmax(hidden, [1]),
             tensors.norm(hidden, [0], 1e-5),

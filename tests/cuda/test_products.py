@@ -6,7 +6,7 @@ import pytest
 
 from onnxcc.backends.cuda import schedules
 from onnxcc.dialects import graph, grid, loop
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import maximum
 from onnxcc.dialects.dtypes import DType
 from tests.cuda.devices import agree, gpu_module, on_gpu, ptx_of
@@ -44,7 +44,7 @@ def test_weights_meet_one_row_a_few_and_many(engine, columns):
     dtype, options, instruction = ENGINES[engine]
 
     def build(x):
-        y = products.matmul(x, tensors.constant(whole(200, columns, dtype=dtype)))
+        y = contractions.matmul(x, tensors.constant(whole(200, columns, dtype=dtype)))
         return maximum(y, tensors.constant(whole(columns, dtype=dtype)))
 
     proto = program(build, x=(dtype, "m", 200))
@@ -64,7 +64,7 @@ def test_two_inputs_in_either_layout(engine, transposed):
     shape = (2, 72, 48) if transposed else (2, 48, 72)
 
     def build(a, b):
-        return products.matmul(a, tensors.transpose(b, [0, 2, 1]) if transposed else b)
+        return contractions.matmul(a, tensors.transpose(b, [0, 2, 1]) if transposed else b)
 
     proto = program(build, a=(dtype, 2, "m", 48), b=(dtype, *shape))
     feeds = ({"a": whole(2, m, 48, dtype=dtype), "b": whole(*shape, dtype=dtype)} for m in (5, 70))
@@ -74,14 +74,16 @@ def test_two_inputs_in_either_layout(engine, transposed):
 @pytest.mark.usefixtures("large_tiles")
 @pytest.mark.parametrize("dtype", [F32, DType.F16, DType.F64, DType.I32, DType.I64])
 def test_sizes_of_which_nothing_is_known(dtype):
-    proto = program(lambda a, b: products.matmul(a, b), a=(dtype, "m", "k"), b=(dtype, "k", "n"))
+    proto = program(
+        lambda a, b: contractions.matmul(a, b), a=(dtype, "m", "k"), b=(dtype, "k", "n")
+    )
     sizes = [(1, 1, 1), (3, 0, 5), (35, 67, 33), (66, 19, 131)]
     feeds = ({"a": whole(m, k, dtype=dtype), "b": whole(k, n, dtype=dtype)} for m, k, n in sizes)
     agree(proto, *feeds, **EXACT)
 
 
 def test_float32_keeps_all_its_bits_unless_tf32_is_asked_for():
-    proto = program(lambda a, b: products.matmul(a, b), a=(F32, 8, 16), b=(F32, 16, 16))
+    proto = program(lambda a, b: contractions.matmul(a, b), a=(F32, 8, 16), b=(F32, 16, 16))
     feed = {"a": random(8, 16), "b": np.eye(16, dtype=np.float32)}
     np.testing.assert_array_equal(on_gpu(proto).run(feed)["y"], feed["a"])
     rounded = on_gpu(proto, uses_tf32=True).run(feed)["y"]
@@ -157,8 +159,8 @@ def test_convolutions_store_no_patches(kind, dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (DType.F16, 4e-3)])
 def test_attention_is_one_kernel_at_any_length(dtype, tolerance):
     def build(q, k, v, mask):
-        scores = products.matmul(q, tensors.transpose(k, [0, 2, 1])) * 0.25 + mask
-        return products.matmul(tensors.softmax(scores, [2]), v)
+        scores = contractions.matmul(q, tensors.transpose(k, [0, 2, 1])) * 0.25 + mask
+        return contractions.matmul(tensors.softmax(scores, [2]), v)
 
     keys = (dtype, 2, "n", 16)
     proto = program(build, q=(dtype, 2, "m", 16), k=keys, v=keys, mask=(dtype, "m", "n"))

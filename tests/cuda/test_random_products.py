@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxcc.backends.cuda import schedules
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.dtypes import DType
 from tests.cuda.devices import agree
 from tests.cuda.test_products import EXACT, whole
@@ -35,7 +35,7 @@ def test_products_of_views(seed):
         draw = random.Random(seed + 1)
         weights = tensors.constant(whole(1, side, side, dtype=dtype))
         right = viewed(draw, draw.choice([b, weights]), (k, n))
-        y = products.matmul(viewed(draw, a, (m, k)), right)
+        y = contractions.matmul(viewed(draw, a, (m, k)), right)
         y = draw.choice([y, tensors.transpose(y, [0, 2, 1]), tensors.reshape(y, [y.size])])
         return y * 2
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import exp, maximum, tanh
 from onnxcc.dialects.builders.tensors import constant
 from onnxcc.dialects.dtypes import DType
@@ -18,7 +18,7 @@ F32 = DType.F32
 
 
 def dense(x, seed=0):
-    return products.matmul(x, constant(random(6, 6, seed=seed)))
+    return contractions.matmul(x, constant(random(6, 6, seed=seed)))
 
 
 def turned(x):

@@ -15,7 +15,7 @@ LOOKBACK = 8
 """How many ops back a value's range is traced."""
 
 
-def pair_small_integers(op: graph.ProductOp) -> Tensor | None:
+def pair_small_integers(op: graph.ContractionOp) -> Tensor | None:
     """A product of int32 values that fit in 16 bits -> one of half the depth, on pairs."""
     depth = depth_of(op)
     if op.dtype is not DType.I32 or op.term != "mul" or depth % 2 != 0 or depth == 0:
@@ -25,12 +25,12 @@ def pair_small_integers(op: graph.ProductOp) -> Tensor | None:
     return as_dot_product(op, "dot2", Tensor(op.input).cast(DType.I16))
 
 
-def depth_of(op: graph.ProductOp) -> Dim:
+def depth_of(op: graph.ContractionOp) -> Dim:
     """How many consecutive inputs a sum takes."""
     return shape_of(op.input)[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
 
 
-def as_dot_product(op: graph.ProductOp, term: str, codes: Tensor) -> Tensor:
+def as_dot_product(op: graph.ContractionOp, term: str, codes: Tensor) -> Tensor:
     """`op` with these narrow integers for its input, which `term` takes a word at a time."""
     operands = [words(codes), joined_rows(Tensor(op.weights), codes.dtype.bits)]
     return tensors.rebuild(op, operands, op.shape, multiplier=term)

@@ -30,14 +30,14 @@ class _Bytes:
     """Bytes of the value's shape that it differs from by one number, if there are such."""
 
 
-def join_bytes(op: graph.ProductOp) -> Tensor | None:
+def join_bytes(op: graph.ContractionOp) -> Tensor | None:
     """A product of int32 values that fit in a byte -> one of a quarter of the depth."""
     weights = _as_bytes(op.weights, LOOKBACK)
     is_signed = weights is not None and (weights.middle, weights.zero_points) == (0, ())
     return _in_fours(op, "dot4", DType.I8) if is_signed else None
 
 
-def join_unsigned_bytes(op: graph.ProductOp) -> Tensor | None:
+def join_unsigned_bytes(op: graph.ContractionOp) -> Tensor | None:
     """The same with unsigned inputs, for weights of 7 bits, as quantisers' `reduce_range` gives."""
     weights = Tensor(op.weights).known
     if op.dtype is not DType.I32 or weights is None or weights.dtype == object:
@@ -46,7 +46,7 @@ def join_unsigned_bytes(op: graph.ProductOp) -> Tensor | None:
     return _in_fours(op, "udot4", DType.U8) if is_small else None
 
 
-def lacks_one_channel(op: graph.ProductOp) -> bool:
+def lacks_one_channel(op: graph.ContractionOp) -> bool:
     """As a colour image does, for its pixels to be whole words."""
     return isinstance(op, graph.ConvOp) and has_few_channels(op) and depth_of(op) % 4 == 3
 
@@ -68,7 +68,7 @@ def add_channel(op: graph.ConvOp) -> Tensor | None:
     return tensors.rebuild(op, [image.cast(op.dtype) - zero, weights], op.shape, pads=pads)
 
 
-def _in_fours(op: graph.ProductOp, term: str, dtype: DType) -> Tensor | None:
+def _in_fours(op: graph.ContractionOp, term: str, dtype: DType) -> Tensor | None:
     """The input may lie around another centre than `dtype`: x @ w = (x - c) @ w + c * sum(w).
 
     That of a convolution with padding may not, since the padding would not move with it.

@@ -7,12 +7,12 @@ from xdsl.ir import Operation, SSAValue
 from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.rewrites.attention import attention_products
+from onnxcc.rewrites.attention import attention_matmuls
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.matching import varies_with
 
@@ -22,9 +22,9 @@ MOST_COPIES = 64
 
 
 def pack_operands(target: Target, partition: Operation) -> None:
-    packed_by_their_kernel = attention_products(partition)
+    packed_by_their_kernel = attention_matmuls(partition)
 
-    def pack_weights(op: graph.ProductOp) -> Tensor | None:
+    def pack_weights(op: graph.ContractionOp) -> Tensor | None:
         """Cut the weights into panels. Constant folding does that now, if they are constant."""
         weights = Tensor(op.weights)
         groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
@@ -41,7 +41,7 @@ def pack_operands(target: Target, partition: Operation) -> None:
             packed = _packed_once(weights, width)
         else:
             matrices = tensors.reshape(weights, [weights.shape[0], groups, columns])
-            matrices = products.packed(tensors.move_axis(matrices, 1, 0), width)
+            matrices = contractions.packed(tensors.move_axis(matrices, 1, 0), width)
             packed = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
         return tensors.rebuild(op, [Tensor(op.input), packed], op.shape)
 
@@ -54,9 +54,9 @@ def _packed(matrices: Tensor, width: int) -> Tensor:
     if isinstance(picked, graph.SliceOp) and (stack := Tensor(picked.input)).known is not None:
         is_whole = stack.shape[-2:] == picked.shape[-2:] == matrices.shape[-2:]
         if is_whole and picked.steps.data[-2:] == (1, 1):
-            panels = tensors.rebuild(picked, [products.packed(stack, width)], picked.shape)
+            panels = tensors.rebuild(picked, [contractions.packed(stack, width)], picked.shape)
             return tensors.reshape(panels, matrices.shape)
-    return products.packed(matrices, width)
+    return contractions.packed(matrices, width)
 
 
 def _packed_once(weights: Tensor, width: int) -> Tensor:
@@ -64,7 +64,7 @@ def _packed_once(weights: Tensor, width: int) -> Tensor:
     count = weights.shape[-3] if weights.rank > 2 else 1
     if not isinstance(count, int) or (copies := _copies(weights, count)) == 1:
         return _packed(weights, width)
-    distinct = products.packed(tensors.narrow(weights, -3, 0, count // copies, copies), width)
+    distinct = contractions.packed(tensors.narrow(weights, -3, 0, count // copies, copies), width)
     spread = tensors.unsqueeze(distinct, weights.rank - 2)
     spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
     return tensors.reshape(spread, weights.shape)

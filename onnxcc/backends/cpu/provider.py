@@ -68,7 +68,7 @@ class CpuProvider(Provider):
     def refusal(self, op: graph.TensorOp) -> str | None:
         return None
 
-    def prefers_floats(self, op: graph.ProductOp) -> bool:
+    def prefers_floats(self, op: graph.ContractionOp) -> bool:
         """Integers gain only in pairs."""
         return depth_of(op) % 2 != 0 and not lacks_one_channel(op)
 

@@ -14,7 +14,7 @@ import numpy as np
 from onnxcc.backends.cpu.int16x2 import depth_of, joined_rows, magnitude, words
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
@@ -74,7 +74,7 @@ def _float_winograd(op: graph.ConvOp, weights: Array, tile: int) -> Tensor:
     """tiles(patches(x) @ transformed w), with a product for each point of a patch."""
     filters = _transformed(weights, np.array(winograd.TRANSFORMS[tile].filter))
     rows = _by_point(_patches(op, Tensor(op.input), tile))
-    return _tiles(op, products.matmul(rows, tensors.constant(filters, op.dtype)), tile)
+    return _tiles(op, contractions.matmul(rows, tensors.constant(filters, op.dtype)), tile)
 
 
 def _has_masked_taps(weights: Array) -> bool:

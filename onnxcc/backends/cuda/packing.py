@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation
 from onnxcc.backends.cuda.operands import is_worth_tiling
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.attributes import dtype_of
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import HALVES, DType
@@ -32,7 +32,7 @@ def keep_halves(partition: Operation) -> None:
     Patterns([widen_where_read]).apply(partition)
     block = partition.regions[0].block
     for op in list(block.ops):
-        if isinstance(op, graph.ProductOp) and op.halves is not None and _is_tiled(op):
+        if isinstance(op, graph.ContractionOp) and op.halves is not None and _is_tiled(op):
             half = next(half for half in HALVES if half.spelling == op.halves.data)
             sources = [Tensor(value) for value in dict.fromkeys(map(viewed, op.operands))]
             # A rewrite may have scaled the weights since, so that they would lose bits.
@@ -42,7 +42,7 @@ def keep_halves(partition: Operation) -> None:
                         _store_as(half, x, block)
 
 
-def _is_tiled(op: graph.ProductOp) -> bool:
+def _is_tiled(op: graph.ContractionOp) -> bool:
     groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
     depth, columns = Tensor(op.weights).shape[-2:]
     return is_worth_tiling(columns // groups, depth)
@@ -61,14 +61,14 @@ def _store_as(half: DType, x: Tensor, block: Block) -> None:
         erase_unused(source)
 
 
-def transpose_weights(op: graph.ProductOp) -> Tensor | None:
+def transpose_weights(op: graph.ContractionOp) -> Tensor | None:
     """Store each column of constant weights as one run, which a warp can read at full speed."""
     source = op.weights.owner
     weights = Tensor(source.input if isinstance(source, graph.WidenOp) else op.weights)
     is_half = weights.dtype is not op.dtype
     if weights.known is None or not _is_tiled(op):
         return None
-    columns = products.packed(weights, 1)
+    columns = contractions.packed(weights, 1)
     return tensors.rebuild(
         op, [Tensor(op.input), _widened(columns) if is_half else columns], op.shape
     )

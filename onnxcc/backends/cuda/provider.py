@@ -40,7 +40,7 @@ class CudaProvider(Provider):
             return f"it sorts only rows of at most {LONGEST_SORTED_ROW} elements"
         return None
 
-    def prefers_floats(self, op: graph.ProductOp) -> bool:
+    def prefers_floats(self, op: graph.ContractionOp) -> bool:
         return True
 
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:

@@ -176,7 +176,7 @@ def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
     return sum(x @ w for x, w in _factors(op, a, b))
 
 
-def _factors(op: graph.ProductOp, x: Array, weights: Array) -> Iterable[tuple[Array, Array]]:
+def _factors(op: graph.ContractionOp, x: Array, weights: Array) -> Iterable[tuple[Array, Array]]:
     return dot_factors(op.term, x, weights) if op.term in DOTS else [(x, weights)]
 
 

@@ -5,6 +5,16 @@ These ops compute. Those that bind sizes and steer control are in `dialects/prog
 
 from onnxcc.dialects.base import Op
 from onnxcc.dialects.graph.base import BijectionOp, TensorOp, ViewOp
+from onnxcc.dialects.graph.contractions import (
+    ContractionOp,
+    ConvOp,
+    DequantizeOp,
+    MatmulOp,
+    PackOp,
+    UnpackOp,
+    WordsOp,
+    packed_shape,
+)
 from onnxcc.dialects.graph.elements import (
     CastOp,
     ComputeOp,
@@ -14,16 +24,6 @@ from onnxcc.dialects.graph.elements import (
     ScatterOp,
     SizesOp,
     SortOp,
-)
-from onnxcc.dialects.graph.products import (
-    ConvOp,
-    DequantizeOp,
-    MatmulOp,
-    PackOp,
-    ProductOp,
-    UnpackOp,
-    WordsOp,
-    packed_shape,
 )
 from onnxcc.dialects.graph.reductions import (
     NormOp,
@@ -42,6 +42,7 @@ __all__ = [
     "CastOp",
     "ComputeOp",
     "ConcatOp",
+    "ContractionOp",
     "ConvOp",
     "DequantizeOp",
     "ElementwiseOp",
@@ -49,7 +50,6 @@ __all__ = [
     "MatmulOp",
     "NormOp",
     "PackOp",
-    "ProductOp",
     "ReduceOp",
     "ReshapeOp",
     "RowOp",

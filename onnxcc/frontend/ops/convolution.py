@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, move_axis, replaced, reshape, with_shape
@@ -41,7 +41,7 @@ def _channels_last(x: Tensor, channels: Dim) -> Tensor:
 
 
 def _filter_matrix(weights: Tensor, window: Sequence[int], group: int) -> Tensor:
-    """[filters, depth, *window] as `products.conv` takes it."""
+    """[filters, depth, *window] as `contractions.conv` takes it."""
     filters, depth = _per_group(weights.shape[0], group, "filters") * group, weights.shape[1]
     weights = with_shape(weights.widen(), [filters, depth, *window])
     weights = tensors.transpose(weights, [*range(2, weights.rank), 1, 0])
@@ -52,7 +52,7 @@ def _dense_conv(
     image: Tensor, matrix: Tensor, counts: Sequence[Dim], window: Sequence[int], group: int
 ) -> Tensor:
     ones, pads = [1] * len(window), [0] * len(window)
-    return products.conv(
+    return contractions.conv(
         image, matrix, counts, window=window, strides=ones, dilations=ones, pads=pads, groups=group
     )
 
@@ -76,7 +76,7 @@ def conv(
 ) -> Tensor:
     window = _kernel(x, weights, kernel_shape, group)
     windows = windows_over(x, window, strides, dilations, pads, auto_pad)
-    y = products.conv(
+    y = contractions.conv(
         _channels_last(x, weights.shape[1] * group),
         _filter_matrix(weights, window, group),
         windows.counts,
@@ -149,7 +149,7 @@ def _polyphase(
         pads.append(reach - skipped)
         starts.append(before - skipped * stride)
         counts.append(tensors.as_size(dims.ceildiv(starts[-1] + sizes[axis], stride)))
-    y = products.conv(
+    y = contractions.conv(
         image,
         reshape(weights, [dims.product(taps) * depth, group * phases * filters]),
         counts,

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.tensors import Tensor, reshape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -116,6 +116,6 @@ def _contract(a: _Term, b: _Term, kept: set[str], sizes: Mapping[str, Dim]) -> _
         return reshape(term.arranged([*batch, *first, *second]), shape)
 
     left, right = matrices(a, rows, inner), matrices(b, inner, columns)
-    product = products.matmul(left, right) if inner else left * right
+    product = contractions.matmul(left, right) if inner else left * right
     labels = [*batch, *rows, *columns]
     return _Term(reshape(product, [sizes[label] for label in labels]), labels)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import control, products, scalars, tensors
+from onnxcc.dialects.builders import contractions, control, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, compute, gather
@@ -19,7 +19,7 @@ from onnxcc.frontend.values import flag
 
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return products.matmul(a, b)
+    return contractions.matmul(a, b)
 
 
 @operator("Gemm")
@@ -46,7 +46,7 @@ def gemm(
 
     left = tensors.move_axis(a, -1, -2) if trans_a and a.rank > 1 else a
     right = tensors.transpose(b, [1, 0]) if trans_b else b
-    y = scaled(products.matmul(left.widen(), right.widen()), alpha)
+    y = scaled(contractions.matmul(left.widen(), right.widen()), alpha)
     if c is not None and beta != 0:
         y += tensors.broadcast_to(scaled(c, beta), y.shape)
     return y.cast(a.dtype)
@@ -66,7 +66,7 @@ def grouped_matmul(
         groups,
         count,
         width,
-        lambda rows, i: products.matmul(rows, tensors.entry(matrices, i)),
+        lambda rows, i: contractions.matmul(rows, tensors.entry(matrices, i)),
     )
     if bias is not None:
         y += gather(tensors.with_shape(bias, [count, width]), groups).widen()

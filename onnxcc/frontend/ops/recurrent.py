@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import arithmetic, control, products, tensors
+from onnxcc.dialects.builders import arithmetic, contractions, control, tensors
 from onnxcc.dialects.builders.arithmetic import apply, maximum, select, sigmoid, tanh
 from onnxcc.dialects.builders.tensors import Tensor, entry, narrow, with_shape
 from onnxcc.dialects.dims import Dim
@@ -197,9 +197,9 @@ def rnn(
         input_bias, state_bias = layer.biases(b, side, 1)
 
         def cell(given: Tensor, h: Tensor) -> list[Tensor]:
-            return [f(layer.clipped(products.matmul(h, recurrence) + given))]
+            return [f(layer.clipped(contractions.matmul(h, recurrence) + given))]
 
-        projected = products.matmul(x, layer.matrix(w, side, 1, x.shape[2]))
+        projected = contractions.matmul(x, layer.matrix(w, side, 1, x.shape[2]))
         return projected + (input_bias + state_bias), cell
 
     return layer.run([initial_h], prepare)
@@ -227,7 +227,7 @@ def gru(
 
         def recur(h: Tensor, first: int, count: int) -> list[Tensor]:
             start, width = first * layer.hidden, count * layer.hidden
-            product = products.matmul(h, narrow(recurrence, 1, start, width))
+            product = contractions.matmul(h, narrow(recurrence, 1, start, width))
             return layer.gates(product + narrow(state_bias, 0, start, width), count)
 
         def cell(given: Tensor, h: Tensor) -> list[Tensor]:
@@ -236,7 +236,7 @@ def gru(
             memory = reset * held[2] if linear_before_reset else recur(reset * h, 2, 1)[0]
             return [(1 - update) * g(layer.clipped(fed[2] + memory)) + update * h]
 
-        return products.matmul(x, layer.matrix(w, side, 3, x.shape[2])) + input_bias, cell
+        return contractions.matmul(x, layer.matrix(w, side, 3, x.shape[2])) + input_bias, cell
 
     return layer.run([initial_h], prepare)
 
@@ -295,6 +295,6 @@ def lstm(
 
     def projections(side: int) -> list[Map]:
         matrices = layer.matrix(w, side, 4, x.shape[2]), layer.matrix(r, side, 4, layer.hidden)
-        return [partial(products.matmul, b=matrix) for matrix in matrices]
+        return [partial(contractions.matmul, b=matrix) for matrix in matrices]
 
     return run_lstm(layer, projections, b, [initial_h, initial_c], p, input_forget)

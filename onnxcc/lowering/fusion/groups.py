@@ -50,7 +50,7 @@ REPEATING = (
     | winograd.TilesOp
 )
 """Ops that may read an element of an operand more than once, as products do."""
-FUSION_ROOTS = graph.ProductOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
+FUSION_ROOTS = graph.ContractionOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
 WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp | winograd.PatchesOp
 """Ops that write their result in several steps, and so are always stored."""
@@ -135,7 +135,7 @@ def _plan(
             reader.group.attention = reader.group.attention or ending_in.get(op)
             for value, access in _reads(op, reader, is_packed_inside):
                 accesses[value].add(access)
-        is_read_in_place = isinstance(op, graph.ProductOp) and not is_packed_inside
+        is_read_in_place = isinstance(op, graph.ContractionOp) and not is_packed_inside
         if is_read_in_place and not _has_contiguous_rows(op.operands[0]):
             stored.add(op.operands[0])
         if isinstance(op, graph.WordsOp):
@@ -203,7 +203,7 @@ def _reads(
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)
         else:
             repeats = isinstance(op, REPEATING) or (
-                isinstance(op, graph.ProductOp) and not is_packed_inside
+                isinstance(op, graph.ContractionOp) and not is_packed_inside
             )
             yield value, reader.through(op, repeats)
 

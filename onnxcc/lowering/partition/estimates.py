@@ -37,7 +37,7 @@ def host_time(op: graph.TensorOp) -> int:
     match op:
         case graph.ViewOp():
             return 1
-        case graph.ProductOp():
+        case graph.ContractionOp():
             return 1 + MULTIPLY_ADD_TIME * count * typical(shape_of(op.weights)[-2])
         case graph.ComputeOp():
             count += typical(operations(op))

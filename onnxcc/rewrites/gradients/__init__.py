@@ -11,10 +11,10 @@ from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.rewrites.driver import erase, replace
-from onnxcc.rewrites.gradients import bodies, control, products, rules
+from onnxcc.rewrites.gradients import bodies, contractions, control, rules
 from onnxcc.rewrites.gradients.backward import backpropagate
 
-FAMILIES = (bodies, control, products, rules)
+FAMILIES = (bodies, contractions, control, rules)
 """The modules that add rules as they are imported."""
 
 

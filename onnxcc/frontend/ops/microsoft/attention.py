@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, squeeze, unsqueeze, with_shape
@@ -245,7 +245,7 @@ def attention(
     node: Node,
     **attributes: Any,
 ) -> Any:
-    projected = products.matmul(x.widen(), weights.widen())
+    projected = contractions.matmul(x.widen(), weights.widen())
     if bias is not None:
         projected += tensors.with_shape(bias.widen(), projected.shape[-1:])
     inputs = [projected.cast(x.dtype), mask, past, attention_bias, past_sequence_length]

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, replaced, with_shape
@@ -95,7 +95,7 @@ def matmul_nbits(
     if b.size == 0:  # the projection is left out
         y = tensors.full(replaced(a.shape, -1, n), 0, F32)
     else:
-        y = products.matmul(a.widen(), weights())
+        y = contractions.matmul(a.widen(), weights())
     if bias is not None:
         y += with_shape(bias.widen(), [n])
     return y.cast(a.dtype)
@@ -134,7 +134,7 @@ def matmul_bnb4(
         rows, scales, zero, depth=k, bits=4, block=block, levels=levels
     ).decoded()
     weights = matrix if trans_b else tensors.transpose(matrix, [1, 0])
-    return products.matmul(a.widen(), weights).cast(a.dtype)
+    return contractions.matmul(a.widen(), weights).cast(a.dtype)
 
 
 @microsoft("GatherBlockQuantized")

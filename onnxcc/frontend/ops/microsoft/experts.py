@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import clip, equal, log, maximum, minimum, select, sigmoid
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, with_shape
 from onnxcc.dialects.dims import Dim
@@ -51,7 +51,7 @@ class Projection:
     scale: Tensor | None = None
 
     def __call__(self, x: Tensor, expert: Dim, count: Dim) -> Tensor:
-        y = products.matmul(x, self.matrix(expert))
+        y = contractions.matmul(x, self.matrix(expert))
         if self.scale is not None:
             y *= tensors.entry(with_shape(self.scale, [count]).cast(y.dtype), expert)
         if self.bias is not None:
@@ -314,7 +314,7 @@ def group_router(
         raise CompileError("the numbers of experts and of groups must be positive")
     wide = reshape(logits.widen(), [dims.product(logits.shape[:-1]), logits.shape[-1]])
     if projection_weight is not None:
-        wide = products.matmul(wide, tensors.transpose(projection_weight.widen(), [1, 0]))
+        wide = contractions.matmul(wide, tensors.transpose(projection_weight.widen(), [1, 0]))
     tokens, count = wide.shape
     weights = sigmoid(wide)
     scores = weights + with_shape(expert_bias, [count])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import sigmoid
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.errors import CompileError
@@ -58,7 +58,9 @@ def fused_matmul(
             x = tensors.move_axis(x, 0, -2)
         return (tensors.move_axis(x, -1, -2) if x.rank > 1 and transposed else x).widen()
 
-    y = products.matmul(arranged(a, trans_batch_a, trans_a), arranged(b, trans_batch_b, trans_b))
+    y = contractions.matmul(
+        arranged(a, trans_batch_a, trans_a), arranged(b, trans_batch_b, trans_b)
+    )
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -63,7 +63,7 @@ def matmul_integer16(a: Tensor, b: Tensor) -> Tensor:
     if not all(x.dtype in (DType.I16, DType.U16) for x in (a, b)):
         raise CompileError(f"it multiplies 16-bit integers, not {a.dtype} and {b.dtype}")
     wide = DType.U32 if a.dtype.is_unsigned and b.dtype.is_unsigned else DType.I32
-    return products.matmul(a.cast(wide), b.cast(wide))
+    return contractions.matmul(a.cast(wide), b.cast(wide))
 
 
 @microsoft("UnfoldTensor")

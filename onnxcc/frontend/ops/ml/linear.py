@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxcc.dialects.builders import products, tensors
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.frontend.ops.ml.attributes import (
@@ -23,7 +23,7 @@ from onnxcc.frontend.registry import operator
 def dot_products(x: Tensor, vectors: Array) -> Tensor:
     """Of each sample with each row of `vectors`."""
     columns = tensors.constant(np.ascontiguousarray(vectors.T))
-    return products.matmul(with_features(samples(x), vectors.shape[1]), columns)
+    return contractions.matmul(with_features(samples(x), vectors.shape[1]), columns)
 
 
 def linear_scores(x: Tensor, coefficients: Array, intercepts: Array, count: int) -> Tensor:

@@ -115,7 +115,7 @@ class DequantizeOp(TensorOp):
         expect(shape_of(self.zero_points) in ((), blocks), "the zero points do not fit")
 
 
-class ProductOp(TensorOp):
+class ContractionOp(TensorOp):
     """A sum of products, accumulated in the result's type."""
 
     multiplier = opt_prop_def(TextAttr)
@@ -138,7 +138,7 @@ class ProductOp(TensorOp):
 
 
 @irdl_op_definition
-class MatmulOp(ProductOp):
+class MatmulOp(ContractionOp):
     """[..., m, k] times [..., k, n]. A leading axis of the weights may be 1, to be shared."""
 
     name = "graph.matmul"
@@ -153,7 +153,7 @@ class MatmulOp(ProductOp):
 
 
 @irdl_op_definition
-class ConvOp(ProductOp):
+class ConvOp(ContractionOp):
     """A convolution with channels last: [n, *spatial, c] gives [n, *spatial, m].
 
     The weights are [prod(window) * c / groups, m], with the channel varying fastest in a row's

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from onnxcc.dialects import dims, graph
-from onnxcc.dialects.builders import products, scalars, tensors
+from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, move_axis, reshape
 from onnxcc.dialects.dims import Dim
@@ -29,7 +29,7 @@ def _as_rows(x: Tensor) -> Tensor:
 def _matmul(op: graph.MatmulOp, flow: Flow) -> Shares:
     x, weights, g = Tensor(op.input), Tensor(op.weights), flow.gradient
     if op.input in flow.wanted:
-        yield op.input, products.matmul(g, _transposed(weights))
+        yield op.input, contractions.matmul(g, _transposed(weights))
     if op.weights in flow.wanted:
         if dims.product(weights.shape[:-2]) == 1:
             x, g = (tensors.to_rank(_as_rows(each), each.rank) for each in (x, g))
@@ -39,8 +39,8 @@ def _matmul(op: graph.MatmulOp, flow: Flow) -> Shares:
 def _over_rows(a: Tensor, b: Tensor) -> Tensor:
     """transpose(a) times b. The left factor has to be stored transposed, so take the narrower."""
     if dims.surely_le(b.shape[-1] + 1, a.shape[-1]):
-        return _transposed(products.matmul(_transposed(b), a))
-    return products.matmul(_transposed(a), b)
+        return _transposed(contractions.matmul(_transposed(b), a))
+    return contractions.matmul(_transposed(a), b)
 
 
 @pull_back.register
@@ -58,7 +58,7 @@ def _by_image(op: graph.ConvOp, g: Tensor) -> Shares:
     weights = reshape(Tensor(op.weights), [taps, depth, groups, filters])
     geometry = zip(op.window.data, op.dilations.data, op.pads.data, strict=True)
     pads = [(size - 1) * gap - pad for size, gap, pad in geometry]
-    conv = partial(products.conv, strides=ones, dilations=op.dilations.data, groups=groups)
+    conv = partial(contractions.conv, strides=ones, dilations=op.dilations.data, groups=groups)
     if max(op.strides.data) == 1 and all(dims.surely_le(0, pad) for pad in pads):
         # A convolution with mirrored windows, and with channels and filters exchanged.
         weights = tensors.transpose(tensors.narrow(weights, 0, taps - 1, taps, -1), [0, 3, 2, 1])
@@ -104,7 +104,7 @@ def _by_weights(op: graph.ConvOp, g: Tensor) -> Tensor:
     images, pixels = op.shape[0], dims.product(op.shape[1:-1])
     if groups == 1 and dims.surely_le(depth, FEW_CHANNELS):
         rows = reshape(_patches(op, pixels_last=True), [images, taps * depth, pixels])
-        return sum_to(products.matmul(rows, reshape(g, [images, pixels, filters])), weights)
+        return sum_to(contractions.matmul(rows, reshape(g, [images, pixels, filters])), weights)
     if not dims.surely_le(LARGE_IMAGE, pixels):
         images, pixels = 1, images * pixels
     patches = reshape(_patches(op), [images, pixels, taps, groups, depth])
