@@ -114,5 +114,5 @@ class DType(Enum):
         return item
 
 
-HALVES = (DType.F16, DType.BF16)
+F16_AND_BF16 = (DType.F16, DType.BF16)
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DType}

@@ -22,7 +22,7 @@ from onnxcc.dialects.builders.replay import Replay
 from onnxcc.dialects.builders.scalars import Scalar, allocate, load, reduce_over, store
 from onnxcc.dialects.builders.structured import Axis, build_structured
 from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.structured import RESULT, AttentionOp, ContractOp, StructuredOp
 
@@ -149,7 +149,7 @@ class _Attention:
     def _stored_type(self) -> DType:
         """Probabilities that the model rounds to 16 bits are kept so, for the tensor cores."""
         last = yielded(self.op.probability)[0].owner
-        if isinstance(last, scalar.CastOp) and dtype_of(last.input) in HALVES:
+        if isinstance(last, scalar.CastOp) and dtype_of(last.input) in F16_AND_BF16:
             return dtype_of(last.input)
         return self.op.dtype
 

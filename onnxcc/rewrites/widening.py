@@ -16,7 +16,7 @@ from onnxcc.dialects import graph
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.rewrites.continuity import STEP_FUNCTIONS
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.matching import viewed
@@ -29,7 +29,7 @@ def note_halves(op: graph.ContractionOp) -> Tensor | None:
     sources = [viewed(value) for value in op.operands]
     computed = [value.owner for value in sources if Tensor(value).known is None]
     types = {dtype_of(x.input) if isinstance(x, graph.CastOp) else None for x in computed}
-    half = next((half for half in HALVES if types == {half}), None)
+    half = next((half for half in F16_AND_BF16 if types == {half}), None)
     if half is None or op.dtype is not DType.F32 or op.halves is not None:
         return None
     return tensors.rebuild(op, [*map(Tensor, op.operands)], op.shape, halves=half.spelling)
@@ -44,7 +44,7 @@ def skip_roundings(module: ModuleOp) -> bool:
 def widen_arithmetic(op: graph.ElementwiseOp) -> Tensor | None:
     """f(x, y) -> narrow(f(widen(x), widen(y)))"""
     is_continuous = op.function.data not in STEP_FUNCTIONS
-    return _in_float32(op) if op.dtype in HALVES and is_continuous else None
+    return _in_float32(op) if op.dtype in F16_AND_BF16 and is_continuous else None
 
 
 def round_after_moving(op: Move) -> Tensor | None:
@@ -58,7 +58,7 @@ def skip_round_trip(op: graph.CastOp) -> Tensor | None:
 
 
 def _in_float32(op: graph.TensorOp) -> Tensor:
-    inputs = [x.widen() if x.dtype in HALVES else x for x in map(Tensor, op.operands)]
+    inputs = [x.widen() if x.dtype in F16_AND_BF16 else x for x in map(Tensor, op.operands)]
     return tensors.rebuild(op, inputs, op.shape, DType.F32).cast(op.dtype)
 
 
@@ -68,7 +68,11 @@ def _is_implied_cast(op: object) -> TypeGuard[graph.CastOp]:
 
 def _is_needless(op: object) -> TypeGuard[graph.CastOp]:
     """Whether `op` rounds a float32 that is then only moved and widened again."""
-    if not _is_implied_cast(op) or op.dtype not in HALVES or dtype_of(op.input) is not DType.F32:
+    if (
+        not _is_implied_cast(op)
+        or op.dtype not in F16_AND_BF16
+        or dtype_of(op.input) is not DType.F32
+    ):
         return False
     values: list[SSAValue] = [op.result]
     for value in values:

@@ -14,7 +14,7 @@ from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.dims import Atom, Dim, Variable
-from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Unsuitable
 
@@ -111,5 +111,5 @@ def _only_loads(ops: Sequence[Operation]) -> bool:
     """Whether `ops` are one load, and at most the widening that the micro-kernel does itself."""
     match ops:
         case [scalar.LoadOp(), scalar.CastOp() as cast]:
-            return dtype_of(cast.input) in HALVES and dtype_of(cast.result) is DType.F32
+            return dtype_of(cast.input) in F16_AND_BF16 and dtype_of(cast.result) is DType.F32
     return len(ops) == 1

@@ -27,7 +27,7 @@ from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer, within
 from onnxcc.dialects.dims import Dim, Shape, ceildiv
-from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.structured import RESULT, ContractOp
 from onnxcc.lowering.provider import GridWork
 
@@ -53,7 +53,7 @@ class Plan:
         """`budget` is the shared memory for the stages, in bytes."""
         left, right = operands.lhs, operands.rhs
         dtype = operands.op.dtype
-        is_half = left.exact_type is right.exact_type and left.exact_type in HALVES
+        is_half = left.exact_type is right.exact_type and left.exact_type in F16_AND_BF16
         mma = left.exact_type.spelling if is_half else None
         mma = mma or ("tf32" if uses_tf32 and dtype is DType.F32 else None)
         splits = 4 if rows == columns == 32 else 1  # or a thread would have too few sums

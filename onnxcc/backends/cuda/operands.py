@@ -15,7 +15,7 @@ from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.dims import Variable
-from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Unsuitable
 
@@ -72,7 +72,7 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
     depth, own = axes[-1], axes[op.axes(kind)[-1]] if op.axes(kind) else axes[-1]
     source, guard = unguarded(value)
     if isinstance(cast := source.owner, scalar.CastOp) and dtype_of(value) is DType.F32:
-        source = cast.input if dtype_of(cast.input) in HALVES else source
+        source = cast.input if dtype_of(cast.input) in F16_AND_BF16 else source
     loads = [each for each in region.walk() if isinstance(each, scalar.LoadOp)]
     addresses = [analysis.address(load) for load in loads[:1]]
     is_across = any(_step(x, depth) != 1 == _step(x, own) for x in addresses)

@@ -12,7 +12,7 @@ from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dtypes import HALVES, DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.rewrites.driver import Patterns, erase_unused
 from onnxcc.rewrites.matching import viewed
 
@@ -23,7 +23,7 @@ def _widened(x: Tensor) -> Tensor:
 
 def widen_where_read(op: graph.CastOp) -> Tensor | None:
     """A 16-bit float costs less to convert again than to store in 32 bits."""
-    is_widening = dtype_of(op.input) in HALVES and op.dtype is DType.F32
+    is_widening = dtype_of(op.input) in F16_AND_BF16 and op.dtype is DType.F32
     return _widened(Tensor(op.input)) if is_widening else None
 
 
@@ -33,7 +33,7 @@ def keep_halves(partition: Operation) -> None:
     block = partition.regions[0].block
     for op in list(block.ops):
         if isinstance(op, graph.ContractionOp) and op.halves is not None and _is_tiled(op):
-            half = next(half for half in HALVES if half.spelling == op.halves.data)
+            half = next(half for half in F16_AND_BF16 if half.spelling == op.halves.data)
             sources = [Tensor(value) for value in dict.fromkeys(map(viewed, op.operands))]
             # A rewrite may have scaled the weights since, so that they would lose bits.
             if all(x.known is None or half.holds(x.known) for x in sources):
