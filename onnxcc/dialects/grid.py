@@ -34,10 +34,10 @@ class _KindOp(Op):
 
 
 @irdl_op_definition
-class PlaceOp(_KindOp):
+class GridIdOp(_KindOp):
     """The thread's number in its block, the block's in the grid, or the number of blocks."""
 
-    name = "kernel.place"
+    name = "kernel.grid_id"
     KINDS: ClassVar = ("thread", "block", "blocks")
     result = result_def(i64)
     traits = traits_def(Pure())
@@ -61,14 +61,14 @@ class BarrierOp(_KindOp):
 
 
 @irdl_op_definition
-class ExchangeOp(_KindOp):
+class WarpShuffleOp(_KindOp):
     """The `value` of another thread of the warp, all of whose threads must take part.
 
     That thread's number is this one's xor `lane`, this one's less `lane` (or else its own), or
     `lane` itself.
     """
 
-    name = "kernel.exchange"
+    name = "kernel.warp_shuffle"
     KINDS: ClassVar = ("xor", "up", "index")
     value = operand_def(i32)
     lane = operand_def(i32)
@@ -105,7 +105,7 @@ class WaitOp(Op):
 
 
 FRAGMENT = scalar_type(DType.I32, 4)
-SUMS = scalar_type(DType.F32, 4)
+ACCUMULATOR = scalar_type(DType.F32, 4)
 
 
 @irdl_op_definition
@@ -129,8 +129,8 @@ class MmaOp(_KindOp):
     KINDS: ClassVar = ("f16", "bf16", "tf32")
     left = operand_def(FRAGMENT)
     right = operand_def(scalar_type(DType.I32, 2))
-    sums = operand_def(SUMS)
-    result = result_def(SUMS)
+    accumulator = operand_def(ACCUMULATOR)
+    result = result_def(ACCUMULATOR)
 
 
 @irdl_op_definition
@@ -159,10 +159,10 @@ def kernels_of(module: ModuleOp) -> dict[str, int]:
 
 
 OPS: list[type[Op]] = [
-    PlaceOp,
+    GridIdOp,
     SharedOp,
     BarrierOp,
-    ExchangeOp,
+    WarpShuffleOp,
     CopyAsyncOp,
     CommitOp,
     WaitOp,

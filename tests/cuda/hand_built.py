@@ -32,8 +32,8 @@ def module_of(bodies) -> ModuleOp:
     for name, body in bodies.items():
         with unit.function(name, [DType.I64] + [DType.ADDRESS] * BUFFERS) as (n, *addresses):
             view = SimpleNamespace(
-                thread=grids.place("thread", 1024),
-                block=grids.place("block"),
+                thread=grids.thread_id(1024),
+                block=grids.block_id(),
                 shared=grids.shared_memory().holding(DType.F32),
                 n=n.index(),
             )

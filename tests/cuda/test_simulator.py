@@ -92,7 +92,7 @@ def test_a_target_without_float16_says_so():
 
 @built
 def places(at, y, *_):
-    row = kernels.shuffle([real(at.block), real(at.thread), real(grids.place("blocks"))], range(3))
+    row = kernels.shuffle([real(at.block), real(at.thread), real(grids.block_count())], range(3))
     y.store(row, 3 * (at.block * at.n + at.thread))
 
 
@@ -287,7 +287,7 @@ def diverges(other, at, y, *_):
         if other == "elsewhere":
             grids.barrier()
         if other == "shuffles":
-            y.store(grids.exchange("xor", real(1), 1))
+            y.store(grids.warp_shuffle("xor", real(1), 1))
 
 
 @pytest.mark.parametrize(
@@ -326,7 +326,7 @@ def test_a_failed_check_is_no_divergent_barrier(gpu):
 @variants("xor", "up", "index")
 def exchanged(kind, at, y, x, lanes, _):
     lane = lanes.holding(DType.I64).load(at.thread).index()
-    value = grids.exchange(kind, x.holding(DType.F64).load(at.thread), lane)
+    value = grids.warp_shuffle(kind, x.holding(DType.F64).load(at.thread), lane)
     y.holding(DType.F64).store(value, at.thread)
 
 

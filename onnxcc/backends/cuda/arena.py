@@ -46,7 +46,7 @@ class Arena:
         fits = dims.le(self.shared_bytes + size, SHARED_BYTES)
         near = grids.shared_memory() + self.shared_bytes
         if fits != 1:
-            start = self.scratch_bytes * grids.place("blocks") + size * grids.place("block")
+            start = self.scratch_bytes * grids.block_count() + size * grids.block_id()
             far = (self.scratch + start).address
             address = far if fits == 0 else select(integer(fits) > 0, near.address, far)
             near = Pointer(address, DType.U8, ALIGNMENT)

@@ -91,7 +91,7 @@ class Gemm:
         self.extents = [dims.maximum(x, 0) for x in body.resolve(self.op)]
         self.depth = dims.product(self.extents[axis] for axis in self.op.axes("k"))
         self.position: dict[str, Shape] = {}
-        self.thread = grids.place("thread", BLOCK)
+        self.thread = grids.thread_id(BLOCK)
         batch, rows, columns = sizes_of(self.op, self.extents)
         self.counts = batch, ceildiv(rows, plan.tiling.rows), ceildiv(columns, plan.tiling.columns)
 
@@ -103,7 +103,7 @@ class Gemm:
     def share(self) -> GridWork:
         """Build a whole kernel, whose tiles the blocks share."""
         with self.body.unless_failed():
-            self.build(grids.place("block"), grids.place("blocks"))
+            self.build(grids.block_id(), grids.block_count())
         return self.body.work(dims.product(self.counts))
 
     def build(self, first: Dim = 0, step: Dim = 1) -> None:

@@ -48,12 +48,12 @@ class Team:
 
     @property
     def number(self) -> Dim:
-        return grids.place("thread", BLOCK) // self.size
+        return grids.thread_id(BLOCK) // self.size
 
     @property
     def rank(self) -> Dim:
         """This thread's place in its team."""
-        return grids.place("thread", BLOCK) % self.size
+        return grids.thread_id(BLOCK) % self.size
 
     def barrier(self) -> None:
         grids.barrier("block" if self.size == BLOCK else "warp")
@@ -77,7 +77,7 @@ class TeamBuilder(BodyBuilder):
         nest, per_block = self.nest, BLOCK // size
         assert isinstance(nest, loop.NestOp)
         team = Team.of(size, dims.product(nest.extents.data))
-        first, step = grids.place("block") * per_block + team.number, grids.place("blocks")
+        first, step = grids.block_id() * per_block + team.number, grids.block_count()
         with self.unless_failed():
             count = self._spread(nest, team, first, step * per_block, self._runner(nest))
         return self.work(dims.ceildiv(count, per_block))
@@ -202,7 +202,7 @@ class TeamBuilder(BodyBuilder):
         self._spread(op, Team.of(1), self.team.rank, self.team.size, accumulate)
         total = partial.get()
         for distance in _DISTANCES:
-            total = combine(total, grids.exchange("xor", total, distance))
+            total = combine(total, grids.warp_shuffle("xor", total, distance))
         if self.team.size == WARP:
             return total
         warp, count = Team.of(WARP), BLOCK // WARP
@@ -227,10 +227,10 @@ class TeamBuilder(BodyBuilder):
                 self.step(each)
             total = self.value(step.inputs[1])
             for distance in _DISTANCES:
-                earlier = grids.exchange("up", total, distance)
+                earlier = grids.warp_shuffle("up", total, distance)
                 total = select(integer(rank) >= distance, combine(earlier, total), total)
             self.values[step.result] = total = combine(carried.get(), total)
-            carried.set(grids.exchange("index", total, dims.minimum(count - start, WARP) - 1))
+            carried.set(grids.warp_shuffle("index", total, dims.minimum(count - start, WARP) - 1))
             with when(integer(start + rank) < count):
                 for each in ops[split + 1 :]:
                     self.step(each)

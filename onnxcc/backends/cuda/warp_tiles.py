@@ -75,7 +75,7 @@ class Engine(ABC):
 
     def __init__(self, tiling: Tiling, target: Target) -> None:
         self.tiling, self.target, self.threads = tiling, target, BLOCK // tiling.splits
-        thread = grids.place("thread", BLOCK)
+        thread = grids.thread_id(BLOCK)
         self.split, self.rank = thread // self.threads, thread % self.threads
         self.depth = tiling.depth // tiling.splits
 

@@ -63,12 +63,12 @@ class GridWriter(FunctionWriter):
 
     def value(self, op: Operation, inputs: list[Value], dtype: DType, lanes: int) -> Value:
         match op:
-            case grid.PlaceOp():
+            case grid.GridIdOp():
                 number = self.nvvm(f"read.ptx.sreg.{_REGISTERS[op.kind.data]}.x", (), [DType.U32])
                 return self.cast(number, I64)
             case grid.SharedOp():
                 return self.shared_memory()
-            case grid.ExchangeOp():
+            case grid.WarpShuffleOp():
                 mode, span = _SHUFFLES[op.kind.data]
                 arguments = _WHOLE_WARP, *inputs, Value.of(span, I32)
                 return self.nvvm(f"shfl.sync.{mode}.i32", arguments, [I32])

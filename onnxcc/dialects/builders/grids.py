@@ -13,8 +13,20 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 
 
-def place(kind: str, extent: int = dims.MAX_SIZE + 1) -> Dim:
-    return Scalar(emit_pure(grid.PlaceOp, (), i64, kind=kind)).index(extent)
+def thread_id(block_size: int) -> Dim:
+    return _grid_id("thread", block_size)
+
+
+def block_id() -> Dim:
+    return _grid_id("block")
+
+
+def block_count() -> Dim:
+    return _grid_id("blocks")
+
+
+def _grid_id(kind: str, extent: int = dims.MAX_SIZE + 1) -> Dim:
+    return Scalar(emit_pure(grid.GridIdOp, (), i64, kind=kind)).index(extent)
 
 
 def shared_memory() -> Pointer:
@@ -25,15 +37,17 @@ def barrier(kind: str = "block") -> None:
     emit(grid.BarrierOp.of(kind=kind))
 
 
-def exchange(kind: str, value: Scalar, lane: Dim) -> Scalar:
+def warp_shuffle(kind: str, value: Scalar, lane: Dim) -> Scalar:
     """Of a value of any width, moved in words of 32 bits."""
     if value.dtype.bytes == 8:
         bits = value.bitcast(DType.U64)
-        low, high = (exchange(kind, half.cast(DType.U32), lane) for half in (bits, bits >> 32))
+        low, high = (warp_shuffle(kind, half.cast(DType.U32), lane) for half in (bits, bits >> 32))
         return (low.cast(DType.U64) | high.cast(DType.U64) << 32).bitcast(value.dtype)
     convert = Scalar.bitcast if value.dtype.bytes == 4 else Scalar.cast
     operands = [convert(value, DType.I32).value, integer(lane).cast(DType.I32).value]
-    return convert(Scalar(emit(grid.ExchangeOp.of(operands, [i32], kind=kind)).result), value.dtype)
+    return convert(
+        Scalar(emit(grid.WarpShuffleOp.of(operands, [i32], kind=kind)).result), value.dtype
+    )
 
 
 def copy_async(target: Pointer, source: Scalar, size: int, is_valid: Scalar) -> None:
@@ -55,6 +69,6 @@ def load_matrices(row: Pointer, transposed: bool) -> Scalar:
     return Scalar(emit(op).result)
 
 
-def mma(kind: str, left: Scalar, right: Scalar, sums: Scalar) -> Scalar:
-    op = grid.MmaOp.of([left.value, right.value, sums.value], [grid.SUMS], kind=kind)
+def mma(kind: str, left: Scalar, right: Scalar, accumulator: Scalar) -> Scalar:
+    op = grid.MmaOp.of([left.value, right.value, accumulator.value], [grid.ACCUMULATOR], kind=kind)
     return Scalar(emit(op).result)
