@@ -50,7 +50,7 @@ class Inliner(Replay):
             source = self.buffers.get(op.source, op.source)
             return [load(source, op.resolve(self.index), dtype_of(op.result))]
         if isinstance(op, loop.StoreOp):
-            target = self.buffers.get(op.target, op.target)
+            target = self.buffers.get(op.destination, op.destination)
             store(self.scalar(op.value), target, op.resolve(self.index))
             return []
         results = super().rebuild(op)

@@ -81,7 +81,7 @@ class CopyAsyncOp(Op):
 
     name = "kernel.copy_async"
     bytes = prop_def(IntAttr)
-    target = operand_def(PointerType)
+    destination = operand_def(PointerType)
     source = operand_def(PointerType)
     valid = operand_def(i32)
 

@@ -69,12 +69,14 @@ class StoreOp(Op):
     name = "loop.store"
     indices = prop_def(DimsAttr)
     value = operand_def()
-    target = operand_def(TensorType)
+    destination = operand_def(TensorType)
     variables = var_operand_def(i64)
 
     def verify_(self) -> None:
-        expect(len(self.indices.data) == len(shape_of(self.target)), "it takes an index per axis")
-        expect(dtype_of(self.target) is dtype_of(self.value), "the element types differ")
+        expect(
+            len(self.indices.data) == len(shape_of(self.destination)), "it takes an index per axis"
+        )
+        expect(dtype_of(self.destination) is dtype_of(self.value), "the element types differ")
 
 
 OPS: list[type[Op]] = [AllocOp, NestOp, EachOp, StoreOp]

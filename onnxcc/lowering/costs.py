@@ -35,7 +35,7 @@ def traffic(nest: loop.KernelOp) -> Dim:
         if isinstance(op, scalar.LoadOp):
             accesses[op.source, False] += count * dtype_of(op.result).bytes
         elif isinstance(op, loop.StoreOp):
-            accesses[op.target, True] += count * dtype_of(op.target).bytes
+            accesses[op.destination, True] += count * dtype_of(op.destination).bytes
     return sum(
         dims.minimum(moved, tensor_type(buffer).size * dtype_of(buffer).bytes)
         for (buffer, _), moved in accesses.items()

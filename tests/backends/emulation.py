@@ -26,7 +26,7 @@ class Emulated:
         platform = find_target(target).platform
         architecture = platform.architecture
         self.proto, self.emulator = proto, [tool(f"qemu-{architecture.name}")]
-        if not platform.is_host:
+        if not platform.is_native:
             root = Path(f"/usr/{architecture.name}-linux-gnu")
             if not (root / "lib/libc.so.6").exists():
                 pytest.skip(f"needs a C library for {architecture.name} in {root}")

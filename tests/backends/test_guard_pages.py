@@ -157,7 +157,7 @@ def wide_target():
 
 
 def on_targets(*others):
-    natives = [each for each in others if each != "sse2" or TARGETS[each].platform.is_host]
+    natives = [each for each in others if each != "sse2" or TARGETS[each].platform.is_native]
     slow = [pytest.param(each, marks=pytest.mark.slow) for each in natives]
     return pytest.mark.parametrize("target", [None, *slow])
 

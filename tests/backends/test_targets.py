@@ -81,6 +81,6 @@ def test_having_no_linker_is_an_error(without_zig, monkeypatch):
 
 
 def test_the_system_compiler_does_not_link_for_another_architecture(without_zig):
-    foreign = next(each for each in (AARCH64_LINUX, X86_64_LINUX) if not each.is_host)
+    foreign = next(each for each in (AARCH64_LINUX, X86_64_LINUX) if not each.is_native)
     with pytest.raises(CompileError, match=f"linking for {foreign.name} needs the ziglang"):
         linker.find_toolchain(foreign)

@@ -69,7 +69,7 @@ def test_tasks_that_may_overlap_share_only_what_both_read_or_both_write_parts_of
     _, order, slots = planned(Branches(seed).proto)
 
     def written(nest):
-        return {origin(op.target) for op in nest.walk() if isinstance(op, loop.StoreOp)}
+        return {origin(op.destination) for op in nest.walk() if isinstance(op, loop.StoreOp)}
 
     overlaps = 0
     for wave in (wave for waves in order.reordered.values() for wave in waves):

@@ -23,7 +23,7 @@ TRANSCENDENTAL_COST = 12
 
 
 def buffer_of(access: Access) -> SSAValue:
-    return access.source if isinstance(access, scalar.LoadOp) else access.target
+    return access.source if isinstance(access, scalar.LoadOp) else access.destination
 
 
 def is_direct(access: Access) -> bool:
@@ -87,7 +87,7 @@ class Analysis:
     def address(self, access: Access) -> Dim:
         if isinstance(access, scalar.LoadOp):
             return dims.linearize(self.resolve(access), access.indexed.shape)
-        return dims.linearize(self.resolve(access), shape_of(access.target))
+        return dims.linearize(self.resolve(access), shape_of(access.destination))
 
     def dependencies(self, value: SSAValue) -> set[Atom]:
         """The axes that `value` is computed from."""

@@ -118,7 +118,9 @@ class BodyBuilder:
             case scalar.CheckOp():
                 self._check(op)
             case loop.StoreOp():
-                self.buffers[op.target].store(self.value(op.value), self.resolve(op), self.lanes)
+                self.buffers[op.destination].store(
+                    self.value(op.value), self.resolve(op), self.lanes
+                )
             case loop.AllocOp():
                 self.buffers[op.result] = self.scratch.buffer(op.result, self.lanes)
             case loop.EachOp():

@@ -136,5 +136,5 @@ class SmallKGemm(Gemm):
         self.enter(item, row, column)
         for op in self.operands.epilogue:
             if isinstance(op, loop.StoreOp) and is_direct(op):
-                buffer = self.body.buffers[op.target]
+                buffer = self.body.buffers[op.destination]
                 (buffer.pointer + dims.linearize(self.body.resolve(op), buffer.shape)).prefetch()

@@ -43,7 +43,7 @@ def scan_step(op: Operation) -> scalar.ApplyOp | None:
 
 
 def stored_buffers(op: Operation) -> set[SSAValue]:
-    return {inner.target for inner in op.walk() if isinstance(inner, loop.StoreOp)}
+    return {inner.destination for inner in op.walk() if isinstance(inner, loop.StoreOp)}
 
 
 def loaded_buffers(op: Operation) -> set[SSAValue]:

@@ -54,7 +54,7 @@ def find_toolchain(platform: Platform) -> Toolchain:
         link = [*platform.link_flags, *target, "-OReleaseFast", "-fno-compiler-rt", "-fno-ubsan-rt"]
         compile_ = [zig, "cc", *target, *platform.c_flags]
         return Toolchain(compile_, [zig, *link], "-femit-bin=", [zig, "ar"], renames_output=True)
-    if not platform.is_host or platform.system != "linux":
+    if not platform.is_native or platform.system != "linux":
         raise CompileError(f"linking for {platform.name} needs the ziglang package")
     if compiler := shutil.which("cc"):
         link = ["-shared", "-Wl,-z,defs,-Bsymbolic,--no-as-needed", *platform.system_libraries]

@@ -48,7 +48,7 @@ class Platform:
         return self.name.partition("-")[2]
 
     @property
-    def is_host(self) -> bool:
+    def is_native(self) -> bool:
         return self.name == system.name()
 
 

@@ -57,7 +57,7 @@ class Target:
 
     @property
     def runs_here(self) -> bool:
-        return self.platform.is_host and _host_features().issuperset(self.features)
+        return self.platform.is_native and _host_features().issuperset(self.features)
 
     def lanes(self, dtype: DType = DType.F32) -> int:
         return self.vector_bytes // dtype.bytes

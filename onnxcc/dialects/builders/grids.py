@@ -50,10 +50,10 @@ def warp_shuffle(kind: str, value: Scalar, lane: Dim) -> Scalar:
     )
 
 
-def copy_async(target: Pointer, source: Scalar, size: int, is_valid: Scalar) -> None:
+def copy_async(destination: Pointer, source: Scalar, size: int, is_valid: Scalar) -> None:
     """Writes zeros unless `is_valid`."""
     valid = is_valid.cast(DType.I32) * size
-    emit(grid.CopyAsyncOp.of([target.address.value, source.value, valid.value], bytes=size))
+    emit(grid.CopyAsyncOp.of([destination.address.value, source.value, valid.value], bytes=size))
 
 
 def commit() -> None:

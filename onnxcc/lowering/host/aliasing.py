@@ -54,7 +54,7 @@ def _only_store(buffer: SSAValue) -> loop.StoreOp | None:
 def _reads_alike(store: loop.StoreOp, value: SSAValue) -> bool:
     nest = store.parent_op()
     assert nest is not None
-    return value.type == store.target.type and all(
+    return value.type == store.destination.type and all(
         (op.indices, tuple(op.variables)) == (store.indices, tuple(store.variables))
         for op in nest.walk()
         if isinstance(op, scalar.LoadOp) and _source(op.source) is value

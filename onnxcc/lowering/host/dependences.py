@@ -54,7 +54,7 @@ def _accesses(op: Operation) -> Iterator[tuple[SSAValue, _Access]]:
         }
         for inner in op.walk():
             if isinstance(inner, loop.StoreOp):
-                stored.setdefault(origin(inner.target), []).append(
+                stored.setdefault(origin(inner.destination), []).append(
                     _box(inner, op) if isinstance(op, loop.NestOp) else {}
                 )
             elif isinstance(inner, scalar.LoadOp):
