@@ -258,7 +258,7 @@ class LaunchOp(Op):
     A thread takes at least `grain` items at a time, and has `scratch` bytes to itself. The kernel's
     parameters are the context, the scratch, the first and the end item, and then the `arguments`.
 
-    With `after`, it only becomes the next task of a wave (`runtime/c/threads/tasks.h`), which
+    With `after`, it only becomes the next task of a segment (`runtime/c/threads/tasks.h`), which
     waits for the tasks of those numbers.
     """
 

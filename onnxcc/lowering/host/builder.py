@@ -28,7 +28,7 @@ from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTabl
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import Outliner, tie_condition
 from onnxcc.lowering.host.profiling import Reporter
-from onnxcc.lowering.host.segments import Order, Wave, parallel_order
+from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import HOST, THREADS, Provider
@@ -106,7 +106,7 @@ class _Host:
         self.runtime, self.reporter = runtime, reporter
         self.devices = find_devices(module, providers)
         self.plan = plan_memory(module, self.devices, order)
-        self.order, self.wave = order, Wave(order)
+        self.order, self.segment = order, Segment(order)
         self.outliner = Outliner(runtime.unit)
         self.bases = {HOST: base}
         for device in set(self.devices.values()) - {HOST}:
@@ -143,17 +143,17 @@ class _Host:
         return self.side(value).integer("read", self.address(value), dtype_of(value).bytes)
 
     def build(self, block: Block) -> None:
-        for wave in self.order.waves(block):
-            for op in wave:
+        for segment in self.order.segments(block):
+            for op in segment:
                 with located(op.location):
                     self.step(op)
-            if self.wave.count:
-                self.run_wave()
+            if self.segment.count:
+                self.run_segment()
 
-    def run_wave(self) -> None:
-        self.runtime.call("run_wave")
-        wave, self.wave = self.wave, Wave(self.order)
-        for op, numbers in wave.numbers.items():
+    def run_segment(self) -> None:
+        self.runtime.call("run_segment")
+        segment, self.segment = self.segment, Segment(self.order)
+        for op, numbers in segment.numbers.items():
             if isinstance(op, program.CallOp):
                 with located(op.location):
                     self.runtime.call("collect", numbers.start)
@@ -249,7 +249,8 @@ class _Host:
         else:
             size = byte_count(tensor_type(buffer))
             side = self.side(buffer)
-            service = "reserve_in_wave" if self.wave.count and side is self.runtime else "reserve"
+            has_tasks = self.segment.count and side is self.runtime
+            service = "reserve_in_segment" if has_tasks else "reserve"
             address = side.address(service, self.plan.slots[buffer], size)
         address.value.name_hint = buffer.name_hint
         self.addresses[buffer] = address
@@ -296,7 +297,7 @@ class _Host:
 
     def launch_with(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
         calls = self.outliner.outline(nest, provider, tied)
-        after = self.wave.record(nest, len(calls))
+        after = self.segment.record(nest, len(calls))
         for call in calls:
             addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
             op = call.launch(self.runtime.context, addresses, after)
@@ -315,7 +316,7 @@ class _Host:
         texts = map(
             kernels.text, (node_of(op).replace("\0", " "), op.function.data, op.settings.data)
         )
-        if (after := self.wave.record(op)) is not None:
+        if (after := self.segment.record(op)) is not None:
             counts = len(op.arguments), len(op.results)
             self.runtime.call(
                 "record_call", *texts, arguments, *counts, services.integers(after), len(after)

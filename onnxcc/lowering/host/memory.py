@@ -49,7 +49,7 @@ class _Planner:
         """Those that have used each slot."""
 
     def plan_block(self, block: Block) -> None:
-        ops = [op for wave in self.order.waves(block) for op in wave]
+        ops = [op for segment in self.order.segments(block) for op in segment]
         users: dict[SSAValue, list[Operation]] = {}
         for op in ops:
             for value in users.keys() & map(origin, used_values(op)):

@@ -1,8 +1,9 @@
 """The order of the host program's steps, and which of them may run at the same time.
 
 In a parallel build, the CPU's kernels and the calls are tasks: the host only records them, each
-with those that it waits for. It goes on as far as it can without their values, and then has that
-wave of tasks run, beside whatever it has launched on a GPU. A sequential build has no tasks.
+with those that it waits for. It goes on as far as it can without their values, and then runs that
+segment of the task graph, beside whatever it has launched on a GPU. A sequential build has no
+tasks.
 """
 
 from __future__ import annotations
@@ -40,12 +41,12 @@ class Order:
 
     reordered: dict[Block, list[list[Operation]]] = field(default_factory=dict)
     awaited: dict[Operation, list[Operation]] = field(default_factory=dict)
-    """For each task, the fewest of its wave that it must wait for."""
+    """For each task, the fewest of its segment that it must wait for."""
     bits: dict[Operation, Tasks] = field(default_factory=dict)
     finished: dict[Operation, Tasks] = field(default_factory=dict)
     """For each step, the tasks that have surely ended when it starts."""
 
-    def waves(self, block: Block) -> list[list[Operation]]:
+    def segments(self, block: Block) -> list[list[Operation]]:
         return self.reordered.get(block) or [list(steps(block))]
 
     def finished_before(self, ops: Iterable[Operation]) -> Tasks:
@@ -53,7 +54,7 @@ class Order:
         return reduce(operator.and_, (self.finished.get(op, 0) for op in ops), -1)
 
 
-class Wave:
+class Segment:
     """The tasks that the host program has recorded since it last had them run."""
 
     def __init__(self, order: Order) -> None:
@@ -95,11 +96,13 @@ class _Planner:
     def plan(self, block: Block, outer_symbols: set[Symbol]) -> None:
         ops = list(steps(block))
         earlier = conflicts(ops)
-        waves = self.order.reordered[block] = self.split(self.levels(ops, earlier, outer_symbols))
+        segments = self.order.reordered[block] = self.split(
+            self.levels(ops, earlier, outer_symbols)
+        )
         bound = set(outer_symbols)
-        for wave in waves:
+        for segment in segments:
             before = self.all_tasks()
-            for op in wave:
+            for op in segment:
                 self.order.finished[op] = before
                 if self.device(op) == HOST:
                     self.add_task(op, earlier[op])
@@ -163,10 +166,10 @@ class _Planner:
         return self.device(earlier) not in (None, self.device(op))
 
     def split(self, levels: Mapping[Operation, int]) -> list[list[Operation]]:
-        """Control flow has waves of its own, so the one before it ends there."""
+        """Control flow has segments of its own, so the one before it ends there."""
         by_level: dict[int, list[list[Operation]]] = defaultdict(lambda: [[]])
         for op, level in levels.items():
             if isinstance(op, program.IfOp | program.WhileOp):
                 by_level[level].append([])
             by_level[level][-1].append(op)
-        return [wave for level in sorted(by_level) for wave in by_level[level] if wave]
+        return [segment for level in sorted(by_level) for segment in by_level[level] if segment]

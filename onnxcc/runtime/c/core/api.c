@@ -97,7 +97,7 @@ static void release_on_host(onnxcc_context *context) {
   for (size_t i = 0; context->detours && i < onnxcc_output_count(); i++)
     free_slot(context, &context->detours[i].slot);
   free_slot(context, &context->scratch);
-  release_wave(context);
+  release_segment(context);
 }
 
 void onnxcc_context_free(onnxcc_context *context) {

@@ -80,7 +80,7 @@ struct onnxcc_context {
   onnxcc_value *outputs;
   struct detour *detours; /* one for each output */
   struct python python;
-  struct wave *wave;     /* NULL until a parallel build records a task */
+  struct segment *segment;     /* NULL until a parallel build records a task */
   struct device *device; /* NULL without work for a GPU */
 };
 
@@ -107,7 +107,7 @@ static int64_t take_rank(const onnxcc_port *port, const int64_t **shape);
 static bool must_stop(onnxcc_context *context);
 
 /* threads/tasks.c */
-static void release_wave(onnxcc_context *context);
+static void release_segment(onnxcc_context *context);
 
 /* threads/pool.c */
 static int default_threads(void);

@@ -1,94 +1,94 @@
-/* Runs a wave's tasks on the pool. A thread stays on a chain of tasks, since handing one over costs
+/* Runs a segment's tasks on the pool. A thread stays on a chain of tasks, since handing one over costs
  * more than a small kernel. Without a task it helps with another thread's kernel. No task is bound
  * to a thread, so the caller's can run them all if the pool is busy. */
 #include <string.h>
 
 #include "tasks.h"
 
-static bool is_callers(const struct lane *lane) { return lane == lane->wave->lanes; }
+static bool is_callers(const struct lane *lane) { return lane == lane->segment->lanes; }
 
-static _Atomic int64_t *ready_at(const struct wave *wave, int64_t place) {
-  return (_Atomic int64_t *)wave->ready.data + place;
+static _Atomic int64_t *ready_at(const struct segment *segment, int64_t place) {
+  return (_Atomic int64_t *)segment->ready.data + place;
 }
 
 /* In the child of a fork the other lanes are gone, perhaps with a lock in their hands. */
-static bool has_forked(const struct wave *wave) { return wave->process != system_process(); }
+static bool has_forked(const struct segment *segment) { return segment->process != system_process(); }
 
-static void wake_lanes(struct wave *wave, int most) {
-  if (!atomic_load(&wave->sleepers) || has_forked(wave))
+static void wake_lanes(struct segment *segment, int most) {
+  if (!atomic_load(&segment->sleepers) || has_forked(segment))
     return;
-  for (int i = 0; i < wave->lane_count && most > 0; i++)
-    if (atomic_exchange(&wave->lanes[i].is_asleep, false))
-      system_wake(&wave->lanes[i].bell), most--;
+  for (int i = 0; i < segment->lane_count && most > 0; i++)
+    if (atomic_exchange(&segment->lanes[i].is_asleep, false))
+      system_wake(&segment->lanes[i].bell), most--;
 }
 
 /* Failures */
 
 /* Of those that fail, the first task's counts, so the threads' timing does not choose the error. */
 static void report_failure(struct lane *lane, int64_t task) {
-  struct wave *wave = lane->wave;
+  struct segment *segment = lane->segment;
   onnxcc_status status = (onnxcc_status)atomic_exchange(&lane->context.status, ONNXCC_OK);
   task = status == ONNXCC_CANCELLED ? NO_TASK : task;
-  system_lock(&wave->failing);
-  if (task < atomic_load(&wave->failed_task)) {
-    wave->status = status;
-    memcpy(wave->error, lane->context.error, sizeof wave->error);
-    atomic_store(&wave->failed_task, task);
+  system_lock(&segment->failing);
+  if (task < atomic_load(&segment->failed_task)) {
+    segment->status = status;
+    memcpy(segment->error, lane->context.error, sizeof segment->error);
+    atomic_store(&segment->failed_task, task);
   }
-  system_unlock(&wave->failing);
+  system_unlock(&segment->failing);
   if (task != NO_TASK)
     return;
-  for (int i = 0; i < wave->lane_count; i++)
-    atomic_store(&wave->lanes[i].context.status, ONNXCC_CANCELLED);
-  wake_lanes(wave, wave->lane_count);
+  for (int i = 0; i < segment->lane_count; i++)
+    atomic_store(&segment->lanes[i].context.status, ONNXCC_CANCELLED);
+  wake_lanes(segment, segment->lane_count);
 }
 
 static void attempt(struct lane *lane, int64_t task) {
-  if (task > atomic_load(&lane->wave->failed_task))
+  if (task > atomic_load(&lane->segment->failed_task))
     return;
-  run_task(lane, task_at(lane->wave, task));
+  run_task(lane, task_at(lane->segment, task));
   if (has_failed(&lane->context))
     report_failure(lane, task);
 }
 
 /* Tasks */
 
-static void put_ready(struct wave *wave, int64_t task) {
-  atomic_store(ready_at(wave, atomic_fetch_add(&wave->ready_end, 1)), task + 1);
-  wake_lanes(wave, 1);
+static void put_ready(struct segment *segment, int64_t task) {
+  atomic_store(ready_at(segment, atomic_fetch_add(&segment->ready_end, 1)), task + 1);
+  wake_lanes(segment, 1);
 }
 
-static int64_t take_ready(struct wave *wave) {
-  int64_t place = atomic_load(&wave->ready_first);
-  while (place < atomic_load(&wave->ready_end)) {
-    int64_t task = atomic_load(ready_at(wave, place)) - 1;
-    if (task == NO_TASK || atomic_compare_exchange_weak(&wave->ready_first, &place, place + 1))
+static int64_t take_ready(struct segment *segment) {
+  int64_t place = atomic_load(&segment->ready_first);
+  while (place < atomic_load(&segment->ready_end)) {
+    int64_t task = atomic_load(ready_at(segment, place)) - 1;
+    if (task == NO_TASK || atomic_compare_exchange_weak(&segment->ready_first, &place, place + 1))
       return task;
   }
   return NO_TASK;
 }
 
 /* Of the tasks that waited only for this one, gives the first and leaves the rest to others. */
-static int64_t release_followers(struct wave *wave, int64_t task) {
-  const struct follower *followers = (const struct follower *)wave->followers.slot.data;
+static int64_t release_followers(struct segment *segment, int64_t task) {
+  const struct follower *followers = (const struct follower *)segment->followers.slot.data;
   int64_t next = NO_TASK;
-  for (int64_t i = task_at(wave, task)->last_follower; i != NO_TASK; i = followers[i].previous) {
-    if (atomic_fetch_sub(&task_at(wave, followers[i].task)->waiting, 1) != 1)
+  for (int64_t i = task_at(segment, task)->last_follower; i != NO_TASK; i = followers[i].previous) {
+    if (atomic_fetch_sub(&task_at(segment, followers[i].task)->waiting, 1) != 1)
       continue;
     if (next != NO_TASK)
-      put_ready(wave, next);
+      put_ready(segment, next);
     next = followers[i].task;
   }
   return next;
 }
 
 static void run_chain(struct lane *lane, int64_t task) {
-  struct wave *wave = lane->wave;
+  struct segment *segment = lane->segment;
   int64_t count = 0;
-  for (; task != NO_TASK; task = release_followers(wave, task), count++)
+  for (; task != NO_TASK; task = release_followers(segment, task), count++)
     attempt(lane, task);
-  if (atomic_fetch_sub(&wave->unfinished, count) == count)
-    wake_lanes(wave, wave->lane_count);
+  if (atomic_fetch_sub(&segment->unfinished, count) == count)
+    wake_lanes(segment, segment->lane_count);
 }
 
 /* Sharing a kernel. Member 0 of a job looks out for signals, so it is always the caller's thread. */
@@ -98,11 +98,11 @@ static int own_member(const struct lane *lane) { return is_callers(lane) ? 0 : 1
 static void run_with_idle_lanes(onnxcc_pool *pool, onnxcc_task *job, void *state, int32_t members) {
   struct lane *lane = (struct lane *)pool;
   struct watch *own_watch = lane->context.watch;
-  lane->context.watch = lane->wave->context->watch;
+  lane->context.watch = lane->segment->context->watch;
   lane->job = job, lane->job_state = state;
   atomic_store(&lane->wants_caller, !is_callers(lane));
   atomic_store(&lane->open_seats, members - 1 - own_member(lane));
-  wake_lanes(lane->wave, members - 1);
+  wake_lanes(lane->segment, members - 1);
   job(state, own_member(lane));
   atomic_store(&lane->wants_caller, false);
   atomic_store(&lane->open_seats, 0);
@@ -110,7 +110,7 @@ static void run_with_idle_lanes(onnxcc_pool *pool, onnxcc_task *job, void *state
     spin_hint();
     if (spins % SPINS_PER_YIELD != 0)
       continue;
-    if (has_forked(lane->wave))
+    if (has_forked(lane->segment))
       break;
     system_yield();
   }
@@ -135,23 +135,23 @@ static void help(struct lane *owner, const struct lane *helper) {
 }
 
 static struct lane *lane_with_seat(const struct lane *helper) {
-  struct wave *wave = helper->wave;
-  for (int i = 0; i < wave->lane_count; i++)
-    if (has_seat(&wave->lanes[i], helper))
-      return &wave->lanes[i];
+  struct segment *segment = helper->segment;
+  for (int i = 0; i < segment->lane_count; i++)
+    if (has_seat(&segment->lanes[i], helper))
+      return &segment->lanes[i];
   return NULL;
 }
 
 /* A lane's life */
 
-static bool is_over(struct wave *wave) {
-  return !atomic_load(&wave->unfinished) || atomic_load(&wave->failed_task) == NO_TASK;
+static bool is_over(struct segment *segment) {
+  return !atomic_load(&segment->unfinished) || atomic_load(&segment->failed_task) == NO_TASK;
 }
 
 static bool has_news(struct lane *lane) {
-  struct wave *wave = lane->wave;
-  return atomic_load(&wave->ready_first) < atomic_load(&wave->ready_end) || lane_with_seat(lane) ||
-         is_over(wave);
+  struct segment *segment = lane->segment;
+  return atomic_load(&segment->ready_first) < atomic_load(&segment->ready_end) || lane_with_seat(lane) ||
+         is_over(segment);
 }
 
 /* It sleeps in the end, since a call may take long and want the CPUs. False after a fork. */
@@ -162,28 +162,28 @@ static bool await_news(struct lane *lane) {
     if (spins % SPINS_PER_YIELD != 0)
       continue;
     system_yield();
-    if (has_forked(lane->wave))
+    if (has_forked(lane->segment))
       return false;
     if (deadline == 0)
       deadline = system_clock() + SPIN_NANOSECONDS;
     if (system_clock() < deadline)
       continue;
-    atomic_fetch_add(&lane->wave->sleepers, 1);
+    atomic_fetch_add(&lane->segment->sleepers, 1);
     atomic_store(&lane->is_asleep, true);
     if (!has_news(lane))
       system_sleep(&lane->bell);
     atomic_store(&lane->is_asleep, false);
-    atomic_fetch_sub(&lane->wave->sleepers, 1);
+    atomic_fetch_sub(&lane->segment->sleepers, 1);
     deadline = 0;
   }
   return true;
 }
 
 static void work_in_lane(void *state, int32_t member) {
-  struct wave *wave = state;
-  struct lane *lane = &wave->lanes[member];
-  while (!is_over(wave)) {
-    int64_t task = take_ready(wave);
+  struct segment *segment = state;
+  struct lane *lane = &segment->lanes[member];
+  while (!is_over(segment)) {
+    int64_t task = take_ready(segment);
     struct lane *owner = task == NO_TASK ? lane_with_seat(lane) : NULL;
     if (task != NO_TASK) {
       run_chain(lane, task);
@@ -197,9 +197,9 @@ static void work_in_lane(void *state, int32_t member) {
 }
 
 static void prepare_lane(struct lane *lane) {
-  const onnxcc_context *caller = lane->wave->context;
+  const onnxcc_context *caller = lane->segment->context;
   onnxcc_context *own = &lane->context;
-  bool is_alone = lane->wave->lane_count == 1;
+  bool is_alone = lane->segment->lane_count == 1;
   lane->pool = (onnxcc_pool){sizeof lane->pool, caller->options.threads, run_with_idle_lanes};
   atomic_store_explicit(&own->pool, is_alone ? caller->pool : &lane->pool, memory_order_relaxed);
   atomic_store_explicit(&own->status, ONNXCC_OK, memory_order_relaxed);
@@ -209,41 +209,41 @@ static void prepare_lane(struct lane *lane) {
   own->python.call = is_callers(lane) ? caller->python.call : caller->python.call_from_pool;
 }
 
-static void run_branches(struct wave *wave) {
-  int64_t count = wave->end - wave->first, roots = 0;
-  memset(wave->ready.data, 0, (size_t)count * sizeof(int64_t));
-  for (int64_t task = wave->first; task < wave->end; task++)
-    if (!atomic_load_explicit(&task_at(wave, task)->waiting, memory_order_relaxed))
-      atomic_init(ready_at(wave, roots++), task + 1);
-  atomic_init(&wave->ready_first, 0);
-  atomic_init(&wave->ready_end, roots);
-  atomic_init(&wave->unfinished, count);
-  wave->process = system_process();
-  onnxcc_pool *pool = atomic_load(&wave->context->pool);
-  pool->run(pool, work_in_lane, wave, wave->lane_count);
+static void run_branches(struct segment *segment) {
+  int64_t count = segment->end - segment->first, roots = 0;
+  memset(segment->ready.data, 0, (size_t)count * sizeof(int64_t));
+  for (int64_t task = segment->first; task < segment->end; task++)
+    if (!atomic_load_explicit(&task_at(segment, task)->waiting, memory_order_relaxed))
+      atomic_init(ready_at(segment, roots++), task + 1);
+  atomic_init(&segment->ready_first, 0);
+  atomic_init(&segment->ready_end, roots);
+  atomic_init(&segment->unfinished, count);
+  segment->process = system_process();
+  onnxcc_pool *pool = atomic_load(&segment->context->pool);
+  pool->run(pool, work_in_lane, segment, segment->lane_count);
 }
 
-static void run_pending(struct wave *wave) {
-  onnxcc_context *context = wave->context;
+static void run_pending(struct segment *segment) {
+  onnxcc_context *context = segment->context;
   bool is_cancelled = atomic_load(&context->status) == ONNXCC_CANCELLED;
-  wave->lane_count = wave->has_branches ? (int)least(wave->demand, context->options.threads) : 1;
-  wave->failed_task = is_cancelled ? NO_TASK : wave->end;
-  wave->status = ONNXCC_OK;
-  for (int i = 0; i < wave->lane_count; i++)
-    prepare_lane(&wave->lanes[i]);
-  if (wave->lane_count > 1)
-    run_branches(wave);
+  segment->lane_count = segment->has_branches ? (int)least(segment->demand, context->options.threads) : 1;
+  segment->failed_task = is_cancelled ? NO_TASK : segment->end;
+  segment->status = ONNXCC_OK;
+  for (int i = 0; i < segment->lane_count; i++)
+    prepare_lane(&segment->lanes[i]);
+  if (segment->lane_count > 1)
+    run_branches(segment);
   else
-    for (int64_t task = wave->first; task < wave->end; task++)
-      attempt(wave->lanes, task);
-  for (int i = 0; i < wave->lane_count; i++)
+    for (int64_t task = segment->first; task < segment->end; task++)
+      attempt(segment->lanes, task);
+  for (int i = 0; i < segment->lane_count; i++)
     context->workspace_bytes[ONNXCC_CPU] +=
-        atomic_exchange(&wave->lanes[i].context.workspace_bytes[ONNXCC_CPU], 0);
-  if (wave->status != ONNXCC_OK) {
+        atomic_exchange(&segment->lanes[i].context.workspace_bytes[ONNXCC_CPU], 0);
+  if (segment->status != ONNXCC_OK) {
     atomic_store(&context->status, ONNXCC_OK); /* whatever the host met, it met later */
-    fail(context, wave->status, "%s", wave->error);
+    fail(context, segment->status, "%s", segment->error);
   }
-  wave->first = wave->end;
-  wave->demand = 0;
-  wave->has_branches = false;
+  segment->first = segment->end;
+  segment->demand = 0;
+  segment->has_branches = false;
 }

@@ -1,4 +1,4 @@
-/* Records the launches and calls of a wave as tasks, with those that each one waits for. */
+/* Records the launches and calls of a segment as tasks, with those that each one waits for. */
 #include <string.h>
 
 #include "tasks.h"
@@ -19,103 +19,103 @@ static void *append(onnxcc_context *context, struct list *list, int64_t bytes) {
   return data + list->bytes - bytes;
 }
 
-static struct wave *new_wave(onnxcc_context *context) {
+static struct segment *new_segment(onnxcc_context *context) {
   size_t threads = (size_t)context->options.threads;
   size_t stretches = threads * sizeof(struct stretch);
-  size_t head = sizeof(struct wave) + threads * sizeof(struct lane);
-  struct wave *wave = system_allocate(head + threads * stretches);
-  if (!wave)
+  size_t head = sizeof(struct segment) + threads * sizeof(struct lane);
+  struct segment *segment = system_allocate(head + threads * stretches);
+  if (!segment)
     return out_of_memory(context, (int64_t)(head + threads * stretches));
-  *wave = (struct wave){.context = context, .failing = SYSTEM_MUTEX_INIT};
+  *segment = (struct segment){.context = context, .failing = SYSTEM_MUTEX_INIT};
   for (size_t i = 0; i < threads; i++) {
-    struct lane *lane = &wave->lanes[i];
-    *lane = (struct lane){.wave = wave, .bell = SYSTEM_BELL_INIT};
-    lane->context.stretches = (struct stretch *)((char *)wave + head + i * stretches);
+    struct lane *lane = &segment->lanes[i];
+    *lane = (struct lane){.segment = segment, .bell = SYSTEM_BELL_INIT};
+    lane->context.stretches = (struct stretch *)((char *)segment + head + i * stretches);
   }
-  return wave;
+  return segment;
 }
 
-static void release_wave(onnxcc_context *context) {
-  struct wave *wave = context->wave;
-  if (!wave)
+static void release_segment(onnxcc_context *context) {
+  struct segment *segment = context->segment;
+  if (!segment)
     return;
   for (int i = 0; i < context->options.threads; i++) {
-    free_slot(context, &wave->lanes[i].context.scratch);
-    free_slot(context, &wave->lanes[i].results.slot);
+    free_slot(context, &segment->lanes[i].context.scratch);
+    free_slot(context, &segment->lanes[i].results.slot);
   }
-  free_slot(context, &wave->tasks.slot);
-  free_slot(context, &wave->followers.slot);
-  free_slot(context, &wave->arguments.slot);
-  free_slot(context, &wave->retired.slot);
-  free_slot(context, &wave->ready);
-  system_free(wave);
-  context->wave = NULL;
+  free_slot(context, &segment->tasks.slot);
+  free_slot(context, &segment->followers.slot);
+  free_slot(context, &segment->arguments.slot);
+  free_slot(context, &segment->retired.slot);
+  free_slot(context, &segment->ready);
+  system_free(segment);
+  context->segment = NULL;
 }
 
-/* The wave to record in. NULL after a failure. */
-static struct wave *open_wave(onnxcc_context *context) {
-  if (has_failed(context) || (!context->wave && !(context->wave = new_wave(context))))
+/* The segment to record in. NULL after a failure. */
+static struct segment *open_segment(onnxcc_context *context) {
+  if (has_failed(context) || (!context->segment && !(context->segment = new_segment(context))))
     return NULL;
-  struct wave *wave = context->wave;
-  if (wave->has_run) {
-    wave->tasks.bytes = wave->followers.bytes = wave->arguments.bytes = 0;
-    wave->first = wave->end = 0;
-    wave->has_run = false;
+  struct segment *segment = context->segment;
+  if (segment->has_run) {
+    segment->tasks.bytes = segment->followers.bytes = segment->arguments.bytes = 0;
+    segment->first = segment->end = 0;
+    segment->has_run = false;
     for (int i = 0; i < context->options.threads; i++)
-      wave->lanes[i].results.bytes = 0;
+      segment->lanes[i].results.bytes = 0;
   }
-  return wave;
+  return segment;
 }
 
 /* A task that has no work yet. NULL after a failure, which leaves the earlier tasks fit to run. */
 static struct task *add_task(onnxcc_context *context, const void *arguments, int64_t bytes,
                              const int64_t *awaited, int64_t awaited_count) {
-  struct wave *wave = open_wave(context);
-  if (!wave)
+  struct segment *segment = open_segment(context);
+  if (!segment)
     return NULL;
-  int64_t number = wave->end, start = wave->arguments.bytes;
-  struct task *task = append(context, &wave->tasks, sizeof *task);
-  void *kept = append(context, &wave->arguments, bytes);
+  int64_t number = segment->end, start = segment->arguments.bytes;
+  struct task *task = append(context, &segment->tasks, sizeof *task);
+  void *kept = append(context, &segment->arguments, bytes);
   struct follower *follower =
-      append(context, &wave->followers, awaited_count * (int64_t)sizeof *follower);
-  int64_t ready_bytes = wave->tasks.slot.capacity / (int64_t)sizeof *task * (int64_t)sizeof(int64_t);
-  if (!grow(context, &wave->ready, ready_bytes, 0))
+      append(context, &segment->followers, awaited_count * (int64_t)sizeof *follower);
+  int64_t ready_bytes = segment->tasks.slot.capacity / (int64_t)sizeof *task * (int64_t)sizeof(int64_t);
+  if (!grow(context, &segment->ready, ready_bytes, 0))
     return NULL;
   memcpy(kept, arguments, (size_t)bytes);
   int64_t waiting = 0;
-  bool continues_chain = number == wave->first;
+  bool continues_chain = number == segment->first;
   for (int64_t i = 0; i < awaited_count; i++, follower++) {
-    if (awaited[i] < wave->first)
+    if (awaited[i] < segment->first)
       continue;
-    struct task *earlier = task_at(wave, awaited[i]);
+    struct task *earlier = task_at(segment, awaited[i]);
     *follower = (struct follower){number, earlier->last_follower};
-    earlier->last_follower = follower - (struct follower *)wave->followers.slot.data;
+    earlier->last_follower = follower - (struct follower *)segment->followers.slot.data;
     continues_chain |= awaited[i] == number - 1;
     waiting++;
   }
   atomic_init(&task->waiting, waiting);
   task->last_follower = NO_TASK;
   task->arguments = start;
-  wave->has_branches |= !continues_chain;
-  wave->demand++;
-  wave->end++;
+  segment->has_branches |= !continues_chain;
+  segment->demand++;
+  segment->end++;
   return task;
 }
 
 void onnxcc_rt_record_launch(onnxcc_context *context, int64_t items, int64_t grain,
                              int64_t scratch_bytes, kernel_entry *kernel, const void *arguments,
                              int64_t count, const int64_t *awaited, int64_t awaited_count) {
-  if (observer && context->wave) /* a profile times each launch alone */
-    run_pending(context->wave);
+  if (observer && context->segment) /* a profile times each launch alone */
+    run_pending(context->segment);
   struct task *task = add_task(context, arguments, count * ARGUMENT_BYTES, awaited, awaited_count);
   if (!task)
     return;
   task->kernel = kernel;
   task->items = items, task->grain = grain, task->scratch_bytes = scratch_bytes;
   if (items / 2 >= grain)
-    context->wave->demand += least(items / (grain > 0 ? grain : 1), MAX_THREADS);
+    context->segment->demand += least(items / (grain > 0 ? grain : 1), MAX_THREADS);
   if (observer)
-    run_pending(context->wave);
+    run_pending(context->segment);
 }
 
 void onnxcc_rt_record_call(onnxcc_context *context, const char *node, const char *function,
@@ -129,14 +129,14 @@ void onnxcc_rt_record_call(onnxcc_context *context, const char *node, const char
   task->node = node, task->function = function, task->attributes = attributes;
   task->count = count, task->result_count = result_count;
   if (observer)
-    run_pending(context->wave);
+    run_pending(context->segment);
 }
 
-void *onnxcc_rt_reserve_in_wave(onnxcc_context *context, int64_t slot, int64_t bytes) {
+void *onnxcc_rt_reserve_in_segment(onnxcc_context *context, int64_t slot, int64_t bytes) {
   struct slot *wanted = &context->slots[slot];
-  struct wave *wave = context->wave;
-  if (wave && wave->first < wave->end && wanted->data && bytes > wanted->capacity) {
-    struct slot *retired = append(context, &wave->retired, sizeof *retired);
+  struct segment *segment = context->segment;
+  if (segment && segment->first < segment->end && wanted->data && bytes > wanted->capacity) {
+    struct slot *retired = append(context, &segment->retired, sizeof *retired);
     if (!retired)
       return NULL;
     *retired = *wanted;
@@ -166,7 +166,7 @@ static void keep_results(struct lane *lane, struct task *task) {
 void onnxcc_rt_collect(onnxcc_context *context, int64_t number) {
   if (has_failed(context))
     return;
-  const struct task *task = task_at(context->wave, number);
+  const struct task *task = task_at(context->segment, number);
   char *place = task->lane->results.slot.data + task->results;
   onnxcc_value *results = (onnxcc_value *)place;
   place += in_lines(task->result_count * (int64_t)sizeof *results);
@@ -180,7 +180,7 @@ void onnxcc_rt_collect(onnxcc_context *context, int64_t number) {
 
 static void run_task(struct lane *lane, struct task *task) {
   onnxcc_context *context = &lane->context;
-  const void *arguments = lane->wave->arguments.slot.data + task->arguments;
+  const void *arguments = lane->segment->arguments.slot.data + task->arguments;
   if (task->kernel) {
     onnxcc_rt_launch(context, task->items, task->grain, task->scratch_bytes, task->kernel, arguments);
   } else if (!must_stop(context)) {
@@ -189,14 +189,14 @@ static void run_task(struct lane *lane, struct task *task) {
   }
 }
 
-void onnxcc_rt_run_wave(onnxcc_context *context) {
-  struct wave *wave = context->wave;
-  if (!wave)
+void onnxcc_rt_run_segment(onnxcc_context *context) {
+  struct segment *segment = context->segment;
+  if (!segment)
     return;
   if (context->device)
     submit(context);
-  run_pending(wave);
-  wave->has_run = true;
-  for (struct list *list = &wave->retired; list->bytes; list->bytes -= (int64_t)sizeof(struct slot))
+  run_pending(segment);
+  segment->has_run = true;
+  for (struct list *list = &segment->retired; list->bytes; list->bytes -= (int64_t)sizeof(struct slot))
     free_slot(context, (struct slot *)(list->slot.data + list->bytes) - 1);
 }

@@ -1,4 +1,4 @@
-/* What the host program of a parallel build calls, beside core/services.h. It records a wave of tasks,
+/* What the host program of a parallel build calls, beside core/services.h. It records a segment of tasks,
  * numbered from 0, and then has them run. Each waits for the earlier ones that `awaited` numbers. */
 #pragma once
 
@@ -14,17 +14,17 @@ void onnxcc_rt_record_call(onnxcc_context *context, const char *node, const char
                            const char *attributes, const onnxcc_value *arguments, int64_t count,
                            int64_t result_count, const int64_t *awaited, int64_t awaited_count);
 
-/* As `onnxcc_rt_reserve`, but if the slot grows, its old memory stays until the wave has run. */
-void *onnxcc_rt_reserve_in_wave(onnxcc_context *context, int64_t slot, int64_t bytes);
+/* As `onnxcc_rt_reserve`, but if the slot grows, its old memory stays until the segment has run. */
+void *onnxcc_rt_reserve_in_segment(onnxcc_context *context, int64_t slot, int64_t bytes);
 
-/* Runs the wave, beside what has been launched on a GPU. If the host program has failed since it
+/* Runs the segment, beside what has been launched on a GPU. If the host program has failed since it
  * recorded the tasks they run all the same, since a failure of theirs comes first. */
-void onnxcc_rt_run_wave(onnxcc_context *context);
+void onnxcc_rt_run_segment(onnxcc_context *context);
 
-/* Makes a task of the wave that has just run the last call, whose results can then be read. */
+/* Makes a task of the segment that has just run the last call, whose results can then be read. */
 void onnxcc_rt_collect(onnxcc_context *context, int64_t task);
 
-/* The rest is shared by tasks.c, which records a wave, and task_scheduler.c, which runs it. */
+/* The rest is shared by tasks.c, which records a segment, and task_scheduler.c, which runs it. */
 
 /* A growing array. Its items move, so they refer to each other by number. */
 struct list {
@@ -36,8 +36,8 @@ enum { NO_TASK = -1 };
 
 struct task {
   alignas(CACHE_LINE) _Atomic int64_t waiting; /* for so many others */
-  int64_t last_follower;                       /* among `wave.followers`, or NO_TASK */
-  int64_t arguments;                           /* where they start in `wave.arguments` */
+  int64_t last_follower;                       /* among `segment.followers`, or NO_TASK */
+  int64_t arguments;                           /* where they start in `segment.arguments` */
   kernel_entry *kernel;                        /* NULL for a call */
   union {
     struct {
@@ -56,11 +56,11 @@ struct follower {
   int64_t task, previous;
 };
 
-/* One thread's part in running a wave. Kernels and calls run in its context as they would in the
+/* One thread's part in running a segment. Kernels and calls run in its context as they would in the
  * caller's, with scratch memory, a failure and a pool of its own. That pool is the idle lanes. */
 struct lane {
   alignas(CACHE_LINE) onnxcc_pool pool;
-  struct wave *wave;
+  struct segment *segment;
   onnxcc_task *job;
   void *job_state;
   atomic_int open_seats, helpers;
@@ -70,7 +70,7 @@ struct lane {
   struct list results;
 };
 
-struct wave {
+struct segment {
   onnxcc_context *context;
   struct list tasks, followers, arguments;
   struct list retired; /* slots */
@@ -92,12 +92,12 @@ struct wave {
   struct lane lanes[]; /* one for each thread; the first is the caller's */
 };
 
-static inline struct task *task_at(const struct wave *wave, int64_t number) {
-  return (struct task *)wave->tasks.slot.data + number;
+static inline struct task *task_at(const struct segment *segment, int64_t number) {
+  return (struct task *)segment->tasks.slot.data + number;
 }
 
 /* tasks.c */
 static void run_task(struct lane *lane, struct task *task);
 
-/* task_scheduler.c. A failure ends up in the wave's context. */
-static void run_pending(struct wave *wave);
+/* task_scheduler.c. A failure ends up in the segment's context. */
+static void run_pending(struct segment *segment);

@@ -38,13 +38,15 @@ def host_program(proto, **options):
             found += ["gpu"] * (found[-1:] != ["gpu"])
         elif op.name == "func.call":
             name = op.callee.string_value().removeprefix("onnxcc_rt_")
-            found += [name] * (name in ("run_wave", "record_call", "collect", "read", "download"))
+            found += [name] * (
+                name in ("run_segment", "record_call", "collect", "read", "download")
+            )
     return found
 
 
 def test_each_launch_waits_only_for_its_own_chain():
     first, second = [(), (0,), (1,), (2,)], [(), (4,), (5,), (6,)]
-    assert host_program(TWO_CHAINS) == [*first, *second, (3, 7), "run_wave"]
+    assert host_program(TWO_CHAINS) == [*first, *second, (3, 7), "run_segment"]
 
 
 def test_a_sequential_build_records_nothing():
@@ -72,9 +74,9 @@ def test_tasks_that_may_overlap_share_only_what_both_read_or_both_write_parts_of
         return {origin(op.destination) for op in nest.walk() if isinstance(op, loop.StoreOp)}
 
     overlaps = 0
-    for wave in (wave for waves in order.reordered.values() for wave in waves):
+    for segment in (segment for segments in order.reordered.values() for segment in segments):
         ancestors = {}
-        for task in filter(order.awaited.__contains__, wave):
+        for task in filter(order.awaited.__contains__, segment):
             awaited = order.awaited[task]
             ancestors[task] = set(awaited).union(*map(ancestors.__getitem__, awaited))
         for first, second in combinations(ancestors, 2):
@@ -105,14 +107,14 @@ def test_the_parts_of_a_concat_do_not_wait_for_each_other():
             y = Softmax(joined)
         }"""
     )
-    assert host_program(proto) == [(), (), (), (0, 1, 2), "run_wave"]
+    assert host_program(proto) == [(), (), (), (0, 1, 2), "run_segment"]
 
 
 def test_a_scatter_waits_for_the_copy_that_it_overwrites():
     proto = model(
         "(float[9] x, int64[2] i, float[2] new) => (float y) { y = ScatterElements(x, i, new) }"
     )
-    assert host_program(proto) == [(), (0,), "run_wave"]
+    assert host_program(proto) == [(), (0,), "run_segment"]
 
 
 def test_the_host_records_all_that_it_can_before_it_reads_a_value():
@@ -125,11 +127,11 @@ def test_the_host_records_all_that_it_can_before_it_reads_a_value():
     )
     steps = host_program(proto)
     first, second = steps[: steps.index("read")], steps[steps.index("read") :]
-    assert first[-2:] == [(), "run_wave"]  # the product, after the kernels that count
-    assert second.count("run_wave") == 1
+    assert first[-2:] == [(), "run_segment"]  # the product, after the kernels that count
+    assert second.count("run_segment") == 1
 
 
-def test_independent_calls_share_a_wave():
+def test_independent_calls_share_a_segment():
     proto = model(
         """(string[n] a, string[m] b) => (string y, string z) {
             once = StringConcat(a, a)
@@ -138,7 +140,7 @@ def test_independent_calls_share_a_wave():
         }"""
     )
     assert host_program(proto, providers=(PYTHON, "cpu"))[:6] == [
-        *("record_call", "record_call", "run_wave", "collect", "collect", "record_call")
+        *("record_call", "record_call", "run_segment", "collect", "collect", "record_call")
     ]
 
 
@@ -155,8 +157,8 @@ def test_the_cpus_tasks_run_between_a_gpus_launch_and_the_wait_for_it():
         k=np.array([2]),
     )
     steps = host_program(proto, providers=("cuda", "cpu"), simulates=True)
-    assert max(steps.index("gpu"), steps.index(())) < steps.index("run_wave")
-    assert steps.index("run_wave") < steps.index("download")
+    assert max(steps.index("gpu"), steps.index(())) < steps.index("run_segment")
+    assert steps.index("run_segment") < steps.index("download")
 
 
 def test_control_flow_begins_and_ends_with_no_task_pending():
@@ -170,4 +172,4 @@ def test_control_flow_begins_and_ends_with_no_task_pending():
         }""",
         u=WEIGHTS["u"],
     )
-    assert host_program(proto) == [(), "run_wave", "read", (), "run_wave", (), "run_wave"]
+    assert host_program(proto) == [(), "run_segment", "read", (), "run_segment", (), "run_segment"]
