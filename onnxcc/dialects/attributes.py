@@ -235,9 +235,10 @@ class WeightsAttr(Bare[Weights]):
 
     @classmethod
     def read(cls, parser: AttrParser) -> Weights:
-        """Gives a flat array of Python numbers, for the op to type and shape.
+        """Parse a flat array of Python numbers, to which the op gives a type and a shape.
 
-        It has rank 0 after `splat`, which lets hand-written IR give one number for all elements.
+        The form `splat 1.0` parses to rank 0. It lets hand-written IR give one number for all
+        elements.
         """
         if parser.parse_optional_keyword("splat"):
             return Weights(np.array(parse_number(parser), object))
@@ -269,7 +270,7 @@ class TensorType(Bare[tuple[DType, Shape]], TypeAttribute):
         return dims.product(self.shape)
 
     def as_words(self) -> TensorType | None:
-        """The same memory as int32, if it holds narrow integers whose rows make whole words."""
+        """This type reinterpreted as int32, if its rows of narrow integers fill whole words."""
         if not (self.shape and self.dtype.is_integer and self.dtype.bits in (8, 16)):
             return None
         *rows, length = self.shape

@@ -33,11 +33,11 @@ from onnxcc.dialects.attributes import (
 from onnxcc.dialects.dims import Atom, Dim, Shape, Slot
 
 INDICES, EXTENTS = "indices", "extents"
-"""The two properties whose expressions may hold slots, which name the op's last operands."""
+"""The two properties whose expressions may contain a `Slot`, which refers to a trailing operand."""
 
 
 def node_location(node: str, fused: Sequence[str] = ()) -> NameLoc:
-    """`fused` has all the nodes whose work an op does, if `node` is not the only one."""
+    """The location of an op from `node`. For a fused op, `fused` lists all of its nodes."""
     inner = FusedLoc(ArrayAttr(map(node_location, fused)), NoneAttr()) if fused else NoneAttr()
     return NameLoc(StringAttr(node), inner)
 
@@ -117,12 +117,12 @@ class Op(IRDLOperation):
         return stored.data if isinstance(stored, DimsAttr) else ()
 
     def axes_of(self, region: Region) -> Sequence[int]:
-        """For each of the region's arguments that is an axis, its place among the op's extents."""
+        """For each axis argument of the region, its position among the op's extents."""
         return range(len(self.expressions) if EXTENTS in self.properties else 0)
 
     @classmethod
     def joint_extents(cls, properties: Mapping[str, Any], regions: Sequence[Shape]) -> Shape:
-        """The op's extents, from those that were parsed with each region."""
+        """Merge the extents that were parsed with each region into the op's own."""
         return regions[0]
 
     def _slot_operands(self) -> Sequence[SSAValue]:
@@ -134,7 +134,7 @@ class Op(IRDLOperation):
         return {Slot(position): value for position, value in enumerate(self._slot_operands())}
 
     def resolve(self, value_of: Callable[[SSAValue], Dim]) -> Shape:
-        """The op's indices or extents, with `value_of` each operand in its slot."""
+        """The op's indices or extents, with each slot replaced by `value_of` its operand."""
         values = {slot: value_of(operand) for slot, operand in self.slots().items()}
         return tuple(dims.substitute(dim, values) for dim in self.expressions)
 
@@ -222,7 +222,7 @@ class Op(IRDLOperation):
 
 
 def _defined(parser: Parser, name: UnresolvedOperand) -> SSAValue:
-    """The syntax gives no operand's type, so each must have been defined."""
+    """Resolve an operand. The syntax omits operand types, so forward references are errors."""
     values = parser.ssa_values.get(name.operand_name, ())
     if name.index >= len(values):
         parser.raise_error("this value is used before its definition", name.span)

@@ -18,7 +18,7 @@ MAX_SIZE = 2**31 - 1
 """The longest axis that a size symbol may stand for. Compiled code checks it."""
 
 LONGEST_SIZE = 80
-"""In characters. A longer expression gets a symbol of its own, so that none grows without bound."""
+"""The most characters in a size. A longer one is bound to a symbol, so none grows without bound."""
 
 Interval: TypeAlias = tuple[float, float]
 UNBOUNDED: Interval = (-math.inf, math.inf)
@@ -59,7 +59,7 @@ class Symbol(Atom):
         stem, _, number = name.partition(".")
         self.hint, self.number = (stem, int(number)) if number.isdecimal() else (name, 0)
         self.covers = frozenset(covers)
-        """If it is the size that others broadcast to, those."""
+        """The symbols that broadcast to this one, if it is the result of a broadcast."""
         self.key = f"?{name}" if signed else name
         self.bounds = UNBOUNDED if signed else (0, MAX_SIZE)
 
@@ -86,7 +86,7 @@ class Slot(Atom):
 
 
 class Call(Atom):
-    """One of `FUNCTIONS`, applied to arguments that did not let it simplify."""
+    """A call of one of `FUNCTIONS` that could not be simplified."""
 
     def __init__(self, function: str, args: Sequence[Dim], known: Interval) -> None:
         self.function, self.args, self.bounds = function, tuple(args), known
@@ -264,7 +264,7 @@ def hinted(dim: Dim) -> Dim:
 
 
 def by_hint(group: Iterable[Symbol]) -> list[list[Symbol]]:
-    """The symbols of each hint, oldest first."""
+    """Group symbols by hint, the oldest first in each group."""
     ordered = sorted(group, key=lambda each: (each.hint, each.number))
     return [list(family) for _, family in itertools.groupby(ordered, lambda each: each.hint)]
 
@@ -307,7 +307,7 @@ def surely_within(index: Dim, size: Dim) -> bool:
 
 
 def _lower_estimates(dim: Dim) -> Iterator[Dim]:
-    """`dim`, then expressions no greater, with ever more atoms replaced by their limits."""
+    """Yield `dim`, then lower bounds of it, with ever more atoms replaced by their limits."""
     yield dim
     for monomial, coefficient in sorted(terms(dim).items()):
         for atom in monomial:

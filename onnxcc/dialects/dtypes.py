@@ -15,7 +15,7 @@ Number: TypeAlias = bool | int | float
 
 
 class DType(Enum):
-    """Its spelling in the IR (MLIR's), its number in ONNX and its NumPy type."""
+    """An element type: its MLIR spelling, its number in ONNX and its NumPy type."""
 
     BOOL = "i1", 9, np.bool_
     I2 = "i2", 26, ml_dtypes.int2
@@ -42,7 +42,7 @@ class DType(Enum):
     F6E2M3 = "f6E2M3FN", 27, ml_dtypes.float6_e2m3fn
     F6E3M2 = "f6E3M2FN", 28, ml_dtypes.float6_e3m2fn
     F4E2M1 = "f4E2M1FN", 23, ml_dtypes.float4_e2m1fn
-    # A handle (frontend/strings.py). NumPy's type is one of 64-bit integers that no number has.
+    # A 64-bit handle (frontend/strings.py). Its NumPy type only has to differ from all numbers'.
     STRING = "!graph.string", 8, "timedelta64[ns]"
     ADDRESS = "!kernel.ptr", -1, np.void  # only in the kernel dialect
 
@@ -84,7 +84,7 @@ class DType(Enum):
 
     @cached_property
     def widened(self) -> DType:
-        """The type that arithmetic on this one is done in: itself, unless it is for storage."""
+        """The type to compute in. Storage types, such as float16 and int4, widen."""
         if self.is_float and self.bits < 32:
             return DType.F32
         if self.is_integer and self.bits < 8:
@@ -104,7 +104,10 @@ class DType(Enum):
             return array.astype(self.numpy)
 
     def holds(self, values: Array) -> bool:
-        """Whether this type has each of the floats exactly. It stops at the first piece without."""
+        """Whether this type represents all the floats exactly.
+
+        Chunks let it stop at the first miss.
+        """
         pieces = np.nditer(values, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 14)
         return all(np.array_equal(self.convert(x).astype(values.dtype), x) for x in pieces)
 

@@ -27,20 +27,20 @@ from onnxcc.dialects.module import used_values
 from onnxcc.dialects.structured import RESULT, AttentionOp, ContractOp, StructuredOp
 
 ROW_ALIGNMENT = 16
-"""In elements: no vector of a row of scores then straddles two cache lines."""
+"""The alignment of a row of scores in elements, so that no vector straddles two cache lines."""
 
 
 class Inliner(Replay):
-    """Builds the regions of a structured op again, at a given index."""
+    """Inlines the regions of a structured op at a given index."""
 
     def __init__(
         self, op: StructuredOp, buffers: Mapping[SSAValue, SSAValue] | None = None
     ) -> None:
-        """`buffers` has a stand-in for each buffer that is not to be used itself."""
+        """`buffers` maps the op's buffers to the ones to use in their place."""
         super().__init__(load)
         self.op, self.buffers = op, buffers or {}
         self.checks: dict[Operation, Operation] = {}
-        """For each check that has been built, the one that it copies."""
+        """Maps each emitted check to its original in the op."""
 
     def inline(self, region: Region, index: Sequence[Dim], *values: Scalar) -> Sequence[Scalar]:
         return self.run(region.block, *(index[axis] for axis in self.op.axes_of(region)), *values)
@@ -50,8 +50,8 @@ class Inliner(Replay):
             source = self.buffers.get(op.source, op.source)
             return [load(source, op.resolve(self.index), dtype_of(op.result))]
         if isinstance(op, loop.StoreOp):
-            target = self.buffers.get(op.destination, op.destination)
-            store(self.scalar(op.value), target, op.resolve(self.index))
+            buffer = self.buffers.get(op.destination, op.destination)
+            store(self.scalar(op.value), buffer, op.resolve(self.index))
             return []
         results = super().rebuild(op)
         if isinstance(op, scalar.CheckOp) and (built := current().block.last_op):
@@ -61,7 +61,7 @@ class Inliner(Replay):
 
 @dataclass(frozen=True)
 class Expansion:
-    """A nest that does the work of a structured op, built apart from its module."""
+    """A plain nest that is equivalent to a structured op, built outside of the module."""
 
     nest: loop.NestOp
     buffers: Mapping[SSAValue, SSAValue]
@@ -70,7 +70,7 @@ class Expansion:
 
 
 Keeps = Callable[[Dim, Dim], bool]
-"""Whether a product inside attention stays a `loop.contract`, given its n and its k."""
+"""Whether a matmul inside attention stays a `loop.contract`, given its N and K."""
 
 
 def expanded(op: StructuredOp, block_rows: int = 1, keeps: Keeps = lambda n, k: False) -> Expansion:
@@ -113,7 +113,7 @@ def _contraction(op: ContractOp, inliner: Inliner) -> None:
 
 
 class _Attention:
-    """For each block of rows: the scores, their softmax in three passes, and the second product."""
+    """Expands attention for each block of rows: the scores, a three-pass softmax, then P @ V."""
 
     def __init__(self, op: AttentionOp, inliner: Inliner, keeps: Keeps) -> None:
         self.op, self.inliner, self.keeps = op, inliner, keeps
@@ -129,7 +129,7 @@ class _Attention:
             scores = probabilities = allocate(op.dtype, shape)
             if (stored := self._stored_type()) is not op.dtype:
                 probabilities = allocate(stored, shape)
-            self._product(
+            self._matmul(
                 (count, self.keys, self.depth),
                 lambda row, d: self._inline(op.query, row, depth=d)[0],
                 lambda key, d: self._inline(op.key, key=key, depth=d)[0],
@@ -139,7 +139,7 @@ class _Attention:
             )
             with scalars.each([count]) as (row,):
                 self._softmax(scores, probabilities, row)
-            self._product(
+            self._matmul(
                 (count, self.columns, self.keys),
                 lambda row, key: load(probabilities, (row, key)).cast(op.dtype),
                 lambda n, key: self._inline(op.value, n=n, key=key)[0],
@@ -166,7 +166,7 @@ class _Attention:
         index = self.op.index(batch=self.batch, m=rows, n=[n], key=[key], depth=[depth])
         return self.inliner.inline(region, index, *values)
 
-    def _product(
+    def _matmul(
         self,
         sizes: tuple[Dim, Dim, Dim],
         lhs: Callable[[Dim, Dim], Scalar],

@@ -68,28 +68,28 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 DOTS = {"dot2": 2, "dot4": 4, "udot4": 4}
-"""Dot products of int32 values, by the number of signed integers that each value holds.
+"""The dot-product functions, each with the number of signed integers that an int32 packs.
 
-Those of the first operand of `udot4` are unsigned, and it saturates each pair of products at 16
-bits. A product uses it only with weights up to `LARGEST_UDOT4_WEIGHT`, which never saturate.
+The first operand of `udot4` is unsigned, and the sum of each pair of products saturates at 16 bits,
+as in `vpmaddubsw`. Weights up to `LARGEST_UDOT4_WEIGHT` never saturate.
 """
 LARGEST_UDOT4_WEIGHT = 64
 
 
 def parts(x: Array, count: int) -> list[Array]:
-    """The signed integers that each int32 holds, the lowest first."""
+    """Unpack each int32 into `count` signed integers, the lowest bits first."""
     bits = 32 // count
     return [x << (32 - end) >> (32 - bits) for end in range(bits, 33, bits)]
 
 
-def dot_factors(name: str, a: Array, b: Array) -> list[tuple[Array, Array]]:
+def dot_operands(name: str, a: Array, b: Array) -> list[tuple[Array, Array]]:
     left, right = parts(a, DOTS[name]), parts(b, DOTS[name])
     return list(zip([x & 0xFF for x in left] if name == "udot4" else left, right, strict=True))
 
 
 def _dot(name: str) -> Callable[[Array, Array], Any]:
     def dot(a: Array, b: Array) -> Any:
-        terms = [x * y for x, y in dot_factors(name, a, b)]
+        terms = [x * y for x, y in dot_operands(name, a, b)]
         if name == "udot4":
             terms = [np.clip(terms[i] + terms[i + 1], -(2**15), 2**15 - 1) for i in (0, 2)]
         return sum(terms)

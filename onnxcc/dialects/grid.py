@@ -21,7 +21,7 @@ from onnxcc.dialects.dtypes import DType
 
 WARP = 32
 ALIGNMENT = 16
-"""Of every buffer on a device, and of shared memory."""
+"""The alignment in bytes of every device buffer, and of shared memory."""
 
 
 class _KindOp(Op):
@@ -35,7 +35,7 @@ class _KindOp(Op):
 
 @irdl_op_definition
 class GridIdOp(_KindOp):
-    """The thread's number in its block, the block's in the grid, or the number of blocks."""
+    """The thread id, the block id or the block count: `threadIdx`, `blockIdx` or `gridDim`."""
 
     name = "kernel.grid_id"
     KINDS: ClassVar = ("thread", "block", "blocks")
@@ -62,10 +62,10 @@ class BarrierOp(_KindOp):
 
 @irdl_op_definition
 class WarpShuffleOp(_KindOp):
-    """The `value` of another thread of the warp, all of whose threads must take part.
+    """PTX's `shfl.sync`: reads `value` from another lane. All lanes of the warp must take part.
 
-    That thread's number is this one's xor `lane`, this one's less `lane` (or else its own), or
-    `lane` itself.
+    The kind picks the source: "xor" is this lane xor `lane`, "up" is this lane minus `lane` (or
+    itself, if that is negative), and "index" is `lane`.
     """
 
     name = "kernel.warp_shuffle"
@@ -77,7 +77,7 @@ class WarpShuffleOp(_KindOp):
 
 @irdl_op_definition
 class CopyAsyncOp(Op):
-    """Starts to fill `bytes` of shared memory: `valid` bytes from global memory, then zeros."""
+    """PTX's `cp.async`: fills `bytes` of shared memory with `valid` global bytes, then zeros."""
 
     name = "kernel.copy_async"
     bytes = prop_def(IntAttr)
@@ -91,14 +91,14 @@ class CopyAsyncOp(Op):
 
 @irdl_op_definition
 class CommitOp(Op):
-    """Makes a group of the copies that this thread has started since the last group."""
+    """PTX's `cp.async.commit_group`: groups this thread's copies since the last commit."""
 
     name = "kernel.commit"
 
 
 @irdl_op_definition
 class WaitOp(Op):
-    """Waits for this thread's groups of copies, but for the last `pending`."""
+    """PTX's `cp.async.wait_group`: waits until at most `pending` groups are in flight."""
 
     name = "kernel.wait"
     pending = prop_def(IntAttr)
@@ -120,7 +120,7 @@ class LoadMatricesOp(Op):
 
 @irdl_op_definition
 class MmaOp(_KindOp):
-    """PTX's `mma.sync`: a warp adds a product of 16 rows, 32 bytes of depth and 8 columns.
+    """PTX's `mma.sync`: a warp accumulates a tile of M = 16, N = 8 and 32 bytes of K.
 
     With tf32, the operands hold float32 values, which are rounded first.
     """

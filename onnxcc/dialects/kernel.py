@@ -119,7 +119,7 @@ class WeightsOp(Op):
 
 
 def take_weights(module: ModuleOp) -> Iterator[tuple[int, Array]]:
-    """Each array with its offset. It is removed from the module, so that its memory is freed."""
+    """Yield each array with its offset, and drop it from the module so that its memory is freed."""
     for op in module.body.block.ops:
         if isinstance(op, WeightsOp):
             yield op.offset.data, op.value.data.array
@@ -158,13 +158,13 @@ class OffsetOp(Op):
 
 
 class _AccessOp(Op):
-    """Memory at `position` elements after `base`, in the lanes that `mask` leaves on.
+    """An access `position` elements after `base`, in the active lanes of `mask`.
 
-    A vector lies there whole, unless `position` is a vector too, with a place for each lane.
+    A vector is contiguous, unless `position` is a vector too, which makes it a gather or a scatter.
     """
 
     alignment = opt_prop_def(IntAttr)
-    """The bytes that the address is known to be a multiple of."""
+    """The known alignment of the address, in bytes."""
 
     def verify_access(self, lanes: int, position: int, mask: int | None) -> None:
         expect(position in (1, lanes) and mask in (None, lanes), "the lanes differ")
@@ -198,7 +198,7 @@ class StoreOp(_AccessOp):
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Asks for a line of memory to be brought near. The address need not be valid."""
+    """Prefetches a cache line. The address need not be valid."""
 
     name = "kernel.prefetch"
     address = operand_def(PointerType)
@@ -215,7 +215,7 @@ class IotaOp(Op):
 
 @irdl_op_definition
 class ShuffleOp(Op):
-    """The chosen lanes of the inputs laid end to end. Scalars count as vectors of one lane."""
+    """Picks `lanes` from the concatenated inputs. A scalar counts as a vector of one lane."""
 
     name = "kernel.shuffle"
     lanes = prop_def(IntsAttr)
@@ -233,7 +233,7 @@ class ShuffleOp(Op):
 
 @irdl_op_definition
 class AnyOp(Op):
-    """Whether any lane of a mask is on."""
+    """Whether any lane of a mask is active."""
 
     name = "kernel.any"
     mask = operand_def()

@@ -73,9 +73,8 @@ class StoreOp(Op):
     variables = var_operand_def(i64)
 
     def verify_(self) -> None:
-        expect(
-            len(self.indices.data) == len(shape_of(self.destination)), "it takes an index per axis"
-        )
+        rank = len(shape_of(self.destination))
+        expect(len(self.indices.data) == rank, "it takes an index per axis")
         expect(dtype_of(self.destination) is dtype_of(self.value), "the element types differ")
 
 

@@ -154,7 +154,7 @@ def _drop_unused_slots(op: Op, slots: Mapping[dims.Atom, SSAValue]) -> None:
 
 
 def verify(module: ModuleOp) -> None:
-    """xDSL's checks, and that each value and symbol is defined before it is used."""
+    """Run xDSL's verifiers, and check that each value and symbol is defined before its use."""
     module.verify()
     _verify_order(module.body.block, set(), set())
 
@@ -191,7 +191,7 @@ def tensor_blocks(root: Operation) -> list[Block]:
 
 
 def structure(op: Operation, name: Callable[[SSAValue], Hashable]) -> Hashable:
-    """A key that is equal for ops that do the same. `name` identifies values from outside."""
+    """A key that is equal for structurally equal ops. `name` identifies values from outside."""
     inner: dict[SSAValue, int] = {}
     parts: list[Hashable] = []
     for nested in op.walk():

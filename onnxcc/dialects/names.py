@@ -1,7 +1,7 @@
 """The names of values in printed IR.
 
-A tensor's name is kept whole, with dots for its slashes and colons. Further values of one name
-print as `%y$1` and `%y$2`, which no tensor's name becomes.
+A tensor keeps its ONNX name, with dots for slashes and colons. Further values of that name print as
+`%y$1` and `%y$2`, which cannot clash with another tensor's name.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from xdsl.ir import SSAValue
 from xdsl.printer import Printer
 
 LONGEST_NAME = 200
-"""Converters join the names of all that they fuse. Such a name loses its middle."""
+"""Longer names lose their middle. Converters make them by joining the names of fused nodes."""
 _GUARD = "$"
-"""Follows a name such as `Relu_output_0`, from which xDSL would strip the `_0`."""
+"""Appended to a name such as `Relu_output_0`, from which xDSL would otherwise strip the `_0`."""
 
 
 def name_value(value: SSAValue, text: str) -> None:

@@ -1,4 +1,4 @@
-"""All the ONNX nodes whose work an op does. Errors name only the first; a profile lists them."""
+"""Tracks the ONNX nodes fused into an op. Errors name only the first; a profile lists all."""
 
 from __future__ import annotations
 
@@ -23,5 +23,5 @@ def absorb(op: Operation, others: Iterable[Operation]) -> None:
 
 
 def computes(op: Operation) -> bool:
-    """A view is no work, and rewrites move it far from the node that it came from."""
+    """Whether `op` does work. A view does none, and rewrites move it far from its node."""
     return isinstance(op, graph.TensorOp) and not isinstance(op, graph.ViewOp)

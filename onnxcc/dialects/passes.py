@@ -1,4 +1,4 @@
-"""A pass: a named change of the IR, and the level of optimisation from which on it runs."""
+"""A pass: a named transformation of the IR, with the lowest optimisation level that runs it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 class Level(IntEnum):
     REQUIRED = 0
-    """Without it there would be no code, so it cannot be switched off."""
+    """Needed to generate code at all, so it cannot be disabled."""
     BASIC = 1
     EXTENDED = 2
     ALL = 3

@@ -53,11 +53,11 @@ INTEGER = TensorType.of(DType.I64, ())
 BAD_SIZE = f"a size of {{}} is not between 0 and {dims.MAX_SIZE}"
 
 
-def _expect_alike(values: Sequence[SSAValue], targets: Sequence[SSAValue]) -> None:
+def _expect_alike(values: Sequence[SSAValue], receivers: Sequence[SSAValue]) -> None:
     def outline(value: SSAValue) -> tuple[DType, int]:
         return dtype_of(value), len(shape_of(value))
 
-    same = list(map(outline, values)) == list(map(outline, targets))
+    same = list(map(outline, values)) == list(map(outline, receivers))
     expect(same, "the values passed on differ in number, element type or rank")
 
 
@@ -69,19 +69,19 @@ def _as_symbol(attribute: DimAttr) -> Symbol:
 
 
 class Part(StrEnum):
-    """What a port op holds of its port's value. A port's parts follow each other in this order."""
+    """The part of a port's value that a port op holds. The parts come in this order."""
 
     WHOLE = "whole"
     UNRANKED = "unranked"
     """The elements of an output whose rank varies."""
     ELEMENTS = "elements"
-    """Of all items of a sequence, end to end."""
+    """The elements of all items of a sequence, concatenated."""
     ROWS = "rows"
-    """For each item of a sequence: its rank, its sizes, and then ones."""
+    """A row for each item of a sequence: its rank, then its sizes, padded with ones."""
     PRESENT = "present"
     """Whether an optional holds a value."""
     KEYS = "keys"
-    """Of a map. To the runtime they are a port of their own, before the one with the values."""
+    """The keys of a map. The runtime sees them as a separate port, before that of the values."""
 
 
 class PortOp(Op):
@@ -91,7 +91,7 @@ class PortOp(Op):
     axes = prop_def(TextsAttr)
     part = opt_prop_def(TextAttr)
     item_rank = opt_prop_def(IntAttr)
-    """With the elements of a sequence whose items all have one rank."""
+    """The rank of all items of a sequence, if they share one. It is set on the `ELEMENTS` part."""
 
     @property
     def holds(self) -> Part:
@@ -110,7 +110,7 @@ PortT = TypeVar("PortT", bound=PortOp)
 
 
 def ports_of(ops: Iterable[Operation], kind: type[PortT]) -> list[list[PortT]]:
-    """The inputs or the outputs in order, each as the ops of its parts."""
+    """The input or output ports in order, each as the list of the ops of its parts."""
     ports: list[list[PortT]] = []
     for op in ops:
         if isinstance(op, kind):
@@ -134,7 +134,7 @@ class OutputOp(PortOp):
     name = "graph.output"
     value = operand_def(TensorType)
     row = opt_prop_def(DimsAttr)
-    """With an unranked tensor: its rank, and then its sizes."""
+    """The rank and then the sizes of an `UNRANKED` output."""
 
     def verify_(self) -> None:
         super().verify_()
@@ -154,7 +154,7 @@ class ConstantOp(Op):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Known even if the values are elided."""
+        """The shape, which is known even if the values are elided."""
         return tuple(int(str(size)) for size in shape_of(self.result))
 
     @classmethod
@@ -199,9 +199,9 @@ class BindOp(Op):
 
 @irdl_op_definition
 class RandomOp(Op):
-    """A key for random numbers: another each time that the op runs, so it never folds or merges.
+    """A new key for random numbers each time that the op runs, so it is never folded or merged.
 
-    If `repeatable`, it counts such keys drawn so far. Otherwise it repeats only after `set_seed`.
+    A `repeatable` key is the count of such keys so far. Other keys repeat only after `set_seed`.
     """
 
     name = "graph.random"
@@ -287,7 +287,7 @@ class CallOp(Op):
 
 @irdl_op_definition
 class VariableOp(Op):
-    """Its operand, as a value that is never folded or merged, so that it has a gradient."""
+    """An identity that is never folded or merged, so that a gradient can be taken by it."""
 
     name = "graph.variable"
     value = operand_def(TensorType)
@@ -333,7 +333,7 @@ class PartitionOp(Op):
 
 @irdl_op_definition
 class CopyOp(Op):
-    """The same tensor in the memory of another device."""
+    """Copies a tensor to the memory of another device."""
 
     name = "graph.copy"
     to = prop_def(TextAttr)

@@ -1,4 +1,4 @@
-"""Reads IR that a person may have written: each fault is reported with its place."""
+"""Reads IR that a user may have edited, and reports each error with its line and column."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from onnxcc.dialects.module import ModuleParser, OrderError, verify
 from onnxcc.errors import CompileError
 
 _PLAIN_FAULTS = (VerifyException, CompileError)
-"""Those whose message is meant for a user. Any other comes from an op with a part amiss."""
+"""Errors whose messages are meant for users. Any other error means that an op is malformed."""
 _QUOTES = re.compile(r'//.*|"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*"|"')
-"""A comment, a string or else a stray quote, on which xDSL's lexer would take exponential time."""
+"""Matches comments, strings and stray quotes. A stray quote costs xDSL's lexer exponential time."""
 
 
 class _Reader(ModuleParser):

@@ -125,7 +125,7 @@ class IndexOp(Op):
 
 @irdl_op_definition
 class LoadOp(Op):
-    """One element. The indices must be in range whenever the op runs.
+    """Loads one element. The indices must be in range whenever the op runs.
 
     In a nest, narrow integers may be loaded a word at a time. The last index then counts words.
     """
@@ -162,7 +162,7 @@ class CheckOp(Op):
 
 @irdl_op_definition
 class IfOp(Op):
-    """Runs one region only, so the other may hold a load that would be out of range."""
+    """Runs only the chosen region, so the other may hold a load that would be out of range."""
 
     name = "scalar.if"
     condition = operand_def(i1)

@@ -120,7 +120,7 @@ class StructuredOp(KernelOp):
 
 @irdl_op_definition
 class ContractOp(StructuredOp):
-    """A batched matrix product: the epilogue gets the sum over k of `term(lhs, rhs)`.
+    """A batched GEMM: the epilogue gets the sum over k of `term(lhs, rhs)`.
 
     A convolution is one too. Its window is further k axes, and `lhs` gives zero for padding.
     """

@@ -1,8 +1,8 @@
 """The `graph` ops of Winograd's 3 x 3 convolution, F(m, 3), with channels last.
 
 A tile of m x m outputs needs a patch of (m + 2) x (m + 2) inputs. Once patch and filter are
-transformed, the convolution is one product for each of those points: for m = 4, 36 multiplications
-in place of 144.
+transformed, the convolution is one GEMM for each of those points: for m = 4, 36 multiplications in
+place of 144.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Matrix = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Transforms:
-    """Each matrix M takes a square X to M X M'. The product of the first two goes to the third."""
+    """The matrices B', G and A' of Y = A' [(G g G') * (B' d B)] A, for a patch d and a filter g."""
 
     patch: Matrix
     filter: Matrix
@@ -89,7 +89,7 @@ class PatchesOp(_TileOp):
 
 @irdl_op_definition
 class TilesOp(_TileOp):
-    """The image that the products stand for: [n, rows, columns, points, m] gives [n, h, w, m]."""
+    """The inverse transform of the GEMMs: [n, rows, columns, points, m] gives [n, h, w, m]."""
 
     name = "graph.winograd_tiles"
 

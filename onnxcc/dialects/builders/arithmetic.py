@@ -12,7 +12,7 @@ from onnxcc.dialects.functions import FUNCTIONS
 from onnxcc.errors import CompileError
 
 Literal: TypeAlias = Number | Poly
-"""A number or a size. It takes the type of the operand that it meets."""
+"""A number or a size. It takes the element type of the other operand."""
 
 
 class Operand(ABC):
@@ -33,7 +33,7 @@ class Operand(ABC):
     def cast(self, dtype: DType) -> Self: ...
 
     def strict_cast(self, dtype: DType) -> Self:
-        """A cast whose rounding is part of what the model means."""
+        """A cast that the model asks for, so that no rewrite may skip its rounding."""
         return self.cast(dtype)
 
     def widen(self) -> Self:
@@ -107,7 +107,7 @@ V = TypeVar("V", bound=Operand)
 
 
 def apply(function: str, *operands: V | Literal) -> V:
-    """Apply one of the elementwise functions to operands of which at least one is no literal."""
+    """Apply an elementwise function. At least one operand must not be a literal."""
     typed = [operand for operand in operands if isinstance(operand, Operand)]
     kind, dtype = type(typed[0]), typed[-1].dtype
     values = []
@@ -123,7 +123,7 @@ def apply(function: str, *operands: V | Literal) -> V:
 
 
 def select(condition: V, then: V | Literal, otherwise: V | Literal) -> V:
-    """Both choices are computed. One of them must be no literal, to give the type."""
+    """Choose by `condition`. Both choices are computed, and at most one may be a literal."""
     return apply("select", condition, then, otherwise)
 
 
@@ -156,7 +156,7 @@ def fma(a: V, b: V | Literal, c: V | Literal) -> V:
 
 
 def remainder(a: V, b: V | Literal) -> V:
-    """Has the sign of `a`, as in C."""
+    """The remainder with the sign of `a`, as in C."""
     return apply("rem", a, b)
 
 

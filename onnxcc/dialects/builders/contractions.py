@@ -1,4 +1,4 @@
-"""Builds matrix products and convolutions. Narrow floats are multiplied and summed as float32."""
+"""Builds matmuls and convolutions. Narrow floats are multiplied and accumulated in float32."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if not (a.rank and b.rank):
         raise CompileError("a matrix product does not take a scalar")
     if b.rank == 1:
-        product = matmul(a, tensors.unsqueeze(b, 1))
-        return reshape(product, product.shape[:-1])
+        y = matmul(a, tensors.unsqueeze(b, 1))
+        return reshape(y, y.shape[:-1])
     if a.rank == 1:
-        product = matmul(tensors.unsqueeze(a, 0), b)
-        return reshape(product, replaced(product.shape, -2))
-    depth = tensors.same_size(a.shape[-1], b.shape[-2], "the inner sizes {} and {} differ")
+        y = matmul(tensors.unsqueeze(a, 0), b)
+        return reshape(y, replaced(y.shape, -2))
+    k = tensors.same_size(a.shape[-1], b.shape[-2], "the inner sizes {} and {} differ")
     batch = tensors.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    left = with_shape(a.widen(), replaced(a.shape, -1, depth))
+    left = with_shape(a.widen(), replaced(a.shape, -1, k))
     left = tensors.broadcast_to(left, (*batch, *left.shape[-2:]))
-    right = tensors.to_rank(with_shape(b.widen(), replaced(b.shape, -2, depth)), left.rank)
+    right = tensors.to_rank(with_shape(b.widen(), replaced(b.shape, -2, k)), left.rank)
     shared = [1 if size == 1 else full for size, full in zip(right.shape, batch, strict=False)]
     right = tensors.broadcast_to(right, (*shared, *right.shape[-2:]))
     shape = replaced(left.shape, -1, right.shape[-1])
@@ -50,7 +50,7 @@ def conv(
     pads: Sequence[Dim],
     groups: int,
 ) -> Tensor:
-    """See `graph.ConvOp` for the layouts. `spatial` is the size of the result."""
+    """A convolution in the layouts of `graph.ConvOp`. `spatial` is the size of the result."""
     _require_alike(x, weights)
     return build(
         graph.ConvOp,
@@ -66,7 +66,7 @@ def conv(
 
 
 def packed(matrices: Tensor, width: int) -> Tensor:
-    """The same matrices, kept in memory as panels of `width` columns."""
+    """A view of `matrices` that is stored as panels of `width` columns, for a GEMM to read."""
     shape = graph.packed_shape(matrices.shape, width)
     panels = build(graph.PackOp, [matrices], matrices.dtype, shape)
     return build(graph.UnpackOp, [panels], matrices.dtype, matrices.shape)

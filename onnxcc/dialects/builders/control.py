@@ -36,7 +36,7 @@ def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None
 
 
 def _common_hint(a: Dim, b: Dim) -> Symbol | None:
-    """The symbol that both sizes are, when axes of one name agree."""
+    """The symbol that both sizes reduce to when equally named axes are equal, if there is one."""
     hint = dims.as_atom(dims.hinted(a))
     return hint if isinstance(hint, Symbol) and hint.dim == dims.hinted(b) else None
 
@@ -88,16 +88,21 @@ def if_else(
 
 
 Step = Callable[[Dim, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]]
-"""From the step's number and the carried values: whether to go on, their next values, and values
-to collect."""
+"""A loop's body.
+
+It maps the iteration number and the carried values to a flag to continue, the next carried values,
+and the values to collect.
+"""
 
 
 def loop(
     limit: Dim, condition: Tensor, initial: Sequence[Tensor], step: Step
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The last carried values, and for each collected value the elements of all steps, flat.
+    """Build a loop, and return its final carried values and its collected values.
 
-    `step` is called again for as long as it turns out to change a size that was taken as fixed.
+    Each collected value is the elements of all iterations, flattened.
+
+    `step` is traced again whenever it changes a size that was assumed to be loop-invariant.
     """
     varying: dict[tuple[int, int], Symbol | None] = {}
 
@@ -141,7 +146,7 @@ def variable(x: Tensor) -> Tensor:
 
 
 def gradients(total: Tensor, variables: Sequence[Tensor]) -> list[Tensor]:
-    """Of the sum of `total`. Each of `variables` is an input of the model, or a `variable`."""
+    """The gradients of `sum(total)` by `variables`, each a model input or a `variable`."""
     for x in (total, *variables):
         if not x.dtype.is_float:
             raise CompileError(f"only floats have gradients, not {x.dtype}")

@@ -38,20 +38,19 @@ def barrier(kind: str = "block") -> None:
 
 
 def warp_shuffle(kind: str, value: Scalar, lane: Dim) -> Scalar:
-    """Of a value of any width, moved in words of 32 bits."""
+    """Read `value` from another lane of the warp. A 64-bit value moves as two 32-bit words."""
     if value.dtype.bytes == 8:
         bits = value.bitcast(DType.U64)
         low, high = (warp_shuffle(kind, half.cast(DType.U32), lane) for half in (bits, bits >> 32))
         return (low.cast(DType.U64) | high.cast(DType.U64) << 32).bitcast(value.dtype)
     convert = Scalar.bitcast if value.dtype.bytes == 4 else Scalar.cast
     operands = [convert(value, DType.I32).value, integer(lane).cast(DType.I32).value]
-    return convert(
-        Scalar(emit(grid.WarpShuffleOp.of(operands, [i32], kind=kind)).result), value.dtype
-    )
+    op = emit(grid.WarpShuffleOp.of(operands, [i32], kind=kind))
+    return convert(Scalar(op.result), value.dtype)
 
 
 def copy_async(destination: Pointer, source: Scalar, size: int, is_valid: Scalar) -> None:
-    """Writes zeros unless `is_valid`."""
+    """Start to copy `size` bytes into shared memory, or to write zeros unless `is_valid`."""
     valid = is_valid.cast(DType.I32) * size
     emit(grid.CopyAsyncOp.of([destination.address.value, source.value, valid.value], bytes=size))
 

@@ -1,4 +1,4 @@
-"""Where new ops go. The place is implicit, so that `a + b` can emit one."""
+"""The insertion point for new ops. It is implicit, so that `a + b` can emit an op."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ OpT = TypeVar("OpT", bound=Operation)
 
 @dataclass
 class Session:
-    """What the scopes of one piece of building share."""
+    """The state that all scopes inside one `building` block share."""
 
     location: LocationAttr = UNKNOWN_LOC
     inserted: list[Operation] | None = None
-    """If a list, it receives each op that is inserted."""
+    """When set, this list records each inserted op."""
     indices: dict[SSAValue, Dim] = field(default_factory=dict)
-    """The index expression that each integer value is known as."""
+    """The index expression that stands for each integer value."""
     symbol_names: set[str] = field(default_factory=lambda: set(dims.FUNCTIONS))
     symbol_values: dict[Atom, SSAValue] | None = None
-    """In the kernel dialect, where index expressions become arithmetic: each symbol's value."""
+    """The value of each symbol. Set only in the kernel dialect, where indices become arithmetic."""
     texts: Texts = field(default_factory=Texts)
-    """Those of the constant strings."""
+    """The table of constant strings."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Scope:
     parent: Scope | None = None
     before: Operation | None = None
     sealed: bool = True
-    """Whether pure scalar ops must stay in this block or below it."""
+    """Whether pure scalar ops may not be hoisted out of this block."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def insert(self, op: OpT) -> OpT:
@@ -100,19 +100,17 @@ def nested(types: Sequence[Attribute] = (), *, sealed: bool = False) -> Iterator
 
 @contextmanager
 def resumed(scope: Scope) -> Iterator[None]:
-    """Go on building at the end of a block that was left."""
+    """Resume building at the end of an earlier scope's block."""
     with _entered(scope):
         yield
 
 
 @contextmanager
-def located(place: str | LocationAttr) -> Iterator[None]:
+def located(location: str | LocationAttr) -> Iterator[None]:
     """Mark the ops built meanwhile as coming from one ONNX node."""
     session = current().session
-    outer, session.location = (
-        session.location,
-        (node_location(place) if isinstance(place, str) else place),
-    )
+    outer = session.location
+    session.location = node_location(location) if isinstance(location, str) else location
     try:
         yield
     finally:
@@ -131,7 +129,7 @@ def emit_located(op: OpT) -> OpT:
 def emit_pure(
     op_type: type[Op], operands: Sequence[SSAValue], type_: Attribute, **properties: Any
 ) -> SSAValue:
-    """A value that is safe to compute early. It is built once, as far out as its operands allow.
+    """Emit a pure op once, hoisted to the outermost block that its operands allow.
 
     This is all the common-subexpression elimination and code motion that scalar code needs.
     """
@@ -146,7 +144,7 @@ def emit_pure(
 
 
 def fresh_symbol(hint: str = "n", signed: bool = False) -> Poly:
-    """A symbol unlike any other of this piece of building, named after `hint`."""
+    """A symbol that is unique in this session, named after `hint`."""
     taken = current().session.symbol_names
     stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:24]
     name = stem = stem if stem[:1].isalpha() and stem not in ("true", "false") else f"n{stem}"
@@ -158,7 +156,7 @@ def fresh_symbol(hint: str = "n", signed: bool = False) -> Poly:
 
 
 def fresh_relative(symbol: Symbol, covers: Iterable[Atom] = ()) -> Poly:
-    """A symbol unlike any other of this piece of building, with the hint of `symbol`."""
+    """A unique symbol with the same hint as `symbol`, such as `batch.1` for `batch`."""
     taken = current().session.symbol_names
     names = (f"{symbol.hint}.{number}" for number in itertools.count(1))
     taken.add(name := next(name for name in names if name not in taken))

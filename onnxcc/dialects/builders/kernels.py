@@ -98,10 +98,10 @@ def when(condition: Scalar) -> Iterator[None]:
 
 @contextmanager
 def otherwise() -> Iterator[None]:
-    """The other arm of the `when` just before."""
+    """The else branch of the preceding `when`."""
     branch = current().block.last_op
     assert isinstance(branch, scf.IfOp)
-    branch.detach()  # so that what leaves the arm comes before the branch
+    branch.detach()  # so that ops hoisted out of this arm come before the branch
     with nested() as block:
         yield
         emit(scf.YieldOp())
@@ -113,7 +113,7 @@ class Pointer:
     address: Scalar
     dtype: DType
     alignment: int = 0
-    """The bytes that the address is a multiple of, if accesses are to say so."""
+    """The known alignment of the address in bytes, or 0 if accesses should state none."""
 
     def _aligned(self, count: Dim) -> int:
         steps = (self.dtype.bytes * coefficient for coefficient in dims.terms(count).values())
@@ -134,7 +134,7 @@ class Pointer:
         return Pointer(Scalar(moved), self.dtype, self._aligned(count))
 
     def load(self, position: Dim = 0, lanes: int = 1, mask: Scalar | None = None) -> Scalar:
-        """`lanes` elements from `position` on, or one for each lane of a vector position."""
+        """Load `lanes` contiguous elements, or gather them if `position` is a vector."""
         place = integer(position)
         operands = [self.address.value, place.value, *([] if mask is None else [mask.value])]
         type_ = scalar_type(self.dtype, max(lanes, place.lanes))
@@ -202,7 +202,7 @@ def lane(value: Scalar, position: int) -> Scalar:
 
 
 def transpose(rows: Sequence[Scalar]) -> list[Scalar]:
-    """The columns of a square of vectors, by swapping ever smaller blocks across the diagonal."""
+    """Transpose a square of vectors in registers, by swapping ever smaller off-diagonal blocks."""
     vectors, count = list(rows), len(rows)
     for step in (count >> level for level in range(1, count.bit_length())):
         for i in (i for i in range(count) if not i & step):
@@ -217,14 +217,14 @@ def any_lane(mask: Scalar) -> Scalar:
 
 
 def first_lanes(count: Dim, lanes: int) -> Scalar:
-    """A mask with the first `count` lanes on, for a count from 0 to `lanes`."""
+    """A mask whose first `count` lanes are active, for a count from 0 to `lanes`."""
     return iota(lanes, DType.I32) < integer(count).cast(DType.I32)
 
 
 def combine_lanes(
     value: Scalar, combine: Callable[[Scalar, Scalar], Scalar], lanes: int = 1
 ) -> Scalar:
-    """Fold a vector in halves down to one element, or to `lanes` if halving leads there."""
+    """Reduce a vector as a tree, down to one element or, if halving reaches it, to `lanes`."""
     if value.lanes == lanes:
         return value
     half = value.lanes // 2
@@ -234,7 +234,7 @@ def combine_lanes(
 
 
 def first_where(mask: Scalar, value: Scalar) -> Scalar:
-    """The integer in the first lane that `mask` leaves on."""
+    """The integer of `value` in the first active lane of `mask`."""
     if 1 in (mask.lanes, value.lanes):
         return lane(value, 0)
     numbers = iota(mask.lanes)

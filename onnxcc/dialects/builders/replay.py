@@ -1,4 +1,4 @@
-"""Builds the body of a `graph.compute` again, at another index and with other loads."""
+"""Re-emits the body of a `graph.compute` at a given index, with its loads redirected."""
 
 from __future__ import annotations
 

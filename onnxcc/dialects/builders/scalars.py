@@ -1,7 +1,7 @@
 """Builds scalar code: the bodies of `graph.compute` and of loop nests.
 
-An index is a `Dim`, so that it simplifies. `integer` makes a scalar of one, and `Scalar.index`
-goes back.
+An index is a `Dim`, so that it simplifies. `integer` converts an index to a scalar, and
+`Scalar.index` converts it back.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ def integer(dim: Dim) -> Scalar:
 
 
 def _arithmetic(dim: Poly) -> Scalar:
-    """Computes `dim`, outermost values first, so that partial sums leave the loops."""
+    """Emit `dim` with the outermost values first, so that partial sums are hoisted out of loops."""
     depths = {scope.block: -depth for depth, scope in enumerate(current().outwards())}
 
     def depth(value: Scalar) -> tuple[int, int]:
@@ -147,9 +147,9 @@ def load(source: SSAValue, index: Sequence[Dim], dtype: DType | None = None) -> 
     return Scalar(emit(scalar.LoadOp.of([source, *variables], [type_], indices=indices)).result)
 
 
-def store(value: Scalar, target: SSAValue, index: Sequence[Dim]) -> None:
+def store(value: Scalar, destination: SSAValue, index: Sequence[Dim]) -> None:
     indices, variables = with_slots(index)
-    emit(loop.StoreOp.of([value.value, target, *variables], indices=indices))
+    emit(loop.StoreOp.of([value.value, destination, *variables], indices=indices))
 
 
 def check(condition: Scalar, message: str, *values: Scalar | Dim) -> None:
@@ -200,7 +200,7 @@ def branch(
 
 
 def guarded(condition: Scalar, value: Callable[[], Scalar], default: Scalar) -> Scalar:
-    """`value()` where `condition` holds, and only there computed; elsewhere `default`."""
+    """`value()` if `condition` holds, and else `default`. The call runs only in its branch."""
     return branch(condition, lambda: [value()], lambda: [default])[0]
 
 
@@ -216,7 +216,7 @@ def axes(
 
 
 def _spread(index: Shape, extents: Sequence[Dim]) -> Shape:
-    """`index` with a 0 put back for each extent of 1, which needs no axis."""
+    """Insert a 0 into `index` for each extent of 1, since those extents have no loop."""
     rest = iter(index)
     return tuple(0 if extent == 1 else next(rest) for extent in extents)
 

@@ -29,7 +29,9 @@ def build_structured(
     *regions: Callable[..., Scalar | None],
     **properties: Any,
 ) -> OpT:
-    """Each of `regions` is called with an index along all axes, and then the value that it takes.
+    """Build a structured op.
+
+    Each of `regions` is called with the full index, followed by the region's value if it takes one.
 
     The index is 0 along the axes that the region does not have.
     """

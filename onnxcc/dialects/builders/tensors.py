@@ -32,7 +32,7 @@ from onnxcc.errors import CompileError
 
 MAX_RANK = 32
 EAGER_ELEMENTS = 256
-"""Results up to this size are folded as they are built; `fold-constants` takes the others."""
+"""Results of up to this many elements are folded when built. `canonicalize` folds larger ones."""
 
 
 class Tensor(Operand):
@@ -55,7 +55,7 @@ class Tensor(Operand):
 
     @property
     def splat(self) -> Number | None:
-        """The number that every element is, if there is a known one."""
+        """The value of all elements, if this is a constant of one element or a view of one."""
         owner = self.value.owner
         while isinstance(owner, graph.ViewOp):
             owner = owner.input.owner
@@ -170,7 +170,7 @@ def require(condition: Dim, message: str, *values: Dim) -> None:
 def same_size(a: Dim, b: Dim, message: str = "sizes {} and {} must be equal") -> Dim:
     """Require two sizes to be equal, and give the simpler way to write them."""
     require(dims.eq(a, b), message, a, b)
-    # A size that others broadcast to knows more about them. Next best is the hint itself.
+    # Prefer a number, then a symbol that records which sizes broadcast to it, then the shortest.
     pair = sorted((a, b), key=str) if dims.hinted(a) == dims.hinted(b) else (a, b)
     return min(pair, key=lambda n: (isinstance(n, Poly), len(dims.covered(n)) < 2, len(str(n))))
 
@@ -190,7 +190,7 @@ def bind(value: Tensor, signed: bool = True) -> Dim:
 
 
 def as_size(dim: Dim) -> Dim:
-    """`dim`, checked to be fit for an axis. A long or signed expression becomes one symbol."""
+    """Check that `dim` is a valid size. A long or signed expression is bound to a new symbol."""
     dim = _by_hint(dim)
     if isinstance(dim, int) or (dims.surely_le(0, dim) and len(str(dim)) < dims.LONGEST_SIZE):
         require(dims.le(0, dim), "a size of {} is negative", dim)
@@ -199,7 +199,7 @@ def as_size(dim: Dim) -> Dim:
 
 
 def _by_hint(size: Dim) -> Dim:
-    """A size that axes of one name decide, and that is theirs if they agree, takes their name."""
+    """Bind a size to a symbol such as `batch.2`, if it equals `batch` when those axes agree."""
     hint = dims.as_atom(dims.hinted(size))
     if not isinstance(hint, Symbol) or isinstance(dims.as_atom(size), Symbol):
         return size
@@ -233,8 +233,8 @@ def as_dims(x: Tensor, signed: bool = True) -> Shape:
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
-    source, target = (", ".join(["{}"] * len(each)) for each in (x.shape, shape))
-    message = f"cannot reshape [{source}] into [{target}]"
+    source, wanted = (", ".join(["{}"] * len(each)) for each in (x.shape, shape))
+    message = f"cannot reshape [{source}] into [{wanted}]"
     require(dims.eq(x.size, dims.product(shape)), message, *x.shape, *shape)
     return build(graph.ReshapeOp, [x], x.dtype, shape)
 
@@ -281,7 +281,7 @@ def _one_only_together(size: Dim, other: Dim) -> bool:
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    """The common shape. It is `broadcast_to` that checks each tensor against it."""
+    """The shape that all of `shapes` broadcast to. `broadcast_to` emits the checks."""
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -298,20 +298,20 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if x.rank > len(shape):
         raise CompileError(f"cannot broadcast shape {list(x.shape)} to {list(shape)}")
     source = list(x.shape)
-    for axis, (size, target) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
-        if size not in (1, target):
-            fits = dims.eq(size, target)
-            if _one_only_together(size, target):
-                source[axis] = target
+    for axis, (size, wanted) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
+        if size not in (1, wanted):
+            fits = dims.eq(size, wanted)
+            if _one_only_together(size, wanted):
+                source[axis] = wanted
             else:
                 fits = dims.maximum(fits, dims.eq(size, 1))
-            require(fits, "cannot broadcast sizes {} and {}", size, target)
+            require(fits, "cannot broadcast sizes {} and {}", size, wanted)
     x = strided(x, [0] * x.rank, source)
     return x if x.shape == tuple(shape) else build(graph.BroadcastOp, [x], x.dtype, shape)
 
 
 def with_shape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """`x`, required to have `shape`, and with its sizes written that way."""
+    """Require `x` to have `shape`, and respell its sizes as in `shape`."""
     if x.rank != len(shape):
         raise CompileError(f"the shape {list(x.shape)} must be {list(shape)}")
     for size, wanted in zip(x.shape, shape, strict=True):
@@ -388,7 +388,7 @@ def look_up(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
-    """The tensor of `element(*index)`, which builds scalar code and may index any tensor."""
+    """The tensor whose elements are `element(*index)`, a function that builds scalar code."""
     with scalars.axes(shape, sealed=True) as (block, index):
         result = element(*index)
         emit(scalar.YieldOp.of([result.value]))
@@ -426,7 +426,7 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def masked_softmax(x: Tensor) -> Tensor:
-    """Along the last axis. A row that is all -inf gives zeros."""
+    """Softmax along the last axis, where a row of only -inf gives zeros instead of NaN."""
     return _widened(graph.SoftmaxOp, _floats(x), axes=(x.rank - 1,), masked=1)
 
 

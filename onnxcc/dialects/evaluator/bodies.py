@@ -1,4 +1,4 @@
-"""Evaluates the body of a `graph.compute` for all indices at once, masking off those that skip."""
+"""Evaluates the body of a `graph.compute` for all indices at once, with masks for branches."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Works out an op's result at compile time, from constants and from sizes.
+"""Constant folding, over numbers and over symbolic sizes.
 
-A tensor of sizes is an object array of `Dim`s. Views move those as they move numbers, and integer
-arithmetic has its counterpart on polynomials, so a model's shape arithmetic never becomes code.
+A tensor of sizes is an object array of `Dim`s. Views and integer arithmetic work on those too, so a
+model's shape arithmetic never becomes code.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from onnxcc.dialects.module import used_values
 from onnxcc.errors import RunError
 
 _SIZE_TYPES = (DType.I64, DType.I32, DType.BOOL)
-_LONGEST_EXPRESSION = 400  # characters; repeated selects would double it again and again
+_LONGEST_EXPRESSION = 400  # in characters; each nested select would double the length
 
 
 def known(value: SSAValue) -> Array | None:
@@ -100,7 +100,7 @@ def _fold_sizes(op: graph.TensorOp, state: State) -> Array | None:
 
 
 def _arithmetic(op: graph.TensorOp, inputs: list[Array]) -> Any:
-    """The result, with None for an element that is no polynomial."""
+    """Evaluate `op` on sizes. An element that no polynomial can express is None."""
     match op:
         case graph.CastOp():
             return np.frompyfunc(lambda x: _cast(x, op.dtype), 1, 1)(*inputs)
@@ -119,7 +119,7 @@ def _cast(x: Dim, dtype: DType) -> Dim | None:
     low, high = dims.bounds(x)
     if dtype is DType.BOOL:
         return x if low >= 0 and high <= 1 else 1 - dims.eq(x, 0)
-    # Sizes are taken to fit in 32 bits, as the exporter took them; a fed value may not.
+    # Sizes are assumed to fit in 32 bits, as the exporter assumed. A fed value may not.
     if dtype is DType.I32 and any(symbol.signed for symbol in dims.symbols(x)):
         return None
     return x if isinstance(x, Poly) else int(dtype.number(np.uint64(x % 2**64).view(np.int64)))

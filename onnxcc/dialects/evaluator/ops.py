@@ -13,11 +13,11 @@ from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.bodies import evaluate_compute
 from onnxcc.dialects.evaluator.state import State, wrapped_positions
-from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, dot_factors, identity
+from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, dot_operands, identity
 
 
 def evaluate_op(op: graph.TensorOp, state: State) -> Array:
-    """A view's result shares its input's memory where NumPy can arrange that."""
+    """Evaluate one op. A view shares its input's memory where NumPy allows."""
     with np.errstate(all="ignore"):
         return np.asarray(_evaluate(op, state, *(state.values[value] for value in op.operands)))
 
@@ -173,19 +173,21 @@ def _sort(op: graph.SortOp, state: State, x: Array) -> Any:
 
 @_evaluate.register
 def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
-    return sum(x @ w for x, w in _factors(op, a, b))
+    return sum(x @ w for x, w in _operand_pairs(op, a, b))
 
 
-def _factors(op: graph.ContractionOp, x: Array, weights: Array) -> Iterable[tuple[Array, Array]]:
-    return dot_factors(op.term, x, weights) if op.term in DOTS else [(x, weights)]
+def _operand_pairs(
+    op: graph.ContractionOp, x: Array, weights: Array
+) -> Iterable[tuple[Array, Array]]:
+    return dot_operands(op.term, x, weights) if op.term in DOTS else [(x, weights)]
 
 
 @_evaluate.register
 def _conv(op: graph.ConvOp, state: State, x: Array, weights: Array) -> Array:
     batch, *spatial, filters = state.shape(op.shape)
     window, groups = op.window.data, op.groups.data
-    depth = x.shape[-1] // groups
-    taps = weights.reshape(*window, depth, groups, filters // groups)
+    channels = x.shape[-1] // groups
+    taps = weights.reshape(*window, channels, groups, filters // groups)
     result = np.zeros((batch, *spatial, groups, filters // groups), x.dtype)
     for tap in np.ndindex(window):
         patch = np.pad(x, [(0, 0), *[(0, 1)] * len(window), (0, 0)])
@@ -193,9 +195,9 @@ def _conv(op: graph.ConvOp, state: State, x: Array, weights: Array) -> Array:
             start = tap[axis] * op.dilations.data[axis] - state.size(op.pads.data[axis])
             places, size = start + np.arange(count) * op.strides.data[axis], x.shape[1 + axis]
             patch = patch.take(np.where((places >= 0) & (places < size), places, size), 1 + axis)
-        patch = patch.reshape(*result.shape[:-1], depth)
-        for factors in _factors(op, patch, taps[tap]):
-            result += np.einsum("...gc,cgm->...gm", *factors, optimize=True)
+        patch = patch.reshape(*result.shape[:-1], channels)
+        for operands in _operand_pairs(op, patch, taps[tap]):
+            result += np.einsum("...gc,cgm->...gm", *operands, optimize=True)
     return result.reshape(batch, *spatial, filters)
 
 

@@ -1,4 +1,4 @@
-"""Sequences and optionals, as lists and None, to and from the parts of a port."""
+"""Converts between a port's parts and Python values: a list for a sequence, None for no value."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The values and sizes that an evaluation has reached."""
+"""The state of an evaluation: the values and symbols defined so far."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class State:
     random_keys: Mapping[int, Iterator[int]] = field(
         default_factory=lambda: defaultdict(itertools.count)
     )
-    """Repeatable keys and the others are counted apart."""
+    """A counter of random keys for each value of `RandomOp.repeatable`."""
 
     def size(self, dim: Dim) -> int:
         if isinstance(dim, int):

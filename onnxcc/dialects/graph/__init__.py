@@ -1,6 +1,6 @@
 """The `graph` dialect: a model as ops on immutable tensors with symbolic shapes.
 
-These ops compute. Those that bind sizes and steer control are in `dialects/program.py`.
+This package has the ops that compute. `dialects/program.py` has ports, sizes and control flow.
 """
 
 from onnxcc.dialects.base import Op

@@ -53,7 +53,7 @@ class ViewOp(TensorOp):
 
 
 class BijectionOp(ViewOp):
-    """A view in which each element of the input stands exactly once."""
+    """A view that contains each element of its input exactly once."""
 
     def result_index(self, index: Sequence[Dim]) -> Shape:
         raise NotImplementedError

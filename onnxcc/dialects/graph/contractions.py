@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, and the forms that their operands are stored in."""
+"""The contractions, matmul and convolution, and the ops that describe how operands are stored."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class PackOp(TensorOp):
 
 @irdl_op_definition
 class UnpackOp(ViewOp):
-    """The matrices that were packed. It is never folded: it tells a product how to read them.
+    """The inverse view of `PackOp`. It is never folded, since it tells a GEMM the layout.
 
     Panels of a narrow float are widened.
     """
@@ -71,7 +71,7 @@ def packed_shape(shape: Shape, width: Dim) -> Shape:
 
 @irdl_op_definition
 class WordsOp(TensorOp):
-    """The memory of narrow integers as int32: each holds consecutive ones, the first lowest."""
+    """Reinterprets narrow integers as int32. Each word packs consecutive ones, the first lowest."""
 
     name = "graph.words"
     input = operand_def(TensorType)
@@ -83,11 +83,11 @@ class WordsOp(TensorOp):
 
 @irdl_op_definition
 class DequantizeOp(TensorOp):
-    """A matrix of `(code - zero_point) * scale`. It is never folded, and computed where it is read.
+    """A matrix of `(code - zero_point) * scale`, dequantised where it is read and never folded.
 
     An int32 word holds the unsigned codes of consecutive rows, the first in its lowest `bits`. Each
     `block` rows share a row of scales and one of zero points, unless one zero point serves all.
-    Given `levels`, a code stands for the one at its place, as in FP4 and NF4.
+    With `levels`, a code is an index into that table, as in FP4 and NF4.
     """
 
     name = "graph.dequantize"
@@ -116,11 +116,11 @@ class DequantizeOp(TensorOp):
 
 
 class ContractionOp(TensorOp):
-    """A sum of products, accumulated in the result's type."""
+    """A sum of products along K, accumulated in the result's type."""
 
     multiplier = opt_prop_def(TextAttr)
     halves = opt_prop_def(TextAttr)
-    """The 16-bit float that the model has both factors in, so that they may be rounded to it."""
+    """The type, f16 or bf16, of both operands in the model. They may be rounded to it."""
     input = operand_def(TensorType)
     weights = operand_def(TensorType)
 
@@ -139,7 +139,7 @@ class ContractionOp(TensorOp):
 
 @irdl_op_definition
 class MatmulOp(ContractionOp):
-    """[..., m, k] times [..., k, n]. A leading axis of the weights may be 1, to be shared."""
+    """A batched GEMM of [..., M, K] by [..., K, N]. A batch axis of the weights may be 1."""
 
     name = "graph.matmul"
 
@@ -156,8 +156,9 @@ class MatmulOp(ContractionOp):
 class ConvOp(ContractionOp):
     """A convolution with channels last: [n, *spatial, c] gives [n, *spatial, m].
 
-    The weights are [prod(window) * c / groups, m], with the channel varying fastest in a row's
-    number. `pads` come before the data; the result's type implies those after.
+    The weights are a K x N matrix of [prod(window) * c / groups, m], with the channel varying
+    fastest along K. `pads` come before the data, and the result's type implies the padding after
+    it.
     """
 
     name = "graph.conv"
@@ -191,6 +192,6 @@ class ConvOp(ContractionOp):
         expect({len(each) for each in lists} == {len(self.shape) - 2}, "the ranks differ")
         for count in (channels, self.shape[-1]):
             expect(dims.eq(count % self.groups.data, 0) != 0, "the groups are uneven")
-        depth = dims.product(self.window.data) * (channels // self.groups.data)
-        expect(shape_of(self.weights) == (depth, self.shape[-1]), "the weights do not fit")
+        k = dims.product(self.window.data) * (channels // self.groups.data)
+        expect(shape_of(self.weights) == (k, self.shape[-1]), "the weights do not fit")
         expect(batch == self.shape[0], "the batch sizes differ")

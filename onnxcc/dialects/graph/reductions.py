@@ -61,7 +61,7 @@ class RowOp(TensorOp):
 
 @irdl_op_definition
 class SoftmaxOp(RowOp):
-    """If it is `masked`, a row that is all -inf gives zeros instead of NaN."""
+    """Softmax. If `masked`, a row of only -inf gives zeros instead of NaN."""
 
     name = "graph.softmax"
     masked = opt_prop_def(IntAttr)
@@ -78,7 +78,7 @@ class NormOp(RowOp):
 
 @irdl_op_definition
 class ScanOp(TensorOp):
-    """Each element combined with all before it along `axis`."""
+    """An inclusive scan: each element combined with all before it along `axis`."""
 
     name = "graph.scan"
     MNEMONIC: ClassVar = "combiner"

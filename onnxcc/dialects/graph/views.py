@@ -23,7 +23,7 @@ from onnxcc.dialects.graph.base import BijectionOp, ViewOp
 
 @irdl_op_definition
 class ReshapeOp(BijectionOp):
-    """The same elements in row-major order. Counts that only a run can compare need a check."""
+    """Keeps the elements in row-major order. The builder checks symbolic element counts."""
 
     name = "graph.reshape"
 
@@ -40,7 +40,7 @@ class ReshapeOp(BijectionOp):
 
 
 def _reindex(index: Sequence[Dim], shape: Shape, other: Shape) -> Shape:
-    """`index` of `shape` as an index of `other`. Axes that both start or end with stay apart."""
+    """Convert an index of `shape` to one of `other`. Shared outer axes need no division."""
     if shape and other and shape[0] == other[0]:
         return index[0], *_reindex(index[1:], shape[1:], other[1:])
     if shape and other and shape[-1] == other[-1]:
@@ -77,8 +77,8 @@ class BroadcastOp(ViewOp):
         source = shape_of(self.input)
         added = len(index) - len(source)
         return tuple(
-            coordinate * _step(size, target)
-            for coordinate, size, target in zip(
+            coordinate * _step(size, full)
+            for coordinate, size, full in zip(
                 index[added:], source, self.shape[added:], strict=True
             )
         )
@@ -87,14 +87,14 @@ class BroadcastOp(ViewOp):
         self.expect_result(self.input, self.shape)
         source = shape_of(self.input)
         expect(len(source) <= len(self.shape), "it cannot lower the rank")
-        for size, target in zip(source[::-1], self.shape[::-1], strict=False):
-            expect(dims.eq(size, 1) != 0 or dims.eq(size, target) != 0, "the sizes differ")
+        for size, full in zip(source[::-1], self.shape[::-1], strict=False):
+            expect(dims.eq(size, 1) != 0 or dims.eq(size, full) != 0, "the sizes differ")
 
 
-def _step(size: Dim, target: Dim) -> Dim:
-    """1, or 0 where an axis is repeated. It folds to 1 once hinted sizes are taken as equal."""
-    if dims.hinted(size) == dims.hinted(target):
-        return dims.eq(size, target)
+def _step(size: Dim, full: Dim) -> Dim:
+    """The stride along an axis: 0 if it is repeated, else 1. It is 1 once hinted sizes agree."""
+    if dims.hinted(size) == dims.hinted(full):
+        return dims.eq(size, full)
     return 1 - dims.eq(size, 1)
 
 
@@ -116,14 +116,14 @@ class SliceOp(ViewOp):
         expect(len(set(map(len, lists))) == 1, "it takes a start and a step per axis")
         for size, count, start, step in zip(*lists, strict=True):
             if isinstance(count, int) and count > 0:
-                for place in (start, start + (count - 1) * step):
-                    outside = dims.surely_le(place, -1) or dims.surely_le(size, place)
-                    expect(not outside, f"element {place} lies outside an axis of size {size}")
+                for position in (start, start + (count - 1) * step):
+                    outside = dims.surely_le(position, -1) or dims.surely_le(size, position)
+                    expect(not outside, f"element {position} lies outside an axis of size {size}")
 
 
 @irdl_op_definition
 class WidenOp(ViewOp):
-    """A cast from a 16-bit float that is made wherever it is read. It is never folded."""
+    """A cast from f16 or bf16 that each reader repeats, so the data stays narrow. Never folded."""
 
     name = "graph.widen"
 
