@@ -66,9 +66,9 @@ from onnxcc.system.outputs import require_no_input, require_own
 _log = logging.getLogger("onnxcc")
 
 Progress = Callable[[str], None]
-"""Is told the name of each step as it starts."""
+"""A callback that gets the name of each step as it starts."""
 Observer = Callable[[ModuleOp], None]
-"""Is shown the IR after the import, and after each pass."""
+"""A callback that gets the IR after the import, and after each pass."""
 
 
 def pipeline(
@@ -138,7 +138,7 @@ def pipeline(
 
 
 def chosen_passes(options: Options, target: Target) -> list[tuple[str, Pass]]:
-    """Those that the options ask for, each with its stage."""
+    """The passes that the options select, each with its stage."""
     stages = pipeline(create_providers(options, target), target, options)
     passes = [(stage, each) for stage, listed in stages.items() for each in listed]
     optional = sorted({each.name for _, each in passes if each.level > Level.REQUIRED})

@@ -75,7 +75,7 @@ __all__ = [
     "transpose",
 ]
 
-ops.load_families()  # first, so that none of ours replaces a user's
+ops.load_families()  # before any user's operator, so that no built-in one replaces it
 
 
 def operator(*names: str, domain: str = "", since: int = 1) -> Callable[[FunctionT], FunctionT]:

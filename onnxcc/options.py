@@ -1,4 +1,4 @@
-"""Everything besides the model that decides what a library holds."""
+"""The compiler's options: everything besides the model that decides what a library holds."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ ProviderChoice: TypeAlias = str | tuple[str, Mapping[str, Any]]
 """A provider's name, alone or with its options."""
 
 Sizes: TypeAlias = tuple[int | None, ...]
-"""None stands for a size that stays as the model declares it."""
+"""An input's sizes. None keeps a size as the model declares it."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Binding:
     name: str
     array: NDArray[Any] = field(compare=False, repr=False)
     is_typed: bool
-    """Otherwise it was given as plain numbers, which take the tensor's type."""
+    """False if the value was given as plain numbers, which take the tensor's type."""
     digest: str
 
     @staticmethod
@@ -62,18 +62,18 @@ class GpuSettings:
 
 @dataclass(frozen=True)
 class Options:
-    """Its `repr` is part of the cache's key, so that must show in full what shapes a library."""
+    """The `repr` is part of the cache key, so it must show all that affects the library."""
 
     providers: tuple[str, ...] = ("cpu",)
-    """In order of priority."""
+    """The providers' names, in order of priority."""
     plugins: tuple[Plugin, ...] = field(default=(), kw_only=True)
-    """Those of the providers that are not built in."""
+    """The providers that are not built in."""
     declined: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
-    """Each a provider, and a tensor of a partition that its engine has failed to compile."""
+    """The partitions that engines failed to compile, each as a provider and one of its tensors."""
     simulates: bool = False
     """Whether the GPU's kernels are compiled for the simulator, in place of PTX."""
     uses_tf32: bool = False
-    """Whether the GPU may round the factors of a float32 product to 10 bits of mantissa."""
+    """Whether the GPU may round the operands of a float32 GEMM to TF32's 10 bits of mantissa."""
     device_id: int = field(default=0, repr=False)
     """The GPU to load the library on. One library serves them all."""
     gpu: GpuSettings = field(default=GpuSettings(), repr=False, kw_only=True)
@@ -82,17 +82,17 @@ class Options:
     prefix: str | None = None
     """What the library's symbols start with, in place of `onnxcc`."""
     level: int = 3
-    """Of optimisation, from 0 to 3."""
+    """The optimisation level, from 0 to 3."""
     enabled: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
     """The names of passes that run, and that do not, whatever the level."""
     shapes: tuple[tuple[str, Sizes], ...] = ()
-    """Each for an input, or with one size for a dimension's name."""
+    """Fixed shapes by input name. A key that names a dimension has a single size."""
     named_sizes: tuple[tuple[str, int], ...] = ()
     denoted_sizes: tuple[tuple[str, int], ...] = ()
-    """For the inputs' free axes of some name, or of some denotation, if the model has any."""
+    """Sizes for the inputs' free axes, by name and by denotation. Unknown keys are ignored."""
     bindings: tuple[Binding, ...] = ()
-    """Each makes a constant of an input, or of a tensor that a node of the main graph gives."""
+    """Values that turn inputs, or tensors of the main graph, into constants."""
     fed_defaults: tuple[str, ...] | None = None
     """The initializers that stay inputs. By default, all that decide nothing of the structure."""
     spreads_sizes: bool = True
@@ -104,7 +104,7 @@ class Options:
     parallel: bool = False
     """Whether kernels and calls that do not depend on each other may run at the same time."""
     profiles: bool = False
-    """Whether the library can report each launch, as `runtime/launches.py` hears it."""
+    """Whether the library can report each launch to `runtime/launches.py`."""
 
     @property
     def engines(self) -> list[str]:
@@ -169,7 +169,7 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
 
 
 def is_provider(name: str) -> bool:
-    """Whether it is a short name or a plug-in's."""
+    """Whether `name` is the short name of a built-in provider, or the name of a plug-in."""
     if name in PROVIDERS.values():
         return True
     from onnxcc.plugins import catalog  # few sessions need it
@@ -178,7 +178,7 @@ def is_provider(name: str) -> bool:
 
 
 def plugin_names() -> list[str]:
-    """Of those that are installed."""
+    """The names of the installed plug-ins."""
     from onnxcc.plugins import catalog
 
     taken = {PYTHON, *PROVIDERS, *PROVIDERS.values()}
@@ -186,7 +186,7 @@ def plugin_names() -> list[str]:
 
 
 def _plugins(chosen: Mapping[str, Mapping[str, Any]]) -> Iterator[Plugin]:
-    """One that does not load is a warning. One after the CPU would get nothing, and is left out."""
+    """Load the chosen plug-ins, and warn of any that fails. Any after the CPU is skipped."""
     for name in chosen:
         if not is_provider(name):
             known = ", ".join([*PROVIDERS.values(), *plugin_names()])
@@ -226,12 +226,12 @@ def device_number(value: object) -> int:
 
 
 def pass_names(names: Iterable[str]) -> tuple[str, ...]:
-    """In one order, for the cache's key. A lone string is one name."""
+    """The names, sorted for the cache key. A single string counts as one name."""
     return tuple(sorted(tensor_names(names)))
 
 
 def tensor_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Each once, in the order given. A lone string is one name."""
+    """The names in order, without repeats. A single string counts as one name."""
     listed = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     return tuple(dict.fromkeys(map(str, listed)))
 

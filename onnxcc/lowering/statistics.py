@@ -47,7 +47,7 @@ def note_loops(contents: Contents, module: ModuleOp, providers: Sequence[Provide
 
 
 def count_launches(module: ModuleOp) -> Counter[str]:
-    """By kernel. An upgrade, whose name has a suffix, is only a version of another."""
+    """The launches of each kernel. Its variants, whose names have a suffix, are not counted."""
     kinds = kernel.LaunchOp | grid.LaunchGridOp
     names = (op.kernel.data for op in module.walk() if isinstance(op, kinds))
     return Counter(name for name in names if "." not in name)

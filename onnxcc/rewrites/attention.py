@@ -1,4 +1,4 @@
-"""Recognises attention by its data flow: a product, a softmax of its rows, and a second product.
+"""Finds the ops of fused attention by their data flow: a matmul, a row softmax and a matmul.
 
 Any elementwise ops and views may lie between the three, so no spelling is special. A sink is one
 more key: a concat gives its score, and a slice drops its probability.
@@ -21,7 +21,7 @@ from onnxcc.rewrites.driver import CANONICAL, unbroadcast
 from onnxcc.rewrites.matching import arguments, varies_with, viewed
 
 MOST_OPS = 32
-"""Between the softmax and either product."""
+"""The most ops between the softmax and either matmul."""
 MOST_SHARING_HEADS = 128
 Link = graph.ElementwiseOp | graph.CastOp | graph.ViewOp | graph.ConcatOp
 
@@ -51,12 +51,12 @@ class Attention:
     before_softmax: Sequence[graph.TensorOp]
     after_softmax: Sequence[graph.TensorOp]
     rows: Sequence[Axis]
-    """The batch and m axes."""
+    """The batch axes and the m axes of the result."""
     key: Axis
     scores_index: Shape
     softmax_index: Shape
     probabilities_index: Shape
-    """Into the second product's lhs, or outside it for a key whose probability is dropped."""
+    """An index into the second matmul's lhs. It is out of range for a sink's probability."""
 
     @property
     def inner(self) -> list[graph.TensorOp]:
@@ -66,22 +66,22 @@ class Attention:
     def key_index(self, depth: Dim) -> Shape:
         return rhs_index(self.scores, self.scores_index[:-2], depth, self.scores_index[-1])
 
-    def value_index(self, column: Dim) -> Shape:
+    def value_index(self, n: Dim) -> Shape:
         *batch, _, key = self.probabilities_index
-        return rhs_index(self.output, batch, key, column)
+        return rhs_index(self.output, batch, key, n)
 
     def shares_keys_along(self, axis: Axis) -> bool:
         operands = (self.scores, self.key_index(0)), (self.output, self.value_index(0))
         return not any(varies_with(axis.variable, op.weights, index) for op, index in operands)
 
 
-def rhs_index(op: graph.MatmulOp, batch: Sequence[Dim], k: Dim, column: Dim) -> Shape:
+def rhs_index(op: graph.MatmulOp, batch: Sequence[Dim], k: Dim, n: Dim) -> Shape:
     sizes = shape_of(op.weights)
-    return *(0 if size == 1 else i for i, size in zip(batch, sizes, strict=False)), k, column
+    return *(0 if size == 1 else i for i, size in zip(batch, sizes, strict=False)), k, n
 
 
 def find_attentions(ops: Sequence[Operation]) -> list[Attention]:
-    """No two of them share an op."""
+    """The attentions among `ops`. No two of them share an op."""
     found: list[Attention] = []
     for op in ops:
         is_free = all(each.output is not op for each in found)
@@ -91,7 +91,7 @@ def find_attentions(ops: Sequence[Operation]) -> list[Attention]:
 
 
 def attention_matmuls(root: Operation) -> set[Operation]:
-    """The products inside `root` that are part of an attention."""
+    """The matmuls inside `root` that are part of an attention."""
     found = find_attentions([op for op in root.walk() if isinstance(op, graph.MatmulOp)])
     return {op for each in found for op in (each.scores, each.output)}
 

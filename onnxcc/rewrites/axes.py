@@ -34,7 +34,7 @@ def compares_hinted_sizes(op: Operation) -> bool:
 
 
 def _unify(block: Block, known: set[Symbol], inputs: Sequence[program.InputOp] = ()) -> None:
-    """`known` has the symbols that are bound where the block starts, and gains its own."""
+    """Unify the symbols of `block`. `known` holds those bound before it, and gains its own."""
     ops = list(block.ops)[block.get_operation_index(inputs[-1]) + 1 if inputs else 0 :]
     prologue = dict.fromkeys(_early_ops(ops, known))
     body = [op for op in ops if op not in prologue]
@@ -62,9 +62,9 @@ def _early_ops(ops: Sequence[Operation], known: set[Symbol]) -> Iterator[Operati
 
 
 def _solve(prologue: Sequence[Operation]) -> dict[Atom, Dim]:
-    """What to write for each symbol or broadcast size that the prologue makes needless.
+    """The replacement for each symbol or broadcast size that the prologue proves redundant.
 
-    Its own ops are simplified by those before them, which leaves few checks for each layer.
+    The prologue's own checks are simplified by the earlier ones, which leaves few for each layer.
     """
     values: dict[Atom, Dim] = {}
     checked: set[Dim] = {1}
@@ -97,7 +97,7 @@ def _learn(op: Operation, values: dict[Atom, Dim]) -> bool:
 
 
 def _isolate(a: Dim, b: Dim) -> dict[Atom, Dim]:
-    """An atom that `a == b` gives a simpler way to write, if there is one."""
+    """Solve `a == b` for one atom, if that gives it a simpler spelling."""
     for side, other in ((a, b), (b, a)):
         atom = dims.as_atom(side)
         if atom and dims.as_call(side, "broadcast") and atom.key not in str(other):
@@ -125,7 +125,7 @@ def _replaced(size: Dim, values: Mapping[Atom, Dim]) -> Dim:
 
 
 def _always_fails(body: Sequence[Operation], values: Mapping[Atom, Dim]) -> bool:
-    """Then the ops after the failing check could get sizes that make no sense."""
+    """Whether some check can never pass. Substituting would then give later ops invalid sizes."""
     checks = (op for outer in body for op in outer.walk() if isinstance(op, program.CheckOp))
     return any(_replaced(op.condition.data, values) == 0 for op in checks)
 
@@ -133,7 +133,7 @@ def _always_fails(body: Sequence[Operation], values: Mapping[Atom, Dim]) -> bool
 def _merge_inputs(
     inputs: Sequence[program.InputOp], prologue: Sequence[Operation], values: Mapping[Atom, Dim]
 ) -> None:
-    """Inputs whose axes have one symbol check those themselves, and are read without a view."""
+    """Give equal input axes one symbol. The inputs then check it themselves, and need no view."""
     own = {symbol.dim for op in inputs for symbol in bound_symbols(op)}
     merged = {atom: size for atom, size in values.items() if {atom.dim, size} <= own}
     for op in (*inputs, *prologue) if merged else ():
@@ -143,7 +143,7 @@ def _merge_inputs(
 
 
 def _substitute(body: Sequence[Operation], values: Mapping[Atom, Dim]) -> None:
-    """A tensor from outside keeps its type, and is read through a view with the new sizes."""
+    """Substitute `values` in `body`. An outer tensor keeps its type, and is read through a view."""
     change = functools.cache(lambda size: _replaced(size, values))
     inner = list(itertools.chain.from_iterable(op.walk() for op in body))
     blocks = {region.block for op in inner for region in op.regions}

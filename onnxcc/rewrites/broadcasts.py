@@ -1,7 +1,7 @@
 """Moves a broadcast between axes of one name up to where a tensor is stored anyway.
 
 Such a broadcast almost never repeats anything. But fusion cannot know that, and would store its
-operand: a product would lose its epilogue, and attention would store its scores.
+operand: a matmul would lose its epilogue, and attention would store its scores.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _sweep(block: Block) -> None:
 
 
 def _wider_axes(op: graph.TensorOp) -> Sizes:
-    """The axes that all users broadcast alike, if those only broadcast between hinted sizes."""
+    """The axes that all users broadcast alike, if all only broadcast between equally named axes."""
     users = [use.operation for use in op.result.uses]
     views = [u for u in users if isinstance(u, graph.BroadcastOp) and u.parent is op.parent]
     if len(views) < len(users) or len({view.shape for view in views}) != 1:
@@ -66,7 +66,7 @@ def _wider_axes(op: graph.TensorOp) -> Sizes:
 
 
 def _operand_axes(op: graph.TensorOp, wider: Sizes) -> Sequence[Sizes] | None:
-    """What each operand must be broadcast to instead. None if the op mixes along such an axis."""
+    """How to broadcast each operand instead of the result. None if the op mixes such an axis."""
     match op:
         case graph.ElementwiseOp() | graph.CastOp() | graph.WidenOp():
             return [wider if shape_of(x) else {} for x in op.operands]
@@ -87,9 +87,9 @@ def _operand_axes(op: graph.TensorOp, wider: Sizes) -> Sequence[Sizes] | None:
             if all(axis in axes for axis in wider):
                 return [{}, {axis - axes.start: size for axis, size in wider.items()}]
         case graph.MatmulOp():
-            rows, columns, weights = len(op.shape) - 2, len(op.shape) - 1, shape_of(op.weights)
-            left = {axis: size for axis, size in wider.items() if axis != columns}
-            right = {a: size for a, size in wider.items() if a != rows and weights[a] != 1}
+            m, n, weights = len(op.shape) - 2, len(op.shape) - 1, shape_of(op.weights)
+            left = {axis: size for axis, size in wider.items() if axis != n}
+            right = {a: size for a, size in wider.items() if a != m and weights[a] != 1}
             return [left, right]
     return None
 
@@ -100,7 +100,7 @@ def _is_whole(op: graph.SliceOp, axis: int) -> bool:
 
 
 def _source_axis(op: graph.ReshapeOp, axis: int) -> int | None:
-    """The operand's axis that this one is, if the reshape leaves it as it is."""
+    """The operand's axis that becomes `axis`, if the reshape leaves that axis intact."""
     source, ends = shape_of(op.input), (op.shape[:axis], op.shape[axis + 1 :])
     for other, size in enumerate(source):
         around = source[:other], source[other + 1 :]

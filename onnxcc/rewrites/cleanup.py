@@ -81,7 +81,7 @@ class _Bits:
 
 
 def share_weights(module: ModuleOp) -> None:
-    """Keep one of the equal constants that cannot see each other, as in the branches of an `if`."""
+    """Merge equal constants in scopes that CSE cannot join, such as the branches of an `if`."""
     seen: dict[Hashable, program.ConstantOp] = {}
     for op in [op for block in tensor_blocks(module) for op in block.ops]:
         if not isinstance(op, program.ConstantOp) or (key := _identity(op)) is None:

@@ -1,6 +1,6 @@
 """Moves arithmetic into the parts of a concat, as when a rotary embedding swaps two halves.
 
-A concat is always stored. With the ops that follow it inside, it is the only thing stored.
+A concat is always stored. Once the ops after it are moved inside, nothing else needs to be.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from onnxcc.rewrites.driver import Patterns
 
 SINK_CONCATS = Patterns(once=True)
 MAX_DEPTH = 6
-"""How many elementwise ops are looked through, and so written twice."""
+"""The most elementwise ops that are looked through, and so duplicated for the two parts."""
 
 
 @SINK_CONCATS.add
@@ -45,7 +45,7 @@ def _reads_slice(value: SSAValue, depth: int) -> bool:
 
 
 def _columns(op: graph.ElementwiseOp, start: Dim, count: Dim, depth: int) -> Tensor:
-    """Some columns of the op's result, computed from those of its operands."""
+    """A slice of the op's result along the last axis, computed from slices of its operands."""
 
     def operand(value: SSAValue) -> Tensor:
         source = value.owner

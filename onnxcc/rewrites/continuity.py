@@ -15,7 +15,7 @@ STEP_FUNCTIONS = ("floor", "ceil", "round", "rem")
 
 
 def reaches_discontinuity(value: SSAValue) -> bool:
-    """Whether `value` is compared, sorted or made an integer before a product sums over it."""
+    """Whether `value` is compared, sorted or made an integer before a contraction sums over it."""
     pending, seen = [value], {value}
     while pending:
         for user in {use.operation for use in pending.pop().uses}:

@@ -18,7 +18,7 @@ from onnxcc.errors import CompileError
 from onnxcc.rewrites.driver import erase
 
 USER_PASSES: dict[str, Pass] = {}
-"""By name, in the order in which they run."""
+"""The users' passes by name, in the order in which they run."""
 
 
 @dataclass(frozen=True, eq=False, match_args=False)
@@ -34,7 +34,7 @@ class Op:
     """What the IR shows in angle brackets, and the `combiner` of a reduction."""
     dtype: DType
     shape: tuple[Dim, ...]
-    """Of the result."""
+    """The shape of the result."""
 
 
 def view(op: graph.TensorOp) -> Op:
@@ -52,7 +52,7 @@ def apply(name: str, function: Callable[[Op], object], op: graph.TensorOp) -> Te
     except Exception as error:
         raise failure(f"{type(error).__name__}: {error}") from error
     if result is None:
-        # What it built on the way may hold a check, which would outlive dead code.
+        # Erase what the pattern built. It may include a check, which DCE would keep.
         built = current().session.inserted or []
         while built:
             erase(built.pop())

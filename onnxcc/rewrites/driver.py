@@ -28,7 +28,7 @@ class Patterns:
     """A set of patterns, found by the type of their parameter."""
 
     def __init__(self, patterns: Iterable[Pattern] = (), *, once: bool = False) -> None:
-        """With `once`, each op is visited once, in order, and the ops that patterns build never."""
+        """With `once`, each op is visited once, in order, and newly built ops are not visited."""
         self.once = once
         self._roots: list[tuple[Any, Pattern]] = []
         self._by_type: dict[type[Operation], list[Pattern]] = {}
@@ -41,7 +41,7 @@ class Patterns:
         return pattern
 
     def apply(self, root: Operation) -> bool:
-        """Whether anything changed."""
+        """Apply the patterns until none matches, and return whether anything changed."""
         for done in range(1 if self.once else MAX_ROUNDS):
             changed = [self._sweep(block) for block in tensor_blocks(root)]
             if not any(changed):
@@ -99,7 +99,7 @@ def replace(old: SSAValue, new: SSAValue) -> None:
 
 
 def erase_unused(op: Operation) -> list[Operation]:
-    """Erase `op` if it only computes unused values, and then what only it used. Gives all those."""
+    """Erase an unused `op` and, transitively, its unused operands. Return the erased ops."""
     erased: list[Operation] = []
     pending: list[Operation | Block] = [op]
     while pending:

@@ -1,4 +1,4 @@
-"""Moves what every step of a loop would compute alike, such as packed weights, before the loop.
+"""Loop-invariant code motion for tensor ops, such as the packing of weights.
 
 It works on partitions, since providers add such ops. The loop may run no step, so only ops that
 cannot fail are moved.
@@ -17,7 +17,7 @@ from onnxcc.dialects.module import bound_symbols, used_symbols
 from onnxcc.rewrites.driver import move_before, replace
 
 FREE = graph.ViewOp | graph.SizesOp | graph.WordsOp | graph.DequantizeOp
-"""Ops that are computed where they are read. They are copied out of the loop, and also stay."""
+"""Ops that are computed where they are read. They are cloned out of the loop, not moved."""
 
 
 def hoist_invariants(module: ModuleOp) -> None:
@@ -37,7 +37,7 @@ def _visit(block: Block, bound: set[Symbol]) -> None:
 
 
 def _hoist(loop: program.WhileOp, block: Block, safe: set[Symbol]) -> None:
-    """`safe` has the symbols that are bound before the loop and that no check in it has met."""
+    """Hoist invariants. `safe` has the symbols bound before the loop and not yet checked in it."""
     for part in loop.body.block.ops:
         is_partition = isinstance(part, program.PartitionOp)
         invariants: dict[graph.TensorOp, None] = {}
@@ -63,7 +63,7 @@ def _may_move(op: graph.TensorOp, safe: set[Symbol]) -> bool:
 
 
 def _results(invariants: Sequence[graph.TensorOp]) -> list[SSAValue]:
-    """The values that the ops which stay read, directly or through views."""
+    """The hoisted values that the loop still reads, directly or through views."""
     leaving: set[Operation] = set()
     results: list[SSAValue] = []
     for op in reversed(invariants):
@@ -77,7 +77,7 @@ def _results(invariants: Sequence[graph.TensorOp]) -> list[SSAValue]:
 def _extract(
     ops: Sequence[graph.TensorOp], results: Sequence[SSAValue], provider: str
 ) -> program.PartitionOp:
-    """A partition that gives `results` in their place. What that leaves unused is dead code."""
+    """Clone `ops` into a partition that replaces `results`. DCE removes the originals."""
     copies: dict[SSAValue, SSAValue] = {}
     body = Block([op.clone(copies) for op in ops])
     body.add_op(program.YieldOp.of([copies[value] for value in results]))

@@ -34,7 +34,10 @@ def _before(transpose: graph.TransposeOp, value: SSAValue) -> Tensor:
 
 
 def _has_fixed_layout(op: graph.TensorOp) -> bool:
-    """A concat is stored. If it must leave as it is, like a KV cache, turning it costs a copy."""
+    """Whether `op` is a concat that leaves the block, as a KV cache does.
+
+    A transpose adds a copy.
+    """
     leaves = any(not isinstance(use.operation, graph.TensorOp) for use in op.result.uses)
     return leaves and isinstance(op, graph.ConcatOp)
 

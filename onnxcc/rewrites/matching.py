@@ -1,4 +1,4 @@
-"""What patterns ask about the arithmetic that gave a value."""
+"""Helpers with which patterns match the ops that define a value."""
 
 from __future__ import annotations
 

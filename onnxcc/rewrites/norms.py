@@ -29,12 +29,12 @@ class _Deviation:
 
 
 def _unshaped(value: SSAValue) -> SSAValue:
-    """A reshape keeps the order of the rows' statistics, so only their last shape matters."""
+    """Look through a reshape. It keeps the statistics' order, so only their final shape matters."""
     return value.owner.input if isinstance(value.owner, graph.ReshapeOp) else value
 
 
 def _lines_up(statistic: SSAValue, total: graph.ReduceOp) -> bool:
-    """Whether broadcasting `statistic` gives each row of the sum's input its own."""
+    """Whether `statistic` broadcasts so that each row of the sum's input meets its own."""
     shape = shape_of(statistic)
     return (1,) * (len(total.shape) - len(shape)) + shape == total.shape
 
@@ -96,7 +96,7 @@ def _is_mean_of(x: SSAValue, mean: SSAValue, axes: tuple[int, ...]) -> bool:
 
 @FIND_NORMS.add
 def find_norm(op: graph.ElementwiseOp) -> Tensor | None:
-    """x / deviation(x) -> norm(x), and so does x * (1 / deviation(x))."""
+    """x / deviation(x) -> norm(x), and likewise x * (1 / deviation(x))."""
     spellings = [(pair, _as_inverse_deviation) for pair in either_order(op.result, "mul")]
     if op.function.data == "div":
         spellings.append((op.inputs, _as_deviation))

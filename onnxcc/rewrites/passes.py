@@ -19,7 +19,7 @@ from onnxcc.rewrites.invariants import hoist_invariants
 from onnxcc.rewrites.layout import SINK_TRANSPOSES
 from onnxcc.rewrites.norms import FIND_NORMS
 from onnxcc.rewrites.siblings import merge_matmuls
-from onnxcc.rewrites.widening import note_halves, skip_roundings
+from onnxcc.rewrites.widening import mark_16_bit_operands, skip_roundings
 
 FAMILIES = (attention, constants, views)
 """The modules that add to `CANONICAL` as they are imported."""
@@ -49,7 +49,7 @@ def canonicalize(module: ModuleOp) -> None:
 
 
 def find_halves(module: ModuleOp) -> None:
-    Patterns([note_halves], once=True).apply(module)
+    Patterns([mark_16_bit_operands], once=True).apply(module)
 
 
 def widen_floats(module: ModuleOp) -> None:

@@ -1,7 +1,7 @@
-"""Multiplies quantised values as the integers that they are.
+"""Turns the contractions of a QDQ model into integer GEMMs.
 
-A model in QDQ form dequantises both operands of a product. The scales can wait until after the sum,
-if they do not change along it. This must run before folding turns the weights into floats.
+Such a model dequantises both operands of a contraction. Scales that are constant along K can be
+applied to the accumulator instead. This must run before folding turns the weights into floats.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from onnxcc.rewrites.attention import attention_matmuls
 from onnxcc.rewrites.driver import Patterns
 
 SCALES = 2.0**-40, 2.0**40
-"""Between these, no order of multiplying overflows or underflows."""
+"""The range of scales in which no order of multiplication overflows or underflows."""
 
 
 def use_integer_contractions(
@@ -48,7 +48,7 @@ class _Dequantized:
     zero_point: Tensor
     views: Sequence[graph.ViewOp]
     scales: Array
-    """One for all elements, or one for each element of the last view."""
+    """One scale for all elements, or one for each element of the last view."""
     magnitude: int
     """A bound on `abs(codes - zero_point)`."""
 
@@ -64,8 +64,8 @@ def _multiply_codes(op: graph.ContractionOp) -> Tensor | None:
     x, weights = _dequantized(op.input), _dequantized(op.weights)
     if x is None or weights is None or x.scales.ndim:
         return None
-    depth = dims.bounds(shape_of(op.weights)[-2])[1]
-    if depth * x.magnitude * weights.magnitude >= 2**31:
+    k = dims.bounds(shape_of(op.weights)[-2])[1]
+    if k * x.magnitude * weights.magnitude >= 2**31:
         return None
     columns = weights.scales[..., :1, :] if weights.scales.ndim else weights.scales
     if not (weights.scales == columns).all():
@@ -102,7 +102,7 @@ def _operands(value: SSAValue, function: str) -> Sequence[SSAValue]:
 
 
 def _known(value: SSAValue, views: Sequence[graph.TensorOp] = ()) -> Array | None:
-    """The elements of `views` of a constant, perhaps cast. One repeated number has rank 0."""
+    """The value of a constant, through its casts and then `views`. A splat has rank 0."""
     steps = list(views)
     while isinstance(value.owner, graph.ViewOp | graph.CastOp):
         steps.insert(0, value.owner)

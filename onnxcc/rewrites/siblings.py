@@ -1,7 +1,7 @@
-"""Merges products of one input with constant weights, such as attention's three projections.
+"""Merges matmuls of one input with constant weights, such as attention's Q, K and V.
 
-The input is then read once, by one launch. A slice of a product has no epilogue, so a product is
-merged only if its own would have held no more than a bias.
+The input is then read once, by one launch. A slice of a matmul has no epilogue, so a matmul is
+merged only if its own epilogue would have held no more than a bias.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from onnxcc.rewrites.matching import either_order
 
 @dataclass(frozen=True)
 class _Projection:
-    product: graph.MatmulOp
+    matmul: graph.MatmulOp
     weights: Array
     bias: Array | None
     last: graph.TensorOp
-    """The sum with the bias, or else the product."""
+    """The addition of the bias, or the matmul if there is none."""
 
 
 def merge_matmuls(module: ModuleOp) -> None:
@@ -40,7 +40,7 @@ def merge_matmuls(module: ModuleOp) -> None:
         for op in block.ops:
             found = _as_projection(op) if isinstance(op, graph.MatmulOp) else None
             if found is not None and _is_only_viewed(found.last.result, block):
-                key = found.product.input, found.weights.shape[:-1], found.bias is None
+                key = found.matmul.input, found.weights.shape[:-1], found.bias is None
                 families[key].append(found)
         for family in families.values():
             if len(family) > 1:
@@ -71,14 +71,14 @@ def _is_only_viewed(value: SSAValue, block: Block) -> bool:
 
 
 def _merge(family: Sequence[_Projection], block: Block) -> None:
-    first = family[0].product
-    others = [op for each in family for op in (each.product, each.last)]
+    first = family[0].matmul
+    others = [op for each in family for op in (each.matmul, each.last)]
     with building(block, before=first):
         weights = tensors.constant(np.concatenate([each.weights for each in family], -1))
         shape = tensors.replaced(first.shape, -1, weights.shape[-1])
         merged = tensors.rebuild(first, [Tensor(first.input), weights], shape)
-        if isinstance(product := merged.value.owner, graph.MatmulOp):  # else it has been folded
-            absorb(product, others)
+        if isinstance(matmul := merged.value.owner, graph.MatmulOp):  # else it has been folded
+            absorb(matmul, others)
         if biases := [each.bias for each in family if each.bias is not None]:
             merged += tensors.constant(np.concatenate(biases))
         start = 0

@@ -1,4 +1,4 @@
-"""Keeps what 16-bit floats compute in float32 from one op to the next.
+"""Keeps the intermediate results of f16 and bf16 arithmetic in float32.
 
 Rounding after each op costs time and accuracy, and hides from other patterns what a model does.
 A value is still rounded if the model casts it, gives it out, compares it or takes its floor. It is
@@ -24,19 +24,19 @@ from onnxcc.rewrites.matching import viewed
 Move = graph.ViewOp | graph.ConcatOp | graph.GatherOp
 
 
-def note_halves(op: graph.ContractionOp) -> Tensor | None:
-    """Marks a product of 16-bit floats while its casts still show that it is one."""
+def mark_16_bit_operands(op: graph.ContractionOp) -> Tensor | None:
+    """Mark a contraction of f16 or bf16 operands, while its casts still show their type."""
     sources = [viewed(value) for value in op.operands]
     computed = [value.owner for value in sources if Tensor(value).known is None]
     types = {dtype_of(x.input) if isinstance(x, graph.CastOp) else None for x in computed}
-    half = next((half for half in F16_AND_BF16 if types == {half}), None)
-    if half is None or op.dtype is not DType.F32 or op.halves is not None:
+    narrow = next((narrow for narrow in F16_AND_BF16 if types == {narrow}), None)
+    if narrow is None or op.dtype is not DType.F32 or op.halves is not None:
         return None
-    return tensors.rebuild(op, [*map(Tensor, op.operands)], op.shape, halves=half.spelling)
+    return tensors.rebuild(op, [*map(Tensor, op.operands)], op.shape, halves=narrow.spelling)
 
 
 def skip_roundings(module: ModuleOp) -> bool:
-    """Whether anything changed."""
+    """Remove needless roundings to 16 bits, and return whether anything changed."""
     widened = Patterns([widen_arithmetic], once=True).apply(module)
     return Patterns([round_after_moving, skip_round_trip]).apply(module) or widened
 
@@ -68,11 +68,9 @@ def _is_implied_cast(op: object) -> TypeGuard[graph.CastOp]:
 
 def _is_needless(op: object) -> TypeGuard[graph.CastOp]:
     """Whether `op` rounds a float32 that is then only moved and widened again."""
-    if (
-        not _is_implied_cast(op)
-        or op.dtype not in F16_AND_BF16
-        or dtype_of(op.input) is not DType.F32
-    ):
+    if not _is_implied_cast(op) or op.dtype not in F16_AND_BF16:
+        return False
+    if dtype_of(op.input) is not DType.F32:
         return False
     values: list[SSAValue] = [op.result]
     for value in values:

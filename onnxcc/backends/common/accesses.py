@@ -15,7 +15,7 @@ from onnxcc.dialects.dims import Atom, Dim, Shape, Variable
 from onnxcc.dialects.structured import RESULT, StructuredOp
 
 IndependentLoop = loop.NestOp | loop.EachOp | scalar.ReduceOp
-"""The loops whose iterations may share a vector."""
+"""The loops that may be vectorised, since their iterations are independent."""
 Loop = IndependentLoop | scalar.ForOp | scalar.WhileOp
 Access = scalar.LoadOp | loop.StoreOp
 UNKNOWN_TRIPS = 16
@@ -27,12 +27,12 @@ def buffer_of(access: Access) -> SSAValue:
 
 
 def is_direct(access: Access) -> bool:
-    """Whether its index follows from the axes alone."""
+    """Whether the access's index depends only on loop axes, and not on loaded data."""
     return all(isinstance(value.owner, Block) for value in access.variables)
 
 
 def unguarded(value: SSAValue) -> tuple[SSAValue, SSAValue | None]:
-    """What `value` is where it is not padded with zero, and the condition for that, if any."""
+    """Split `if c: x else: 0`, which is zero padding, into x and c. Any other value has no c."""
     if isinstance(branch := value.owner, scalar.IfOp) and len(branch.results) == 1:
         default = yielded(branch.otherwise)[0].owner
         has_checks = any(isinstance(op, scalar.CheckOp) for op in branch.walk())
@@ -42,7 +42,7 @@ def unguarded(value: SSAValue) -> tuple[SSAValue, SSAValue | None]:
 
 
 def steps(region: Region) -> list[Operation]:
-    """The region's ops, less its yield."""
+    """The region's ops without its yield."""
     return [op for op in region.block.ops if not isinstance(op, scalar.YieldOp)]
 
 
@@ -61,7 +61,7 @@ class Analysis:
     def __init__(self, nest: loop.KernelOp) -> None:
         self.variables: dict[SSAValue, Variable] = {}
         self.iterators: dict[StructuredOp, list[Variable]] = {}
-        """An axis of a structured op has one variable in all its regions."""
+        """The variable of each axis of a structured op, which all of its regions share."""
         for op in nest.walk():
             if isinstance(op, IndependentLoop | scalar.ForOp):
                 for axis, extent in zip(op.body.block.args, self.resolve(op), strict=False):
@@ -76,7 +76,7 @@ class Analysis:
         return self.variables.setdefault(value, Variable(value))
 
     def axes(self, op: IndependentLoop | StructuredOp) -> list[Variable]:
-        """Those of a structured op's result, or all of a loop's."""
+        """The variables of a loop's axes, or of a structured op's result axes."""
         if isinstance(op, StructuredOp):
             return self.iterators[op][: len(op.axes(*RESULT))]
         return [self.variable(axis) for axis in op.body.block.args]
@@ -96,7 +96,10 @@ class Analysis:
         return {axis for operand in value.owner.operands for axis in self.dependencies(operand)}
 
     def contiguous_accesses(self, within: Operation, axis: Variable) -> int:
-        """How many accesses to the nest's own buffers step along `axis`, less those that jump."""
+        """The number of accesses with unit stride along `axis`, minus the strided ones.
+
+        Buffers that are allocated inside a loop do not count.
+        """
         strides = [
             dims.stride(self.address(op), axis)
             for op in within.walk()
@@ -105,9 +108,9 @@ class Analysis:
         return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)
 
     def merged_extents(self, op: IndependentLoop) -> Shape:
-        """The loop's extents, with trailing axes that act as one merged into the last.
+        """The loop's extents, with contiguous trailing axes collapsed into the last.
 
-        Those merged away have extent 1, so that the last axis alone runs through all their steps.
+        A collapsed axis gets extent 1, and the last axis runs through the steps of all of them.
         """
         # The last axis will run past its extent, so no simplification may rely on that extent.
         free, extents = copy(self), list(self.resolve(op))
@@ -130,7 +133,8 @@ class Analysis:
                 for expression in expressions
             ):
                 break
-            steps = dims.maximum(extents[position], 0)  # or two negative ones would make a loop
+            # Else two negative extents multiply to a positive one.
+            steps = dims.maximum(extents[position], 0)
             extents[position], extents[-1] = 1, extents[-1] * steps
         return tuple(extents)
 

@@ -1,8 +1,8 @@
 """Turns the scalar body of a nest into `kernel` IR, for one iteration or for a vector of them.
 
 While an axis is vectorised, its index holds a vector variable. Whatever is computed from it is a
-vector, and the rest stays scalar. Lanes that must not run, at a loop's end or in one arm of a
-branch, are masked off; at least one lane is always on.
+vector, and the rest stays scalar. Lanes that must not run, in a loop's tail or in one arm of a
+branch, are masked off. At least one lane is always active.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.provider import Frame
 
 INTERLEAVED_VECTORS = 4
-"""How many vectors go through a long chain of instructions together, to hide its latency."""
+"""The number of independent vectors in flight, to hide the latency of dependent instructions."""
 
 
 class BodyBuilder:
@@ -41,7 +41,7 @@ class BodyBuilder:
         self.buffers = {v: Buffer(at, tensor_type(v)) for v, at in frame.buffers.items()}
         self.values: dict[SSAValue, Scalar | Dim] = {}
         self.lanes: Lanes | None = None
-        """The vectorised axis, if inside one."""
+        """The lanes of the enclosing vectorised axis, if there is one."""
 
     def value(self, value: SSAValue) -> Scalar:
         built = self.values[value]
@@ -81,7 +81,7 @@ class BodyBuilder:
         return self.run(region.block, *(index[axis] for axis in op.axes_of(region)), *values)
 
     def compute(self, value: SSAValue) -> Scalar:
-        """Build a value that follows from the axes alone, and nothing else of its block."""
+        """Build only `value` and its operands. It must depend on nothing but the axes."""
         if isinstance(op := value.owner, Operation):
             for operand in op.operands:
                 self.compute(operand)
@@ -147,7 +147,7 @@ class BodyBuilder:
     def vector_loop(
         self, count: Dim, width: int, body: Callable[[Dim], object], narrow_tail: bool = True
     ) -> None:
-        """Call `body` to build each `width` of `count` steps at once, and then the rest."""
+        """Strip-mine a loop of `count` steps into vectors of `width` lanes, and a tail."""
         if width == 1:
             with for_range(0, count) as step:
                 body(step)
@@ -171,7 +171,7 @@ class BodyBuilder:
     def interleaved_loop(
         self, count: Dim, width: int, body: Callable[[Dim], object], narrow_tail: bool = True
     ) -> None:
-        """A `vector_loop` several vectors wide, which takes what is left one vector at a time."""
+        """A `vector_loop` that is several vectors wide, followed by single vectors for the rest."""
         done: Dim = 0
         if width > self.target.lanes():
             done = kernels.opaque(count // width) * width
@@ -216,7 +216,10 @@ class BodyBuilder:
     # Loops
 
     def _free_lanes(self, op: IndependentLoop, vectors: int) -> int:
-        """How many lanes an inner loop gets: one, unless it is the first that can have more."""
+        """The vector width of an inner loop.
+
+        It is 1 unless the loop is innermost in scalar code.
+        """
         if self.lanes is not None or not op.body.block.args or any(loops_in(op)):
             return 1
         steps = dims.bounds(self.analysis.merged_extents(op)[-1])[1]
@@ -266,7 +269,7 @@ class BodyBuilder:
         return kernels.combine_lanes(total, combine)
 
     def combined(self, op: scalar.ReduceOp, partial: Scalar) -> Scalar:
-        """`partial` and the term that was built last."""
+        """Combine `partial` with the term that was built last, by FMA if that term is a product."""
         [term] = yielded(op.body)
         if op.combiner.data == "add" and (factors := _factors(term)):
             return fma(self.value(factors[0]), self.value(factors[1]), partial)

@@ -1,4 +1,4 @@
-"""Loads and stores for a vector of iterations: contiguous if the address allows, else by lane."""
+"""Vector loads and stores: contiguous if the address allows, and else gathers and scatters."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _vectors(position: Dim) -> set[Atom]:
 
 class Buffer:
     def __init__(self, address: Scalar, type_: TensorType, copies: int = 1) -> None:
-        """With `copies`, each lane has a buffer of its own, interleaved with the others."""
+        """With `copies` above 1, each lane has a private buffer, interleaved with the others."""
         self.dtype, self.shape, self.copies = type_.dtype, type_.shape, copies
         self.pointer = Pointer(address, stored_as(type_.dtype))
 
@@ -65,7 +65,7 @@ class Buffer:
             return self.pointer.load(start, lanes.count, lanes.mask)
         if step is None or dims.bounds(step) != (0, 1):
             return self._gather(position, lanes)
-        # An axis that may turn out to be broadcast.
+        # The stride is 0 or 1 at run time, since the axis may be broadcast.
         result = Cell(self.pointer.dtype, lanes.count)
         with kernels.when(equal(integer(step), 1)):
             result.set(self.pointer.load(start, lanes.count, lanes.mask))
@@ -82,7 +82,7 @@ class Buffer:
             return kernels.shuffle([self.pointer.load(at) for at in places], range(lanes.count))
         if lanes.mask is None:
             return self.pointer.load(position)
-        # Some lane is on, so the buffer has a first element for the others to read.
+        # Some lane is active, so the buffer has a first element, which the inactive lanes read.
         safe = select(lanes.mask, integer(position), 0).index()
         if not is_regular:
             return self.pointer.load(safe)
@@ -104,7 +104,7 @@ class Buffer:
 
 
 def _progression(position: Dim, lanes: Lanes) -> tuple[Dim, Dim | None]:
-    """The position of lane 0, and the step from one lane to the next if there is one."""
+    """The position of lane 0, and the stride between lanes if that is constant."""
     lane = dims.as_atom(lanes.index)
     if lane is None or _vectors(position) != {lane}:
         return position, None
@@ -112,7 +112,7 @@ def _progression(position: Dim, lanes: Lanes) -> tuple[Dim, Dim | None]:
 
 
 class Scratch:
-    """Hands out the memory that each thread has to itself during a kernel."""
+    """Allocates a kernel's per-thread scratch memory."""
 
     def __init__(self, address: Scalar) -> None:
         self.base = Pointer(address, DType.U8)
@@ -128,7 +128,7 @@ class Scratch:
         return Pointer((self.base + self._reserve(count * dtype.bytes)).address, dtype)
 
     def buffer(self, value: SSAValue, lanes: Lanes | None) -> Buffer:
-        """The memory of a nest's own buffer. A loop's tail uses that of its main part again."""
+        """The memory of a buffer that a nest allocates. A loop's tail reuses that of its body."""
         type_ = tensor_type(value)
         if value not in self.buffers:
             copies = lanes.count if lanes else 1

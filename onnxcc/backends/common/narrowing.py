@@ -13,7 +13,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.rewrites.driver import Pattern
 
 FEWEST_ELEMENTS = 1 << 14
-"""Smaller weights stay in the cache anyway."""
+"""Weights with fewer elements stay in the cache anyway, and are not narrowed."""
 
 
 def narrowing_patterns(target: Target) -> list[Pattern]:

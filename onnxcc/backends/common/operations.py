@@ -1,4 +1,4 @@
-"""Each elementwise function and cast in terms of what the LLVM emitter takes."""
+"""Lowers elementwise functions and casts to the ops that the LLVM emitter supports."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxcc.dialects.functions import FUNCTIONS
 
 
 def lower_function(name: str, operands: Sequence[Scalar], dtype: DType, target: Target) -> Scalar:
-    """`dtype` is the operands' type in the nest; here a storage type's values are bits."""
+    """Lower a function on operands of `dtype`. Values of a storage type arrive as raw bits."""
     if name == "select":
         return apply(name, *operands)
     values = [storage.decode(operand, dtype, target) for operand in operands]

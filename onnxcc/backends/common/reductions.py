@@ -1,4 +1,4 @@
-"""Lets threads share a reduction that has too few results to go round."""
+"""Splits a full reduction in two stages, so that threads can share the first."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ FEWEST_ELEMENTS = 1 << 15
 
 
 def split_reduction(op: graph.ReduceOp) -> Tensor | None:
-    """Everything to one value -> each row to one, and then those. The shape fixes the order."""
+    """reduce(x) -> reduce(reduce(x, last axis)). The shape alone fixes the order."""
     x, (*outer, last) = Tensor(op.input), op.axes.data or (0,)
     if not outer or dims.product(op.shape) != 1 or dims.surely_le(x.size, FEWEST_ELEMENTS):
         return None

@@ -42,14 +42,14 @@ def literal(value: float, dtype: DType) -> Scalar:
 
 @dataclass(frozen=True)
 class _Format:
-    """A narrow float. Its codes are those of magnitudes, without the sign bit."""
+    """The encoding of a narrow float. The codes here are those of magnitudes, without the sign."""
 
     mantissa: int
     bias: int
     sign: int
     highest: int
     overflow: int
-    """What a value too large becomes: infinity, NaN or the highest value."""
+    """The code that an overflow gives: infinity, NaN or the highest value."""
     nan: int
     has_infinity: bool
     has_negative_zero: bool
@@ -74,7 +74,7 @@ def _format(dtype: DType) -> _Format:
 
 
 def decode(bits: Scalar, dtype: DType, target: Target) -> Scalar:
-    """The value, in `dtype.widened`."""
+    """Convert the raw bits of a `dtype` to its value in `dtype.widened`."""
     if dtype.widened is dtype:
         return bits
     if dtype.is_integer:
@@ -102,10 +102,10 @@ def decode(bits: Scalar, dtype: DType, target: Target) -> Scalar:
 
 
 def round_to_odd(value: Scalar) -> Scalar:
-    """A float64 as a float32 that rounds to a narrower type as the float64 itself would.
+    """Round a float64 to float32 so that a second rounding, to a narrower type, is correct.
 
-    Rounding to nearest twice could land on a tie that is not there. An inexact result is made odd
-    instead, which no tie of a narrower type is.
+    Double rounding to nearest could create a false tie. So an inexact result is made odd, which no
+    tie of a narrower type is.
     """
     nearest = value.cast(F32)
     back = nearest.cast(value.dtype)

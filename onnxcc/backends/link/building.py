@@ -58,7 +58,10 @@ class Builder:
         return sources
 
     def build(self, library: Path, workspace: Path, progress: Callable[[str], None]) -> Summary:
-        """Afterwards the module holds no weights. If `library` is in memory, so are its objects."""
+        """Write the library, which empties the module of its weights.
+
+        If `library` is a file in memory, so are its object files.
+        """
         module, platform = self.module, self.target.platform
         progress("llvm")
         parts, ptx = [], None

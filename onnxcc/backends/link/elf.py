@@ -20,7 +20,7 @@ _ALLOCATED = 0x2
 _GLOBAL_OBJECT, _HIDDEN = 0x11, 2
 _MACHINES = {X86_64: 62, AARCH64: 183}
 _LARGE = {X86_64: 0x10000000}
-"""Marks a section that must lie apart, so that code still reaches its own data."""
+"""SHF_X86_64_LARGE puts the weights apart, so that 32-bit offsets still reach the code's data."""
 
 
 def write_weights(

@@ -11,11 +11,11 @@ from onnxcc.backends.link.symbols import renamed_header
 from onnxcc.dialects import dims, program
 
 MARK = "/* A model compiled by onnxcc."
-"""The first line, by which a header is known to be onnxcc's."""
+"""The first line of a header, which identifies it as onnxcc's."""
 
 
 def write_header(module: ModuleOp, prefix: str | None = None, needs: Sequence[str] = ()) -> str:
-    """`needs` are the flags to link the library with."""
+    """The header's text. `needs` are the linker flags that the library requires."""
     lines = [MARK]
     for title, kind in (("Inputs", program.InputOp), ("Outputs", program.OutputOp)):
         lines += [" *", f" * {title}:"]

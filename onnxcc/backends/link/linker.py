@@ -82,7 +82,7 @@ def link(
     parts: Sequence[str] = (),
     prefix: str | None = None,
 ) -> None:
-    """`workspace` is a folder that holds the `objects`, and that the caller removes.
+    """Link `objects` and the runtime into `output`, working in the temporary folder `workspace`.
 
     `parts` names the optional C files of the runtime that the library needs.
     """
@@ -91,7 +91,7 @@ def link(
     sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.[ch]")))
 
     def attempt(store: Path) -> None:
-        """`store` keeps the runtime's objects, and what zig builds for itself."""
+        """Link once, with the runtime's objects and zig's cache kept in `store`."""
         zig_cache = store / _zig_cache_name(toolchain)
         environment = os.environ | {
             "ZIG_GLOBAL_CACHE_DIR": str(zig_cache),
@@ -122,7 +122,7 @@ def link(
             output.unlink(missing_ok=True)
             run(*toolchain.archive, "rcsD", output, *objects, core, *others)
         else:
-            # A program for macOS looks for a library by the name that it holds.
+            # A macOS program finds a library by the install name that is written into it.
             name = ["-install_name", f"@rpath/{output.name}"] if platform.system == "macos" else []
             with _destination(output, toolchain) as written:
                 command: list[str | Path] = [*toolchain.link, *name, *objects, core, *others]
@@ -165,7 +165,7 @@ def _destination(output: Path, toolchain: Toolchain) -> Iterator[Path]:
 
 
 def import_library(dll: Path, name: str, platform: Platform) -> Path:
-    """What a program for Windows links with, to load `dll` under that name when it starts."""
+    """Write the import library with which a Windows program loads `dll`, under `name`."""
     with formats.reading(dll) as file:
         assert isinstance(file, Pe)
         dll.with_suffix(".def").write_bytes(b"\n".join([b"EXPORTS", *file.exports(), b""]))

@@ -17,7 +17,7 @@ _HEADER = "onnxcc.h"
 
 
 def checked_prefix(prefix: str | None) -> str | None:
-    """Without a last underscore, and None if it renames nothing."""
+    """Validate a prefix and strip its trailing underscore. None means that nothing is renamed."""
     if prefix is None:
         return None
     if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", prefix):
@@ -43,7 +43,7 @@ def renamed(symbol: str, prefix: str | None) -> str:
 
 
 def renamed_source(text: str, prefix: str | None) -> str:
-    """One of the runtime's C files. Its types are renamed too, which no linker sees."""
+    """Apply the prefix to one of the runtime's C files. Types are renamed too, harmlessly."""
     return _NAME.sub(lambda name: renamed(name[0], prefix), text)
 
 

@@ -10,7 +10,7 @@ from onnxcc.dialects.dtypes import Array
 from onnxcc.errors import CompileError
 
 MAX_MODULE_BYTES = 1 << 30
-"""JavaScript's engines all refuse a larger module."""
+"""Every JavaScript runtime refuses a larger module."""
 _MAGIC = b"\0asm\1\0\0\0"
 _CUSTOM, _DATA = 0, 11
 _LINKING_VERSION, _SEGMENT_INFO, _SYMBOL_TABLE = 2, 5, 8

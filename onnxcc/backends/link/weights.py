@@ -15,9 +15,9 @@ NEAR_BYTES = 1_800_000_000
 def write_pieces(
     file: BinaryIO, start: int, pieces: Iterable[tuple[int, Array]], near_on: str | None = None
 ) -> int:
-    """`pieces` are contiguous arrays, with ascending offsets. Gives their total size, with padding.
+    """Write contiguous arrays at their ascending offsets, and return the padded total size.
 
-    `near_on` names the system, if it is one that takes only `NEAR_BYTES`.
+    `near_on` is the operating system's name, if its libraries hold at most `NEAR_BYTES`.
     """
     size = 0
     for offset, array in pieces:

@@ -1,7 +1,7 @@
-"""Says on which device each value lies, and copies it to where it is read.
+"""Finds the device that holds each value, and inserts copies to the devices that read it.
 
-A value lies where its owner puts it. A constant is laid out on each device that reads it, and the
-host reads a size or a flag from either side, so neither needs a copy.
+A value is on the device of the op that defines it. A constant is stored on each device that reads
+it, and the host can read a size or a flag from any device, so neither needs a copy.
 """
 
 from __future__ import annotations
@@ -23,34 +23,34 @@ Devices = Mapping[SSAValue, str]
 
 
 def origin(value: SSAValue) -> SSAValue:
-    """The buffer that `value` is, seen through the partitions that pass it on."""
+    """The buffer behind `value`, looking through the partitions that yield it."""
     while isinstance(op := value.owner, program.PartitionOp):
         value = yielded(op.body)[op.results.index(value)]
     return value
 
 
 def passings(op: Operation) -> Iterator[tuple[Operation, int, SSAValue]]:
-    """The operands that an `if` or a `while` passes on: each one's op and place, and its result."""
+    """The operands that an `if` or a `while` forwards, as (user, operand position, result)."""
     if isinstance(op, program.WhileOp):
-        yield from ((op, 1 + place, op.results[place]) for place in range(len(op.initial)))
+        yield from ((op, 1 + i, op.results[i]) for i in range(len(op.initial)))
     if isinstance(op, program.IfOp | program.WhileOp):
         flags = int(isinstance(op, program.WhileOp))
         for region in op.regions:
             terminator = region.block.last_op
             assert terminator is not None
-            yield from ((terminator, flags + place, each) for place, each in enumerate(op.results))
+            yield from ((terminator, flags + i, each) for i, each in enumerate(op.results))
 
 
 def flows(op: Operation) -> Iterator[tuple[SSAValue, SSAValue]]:
-    """Each value that an `if` or a `while` passes on, with a value that it becomes."""
-    for user, place, result in passings(op):
-        yield user.operands[place], result
+    """The data-flow edges through an `if` or a `while`, as (source, receiver)."""
+    for user, position, result in passings(op):
+        yield user.operands[position], result
     if isinstance(op, program.WhileOp):
         yield from zip(op.results, op.body.block.args, strict=False)
 
 
 def find_devices(module: ModuleOp, providers: Sequence[Provider]) -> Devices:
-    """Where each `origin` lies. What a branch or a loop passes on stays where it was computed."""
+    """The device of each `origin`. A value forwarded by a branch or a loop stays on its device."""
     device_of = {provider.name: provider.device for provider in providers}
     devices: dict[SSAValue, str] = defaultdict(lambda: HOST)
     becomes: dict[SSAValue, list[SSAValue]] = defaultdict(list)
@@ -63,8 +63,8 @@ def find_devices(module: ModuleOp, providers: Sequence[Provider]) -> Devices:
             assert isinstance(partition, program.PartitionOp)
             devices[op.result] = device_of[partition.provider.data]
     for op in ops:
-        for source, target in flows(op):
-            becomes[origin(source)].append(target)
+        for source, receiver in flows(op):
+            becomes[origin(source)].append(receiver)
         if isinstance(op, program.WhileOp):
             # A loop whose body computes a value on the host keeps it there, wherever it began.
             for first, value, result in zip(
@@ -74,10 +74,10 @@ def find_devices(module: ModuleOp, providers: Sequence[Provider]) -> Devices:
                     becomes[origin(first)].remove(result)
     pending = [value for value, device in devices.items() if device != HOST]
     for value in pending:
-        for target in becomes[value]:
-            if target not in devices:
-                devices[target] = devices[value]
-                pending.append(target)
+        for receiver in becomes[value]:
+            if receiver not in devices:
+                devices[receiver] = devices[value]
+                pending.append(receiver)
     return devices
 
 
@@ -87,7 +87,7 @@ def place_copies(module: ModuleOp, providers: Sequence[Provider]) -> None:
 
 
 def is_delivered(op: program.OutputOp) -> bool:
-    """Whether a device can hand the output over. The host takes apart what is no plain tensor."""
+    """Whether the output can stay on a device. The host must unpack all but plain tensors."""
     return op.holds is program.Part.WHOLE and op.type.dtype is not DType.STRING
 
 
@@ -106,8 +106,8 @@ class _Copier:
             elif isinstance(op, program.CallOp) or (
                 isinstance(op, program.OutputOp) and not is_delivered(op)
             ):
-                for place, value in enumerate(op.operands):
-                    op.operands[place] = self.fetch(value, HOST, op)
+                for position, value in enumerate(op.operands):
+                    op.operands[position] = self.fetch(value, HOST, op)
 
     def supply(self, partition: program.PartitionOp) -> None:
         device = self.device_of[partition.provider.data]
@@ -115,16 +115,16 @@ class _Copier:
             if isinstance(op, graph.TensorOp):
                 outer = {v for v in used_values(op) if block_of(v) is not partition.body.block}
                 for user in op.walk():
-                    for place, value in enumerate(user.operands):
+                    for position, value in enumerate(user.operands):
                         if value in outer and not _is_constant(value):
-                            user.operands[place] = self.fetch(value, device, partition)
+                            user.operands[position] = self.fetch(value, device, partition)
 
     def pass_on(self, op: program.IfOp | program.WhileOp) -> None:
         def agree(initial: bool) -> None:
-            for user, place, result in passings(op):
+            for user, position, result in passings(op):
                 if (user is op) == initial:
                     device = self.devices[result]
-                    user.operands[place] = self.fetch(user.operands[place], device, user)
+                    user.operands[position] = self.fetch(user.operands[position], device, user)
 
         if isinstance(op, program.WhileOp):
             _read_unchanged_from_outside(op)
@@ -134,28 +134,28 @@ class _Copier:
         agree(initial=False)
 
     def fetch(self, value: SSAValue, device: str, user: Operation) -> SSAValue:
-        """`value` on `device`. It is copied as late as can be, but not in each step of a loop."""
+        """`value` on `device`. Its copy is placed as late as possible, but hoisted out of loops."""
         source = origin(value)
         if self.devices[source] == device:
             return value
         key, around = (source, device), list(_around(user))
         visible = ChainMap(*(self.copies[block] for _, block in around))
         if key not in visible:
-            place, target = around[0]
+            before, into = around[0]
             for (_, inner), (op, block) in pairwise(around):
                 if inner is block_of(value):
                     break
                 if isinstance(op, program.WhileOp):
-                    place, target = op, block
+                    before, into = op, block
             copy = program.CopyOp.of([value], [value.type], to=device)
             copy.result.name_hint = value.name_hint
-            target.insert_op_before(copy, place)
-            self.copies[target][key] = copy.result
+            into.insert_op_before(copy, before)
+            self.copies[into][key] = copy.result
         return visible[key]
 
 
 def _read_unchanged_from_outside(op: program.WhileOp) -> None:
-    """A carried value that no step changes is then copied once, like any outer value."""
+    """Replace a loop-invariant carried value by its initial value, so that it is copied once."""
     terminator = op.body.block.last_op
     carried = zip(op.initial, op.body.block.args, yielded(op.body)[1:], strict=False)
     for initial, argument, following in carried:
@@ -164,7 +164,7 @@ def _read_unchanged_from_outside(op: program.WhileOp) -> None:
 
 
 def _around(op: Operation | None) -> Iterator[tuple[Operation, Block]]:
-    """The op and those that hold it, each with its block."""
+    """The op and its ancestors, each with its block."""
     while op is not None and op.parent is not None:
         yield op, op.parent
         op = op.parent_op()

@@ -10,12 +10,12 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.lowering.costs import operations
 
 TYPICAL_SIZE = 64
-"""What a symbol counts as."""
+"""The value that estimates assume for a symbolic size."""
 
 ELEMENT_TIME, MULTIPLY_ADD_TIME = 100, 20
-"""On a few cores of a CPU."""
+"""The time for one element and for one multiply-add, on a few cores of a CPU."""
 COPY_TIME, BYTE_TIME = 10_000_000, 100
-"""Between the host and a device."""
+"""The latency of a copy between the host and a device, and its time per byte."""
 
 
 def typical(size: Dim) -> int:

@@ -15,13 +15,14 @@ from onnxcc.lowering.partition.placement import Placements
 from onnxcc.lowering.provider import HOST
 
 _ANYWHERE = ""
-"""Stands for a provider's name, with the ops that end no partition."""
+"""The provider name of ops that fit into any partition."""
 
 
 def gather_providers(block: Block, placements: Placements) -> None:
-    """List scheduling: one provider goes on while it can, and then the host if that can.
+    """List scheduling: stay with a provider while it has ready ops, then prefer the host.
 
-    The host goes first, so that the others find the most to do and their partitions are fewest.
+    Running the host's ops early readies the most ops for the others, which makes the fewest
+    partitions.
     """
     ops = [op for op in block.ops if not isinstance(op, program.YieldOp)]
     sides = [_side(op, placements) for op in ops]

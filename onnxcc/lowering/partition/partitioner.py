@@ -27,7 +27,7 @@ def partition(module: ModuleOp, providers: Sequence[Provider]) -> None:
 
 
 def _repeat_views(block: Block, placements: Placements) -> None:
-    """Give each run its own views of earlier values, since one that leaves a run is stored."""
+    """Clone into each run the views that it reads, since a view that leaves a run is stored."""
 
     def localize(
         op: Operation, provider: Provider, own: dict[object, SSAValue], depth: int
@@ -61,7 +61,7 @@ def _repeat_views(block: Block, placements: Placements) -> None:
 
 
 def _runs(block: Block, placements: Placements) -> list[tuple[Provider, list[Operation]]]:
-    """Stretches of ops with one provider. Being consecutive, they cannot form a cycle."""
+    """The runs of consecutive ops with one provider. Being consecutive, they form no cycle."""
     runs: list[tuple[Provider, list[Operation]]] = []
     is_open = False
     for op in block.ops:

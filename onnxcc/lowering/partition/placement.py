@@ -25,7 +25,7 @@ SMALL_ISLAND = "too little work to pay for the copies"
 FOLLOWS_READERS = "a view goes where it is read"
 
 MOST_NUMBERS, MOST_SIZES = 64, 1024
-"""The elements in a tensor of size arithmetic: of any type, and of int64 in a table that grows."""
+"""The most elements in a tensor of size arithmetic: of any type, and of a growing int64 table."""
 
 _Edges: TypeAlias = dict[SSAValue, list[SSAValue]]
 
@@ -125,13 +125,13 @@ def _is_small(value: SSAValue) -> bool:
 
 
 def _size_arithmetic(ops: Sequence[Operation]) -> list[graph.TensorOp]:
-    """The ops on small tensors that come from no large one, and lead only to sizes and flags."""
+    """The ops on small tensors that depend on no large one, and feed only sizes and flags."""
     forward: _Edges = defaultdict(list)
     backward: _Edges = defaultdict(list)
     for op in ops:
-        for source, target in _dependences(op):
-            forward[source].append(target)
-            backward[target].append(source)
+        for source, result in _dependences(op):
+            forward[source].append(result)
+            backward[result].append(source)
     large = _reach((value for value in (*forward, *backward) if not _is_small(value)), forward)
     givers = program.InputOp | program.CallOp | program.RandomOp
     data = _reach((value for op in ops if isinstance(op, givers) for value in op.results), forward)
@@ -150,23 +150,23 @@ def _size_arithmetic(ops: Sequence[Operation]) -> list[graph.TensorOp]:
 
 
 def _small_islands(ops: Sequence[Operation], placements: Placements) -> list[graph.TensorOp]:
-    """The ops of each connected group on a device that borders on the host's work in vain."""
+    """The device's ops in connected groups whose work costs less than their copies to the host."""
     members: dict[SSAValue, graph.TensorOp] = {
         op.result: op for op, each in placements.items() if each.provider.device != HOST
     }
     # An island reaches through branches and loops.
-    inside = {*members, *(target for op in ops for _, target in flows(op))}
+    inside = {*members, *(result for op in ops for _, result in flows(op))}
     links: _Edges = defaultdict(list)
     copied: _Edges = defaultdict(list)
     shore: set[SSAValue] = set()
     for op in ops:
-        for source, target in _dependences(op):
-            if source in inside and target in inside:
-                links[source].append(target)
-                links[target].append(source)
-            elif target in inside and not isinstance(source.owner, program.ConstantOp):
-                copied[target].append(source)
-                shore.update([target] * _is_host_work(source.owner, placements))
+        for source, result in _dependences(op):
+            if source in inside and result in inside:
+                links[source].append(result)
+                links[result].append(source)
+            elif result in inside and not isinstance(source.owner, program.ConstantOp):
+                copied[result].append(source)
+                shore.update([result] * _is_host_work(source.owner, placements))
         if (is_work := _is_host_work(op, placements)) or isinstance(op, program.OutputOp):
             for value in inside.intersection(used_values(op)):
                 copied[value].append(value)

@@ -19,7 +19,7 @@ FAMILIES = (bodies, contractions, control, rules)
 
 
 def differentiate(module: ModuleOp) -> bool:
-    """Whether there was anything to differentiate. Inner blocks come first."""
+    """Expand each `graph.gradient`, inner blocks first, and return whether there was any."""
     blocks = reversed(tensor_blocks(module))
     requests = [op for block in blocks for op in block.ops if isinstance(op, program.GradientOp)]
     for request in requests:

@@ -1,4 +1,4 @@
-"""Walks ops backwards, and lets each one's rule pass its results' gradients on to what it reads."""
+"""Backpropagation: each op's rule maps the gradients of its results to those of its operands."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ from onnxcc.dialects.module import used_values
 from onnxcc.errors import CompileError
 
 Shares: TypeAlias = Iterable[tuple[SSAValue, Tensor]]
-"""Values, each with a term of its gradient."""
+"""Contributions to gradients, each as a value and one term of its gradient."""
 
 
 class Undifferentiable(Exception):
-    """Says what a rule cannot do. `backpropagate` adds the node."""
+    """Raised by a rule with the reason. `backpropagate` adds the node's name."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    """What arrives at an op."""
+    """What a gradient rule is given."""
 
     gradients: Sequence[Tensor | None]
-    """For each result."""
+    """The gradient of each result, or None where it is zero."""
     wanted: Collection[SSAValue]
-    """The values that it reads and that depend on a variable. It may skip any others."""
+    """The values that the op reads and that depend on a variable. A rule may skip the others."""
 
     @property
     def gradient(self) -> Tensor:

@@ -1,7 +1,7 @@
-"""The gradient of `graph.compute`: each load adds its share to the place that it read.
+"""The gradient of `graph.compute`: each load adds a term to the element that it read.
 
-In general that is a scatter. Where the place can be solved for the loops' axes, as in pooling and
-padding, each element gathers its shares instead, and so all can be computed at once.
+In general that is a scatter-add. Where the load's index can be solved for the loops' axes, as in
+pooling and padding, each element gathers its terms instead, so all can be computed in parallel.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def _computed(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
 
 
 class _Site:
-    """A load. It runs once for each point of the op's axes and of the reductions around it."""
+    """A load site. It runs once for each point of the op's axes and of the enclosing reductions."""
 
     def __init__(self, op: graph.ComputeOp, load: scalar.LoadOp, gradient: Tensor) -> None:
         self.op, self.load, self.gradient, self.source = op, load, gradient, Tensor(load.source)
@@ -78,7 +78,7 @@ class _Site:
         return tangents.follow(self.op.body.block, *index)[0].cast(self.source.dtype)
 
     def solve(self) -> dict[int, Variable] | None:
-        """For each coordinate of the place that moves, an axis that only it follows, evenly."""
+        """For each varying coordinate of the load, an axis that moves only it, at a fixed stride."""
         used = [{x for x in dims.leaves(at) if isinstance(x, Variable)} for at in self.place]
         solved = {}
         for position, (at, own) in enumerate(zip(self.place, used, strict=True)):

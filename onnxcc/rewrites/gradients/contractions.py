@@ -1,4 +1,4 @@
-"""The gradients of matrix products and convolutions, as further products."""
+"""The gradients of matmuls and convolutions, which are contractions themselves."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.rewrites.gradients.backward import Flow, Shares, pull_back, sum_to
 
 LARGE_IMAGE = 256
-"""With this many pixels, each image gets a product of its own, for threads to share."""
+"""From this many pixels on, each image gets a GEMM of its own, for threads to share."""
 FEW_CHANNELS = 7
-"""These do not fill a vector, so the pixels do."""
+"""Up to this many channels do not fill a vector, so the pixels become the inner axis."""
 
 
 def _transposed(matrices: Tensor) -> Tensor:
@@ -33,11 +33,11 @@ def _matmul(op: graph.MatmulOp, flow: Flow) -> Shares:
     if op.weights in flow.wanted:
         if dims.product(weights.shape[:-2]) == 1:
             x, g = (tensors.to_rank(_as_rows(each), each.rank) for each in (x, g))
-        yield op.weights, sum_to(_over_rows(x, g), weights)
+        yield op.weights, sum_to(_transposed_matmul(x, g), weights)
 
 
-def _over_rows(a: Tensor, b: Tensor) -> Tensor:
-    """transpose(a) times b. The left factor has to be stored transposed, so take the narrower."""
+def _transposed_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """transpose(a) @ b. The lhs must be stored transposed, so the narrower operand becomes it."""
     if dims.surely_le(b.shape[-1] + 1, a.shape[-1]):
         return _transposed(contractions.matmul(_transposed(b), a))
     return contractions.matmul(_transposed(a), b)
@@ -54,28 +54,28 @@ def _conv(op: graph.ConvOp, flow: Flow) -> Shares:
 def _by_image(op: graph.ConvOp, g: Tensor) -> Shares:
     _, *spatial, channels = Tensor(op.input).shape
     taps, groups, ones = dims.product(op.window.data), op.groups.data, [1] * len(spatial)
-    depth, filters = channels // groups, op.shape[-1] // groups
-    weights = reshape(Tensor(op.weights), [taps, depth, groups, filters])
+    width, filters = channels // groups, op.shape[-1] // groups
+    weights = reshape(Tensor(op.weights), [taps, width, groups, filters])
     geometry = zip(op.window.data, op.dilations.data, op.pads.data, strict=True)
     pads = [(size - 1) * gap - pad for size, gap, pad in geometry]
     conv = partial(contractions.conv, strides=ones, dilations=op.dilations.data, groups=groups)
     if max(op.strides.data) == 1 and all(dims.surely_le(0, pad) for pad in pads):
-        # A convolution with mirrored windows, and with channels and filters exchanged.
+        # A convolution with mirrored windows, and with channels and filters swapped.
         weights = tensors.transpose(tensors.narrow(weights, 0, taps - 1, taps, -1), [0, 3, 2, 1])
-        weights = reshape(weights, [taps * filters, groups * depth])
+        weights = reshape(weights, [taps * filters, groups * width])
         yield op.input, conv(g, weights, spatial, window=op.window.data, pads=pads)
         return
-    # Each window's gradient, which then goes back to where the window was read.
-    weights = reshape(tensors.transpose(weights, [3, 2, 0, 1]), [filters, groups * taps * depth])
+    # Compute each window's gradient, and add it back where the window was read (col2im).
+    weights = reshape(tensors.transpose(weights, [3, 2, 0, 1]), [filters, groups * taps * width])
     windows = conv(g, weights, op.shape[1:-1], window=ones, pads=[0] * len(ones))
-    windows = move_axis(reshape(windows, [*op.shape[:-1], groups, taps, depth]), -3, -2)
+    windows = move_axis(reshape(windows, [*op.shape[:-1], groups, taps, width]), -3, -2)
     patches = _patches(op)
     assert isinstance(patches.value.owner, graph.ComputeOp)
     yield from pull_back(patches.value.owner, Flow([reshape(windows, patches.shape)], [op.input]))
 
 
 def _patches(op: graph.ConvOp, pixels_last: bool = False) -> Tensor:
-    """What each window holds: [image, *pixel, *tap, channel], or with the pixels last."""
+    """The im2col tensor: [image, *pixel, *tap, channel], or with the pixels last."""
     x, rank = Tensor(op.input), len(op.window.data)
     planes = move_axis(x, -1, 1)
 
@@ -100,18 +100,18 @@ def _patches(op: graph.ConvOp, pixels_last: bool = False) -> Tensor:
 
 def _by_weights(op: graph.ConvOp, g: Tensor) -> Tensor:
     weights, taps, groups = Tensor(op.weights), dims.product(op.window.data), op.groups.data
-    depth, filters = weights.shape[0] // taps, op.shape[-1] // groups
+    width, filters = weights.shape[0] // taps, op.shape[-1] // groups
     images, pixels = op.shape[0], dims.product(op.shape[1:-1])
-    if groups == 1 and dims.surely_le(depth, FEW_CHANNELS):
-        rows = reshape(_patches(op, pixels_last=True), [images, taps * depth, pixels])
+    if groups == 1 and dims.surely_le(width, FEW_CHANNELS):
+        rows = reshape(_patches(op, pixels_last=True), [images, taps * width, pixels])
         return sum_to(contractions.matmul(rows, reshape(g, [images, pixels, filters])), weights)
     if not dims.surely_le(LARGE_IMAGE, pixels):
         images, pixels = 1, images * pixels
-    patches = reshape(_patches(op), [images, pixels, taps, groups, depth])
-    if depth == 1:
+    patches = reshape(_patches(op), [images, pixels, taps, groups, width])
+    if width == 1:
         terms = patches * reshape(g, [images, pixels, 1, groups, filters])
         return reshape(tensors.reduce("add", terms, [0, 1]), weights.shape)
-    patches = reshape(move_axis(patches, 3, 1), [images, groups, pixels, taps * depth])
+    patches = reshape(move_axis(patches, 3, 1), [images, groups, pixels, taps * width])
     g = move_axis(reshape(g, [images, pixels, groups, filters]), 1, 2)
-    sums = tensors.reduce("add", _over_rows(patches, g), [0])
-    return reshape(move_axis(sums, 1, 2), weights.shape)
+    total = tensors.reduce("add", _transposed_matmul(patches, g), [0])
+    return reshape(move_axis(total, 1, 2), weights.shape)

@@ -34,7 +34,7 @@ def _copy(op: Operation, sizes: Mapping[Atom, Dim], values: dict[SSAValue, SSAVa
 
 
 def _new_symbols(block: Block) -> dict[Atom, Dim]:
-    """For those that only the block knows, so that a copy of it binds its own."""
+    """Fresh symbols for those that are local to `block`, so that a copy of it binds its own."""
     outer = dims.symbols(*(size for op in _before(block) for size in dims_in(op)))
     bound = {symbol for op in block.walk() for symbol in bound_symbols(op)}.difference(outer)
     return {symbol: fresh_symbol(symbol.name, symbol.signed) for symbol in sorted(bound)}
@@ -49,10 +49,10 @@ def _before(block: Block) -> Iterator[Operation]:
         op = op.prev_op or op.parent_op()
 
 
-def _again(
+def _recompute(
     block: Block, arguments: Sequence[Tensor], sizes: Mapping[Atom, Dim]
 ) -> tuple[list[Operation], list[Tensor]]:
-    """Build a copy of the block's ops here. Gives those, and what they yield."""
+    """Inline a copy of the block, and return the new ops and the values that they yield."""
     if any(isinstance(op, program.RandomOp) for op in block.walk()):
         raise Undifferentiable("it draws random numbers inside a branch or a loop")
     copies: dict[SSAValue, SSAValue] = dict(
@@ -73,7 +73,7 @@ def _if(op: program.IfOp, flow: Flow) -> Shares:
     captured = list(flow.wanted)
 
     def arm(block: Block) -> list[Tensor]:
-        ops, results = _again(block, (), {})
+        ops, results = _recompute(block, (), {})
         return backpropagate(ops, _seeds(results, flow.gradients), captured)
 
     then, otherwise = (region.block for region in op.regions)
@@ -95,7 +95,7 @@ def _while(op: program.WhileOp, flow: Flow) -> Shares:
     def step(number: Dim, gradients: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], tuple[()]]:
         at = count - 1 - number
         state = [_step_of(tape, at, x) for tape, x in zip(tapes, initial, strict=True)]
-        ops, (_, *results) = _again(body, state, {op.bound: at})
+        ops, (_, *results) = _recompute(body, state, {op.bound: at})
         seeds = [*_seeds([results[i] for i in floats], gradients[: len(floats)])]
         for x, g in list(zip(results, flow.gradients, strict=True))[len(initial) :]:
             if g is not None:
@@ -118,11 +118,11 @@ def _step_of(flat: Tensor, step: Dim, like: Tensor) -> Tensor:
 
 
 def _record(op: program.WhileOp) -> tuple[Dim, list[Tensor]]:
-    """A copy of the loop that collects what each step starts from. Gives its steps, and those."""
+    """Run a copy of the loop that tapes each step's state. Return the step count and the tapes."""
     counter, count = fresh_symbol("step"), fresh_symbol("steps")
     with nested(op.body.block.arg_types, sealed=True) as body:
         state = [Tensor(argument) for argument in body.args]
-        _, results = _again(op.body.block, state, {op.bound: counter})
+        _, results = _recompute(op.body.block, state, {op.bound: counter})
         passed = results[: len(state) + 1]
         emit(program.YieldOp.of([x.value for x in (*passed, passed[0], *state)]))
     tapes = [TensorType.of(x.dtype, [fresh_symbol()]) for x in state]

@@ -18,7 +18,7 @@ from onnxcc.dialects.builders.arithmetic import (
 )
 
 Rule = Callable[..., Any]
-"""From a gradient `g`, the result `y` and the operands: `g` times one partial derivative."""
+"""Maps a gradient `g`, the result `y` and the operands to `g` times one partial derivative."""
 
 _BELL = 2 / math.sqrt(math.pi)
 
@@ -41,7 +41,7 @@ _FINITE: Mapping[str, tuple[Rule | None, ...]] = {
     "max": (lambda g, y, a, b: select(a > b, g, 0), lambda g, y, a, b: select(a > b, 0, g)),
     "min": (lambda g, y, a, b: select(a < b, g, 0), lambda g, y, a, b: select(a < b, 0, g)),
     "abs": (lambda g, y, x: select(x > 0, g, select(x < 0, -g, 0)),),
-    # From the left at 0, as `max` is, so that Softplus has its slope of a half there.
+    # At 0 this is the left derivative, as for `max`, so that Softplus has a slope of 1/2 there.
     "decay": (lambda g, y, x: g * select(x > 0, -y, y),),
     "select": (
         None,

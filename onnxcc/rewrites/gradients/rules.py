@@ -65,7 +65,7 @@ def _broadcast(op: graph.BroadcastOp, flow: Flow) -> Shares:
 
 
 def _sum_if_stretched(gradient: Tensor, axis: int, size: Dim) -> Tensor:
-    """Only a run tells whether `size` is 1, or is the gradient's."""
+    """Sum along `axis` if `size` is 1 at run time. Otherwise the axis was not broadcast."""
     total = tensors.reduce("add", gradient, [axis])
 
     def element(*index: Dim) -> Scalar:
@@ -132,7 +132,7 @@ def _scatter(op: graph.ScatterOp, flow: Flow) -> Shares:
     if op.combiner.data == "add":
         yield from ((op.input, flow.gradient), (op.updates, at_places(flow.gradient)))
         return
-    # Of the updates at one place, only the last counts.
+    # Only the last update of each element reaches the result.
     numbers = tensors.reshape(tensors.iota(dims.product(shape)), shape)
     last = tensors.scatter(tensors.full(op.shape, -1, DType.I64), places, numbers)
     yield op.input, select(last < 0, flow.gradient, 0)

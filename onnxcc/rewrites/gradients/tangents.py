@@ -1,4 +1,4 @@
-"""How the element of a `graph.compute` changes with the value of one of its loads."""
+"""Forward-mode differentiation of a `graph.compute` body by one of its loads."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from onnxcc.rewrites.gradients.partials import times_partial
 
 
 class Tangents(Replay):
-    """Builds a body again, and beside each value how a change of `seed` in `load` moves it.
+    """Replays a body, and builds each value's tangent, given `seed` as the tangent of `load`.
 
-    `steps` has the index at which each reduction around the load is taken.
+    `steps` fixes the index of each reduction that encloses the load.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ _FLOAT64: Expansions = {**_ANY_WIDTH, "rem": powers.remainder, **exponential.EXP
 
 
 def expand(name: str, *operands: Scalar) -> Scalar:
-    """What has no expansion of its own in float32 goes by way of float64."""
+    """Expand a function. One without a float32 expansion is computed in float64."""
     dtype = operands[0].dtype
     if dtype is F32 and name in _FLOAT32:
         return _FLOAT32[name](*operands)

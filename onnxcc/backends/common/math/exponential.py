@@ -27,7 +27,7 @@ LN2_LOW = float(Fraction(Context(prec=40).ln(2)) - Fraction(LN2_HIGH))
 LOG_REACH = (3 - math.sqrt(8)) ** 2
 """The largest square of s = (m - 1) / (m + 1), for an m from `decomposed`."""
 HUGE = 2.0**60
-"""Beside this, 1 is nothing."""
+"""Above this magnitude, adding 1 changes nothing."""
 _SCALED_ERFC = (
     *(1.2329951186255526, -0.13962111684056253, 0.015379652102619127),
     *(0.06809705425469505, -0.10103906603626016, 0.09373283499827546),
@@ -42,7 +42,7 @@ _SCALED_ERFC = (
 
 
 def _reduced(x: Scalar, correction: Scalar | float = 0) -> tuple[Scalar, Pair]:
-    """n and a small p with exp(x + correction) = 2**n * (1 + p)."""
+    """Range reduction: n and a small p with exp(x + correction) = 2**n * (1 + p)."""
     x = clip(x, -750, 750)
     n = nearest(x * (1 / LN2))
     r = Pair.sum(fma(n, -LN2_HIGH, x), fma(n, -LN2_LOW, correction))
@@ -51,7 +51,7 @@ def _reduced(x: Scalar, correction: Scalar | float = 0) -> tuple[Scalar, Pair]:
 
 
 def exp(x: Scalar, correction: Scalar | float = 0) -> Scalar:
-    """exp(x + correction), so closely that a result which float64 can hold is exact."""
+    """exp(x + correction), accurate enough that a result representable in float64 is exact."""
     n, p = _reduced(x, correction)
     return scaled((p + 1).rounded(), n)
 
@@ -103,7 +103,7 @@ def tanh(x: Scalar) -> Scalar:
 
 
 def _log_of_sum(x: Scalar, excess: Scalar) -> Scalar:
-    """log(1 + excess), where `excess` nears 2x and may have overflowed."""
+    """log(1 + excess), where `excess` tends to 2x for large x and may have overflowed."""
     result = log1p(select(x > HUGE, x, excess))
     return select(x > HUGE, result + LN2, result)
 

@@ -1,7 +1,7 @@
 """The functions that networks spend their time in, tuned for float32.
 
-The coefficients are minimax fits or Taylor's, lowest power first. `erf` and `tanh` are within 7
-units in the last place, and the others but `erfc` within 4. NaN and infinity are as in NumPy.
+The coefficients are minimax fits or Taylor series, lowest power first. `erf` and `tanh` are within
+7 units in the last place, and the others except `erfc` within 4. NaN and infinity are as in NumPy.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ ROUNDER = 1.5 * 2**MANTISSA_BITS  # adding it rounds to an integer, and leaves t
 
 
 def _power_of_two(bits: Scalar) -> Scalar:
-    """The low bits hold its biased exponent."""
+    """The power of two whose biased exponent is in the low bits of `bits`."""
     return (bits << MANTISSA_BITS).bitcast(F32)
 
 
@@ -31,23 +31,23 @@ def exp(x: Scalar) -> Scalar:
     x = clip(x, -UNDERFLOW, 89.0)
     shifted = fma(x, 1 / math.log(2), ROUNDER + 2 * EXPONENT_BIAS)
     n = shifted - (ROUNDER + 2 * EXPONENT_BIAS)
-    series = polynomial(_less_logs(x, n), EXP_SERIES)
-    # In two steps, so that the result overflows or becomes subnormal only at the last.
+    series = polynomial(_minus_n_ln2(x, n), EXP_SERIES)
+    # Scale in two steps, so that only the final result can overflow or become subnormal.
     half = fma(n, 0.5, ROUNDER + EXPONENT_BIAS).bitcast(I32)
     return series * _power_of_two(half) * _power_of_two(shifted.bitcast(I32) - half)
 
 
-def _less_logs(x: Scalar, n: Scalar) -> Scalar:
+def _minus_n_ln2(x: Scalar, n: Scalar) -> Scalar:
     return fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
 
 
 def _exp_of_minus(x: Scalar) -> Scalar:
-    """For x from 0 to `UNDERFLOW`. Raised by `lift`, all its powers of two are normal."""
+    """exp(-x) for x from 0 to `UNDERFLOW`. Scaling by 2**lift keeps the power of two normal."""
     lift = 32
     shifted = fma(x, -1 / math.log(2), ROUNDER + EXPONENT_BIAS + lift)
     n = (ROUNDER + EXPONENT_BIAS + lift) - shifted
     lowered = [(-1) ** power * term / 2**lift for power, term in enumerate(EXP_SERIES)]
-    return polynomial(_less_logs(x, n), lowered) * _power_of_two(shifted.bitcast(I32))
+    return polynomial(_minus_n_ln2(x, n), lowered) * _power_of_two(shifted.bitcast(I32))
 
 
 def decay(x: Scalar) -> Scalar:
@@ -67,7 +67,7 @@ def log(x: Scalar) -> Scalar:
 
 
 def log1p(x: Scalar) -> Scalar:
-    """The quotient makes up for what rounding 1 + x has lost."""
+    """log(1 + x). The quotient corrects the rounding error of 1 + x."""
     whole = x + 1
     is_plain = equal(whole, 1) | equal(x, math.inf)
     return select(is_plain, x, log(whole) * (x / (whole - 1)))
@@ -79,7 +79,7 @@ def expm1(x: Scalar) -> Scalar:
 
 
 def _saturating(x: Scalar, limit: float, above: Sequence[float], below: Sequence[float]) -> Scalar:
-    """An odd rational function that has reached 1 at `limit`."""
+    """An odd rational function of x, clipped so that it is 1 from `limit` on."""
     x = clip(x, -limit, limit)
     square = x * x
     return clip(x * polynomial(square, above) / polynomial(square, below), -1, 1)

@@ -1,4 +1,4 @@
-"""What the expansions are made of: series, a float's fields, and twice float64's precision."""
+"""Building blocks of the expansions: series, a float's bit fields and double-double arithmetic."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from onnxcc.dialects.dtypes import DType
 F32, F64, I32, U64 = DType.F32, DType.F64, DType.I32, DType.U64
 PRECISION = {F32: 24, F64: 53}
 HIGHEST_EXPONENT = {F32: 127, F64: 1023}
-"""It is also the bias."""
+"""The highest exponent of each type, which is also its exponent bias."""
 _BITS = {F32: DType.U32, F64: U64}
 
 
 def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """The lowest power comes first."""
+    """Evaluate a polynomial by Horner's rule. The lowest power's coefficient comes first."""
     total = Scalar.literal(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
@@ -27,7 +27,7 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def series(x: Scalar, coefficient: Callable[[int], float], reach: float, bits: int = 0) -> Scalar:
-    """As many terms of a power series as `bits`, or else the type, needs for |x| up to `reach`."""
+    """A power series, truncated for |x| up to `reach` at `bits` or else the type's precision."""
     negligible = abs(coefficient(0)) * 2.0 ** -(bits or PRECISION[x.dtype] + 2)
     count = next(k for k in itertools.count(1) if abs(coefficient(k)) * reach**k < negligible)
     return polynomial(x, [coefficient(k) for k in range(count)])
@@ -48,12 +48,12 @@ def nearest(x: Scalar) -> Scalar:
 
 
 def power_of_two(n: Scalar) -> Scalar:
-    """For a whole float64 `n` that is the exponent of a normal one."""
+    """2**n, for an integral float64 `n` in the range of normal exponents."""
     return (_bits(n + (2.0**52 + HIGHEST_EXPONENT[F64])) << 52).bitcast(F64)
 
 
 def scaled(x: Scalar, n: Scalar) -> Scalar:
-    """x * 2**n in two steps, so that it overflows or becomes subnormal only at the last."""
+    """x * 2**n in two steps, so that only the final result can overflow or become subnormal."""
     half = nearest(n * 0.5)
     return x * power_of_two(half) * power_of_two(n - half)
 
@@ -73,20 +73,20 @@ def is_finite_positive(x: Scalar) -> Scalar:
 
 
 def or_limit(logarithm: Scalar, x: Scalar) -> Scalar:
-    """log(x) for any x, given that for a finite, positive one."""
+    """Extend `logarithm`, which is log(x) for finite positive x, to all other x."""
     limit = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
     return select(is_finite_positive(x), logarithm, limit)
 
 
-def halves(x: Scalar) -> tuple[Scalar, Scalar]:
-    """The upper 26 bits of a float64, and the other 27."""
+def split_mantissa(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Split a float64 into its upper 26 bits and the other 27, for Dekker's exact product."""
     upper = (_bits(x) >> 27 << 27).bitcast(F64)
     return upper, x - upper
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A number as the sum of two float64 values, of which `low` is much the smaller."""
+    """A double-double: the sum of two float64 values, of which `low` is much the smaller."""
 
     high: Scalar
     low: Scalar
@@ -105,7 +105,7 @@ class Pair:
     def product(a: Scalar, b: Scalar) -> Pair:
         high = a * b
         low = -high
-        for left, right in itertools.product(halves(a), halves(b)):
+        for left, right in itertools.product(split_mantissa(a), split_mantissa(b)):
             low = fma(left, right, low)
         return Pair(high, low)
 

@@ -12,7 +12,6 @@ from onnxcc.backends.common.math.floats import (
     I32,
     Pair,
     decomposed,
-    halves,
     is_finite_positive,
     nearest,
     negated_by,
@@ -20,17 +19,18 @@ from onnxcc.backends.common.math.floats import (
     power_of_two,
     scaled,
     series,
+    split_mantissa,
 )
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import clip, equal, floor, fma, maximum, select
 from onnxcc.dialects.builders.scalars import Scalar
 
 LARGEST_POWER = 2.0**64
-"""It takes any base but 1 to zero or infinity, as every larger one does."""
+"""Exponents are clipped to this, which already takes any base but 1 to zero or infinity."""
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    """A result that the type can hold is exact, so that it may be cast to an integer."""
+    """x**y. A representable result is exact, so that it may be cast to an integer."""
     raise_to = _float32_power if x.dtype is F32 else _float64_power
     magnitude = raise_to(abs(x), clip(y, -LARGEST_POWER, LARGEST_POWER))
     is_whole, is_even = equal(floor(y), y), equal(floor(y * 0.5) * 2, y)
@@ -57,7 +57,7 @@ def _float64_power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _precise_log(x: Scalar) -> Pair:
-    """To about 64 bits, since exp magnifies an error in its argument up to 745 times."""
+    """log(x) to about 64 bits, since exp magnifies an error in its argument up to 745 times."""
     m, n = decomposed(x)
     quotient = (m - 1) / (m + 1)
     s = Pair(quotient, (Pair.sum(m, 1) * -quotient + (m - 1)).rounded() / (m + 1))
@@ -68,7 +68,7 @@ def _precise_log(x: Scalar) -> Pair:
 
 
 def remainder(x: Scalar, y: Scalar) -> Scalar:
-    """Long division of float64 values, with so few bits of the quotient a step that it is exact."""
+    """fmod by long division in float64. Each step takes so few quotient bits that it is exact."""
     divisor = abs(y)
     digits, _ = decomposed(divisor)
     left = kernels.Cell.holding(select((abs(x) < math.inf) & (divisor > 0), abs(x), math.nan))
@@ -76,7 +76,7 @@ def remainder(x: Scalar, y: Scalar) -> Scalar:
         before = left.get()
         multiple = maximum(divisor, scaled(digits, decomposed(before)[1] - 24))
         count = (before / multiple).cast(I32).cast(F64)  # 1 too many if it was rounded up
-        upper, lower = halves(multiple)
+        upper, lower = split_mantissa(multiple)
         after = fma(-count, lower, fma(-count, upper, before))
         left.set(select(before >= divisor, select(after < 0, after + multiple, after), before))
     return negated_by(left.get(), x)

@@ -24,11 +24,11 @@ from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dtypes import DType
 
 NEAR = 2.0**20
-"""Up to here, the number of quarter turns times 33 bits of pi/2 is exact in float64."""
+"""The limit of Cody-Waite reduction: below it, n times 33 bits of pi/2 is exact in float64."""
 DIGIT = 24
-"""Bits in a digit of a long product. A few products of two digits add up exactly in float64."""
+"""The bits of a digit in long multiplication. A few digit products add up exactly in float64."""
 LEADING_ZEROS = 2
-"""Digits before the point of 1/(2 pi). With them the last bit of any float above `NEAR` has one."""
+"""Zero digits in front of 1/(2 pi), so that the last bit of any float above `NEAR` has one."""
 PI_BITS = 2048
 
 
@@ -44,7 +44,7 @@ def _pi() -> int:
 
 
 def _half_pi(*widths: int) -> list[float]:
-    """Floats that add up to pi/2, each with its next so many bits."""
+    """Split pi/2 into floats of `widths` significant bits."""
     parts, rest, unit = [], _pi(), PI_BITS + 2
     for width in widths:
         unit -= width
@@ -54,21 +54,21 @@ def _half_pi(*widths: int) -> list[float]:
 
 
 def _reduced(x: Scalar) -> tuple[Scalar, Scalar]:
-    """r of at most pi/4 and an integer n, such that x and r + n * pi/2 are the same angle."""
+    """Range reduction: r and n with x = r + n * pi/2 modulo 2 pi, and |r| at most pi/4."""
     r = x.cast(F64)
     n = nearest(r * (2 / math.pi))
     for part in _half_pi(33, 53) if x.dtype is F32 else _half_pi(33, 33, 33, 53):
         r = fma(n, -part, r)
     cells = [kernels.Cell.holding(value) for value in (r.cast(x.dtype), n.cast(I32))]
-    argument = kernels.Cell.holding(x)  # what is computed from a load stays inside the branch
+    argument = kernels.Cell.holding(x)  # keeps the slow path from being hoisted
     with kernels.when(kernels.any_lane(is_far := abs(x) > NEAR)):
-        for cell, value in zip(cells, _reduced_from_afar(argument.get()), strict=True):
+        for cell, value in zip(cells, _reduced_large(argument.get()), strict=True):
             cell.set(select(is_far, value, cell.get()))
     return cells[0].get(), cells[1].get()
 
 
-def _reduced_from_afar(x: Scalar) -> tuple[Scalar, Scalar]:
-    """The long product of x and 1/(2 pi), without the columns that only count whole turns."""
+def _reduced_large(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Payne-Hanek reduction: multiply x by 1/(2 pi), skipping the digits of whole turns."""
     wide, precision = x.cast(F64), PRECISION[x.dtype]
     exponent = (abs(wide).bitcast(U64) >> 52).cast(I32) - HIGHEST_EXPONENT[F64]
     place = (exponent + (1 - precision + LEADING_ZEROS * DIGIT)) / DIGIT  # of the last bit
@@ -92,7 +92,7 @@ def _reduced_from_afar(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _digits_of_turns(place: Scalar, count: int, dtype: DType) -> list[Scalar]:
-    """`count` digits of 1/(2 pi) from `place` on. Each bit of `place` shifts a row of constants."""
+    """`count` digits of 1/(2 pi) from `place` on, picked by a barrel shifter over constants."""
     bits = (HIGHEST_EXPONENT[dtype] // DIGIT + LEADING_ZEROS).bit_length()
     ends = (DIGIT * (i + 1 - LEADING_ZEROS) for i in range(count + 2**bits - 1))
     row = [Scalar.literal((1 << PI_BITS + end) // (2 * _pi()) % 2**DIGIT, F64) for end in ends]
@@ -129,7 +129,7 @@ def tan(x: Scalar) -> Scalar:
 
 
 def _angle(x: Scalar, y: Scalar) -> Scalar:
-    """That of a point in the first quadrant, from the nearest multiple of pi/4."""
+    """atan2(y, x) in the first quadrant, expanded around the nearest multiple of pi/4."""
     slope = math.tan(math.pi / 8)
     is_flat, is_steep = y < x * slope, x < y * slope
 
