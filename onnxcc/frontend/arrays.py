@@ -20,7 +20,7 @@ from onnxcc.system.stamps import Stamp, stamp_of
 
 MAX_SPARSE_ELEMENTS = 1 << 30
 SMALLEST_MAPPED_FILE = 1 << 24
-"""A mapping holds a file descriptor, and some models have a file for each of their tensors."""
+"""Smaller files are read: a mapping holds a descriptor, and some models have a file per tensor."""
 _DTYPES = {dtype.onnx: dtype for dtype in DType}
 
 
@@ -68,7 +68,7 @@ def _from_bytes(tensor: onnx.TensorProto, data: Array) -> Array:
 
 
 def decode(tensor: onnx.TensorProto) -> Array:
-    """Of a tensor that holds its data itself. Strings come as an array of `str`."""
+    """The elements of a tensor without external data. Strings come as an array of `str`."""
     dtype, count = element_type(tensor.data_type), _element_count(tensor.dims)
     if raw := tensor.raw_data:
         return _from_bytes(tensor, np.frombuffer(raw, np.uint8))
@@ -88,7 +88,7 @@ def decode(tensor: onnx.TensorProto) -> Array:
 
 
 def densify(values: Array, indices: Array, shape: Sequence[int]) -> Array:
-    """`indices` holds a position in the flat tensor, or a row of coordinates, for each value."""
+    """Expand a sparse tensor. `indices` holds flat positions, or rows of coordinates."""
     if (count := _element_count(shape)) > MAX_SPARSE_ELEMENTS:
         raise CompileError(f"it has {count} elements, and the limit is {MAX_SPARSE_ELEMENTS}")
     if indices.dtype.kind != "i" or indices.shape not in (values.shape, (values.size, len(shape))):
@@ -107,7 +107,7 @@ class ExternalData:
     """The files beside a model. Each is opened once, and mapped if it is large."""
 
     def __init__(self, find: Callable[[str], Path | bytes]) -> None:
-        """`find` gives the file, or the contents, that the model means by a location."""
+        """`find` maps a location named in the model to a file, or to its contents."""
         self.find = find
         self.files: dict[str, Array] = {}
         self.mapped: dict[Path, Stamp] = {}

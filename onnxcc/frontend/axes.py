@@ -8,7 +8,7 @@ from onnxcc.errors import CompileError
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """A negative axis counts from the end."""
+    """Validate an axis and make it non-negative. A negative axis counts from the end."""
     if not -rank <= axis < rank:
         raise CompileError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank

@@ -43,7 +43,7 @@ _PLAIN = (int, float, bool, str)
 
 @cache
 def _parameters(function: Function) -> list[tuple[inspect.Parameter, Any]]:
-    """Each with its annotation, less any `| None`."""
+    """The function's parameters, each with its annotation stripped of `| None`."""
     hints = typing.get_type_hints(function)
     parameters = []
     for name, parameter in inspect.signature(function).parameters.items():
@@ -68,7 +68,7 @@ def takes_unranked(function: Function, position: int) -> bool:
 def call_operator(
     function: Function, node: Node, inputs: Sequence[Any], attributes: Mapping[str, Any]
 ) -> Any:
-    """An input that the node leaves out is None."""
+    """Call `function` for a node. An input that the node omits is None."""
     names = {re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(): name for name in attributes}
     remaining, positional = list(inputs), []
     keywords: dict[str, Any] = {}
@@ -115,7 +115,7 @@ def call_standard(
     attributes: Mapping[str, Any],
     opset: int = onnx.defs.onnx_opset_version(),
 ) -> Tensor:
-    """The first output of one of the standard's operators, for another that is defined by it."""
+    """Import a standard operator as part of another's definition, and return its first output."""
     if (function := find_operator("", name, opset)) is None:
         raise CompileError(f"it needs {name} of opset {opset}, which is not supported")
     result = call_operator(function, Node(name, opset, (True,)), inputs, attributes)

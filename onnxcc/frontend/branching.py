@@ -38,13 +38,13 @@ class Path(Generic[T]):
 
 @dataclass(frozen=True)
 class Branch(Generic[T]):
-    """Paths that are still being built. The ops built outside meanwhile will run before them."""
+    """A branch under construction. Ops built outside its paths meanwhile will run before it."""
 
     paths: Sequence[Path[T]]
 
     @staticmethod
     def of(cases: Sequence[tuple[Callable[[], Tensor], U]]) -> Branch[U]:
-        """Exactly one of the conditions must hold."""
+        """Open a path for each case. Exactly one of the conditions must hold."""
         paths = []
         for condition, state in cases:
             with nested(sealed=True):
@@ -52,7 +52,10 @@ class Branch(Generic[T]):
         return Branch(paths)
 
     def map(self, build: Callable[[T], U]) -> Branch[U]:
-        """Extend each path. One that makes no sense is dropped, and a run that needs it fails."""
+        """Extend each path.
+
+        A path that fails to compile is dropped, and a run that takes it fails.
+        """
         paths, failures = [], []
         for path in self.paths:
             try:
@@ -71,7 +74,7 @@ class Branch(Generic[T]):
         return Branch(paths)
 
     def merge(self, results: Callable[[T], Sequence[Value]]) -> Sequence[Value]:
-        """End the branch. It gives the `results` of the path that the run takes."""
+        """Close the branch, and return the `results` of the path that the run takes."""
         rows = [results(path.state) for path in self.paths]
         if len(rows) == 1:
             block = self.paths[0].scope.block
@@ -110,7 +113,7 @@ def _join(paths: Sequence[Path[T]], arms: Sequence[control.Arm[list[Tensor]]]) -
 
 
 def known_key(value: Value) -> Hashable:
-    """Identifies the elements of a small integer tensor, if the compiler has them. Else None."""
+    """A key for the elements of a small integer tensor, or None if they are not known."""
     if not isinstance(value, Tensor) or value.dtype is not DType.I64:
         return None
     if (known := value.known) is None or known.size > tensors.EAGER_ELEMENTS:
@@ -136,7 +139,7 @@ def _constants(values: Sequence[Value]) -> tuple[Array, ...]:
 
 
 def _with_constants(columns: Sequence[Sequence[Value]], values: Sequence[Value]) -> Iterator[Value]:
-    """The merged `values`, less the first, which is the number of the path that was taken."""
+    """Attach each path's constants to the merged `values`, whose first is the path's number."""
     assert isinstance(values[0], Tensor)
     case = tensors.bind(values[0], signed=False)
     for column, value in zip(columns[1:], values[1:], strict=True):
@@ -177,7 +180,7 @@ def branch_on_ranks(values: Sequence[Value]) -> Branch[list[Value]]:
 
 
 def for_each_rank(build: Callable[..., Sequence[Value]], *values: Value) -> Sequence[Value]:
-    """What `build` gives for `values`, of which it sees each unranked one as a plain tensor."""
+    """Call `build` once for each rank of the unranked `values`, and merge the results."""
     if not any(map(unranked_part, values)):
         return build(*values)
     return branch_on_ranks(values).map(lambda ranked: build(*ranked)).merge(list)

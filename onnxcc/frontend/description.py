@@ -19,7 +19,7 @@ from onnxcc.options import Options
 from onnxcc.runtime.description import Declared, Description
 
 NO_VERSION = 2**63 - 1
-"""What ONNX Runtime reports for a model without one."""
+"""The version that ONNX Runtime reports for a model without one."""
 
 
 def describe_model(model: onnx.ModelProto, options: Options, target: str) -> Description:
@@ -47,7 +47,7 @@ def describe_model(model: onnx.ModelProto, options: Options, target: str) -> Des
 
 
 def with_inferred_axes(description: Description, module: ModuleOp) -> Description:
-    """An output's axis that has no name takes that of an input's axis of the same size."""
+    """Name each unnamed output axis after an input axis of the same size."""
     whole = [op for op in module.ops if isinstance(op, PortOp) and op.holds is Part.WHOLE]
     names: dict[Dim, str] = {
         dims.hinted(size): name
@@ -73,7 +73,7 @@ def with_inferred_axes(description: Description, module: ModuleOp) -> Descriptio
 
 
 def count_operators(model: onnx.ModelProto) -> dict[str, int]:
-    """The commonest first."""
+    """The number of nodes of each operator, the commonest first."""
     return dict(Counter(_text(node.op_type) for node in all_nodes(model.graph)).most_common())
 
 
@@ -83,7 +83,7 @@ def _text(text: str | bytes) -> str:
 
 
 def _declared(values: Iterable[onnx.ValueInfoProto]) -> list[Declared]:
-    """An axis keeps even a name like "?": programs test for a string."""
+    """The ports as declared. Even a name like "?" is kept, since programs test for a string."""
 
     def size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
         if axis.HasField("dim_value"):

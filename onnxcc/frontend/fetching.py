@@ -14,7 +14,7 @@ from onnxcc.frontend.reader import ModelFile, copy_of
 
 
 def with_fetched(model: ModelFile, names: Sequence[str]) -> ModelFile:
-    """The tensors follow the model's own outputs, in the order given."""
+    """Append the named tensors to the model's outputs, in the order given."""
     if not names:
         return model
     proto = copy_of(model.proto)

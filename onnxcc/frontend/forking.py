@@ -34,7 +34,7 @@ class Forks:
     def __init__(
         self, scope: Scope, nodes: Sequence[onnx.NodeProto], wanted: Collection[str] | None
     ) -> None:
-        """`wanted` has the names that are read afterwards, or is None if any may be."""
+        """`wanted` has the names that are read after `nodes`, or is None if any may be."""
         self.scope, self.nodes, self.wanted = scope, nodes, wanted
         self.branch: Branch[Scope] | None = None
         self.made: list[str] = []
@@ -92,7 +92,7 @@ class Forks:
             self.scope.define(name, value)
 
     def _run_in_pairs(self, node: onnx.NodeProto) -> None:
-        """Two inputs at a time have few combinations of ranks, however many there are."""
+        """Apply a variadic node to two inputs at a time, which bounds the combinations of ranks."""
         operands = {f"{number}": self.scope.lookup(name) for number, name in enumerate(node.input)}
         scope = replace(self.scope, values=self.scope.values.new_child(dict(operands)))
         pairs = list(_pairs(node, list(operands)))
@@ -110,7 +110,7 @@ def _pairs(node: onnx.NodeProto, inputs: Sequence[str]) -> Iterator[onnx.NodePro
 
 
 def _unranked_inputs(scope: Scope, node: onnx.NodeProto) -> list[str]:
-    """The names of those whose rank the node needs."""
+    """The names of the unranked inputs whose rank the node needs."""
     unranked = (
         name
         for position, name in enumerate(node.input)
@@ -120,7 +120,7 @@ def _unranked_inputs(scope: Scope, node: onnx.NodeProto) -> list[str]:
 
 
 def _kind(value: Value | None) -> Hashable:
-    """What the compiler would no longer know about a value, if it were merged with others."""
+    """A key for what merging `value` with others would lose: its ranks and known elements."""
     if isinstance(value, Maybe):
         return _kind(value.value)
     if isinstance(value, Tensor | Unranked):

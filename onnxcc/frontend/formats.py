@@ -1,4 +1,4 @@
-"""Parses a model in any of ONNX's formats, told by content, and names the files that are none."""
+"""Parses a model in any of ONNX's formats, detected by content, and identifies other files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnxcc.errors import NotAModelError
 
 MAX_TEXT_NESTING = 200
-"""Of brackets. ONNX's parser recurses in C++, and would overflow the stack."""
+"""The deepest nesting of brackets. ONNX's parser recurses in C++, and would overflow the stack."""
 
 _OTHER_FILES = {
     rb"\s*\Z": "is empty",

@@ -36,23 +36,26 @@ def outline_of(dtype: DType, shape: Shape) -> Outline:
 
 @dataclass(frozen=True)
 class Form:
-    """The list of tensors that stands for a value on every path.
+    """How a value is flattened into the same list of tensors on every path.
 
     A tensor with several outlines passes as its elements, the number of its outline, and an empty
     tensor for each outline. Those carry the sizes, so the ones that all paths agree on stay known.
     """
 
     dtype: DType | None = None
-    """None for an optional that never holds a value."""
+    """The element type, or None for an optional that never holds a value."""
     shapes: Mapping[Outline, Shape] = field(default_factory=dict)
-    """For each outline of a tensor, the shape that a path passes if it has another."""
+    """For each outline of a tensor, the placeholder shape of a path that has another outline."""
     item_ranks: frozenset[int] = frozenset()
     is_sequence: bool = False
     is_optional: bool = False
 
     @staticmethod
     def of(value: Value | None, is_shared: Callable[[Dim], bool], lengths: bool = False) -> Form:
-        """`is_shared` tells the sizes that all paths can use. `lengths` keeps vectors apart."""
+        """`is_shared` says which sizes all paths see.
+
+        With `lengths`, vectors' lengths stay known.
+        """
         if value is None:
             return Form()
         if isinstance(value, Map):
@@ -68,7 +71,7 @@ class Form:
         return Form(value.dtype, shapes)
 
     def __or__(self, other: Form) -> Form:
-        """The form that holds values of both."""
+        """The form that can hold the values of both forms."""
         if self.dtype and other.dtype and self.is_sequence != other.is_sequence:
             raise CompileError("a value is a tensor on one path and a sequence on another")
         return Form(

@@ -1,8 +1,8 @@
 """The discrete Fourier transform of any length, in O(n log n).
 
 A signal is float64[rows, 2, n]: its real parts, then its imaginary parts. Each stage of Stockham's
-algorithm is a product with a small matrix, so the tuned matmul does the arithmetic. The plan is
-built as code too, which folds away where the length is known.
+FFT is a matmul with a small matrix, so the tuned GEMM does the arithmetic. The plan is built as
+code too, which folds away where the length is known.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ MOST_STAGES = 64
 
 
 def transform(x: Tensor) -> Tensor:
-    """The length must be at least 1."""
+    """The DFT of each row, whose length must be at least 1."""
 
     def has_small_factors() -> Scalar:
         [rest] = scalars.repeat_while(
@@ -47,7 +47,7 @@ def inverse(x: Tensor, forward: Callable[[Tensor], Tensor] = transform) -> Tenso
 
 
 def _conjugate(x: Tensor) -> Tensor:
-    """Subtracts from zero, since a negated zero would turn a phase of pi into -pi."""
+    """The conjugate. It subtracts from zero, since -0 would turn a phase of pi into -pi."""
 
     def element(row: Dim, part: Dim, i: Dim) -> Scalar:
         value = x[row, part, i]
@@ -69,7 +69,7 @@ def _root(numerator: Dim, denominator: Dim, quarters: Dim) -> Scalar:
 
 
 def _matrix(length: Dim, period: Dim) -> Tensor:
-    """Multiplies [2, length] values, as one row, into [2, period] sums over `period`'s roots."""
+    """The real DFT matrix that maps a row of [2, length] values to [2, period] bins."""
     roots = compute([2, length, 2, period], lambda a, j, b, q: _root(j * q, period, b + 3 * a))
     return reshape(roots, [2 * length, 2 * period])
 
@@ -92,7 +92,7 @@ def _with_exact_quarters(spectrum: Tensor, x: Tensor) -> Tensor:
     return compute(x.shape, element)
 
 
-def _product(a: Callable[[Dim], Scalar], b: Callable[[Dim], Scalar], part: Dim) -> Scalar:
+def _complex_product(a: Callable[[Dim], Scalar], b: Callable[[Dim], Scalar], part: Dim) -> Scalar:
     """One part of the product of two complex numbers, each given as a function of the part."""
     return a(part) * b(0) + a(1 - part) * b(1) * (2 * part - 1)
 
@@ -101,7 +101,7 @@ def _times(x: Tensor, factors: Tensor) -> Tensor:
     """Each row of `x` times the one row of `factors`."""
 
     def element(row: Dim, part: Dim, i: Dim) -> Scalar:
-        return _product(lambda c: x[row, c, i], lambda c: factors[0, c, i], part)
+        return _complex_product(lambda c: x[row, c, i], lambda c: factors[0, c, i], part)
 
     return compute(x.shape, element)
 
@@ -121,7 +121,7 @@ def _radix(length: Scalar) -> Scalar:
 
 
 def _stage(x: Tensor, done: Dim) -> tuple[Tensor, Dim]:
-    """`x` holds transforms of length `done`, end to end. Join them into longer ones."""
+    """One FFT stage: join the consecutive transforms of length `done` into longer ones."""
     rows, _, length = x.shape
     radix = _size(lambda: _radix(integer(length // done)))
     joined = done * radix
@@ -132,17 +132,16 @@ def _stage(x: Tensor, done: Dim) -> tuple[Tensor, Dim]:
         place = (j * count + group) * done + k
         if done == 1:
             return x[row, part, place]
-        return _product(lambda c: x[row, c, place], lambda c: twiddles[k, c, j], part)
+        return _complex_product(lambda c: x[row, c, place], lambda c: twiddles[k, c, j], part)
 
     terms = compute([rows, count, done, 2, radix], twiddled)
-    sums = contractions.matmul(
-        reshape(terms, [rows, count, done, 2 * radix]), _matrix(radix, radix)
-    )
+    vectors = reshape(terms, [rows, count, done, 2 * radix])
+    sums = contractions.matmul(vectors, _matrix(radix, radix))
     return reshape(tensors.transpose(reshape(sums, terms.shape), [0, 3, 1, 4, 2]), x.shape), joined
 
 
 def _stockham(x: Tensor) -> Tensor:
-    """For a length that `_radix` can take apart."""
+    """Stockham's FFT, for a length that `_radix` can factor."""
     length = x.shape[2]
     if isinstance(length, int):
         done: Dim = 1
@@ -160,7 +159,7 @@ def _stockham(x: Tensor) -> Tensor:
 
 
 def _bluestein(x: Tensor) -> Tensor:
-    """The transform as a convolution with a chirp, which may be padded to a convenient length."""
+    """Bluestein's FFT: a convolution with a chirp, which may be padded to a convenient length."""
     rows, _, length = x.shape
 
     def convenient() -> Scalar:

@@ -53,7 +53,7 @@ def standard_body(
         return onnx.FunctionProto.FromString(serialized)
 
     if not (body := body_for(())).node:
-        # Some bodies need a size as a number. Made-up sizes show which.
+        # Some bodies need a size as a number. Find out which by trying placeholder numbers.
         shapes = (x.shape for x in inputs if isinstance(x, Tensor))
         needed = list(dict.fromkeys(n for shape in shapes for n in shape if not isinstance(n, int)))
         if body_for(needed).node:

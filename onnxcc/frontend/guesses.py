@@ -1,8 +1,8 @@
-"""Finds out where a Reshape's target can use its operand's own sizes.
+"""Finds out where a Reshape's new shape can use its operand's own sizes.
 
-Exporters take a target's `batch` from any input that has an axis of that name. Read literally, that
-leaves even the number of attention heads to the run. So the importer notes its guess that the two
-sizes are equal, and goes on without it. If the model's checks then turn out to refuse all sizes
+Exporters take the new shape's `batch` from any input that has an axis of that name. Read literally,
+that leaves even the number of attention heads to the run. So the importer notes its guess that the
+two sizes are equal, and goes on without it. If the model's checks then turn out to refuse all sizes
 that contradict the guess, the model is imported again with it.
 """
 
@@ -35,9 +35,9 @@ class _Guess:
     site: Hashable
     holds: Dim
     shape: Shape
-    """The operand's. What an empty one is reshaped to does not count."""
+    """The operand's shape. Sizes that make it empty are no counterexample."""
     blocks: tuple[Block, ...]
-    """Those whose checks a run must pass, if it gets to the site."""
+    """The blocks whose checks every run that reaches the site must pass."""
 
 
 @dataclass
@@ -71,11 +71,11 @@ def with_guesses(build: Callable[[], ModuleOp]) -> ModuleOp:
         _guesses.reset(token)
 
 
-def own_sizes(target: Sequence[Dim], shape: Shape) -> list[Dim]:
-    """The target of a reshape from `shape`, written with that one's sizes where this is safe."""
+def own_sizes(wanted: Sequence[Dim], shape: Shape) -> list[Dim]:
+    """The new shape of a reshape from `shape`, respelt with its sizes where this is safe."""
     return [
         _guessed(size, _counterpart(size, shape), shape, axis) if dims.surely_le(0, size) else size
-        for axis, size in enumerate(target)
+        for axis, size in enumerate(wanted)
     ]
 
 
@@ -109,14 +109,14 @@ def _counterpart(size: Dim, shape: Shape) -> Dim:
 
 
 def _forced_sites(guesses: Sequence[_Guess]) -> set[Hashable]:
-    """A node may be imported several times, and its guess must be forced each time."""
+    """The sites whose guess the checks force, in each of the times that the node was imported."""
     rules = functools.cache(_Rules)
     doubtful = {guess.site for guess in guesses if not rules(guess.blocks).force(guess)}
     return {guess.site for guess in guesses} - doubtful
 
 
 def _is_hinted(condition: Dim) -> bool:
-    """Other checks, such as for a multiple of 8, could hide a counterexample beyond the search."""
+    """Whether a check only compares axes of one name. Others could hide a large counterexample."""
     return dims.hinted(condition) == 1
 
 

@@ -20,7 +20,7 @@ def require_rank(x: Tensor, rank: int, name: str) -> None:
 
 
 def split_heads(x: Tensor, count: Dim) -> Tensor:
-    """From [batch, position, feature]."""
+    """Split [batch, position, feature] into `count` heads."""
     require_rank(x, 3, "a query, key or value")
     tensors.require(dims.le(1, count), "there cannot be {} heads", count)
     return tensors.move_axis(reshape(x, [*x.shape[:2], count, x.shape[2] // count]), 2, 1)
@@ -37,7 +37,7 @@ def split(x: Tensor, axis: int, *sizes: Dim) -> list[Tensor]:
 
 
 def repeat_heads(x: Tensor, count: Dim, axis: int = 1) -> Tensor:
-    """A view with `count` heads along `axis`, of which neighbours share one of `x`."""
+    """A view with `count` heads along `axis`, in which consecutive heads share one of `x`."""
     shared = x.shape[axis]
     if shared == count:
         return x
@@ -55,10 +55,10 @@ def scaled(x: Tensor, scale: float | None, head_size: Dim) -> Tensor:
 
 @dataclass(frozen=True)
 class Attention:
-    """The result by head, and the widened [batch, head, query, key] stages on the way to it."""
+    """The output of attention, and its intermediate [batch, head, query, key] tensors."""
 
     output: Tensor
-    products: Tensor
+    scores: Tensor
     capped: Tensor
     biased: Tensor
     masked: Tensor
@@ -76,7 +76,7 @@ def attend(
     sinks: Tensor | None = None,
     precision: DType = DType.F32,
 ) -> Attention:
-    """Scaled dot-product attention. A row with no visible key of a score above -inf gives zeros.
+    """Scaled dot-product attention. A row whose keys are all hidden or score -inf gives zeros.
 
     `visible` broadcasts to the scores. It selects among them, since no bias could hide a NaN.
     `sinks` has a score for each head that takes its share of the softmax and has no value.
@@ -105,6 +105,6 @@ def attend(
 
 
 def _without_unseen(value: Tensor, visible: Tensor) -> Tensor:
-    """Zeroes what no query sees, such as a buffer's unused part: a weight of 0 keeps a NaN."""
+    """Zero the values that no query sees, such as a cache's unused part, since 0 * NaN is NaN."""
     is_seen = tensors.reduce("max", tensors.to_rank(visible, 4), [1, 2])
     return select(tensors.broadcast_to(tensors.move_axis(is_seen, 3, 2), value.shape), value, 0)

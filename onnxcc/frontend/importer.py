@@ -40,7 +40,7 @@ ops.load_families()
 OLDEST_OPSET = 7
 _GRADIENTS = ("Gradient", "Gradients")
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
-"""What an operator's function runs into when a node's inputs and attributes do not fit together."""
+"""The errors that an operator's function raises when a node's inputs and attributes conflict."""
 
 
 Delegate = Callable[["Scope", Sequence[onnx.NodeProto]], None]
@@ -83,7 +83,7 @@ def _import(model: ModelFile, delegate: Delegate | None) -> ModuleOp:
 
 
 def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Where the converter fails, an operator that has changed since refuses its old attributes."""
+    """Convert an old opset. If that fails, operators that have changed refuse old attributes."""
     if opsets_of(proto).get("", OLDEST_OPSET) < OLDEST_OPSET:
         with contextlib.suppress(RuntimeError, ValueError, onnx.version_converter.ConvertError):
             return onnx.version_converter.convert_version(proto, OLDEST_OPSET)
@@ -98,11 +98,11 @@ class Scope:
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     opsets: Opsets
     values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
-    """A function's input that its caller left out is None."""
+    """The value of each name. A function's input that its caller omitted is None."""
     arguments: Mapping[str, tuple[onnx.AttributeProto, Scope]] | None = None
     """The attributes of the function's caller, each with the scope that its subgraphs see."""
     caller: str | None = None
-    """The node of the standard's operator whose body this is. Errors name it, not the body's."""
+    """The node whose standard body this scope expands. Errors name it instead of an inner node."""
 
     def define(self, name: str, value: Value) -> None:
         if name in self.values.maps[0]:
@@ -137,7 +137,10 @@ class Scope:
     def run_all(
         self, nodes: Sequence[onnx.NodeProto], wanted: Collection[str] | None = None
     ) -> None:
-        """Of the nodes' results, only those `wanted` need be defined afterwards; by default all."""
+        """Import the nodes.
+
+        Only the `wanted` results, by default all, need be defined afterwards.
+        """
         Forks(self, nodes, wanted).run()
 
     def needs_rank(self, node: onnx.NodeProto, position: int) -> bool:

@@ -22,7 +22,7 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def tensor_type(type_: onnx.TypeProto) -> onnx.TypeProto.Tensor:
-    """That of the tensors inside, for a sequence or an optional."""
+    """The tensor type of a value, or of the tensors inside a sequence or an optional."""
     kind = type_.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
         return tensor_type(getattr(type_, kind).elem_type)
@@ -50,7 +50,7 @@ def override_sizes(graph: onnx.GraphProto, options: Options) -> None:
 
 
 def type_name(type_: onnx.TypeProto) -> str:
-    """As ONNX Runtime spells it, such as `seq(tensor(float))`."""
+    """The type's name as ONNX Runtime spells it, such as `seq(tensor(float))`."""
     match type_.WhichOneof("value"):
         case "sequence_type":
             return f"seq({type_name(type_.sequence_type.elem_type)})"

@@ -42,7 +42,7 @@ def cubic(a: float = -0.75) -> Filter:
 
 @dataclass(frozen=True)
 class Taps:
-    """Along one axis, the elements that make up each point. Both are [taps, *points]."""
+    """The positions and weights of each point's taps along one axis, both [taps, *points]."""
 
     positions: Tensor
     weights: Tensor
@@ -51,7 +51,10 @@ class Taps:
     def around(
         points: Tensor, filter_: Filter, radius: Dim | None = None, scale: Tensor | None = None
     ) -> Taps:
-        """Distances are multiplied by `scale`, which widens the filter to `radius`."""
+        """The taps around `points`.
+
+        `scale` multiplies distances, widening the filter to `radius`.
+        """
         radius = filter_.radius if radius is None else radius
         offsets = tensors.iota(2 * radius) + (1 - radius)
         offsets = tensors.reshape(offsets, [2 * radius, *[1] * points.rank])

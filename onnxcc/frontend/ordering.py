@@ -27,7 +27,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """Those of its subgraphs, at any depth."""
+    """The nodes of the node's subgraphs, at any depth."""
     for graph in subgraphs(node):
         for inner in graph.node:
             yield inner
@@ -47,7 +47,7 @@ def names_read(node: onnx.NodeProto) -> set[str]:
 def needed_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Container[str] = ()
 ) -> list[onnx.NodeProto]:
-    """Those that `outputs` follow from, each after its producers and otherwise as listed.
+    """The nodes that `outputs` depend on, in topological order and otherwise as listed.
 
     The values named in `given` need no node.
     """
@@ -84,7 +84,7 @@ def needed_nodes(
 
 
 def all_nodes(body: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Those of subgraphs included."""
+    """The nodes of a graph and of all its subgraphs."""
     for node in body.node:
         yield node
         for inner in subgraphs(node):

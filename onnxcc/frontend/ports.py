@@ -38,7 +38,7 @@ MAX_PORT_RANK = 16
 
 
 class AxisNames:
-    """Gives each open axis a symbol. Those of one name share a hint, or if `tied` the symbol."""
+    """Gives each dynamic axis a symbol. Axes of one name share a hint or, if `tied`, a symbol."""
 
     def __init__(self, tied: bool = False) -> None:
         self.tied = tied
@@ -64,7 +64,7 @@ def _require_rank(declared: onnx.ValueInfoProto, rank: int) -> None:
 def _properties(
     declared: onnx.ValueInfoProto, rank: int, part: Part, ranks: frozenset[int]
 ) -> dict[str, Any]:
-    """Those of a port op. `ranks` are the items', for the elements of a sequence."""
+    """The properties of a port op. For the elements of a sequence, `ranks` are the items' ranks."""
     _require_rank(declared, rank)
     names = tuple(axis.dim_param for axis in tensor_type(declared.type).shape.dim)
     for name in (declared.name, *names):
@@ -137,7 +137,7 @@ def _tensor_input(declared: onnx.ValueInfoProto, default: Array | None, axes: Ax
 
 
 def _sequence_input(declared: onnx.ValueInfoProto) -> PackedSequence:
-    """The items' declared sizes are not relied on, and as in ONNX Runtime not checked."""
+    """Declare a sequence. As in ONNX Runtime, the items' declared sizes are not checked or used."""
     item = tensor_type(declared.type)
     _require_rank(declared, len(item.shape.dim))
     ranks = frozenset([len(item.shape.dim)]) if item.HasField("shape") else ANY_RANK
@@ -155,7 +155,7 @@ def _map_input(declared: onnx.ValueInfoProto, type_: onnx.TypeProto.Map, rows: l
 
 
 def declare_output(declared: onnx.ValueInfoProto, value: Value) -> None:
-    """It is optional if it is declared so, or if it is an optional and has no declared type."""
+    """Declare an output. It is optional if declared so, or if an optional has no declared type."""
 
     def output(x: Tensor, part: Part = Part.WHOLE, ranks: frozenset[int] = frozenset()) -> None:
         emit(program.OutputOp.of([x.value], **_properties(declared, x.rank, part, ranks)))
@@ -193,7 +193,7 @@ def declare_output(declared: onnx.ValueInfoProto, value: Value) -> None:
 
 
 def _placeholder(declared: onnx.ValueInfoProto) -> Tensor | AnySequence:
-    """For an optional output that never holds a value."""
+    """A stand-in value for an optional output that never holds one."""
     tensor = tensor_type(declared.type)
     dtype = element_type(tensor.elem_type or onnx.TensorProto.FLOAT)
     if declared.type.optional_type.elem_type.HasField("sequence_type"):

@@ -1,4 +1,4 @@
-"""The `python` provider's half that compiles: calls of `runtime/python/functions.py`.
+"""The compile-time side of the `python` provider: calls of `runtime/python/functions.py`.
 
 A model needs Python for such a call, and for a port with strings or maps.
 """

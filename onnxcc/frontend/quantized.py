@@ -53,12 +53,12 @@ def unpacked(x: Tensor, bits: int) -> Tensor:
 
 
 def dequantize(x: V, scale: V, zero_point: V) -> V:
-    """In float32."""
+    """The real value, in float32."""
     return (x.cast(F32) - zero_point.cast(F32)) * scale.cast(F32)
 
 
 def to_grid(steps: V, zero_point: V, saturate: bool = True) -> V:
-    """A value that is already divided by its scale, in the type of `zero_point`.
+    """Quantise a value that is already divided by its scale, to the type of `zero_point`.
 
     The order matters: an odd zero point added before the rounding would move the ties.
     """
@@ -76,7 +76,7 @@ def round_to(code: V, dtype: DType) -> V:
 
 
 def _centered(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
-    """An operand of a quantised product. Integers are multiplied and summed exactly, as int32."""
+    """Subtract an operand's zero point. Integers become int32, so that the GEMM is exact."""
     if x.dtype.bits != 8:
         raise CompileError(f"it multiplies 8-bit values, not {x.dtype}")
     wide = F32 if x.dtype.is_float else DType.I32
@@ -87,7 +87,7 @@ def _centered(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
 def matmul(
     a: Tensor, a_zero_point: Tensor | None, b: Tensor, b_zero_point: Tensor | None
 ) -> Tensor:
-    """`a` may have a zero point for each row, and `b` one for each column."""
+    """The unscaled matmul. `a` may have a zero point for each row, and `b` one for each column."""
     left, right = _centered(a, a_zero_point, -2), _centered(b, b_zero_point, -1)
     if left.dtype is not right.dtype:
         left, right = left.cast(F32), right.cast(F32)
@@ -95,7 +95,7 @@ def matmul(
 
 
 def matmul_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, total: Tensor) -> Tensor:
-    """The scale of each element of `total`, the product of `a` and `b`."""
+    """The scale of each element of `total`, the accumulator of `a @ b`."""
     if b.rank == 1:
         a_scale, b_scale = scalar(a_scale), scalar(b_scale)
     elif a.rank == 1:
@@ -111,7 +111,7 @@ def conv(
     bias: Tensor | None,
     attributes: Mapping[str, Any],
 ) -> Tensor:
-    """The weights may have a zero point for each filter. The padding stands for a real 0."""
+    """The unscaled convolution. Each filter may have a zero point, and padding is a real 0."""
     image = _centered(x, None if x_zero_point is None else scalar(x_zero_point), 1)
     filters = _centered(weights, weights_zero_point, 0)
     return call_standard("Conv", [image, filters, bias], attributes)

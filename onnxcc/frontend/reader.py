@@ -41,7 +41,7 @@ _ATTRIBUTE_TYPES = {
 @dataclass(frozen=True)
 class ModelFile:
     proto: onnx.ModelProto
-    """Never the caller's. A large tensor is marked as external, with its place in `weights`."""
+    """A private copy. A large tensor is marked as external, with its index in `weights`."""
     weights: Sequence[Array]
     external_data: Sequence[str]
     """The files that weights were read from, as the model names them."""
@@ -156,19 +156,19 @@ def _without_initializers(model: onnx.ModelProto) -> onnx.ModelProto:
         raise CompileError("the model has no graph")
     copy = onnx.ModelProto()
     copy.graph.SetInParent()
-    for source, target in ((model, copy), (model.graph, copy.graph)):
+    for source, destination in ((model, copy), (model.graph, copy.graph)):
         for field, value in source.ListFields():
             if field.message_type is None:
                 # Protobuf gives bytes for text that is not UTF-8, and does not take them back.
                 text = value.decode(errors="replace") if isinstance(value, bytes) else value
-                setattr(target, field.name, text)
+                setattr(destination, field.name, text)
             elif field.name not in ("graph", "initializer", "training_info"):
-                getattr(target, field.name).extend(value)
+                getattr(destination, field.name).extend(value)
     return copy
 
 
 def _keep_last_initializers(graph: onnx.GraphProto) -> None:
-    """Of several with one name, ONNX Runtime takes the last."""
+    """Of several initializers with one name, keep the last, as ONNX Runtime does."""
     last = {tensor.name: position for position, tensor in enumerate(graph.initializer)}
     for position in reversed(range(len(graph.initializer))):
         if last[graph.initializer[position].name] != position:
@@ -176,7 +176,7 @@ def _keep_last_initializers(graph: onnx.GraphProto) -> None:
 
 
 class _Weights:
-    """Walks every tensor of a model, and mends on its way what ONNX Runtime overlooks."""
+    """Extracts a model's weights, and repairs the defects that ONNX Runtime tolerates."""
 
     def __init__(self, external: arrays.ExternalData) -> None:
         self.external = external
@@ -211,7 +211,7 @@ class _Weights:
                             self.take(part, is_weight)
 
     def take(self, tensor: onnx.TensorProto, is_weight: bool) -> None:
-        """Afterwards the tensor holds its data itself, or else its place among `arrays`."""
+        """Move a large weight into `arrays`, and inline any other tensor's external data."""
         is_large = is_weight and math.prod(tensor.dims[:64]) > LARGEST_INLINE_TENSOR
         is_external = tensor.data_location == _EXTERNAL
         if not is_external and (not is_large or tensor.data_type == onnx.TensorProto.STRING):

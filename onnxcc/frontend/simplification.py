@@ -1,4 +1,4 @@
-"""Makes an ONNX model of an ONNX model, with constants folded and dead nodes dropped.
+"""Simplifies an ONNX model into another, with constants folded and dead nodes dropped.
 
 A node is folded by importing it alone and evaluating the result, so it means what it does in a
 compiled model.
@@ -27,15 +27,15 @@ from onnxcc.options import Options
 LARGEST_GROWTH = 1 << 22
 """A node stays if its results would have this many more elements than its operands."""
 _KEPT = ("DequantizeLinear",)
-"""Runtimes find quantised weights by this node."""
+"""Operators that are never folded. Runtimes recognise quantised weights by them."""
 _UNFOLDABLE = (program.RandomOp, program.CallOp, program.WhileOp)
-"""One differs from run to run, one needs Python, and one may never end."""
+"""Ops that are not folded: random numbers vary, calls need Python, and loops may never end."""
 
 Constants = Mapping[str, onnx.TensorProto]
 
 
 def simplified(model: ModelFile, options: Options) -> ModelFile:
-    """At level 0 nothing is folded."""
+    """The simplified model. At level 0 nothing is folded."""
     proto = copy_of(model.proto)
     graph = proto.graph
     interface.override_sizes(graph, options)
@@ -56,7 +56,7 @@ class _Folder:
     def simplify(
         self, graph: onnx.GraphProto, outer: Constants, known: Mapping[str, Array]
     ) -> None:
-        """`known` has values of the graph's nodes that follow from more than constants."""
+        """Simplify a graph in place. `known` has further constant results, such as fixed shapes."""
         inputs, outputs = ({value.name for value in part} for part in (graph.input, graph.output))
         own = inputs.union(*(node.output for node in graph.node))
         own |= {tensor.values.name for tensor in graph.sparse_initializer}
@@ -135,7 +135,7 @@ class _Folder:
             return None
 
     def tensor(self, name: str, array: Array) -> onnx.TensorProto:
-        """A large one is marked as the reader marks it, and so stays cheap to copy."""
+        """An initializer for `array`. A large one is kept outside the proto, as the reader does."""
         if array.size <= LARGEST_INLINE_TENSOR:
             return onnx.numpy_helper.from_array(array, name)
         code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)

@@ -29,7 +29,7 @@ from onnxcc.options import Binding, Options, Sizes
 def import_specialized(
     model: ModelFile, options: Options, delegate: Delegate | None = None
 ) -> ModuleOp:
-    """Where the structure depends on an input that has a default, the default is taken."""
+    """Import a model. If its structure depends on an input with a default, the default is bound."""
     chooses = options.fed_defaults is None
     fed = overridable(model.proto) if options.fed_defaults is None else set(options.fed_defaults)
     while True:

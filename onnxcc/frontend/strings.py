@@ -17,7 +17,7 @@ from onnxcc.dialects.dtypes import Array, DType
 
 
 def handle(text: str) -> int:
-    """Not negative, and 0 for the empty string."""
+    """The handle of `text`: never negative, and 0 for the empty string."""
     return current().session.texts.handle(text)
 
 

@@ -88,7 +88,7 @@ def unsettled(problem: str, cause: Tensor | Dim) -> Unsettled:
 
 
 def unranked(problem: str, rows: Tensor) -> Unsettled:
-    """Blames the input sequences without a rank that `rows` follows from, or else all such."""
+    """An error that blames the unranked input sequences behind `rows`, or else all of them."""
     names = frozenset(
         op.port.data
         for op in _visible_ops()

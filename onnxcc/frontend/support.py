@@ -14,9 +14,9 @@ from onnxcc.frontend.ordering import describe, needed_nodes, subgraphs
 from onnxcc.frontend.registry import find_operator
 
 MAX_NODES = 1_000_000
-"""With every call of a model's own function counted as its body."""
+"""The most nodes in a model, with each call of its own functions counted as their body."""
 MAX_NESTING = 64
-"""Of subgraphs and calls of functions together."""
+"""The deepest nesting of subgraphs and function calls together."""
 NAMED_NODES = 3
 
 FunctionKey = tuple[str, str, str]
@@ -38,7 +38,7 @@ def opset_for(node: onnx.NodeProto, opsets: Opsets) -> int:
 def find_unsupported(
     model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]
 ) -> list[tuple[onnx.NodeProto, int]]:
-    """Each with its opset."""
+    """The nodes that cannot be imported, each with its opset."""
     survey = _Survey(local_functions(model))
     if survey.count(nodes, opsets_of(model), ()) > MAX_NODES:
         raise CompileError(f"the model has more than the limit of {MAX_NODES} nodes")

@@ -30,7 +30,7 @@ class Unranked:
     case: Dim
     shapes: tuple[Shape, ...]
     constants: tuple[Array, ...] = ()
-    """Each case's elements, for a choice between lists of axes, which sets other tensors' ranks."""
+    """Each case's elements, if the cases are constant lists of axes, which set other ranks."""
 
     @staticmethod
     def of(x: AnyTensor) -> Unranked:
@@ -109,7 +109,7 @@ class PackedSequence:
     data: Tensor
     rows: Tensor
     ranks: frozenset[int]
-    """Those that an item may have."""
+    """The ranks that an item may have."""
 
     @property
     def dtype(self) -> DType:
@@ -129,7 +129,7 @@ class PackedSequence:
         return tensors.bind(tensors.reduce("add", counts, [0]), signed=False)
 
     def item(self, position: Dim) -> AnyTensor:
-        """`position` is below the length."""
+        """The item at `position`, which must be below the length."""
         if self.ranks == ANY_RANK:
             raise unranked("the model does not say what rank the sequence's items have", self.rows)
         if not self.ranks:
@@ -165,7 +165,7 @@ class Maybe:
 
 @dataclass(frozen=True)
 class Map:
-    """If `values` has rows, a sequence of maps that all have the same keys."""
+    """A map or, if `values` is a matrix, a sequence of maps that all have the same keys."""
 
     keys: Tensor
     values: Tensor

@@ -58,7 +58,7 @@ def windows_over(
     auto_pad: str,
     ceil_mode: bool = False,
 ) -> Windows:
-    """`x` is [batch, channels, *spatial]."""
+    """The windows over an `x` of [batch, channels, *spatial]."""
     rank = x.rank - 2
     strides, dilations, pads = _checked(x, size, strides, dilations, pads, auto_pad)
     axes = []

@@ -16,13 +16,13 @@ from onnxcc.frontend.reader import ModelFile, copy_of, input_paths
 from onnxcc.system.outputs import is_among, not_own, require_no_input
 
 LARGEST_SINGLE_FILE = 2**31 - 2**26
-"""In bytes of weights. Protobuf writes no more than 2 GiB."""
+"""The most bytes of weights in one file. Protobuf writes no more than 2 GiB."""
 _ALIGNMENT = 4096
 _EXTERNAL = onnx.TensorProto.EXTERNAL
 
 
 def write_model(model: ModelFile, path: Path, data_name: str | None) -> None:
-    """Large weights go into the file `data_name` beside it, if there is one or if they must."""
+    """Write a model. Large weights go into `data_name` beside it, if given or if they must."""
     if data_name and (Path(data_name).name != data_name or data_name in (path.name, "..")):
         raise CompileError(f"{data_name!r} is no name for a file of weights beside {path.name}")
     proto = copy_of(model.proto)
@@ -57,7 +57,7 @@ def require_replaceable(data: Path, model: Path, inputs: Sequence[Path]) -> None
 
 
 def serialized(model: ModelFile) -> bytes:
-    """With the weights inside. It fills them into `model.proto`."""
+    """The model's bytes, with its weights inline. This modifies `model.proto`."""
     for tensor in [each for each in _tensors(model.proto) if each.data_location == _EXTERNAL]:
         tensor.CopyFrom(onnx.numpy_helper.from_array(model.array(tensor), tensor.name))
     if len(data := model.proto.SerializeToString()) > LARGEST_SINGLE_FILE:

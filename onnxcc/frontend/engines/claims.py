@@ -25,7 +25,7 @@ Takes = Callable[[graph.TensorOp], bool]
 
 @dataclass(frozen=True)
 class _Offer:
-    """A `Node` of the public interface."""
+    """A node that is offered to an engine. It implements the public `Node`."""
 
     proto: onnx.NodeProto
     opset: int
@@ -43,11 +43,11 @@ class Engine:
     settings: dict[str, str]
     provider: EngineProvider
     declined: Collection[str]
-    """The tensors of the partitions that it has failed to compile."""
+    """The tensors of the partitions that the engine has failed to compile."""
     rivals: Sequence[Takes]
-    """What each provider of generated code that comes before it takes."""
+    """The `takes` predicate of each code provider with a higher priority."""
     recipes: dict[str, onnx.NodeProto] = field(default_factory=dict)
-    """The nodes on weights alone that it takes, by their results."""
+    """The nodes with only constant inputs that the engine takes, by the names of their results."""
 
 
 class Claims:
@@ -59,7 +59,7 @@ class Claims:
         """The results of nodes that follow from constants alone."""
 
     def claim(self, node: onnx.NodeProto) -> Group:
-        """Nodes come in an order in which they can run."""
+        """Offer a node to the engines. Nodes must come in topological order."""
         ops, results = self.trial.run(node), list(filter(None, node.output))
         is_random = any(isinstance(op, program.RandomOp) for op in ops)
         is_opaque = any(isinstance(op, program.CallOp) for op in ops)

@@ -32,7 +32,7 @@ from onnxcc.runtime.python.engines import FUNCTION, Partition
 
 class Delegation:
     def __init__(self, options: Options, rivals: Mapping[str, Takes]) -> None:
-        """`rivals` has what each provider of generated code takes."""
+        """`rivals` has the `takes` predicate of each provider of generated code."""
         self.options, self.rivals = options, rivals
         self.partitions: list[tuple[Partition, bytes]] = []
         self.refusals: dict[str, list[str]] = {}
@@ -108,7 +108,7 @@ class Delegation:
 
 
 def _known(x: Tensor, is_outer: Callable[..., bool]) -> Array | None:
-    """Its elements, if they need no run of the partition."""
+    """The elements of `x`, if they are known without running the partition."""
     if (known := x.known) is None or (known.dtype == np.object_ and not is_outer(*known.flat)):
         return None
     return known

@@ -23,7 +23,7 @@ class Extractor:
     model: ModelFile
     tensor: Callable[[str], Tensor]
     recipes: Mapping[str, onnx.NodeProto]
-    """The nodes that turn weights into weights. A partition gets its own copy of those."""
+    """The nodes that compute weights from weights. Each partition gets its own copies."""
 
     def extract(
         self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]

@@ -14,7 +14,7 @@ from onnxcc.frontend.ordering import names_read
 @dataclass(frozen=True)
 class Group:
     provider: str | None
-    """None for a node that is compiled."""
+    """The engine's name, or None for a node that onnxcc compiles."""
     nodes: Sequence[onnx.NodeProto]
 
     @property
@@ -27,16 +27,16 @@ class Group:
 
 
 def merged(groups: Sequence[Group], providers: Iterable[str]) -> list[Group]:
-    """Both `groups` and the result are in an order in which they can run."""
+    """Merge each provider's groups. Both `groups` and the result are in topological order."""
     for provider in providers:
         groups = _merge(groups, provider)
     return list(groups)
 
 
 def _merge(groups: Sequence[Group], provider: str) -> list[Group]:
-    """A group's round is the most times that a path to it leaves the provider.
+    """Merge the provider's groups by round: the most times that a path to one leaves the provider.
 
-    No path between two of the provider's groups of one round leaves it, so they can be one.
+    No path between two groups of one round leaves the provider, so merging them makes no cycle.
     """
     origins: dict[str, tuple[int, bool]] = {}
     others: dict[int, list[Group]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Imports nodes only to learn what they give. The ops are thrown away afterwards.
+"""Imports nodes only to infer their types. The ops are discarded afterwards.
 
 So an engine's results have the sizes that generated code would give them, such as `batch*seq`.
 """
@@ -47,7 +47,7 @@ class Trial:
         return value
 
     def _assume(self, node: onnx.NodeProto) -> None:
-        """Of an operator that only an engine knows, the model must declare the results."""
+        """Take the result types of an operator that only an engine knows from the model."""
         proto, names = self.scope.model.proto, list(filter(None, node.output))
         declared = {
             value.name: value

@@ -25,7 +25,7 @@ from onnxcc.frontend.ops.reductions import position_of_extreme
 from onnxcc.frontend.registry import Node, operator
 
 _single = DType.F32.number
-"""An attribute is a float32, and so is its default."""
+"""Rounds a default to float32, as ONNX stores a float attribute."""
 _LEAK, _HARD_SLOPE = _single(0.01), _single(0.2)
 _SELU_ALPHA, _SELU_GAMMA = _single(1.6732632423543772), _single(1.0507009873554805)
 
@@ -146,7 +146,7 @@ def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The axes are neighbours."""
+    """Hardmax over consecutive `axes`."""
     axis, end = axes[0], axes[-1] + 1
     rows = tensors.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:end]), *x.shape[end:]])
     is_first = equal(coordinates(rows.shape, axis), position_of_extreme("max", rows, axis))

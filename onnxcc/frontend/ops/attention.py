@@ -19,7 +19,7 @@ from onnxcc.frontend.registry import operator
 
 
 def _padded(mask: Tensor, total: Dim) -> Tensor:
-    """A mask may end before the keys do, and then hides the rest."""
+    """Pad a mask that is shorter than the keys, so that it hides the rest."""
     mask = tensors.to_rank(mask, max(mask.rank, 1))
     if (given := mask.shape[-1]) == total:
         return mask
@@ -92,6 +92,6 @@ def attention(
         visible=reduce(and_, conditions) if conditions else None,
         precision=softmax_precision,
     )
-    stage = (result.products, result.capped, result.masked, result.weights)[qk_matmul_output_mode]
+    stage = (result.scores, result.capped, result.masked, result.weights)[qk_matmul_output_mode]
     y = merge_heads(result.output) if is_merged else result.output
     return y, key, value, stage.cast(query.dtype)

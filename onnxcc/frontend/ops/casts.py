@@ -12,7 +12,7 @@ from onnxcc.frontend.registry import operator
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023  # of a float64
 _CARRIES = {"down": 0, "nearest": 1 << (_MANTISSA_BITS - 1), "up": (1 << _MANTISSA_BITS) - 1}
-"""Added to a float64's bits, each carries into the exponent just where its mode rounds up."""
+"""Added to a float64's bits, each carries into the exponent exactly when its mode rounds up."""
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 
 
@@ -52,9 +52,9 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
 
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: DType) -> Tensor:
-    source, target = (DType.U8 if dtype is DType.BOOL else dtype for dtype in (x.dtype, to))
-    if DType.STRING in (source, target):
+    source, result = (DType.U8 if dtype is DType.BOOL else dtype for dtype in (x.dtype, to))
+    if DType.STRING in (source, result):
         raise CompileError("it does not take strings")
-    if source.bits != target.bits:
+    if source.bits != result.bits:
         raise CompileError(f"{x.dtype} and {to} differ in width")
-    return tensors.compute(x.shape, lambda *index: x[index].cast(source).bitcast(target).cast(to))
+    return tensors.compute(x.shape, lambda *index: x[index].cast(source).bitcast(result).cast(to))

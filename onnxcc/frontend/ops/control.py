@@ -36,18 +36,21 @@ def if_(cond: AnyTensor, *, then_branch: Subgraph, else_branch: Subgraph) -> Seq
 
 
 Body = Callable[[Dim, Sequence[Value]], tuple[Tensor, Sequence[Value], Sequence[Value]]]
-"""From a step's number and the carried values: whether to go on, their next values, and those to
-stack."""
+"""A loop's body.
+
+It maps the iteration number and the carried values to a flag to continue, the next carried values,
+and the values to stack.
+"""
 
 
 class _FormsGrew(Exception):
-    """The body needs its carried values in a more general form than it was given them."""
+    """Raised to trace a body again, when its carried values need a more general form."""
 
 
 def run_loop(
     limit: Dim, condition: Tensor, initial: Sequence[Value], body: Body
 ) -> tuple[list[Value], list[AnyTensor]]:
-    """The last carried values, and the others of all steps, stacked along a new first axis."""
+    """Build a loop, and return its final carried values and its stacked outputs."""
     outer_names = set(current().session.symbol_names)
 
     def is_fixed(size: Dim) -> bool:
@@ -81,7 +84,7 @@ def run_loop(
 
 
 def _varying_sizes(items: Sequence[Unranked], is_fixed: Callable[[Dim], bool]) -> Iterator[Dim]:
-    """Each item's case and sizes, if a step computes them. Those of its other cases count as 0."""
+    """The cases and sizes of the items that vary by step. Sizes of inactive cases count as 0."""
     for item in items:
         if not is_fixed(item.case):
             yield item.case

@@ -1,4 +1,4 @@
-"""Convolutions. All run on the one tuned product, with channels last."""
+"""Convolutions. All become `graph.conv`, an implicit GEMM with channels last."""
 
 from __future__ import annotations
 
@@ -41,11 +41,11 @@ def _channels_last(x: Tensor, channels: Dim) -> Tensor:
 
 
 def _filter_matrix(weights: Tensor, window: Sequence[int], group: int) -> Tensor:
-    """[filters, depth, *window] as `contractions.conv` takes it."""
-    filters, depth = _per_group(weights.shape[0], group, "filters") * group, weights.shape[1]
-    weights = with_shape(weights.widen(), [filters, depth, *window])
+    """Rearrange [filters, channels, *window] into the K x N matrix of `contractions.conv`."""
+    filters, channels = _per_group(weights.shape[0], group, "filters") * group, weights.shape[1]
+    weights = with_shape(weights.widen(), [filters, channels, *window])
     weights = tensors.transpose(weights, [*range(2, weights.rank), 1, 0])
-    return reshape(weights, [dims.product(window) * depth, filters])
+    return reshape(weights, [dims.product(window) * channels, filters])
 
 
 def _dense_conv(
@@ -108,10 +108,10 @@ def conv_transpose(
     windows, sizes = windows_from(
         x, window, strides, dilations, pads, auto_pad, output_padding, output_shape
     )
-    depth, filters = _per_group(weights.shape[0], group, "channels"), weights.shape[1]
-    image = _channels_last(x, depth * group)
-    weights = with_shape(weights.widen(), [depth * group, filters, *window])
-    weights = reshape(weights, [group, depth, filters, *window])
+    channels, filters = _per_group(weights.shape[0], group, "channels"), weights.shape[1]
+    image = _channels_last(x, channels * group)
+    weights = with_shape(weights.widen(), [channels * group, filters, *window])
+    weights = reshape(weights, [group, channels, filters, *window])
     axes = zip(window, windows.strides, windows.dilations, strict=True)
     if all(stride == 1 or (gap == 1 and size % stride == 0) for size, stride, gap in axes):
         y = _polyphase(image, weights, bias, window, windows, sizes)
@@ -128,14 +128,15 @@ def _polyphase(
     windows: Windows,
     sizes: Shape,
 ) -> Tensor:
-    """The results at one remainder modulo the stride are a plain convolution with some of the taps.
+    """A transposed convolution by polyphase decomposition.
 
-    So one convolution computes all these phases as channels, which are then interleaved.
+    The results at one remainder modulo the stride are a plain convolution with some of the taps. So
+    one convolution computes all these phases as channels, which are then interleaved.
     """
-    group, depth, filters = weights.shape[:3]
+    group, channels, filters = weights.shape[:3]
     rank, strides, batch = len(window), windows.strides, image.shape[0]
     taps = [size // stride for size, stride in zip(window, strides, strict=True)]
-    weights = reshape(weights, [group, depth, filters, *_interleaved(taps, strides)])
+    weights = reshape(weights, [group, channels, filters, *_interleaved(taps, strides)])
     tap_axes, phase_axes = range(3, weights.rank, 2), range(4, weights.rank, 2)
     for axis, count in zip(tap_axes, taps, strict=True):
         weights = tensors.narrow(weights, axis, count - 1, count, -1) if count > 1 else weights
@@ -151,7 +152,7 @@ def _polyphase(
         counts.append(tensors.as_size(dims.ceildiv(starts[-1] + sizes[axis], stride)))
     y = contractions.conv(
         image,
-        reshape(weights, [dims.product(taps) * depth, group * phases * filters]),
+        reshape(weights, [dims.product(taps) * channels, group * phases * filters]),
         counts,
         window=taps,
         strides=[1] * rank,
@@ -176,11 +177,11 @@ def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
 
 
 def _patchwise(image: Tensor, weights: Tensor, windows: Windows, sizes: Shape) -> Tensor:
-    """One product gives each pixel's whole patch, and the patches are added where they overlap."""
-    group, depth, filters, *window = weights.shape
+    """A transposed convolution as one GEMM that gives each pixel's patch, followed by col2im."""
+    group, channels, filters, *window = weights.shape
     rank, batch = len(window), image.shape[0]
     matrix = tensors.transpose(weights, [1, 0, *range(3, weights.rank), 2])
-    matrix = reshape(matrix, [depth, group * dims.product(window) * filters])
+    matrix = reshape(matrix, [channels, group * dims.product(window) * filters])
     groups = static_size(group, "the number of groups")
     patches = _dense_conv(image, matrix, windows.counts, [1] * rank, groups)
     patches = reshape(patches, [batch, *windows.counts, group, *window, filters])
@@ -202,7 +203,7 @@ def _overlapping(
 ) -> Scalar:
     """The sum of `read(window, tap)` over the taps that fall on `pixel`."""
     places = [at + before for at, before in zip(pixel, windows.before, strict=True)]
-    # Without dilation, only every stride-th tap can.
+    # Without dilation, only every stride-th tap can fall on it.
     steps = [
         s if gap == 1 else 1 for s, gap in zip(windows.strides, windows.dilations, strict=True)
     ]

@@ -19,7 +19,7 @@ from onnxcc.frontend.interpolation import FAR
 from onnxcc.frontend.registry import Node, operator
 
 LONGEST_OVERHANG = 4096
-"""By how much a bin may be longer than the image. Each of its pixels costs a sample."""
+"""The most pixels by which a bin may be longer than the image. Each pixel costs a sample."""
 
 
 def _require_images(x: Tensor, bins: Sequence[int]) -> None:
@@ -203,10 +203,10 @@ def roi_align(
 
 
 def _edges(boxes: Tensor, center_point_box: bool) -> Tensor:
-    """[count, 4] as [4, count]: the low edge along both axes, then the high ones."""
+    """Convert [count, 4] boxes to [4, count]: the low edges of both axes, then the high ones."""
     a, b = (narrow(tensors.transpose(boxes, [1, 0]), 0, start, 2) for start in (0, 2))
-    halves = [a - b / 2, a + b / 2] if center_point_box else [minimum(a, b), maximum(a, b)]
-    return tensors.concat(halves, 0)
+    edges = [a - b / 2, a + b / 2] if center_point_box else [minimum(a, b), maximum(a, b)]
+    return tensors.concat(edges, 0)
 
 
 def _intersection_over_union(edges: Tensor, i: Dim, j: Dim) -> Scalar:
@@ -237,7 +237,7 @@ def _ranked(scores: Tensor, threshold: Tensor | None) -> Tensor:
 
 
 def _survivors(edges: Tensor, limit: Dim, threshold: Tensor) -> Tensor:
-    """Takes the first box that is left and drops all that overlap it, until none is left."""
+    """Greedy NMS: keep the first remaining box and drop all that overlap it, until none is left."""
     count = edges.shape[1]
 
     def step(_: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Einsum, as a chain of matrix products."""
+"""Einsum, as a sequence of matmuls in a greedily chosen order."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend.registry import operator
 
 Labels = Sequence[str]
-"""A letter for each axis. Those of an ellipsis are numbered from its end, as they broadcast."""
+"""A label for each axis. The axes of an ellipsis are numbered from its end, as they broadcast."""
 
 TYPICAL_SIZE = 64
-"""What an unknown size counts as, when the order of the products is chosen."""
+"""The value assumed for a symbolic size when the order of the contractions is chosen."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +51,15 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     def needed_beyond(pair: Sequence[_Term]) -> set[str]:
         return set(result).union(*(term.labels for term in terms if term not in pair))
 
-    def product_size(pair: Sequence[_Term]) -> int:
+    def result_size(pair: Sequence[_Term]) -> int:
         kept = needed_beyond(pair) & {*pair[0].labels, *pair[1].labels}
         size = dims.product(sizes[label] for label in kept)
         return int(dims.fold(size, lambda _: TYPICAL_SIZE, dims.FUNCTIONS))
 
     while len(terms) > 1:
-        pair = min(itertools.combinations(terms, 2), key=product_size)
-        product = _contract(*pair, needed_beyond(pair), sizes)
-        terms = [product, *(term for term in terms if term not in pair)]
+        pair = min(itertools.combinations(terms, 2), key=result_size)
+        contracted = _contract(*pair, needed_beyond(pair), sizes)
+        terms = [contracted, *(term for term in terms if term not in pair)]
     return terms[0].summed(result).arranged(result).cast(inputs[0].dtype)
 
 
@@ -103,19 +103,19 @@ def _diagonal(x: Tensor, labels: Labels) -> _Term:
 
 
 def _contract(a: _Term, b: _Term, kept: set[str], sizes: Mapping[str, Dim]) -> _Term:
-    """The product of two terms, summed over every label that is not `kept`."""
+    """Contract two terms over every label that is not `kept`."""
     a, b = a.summed(kept.union(b.labels)), b.summed(kept.union(a.labels))
     batch = [label for label in a.labels if label in b.labels and label in kept]
-    inner = [label for label in a.labels if label not in kept]
-    rows = [label for label in a.labels if label not in b.labels]
-    columns = [label for label in b.labels if label not in a.labels]
+    k = [label for label in a.labels if label not in kept]
+    m = [label for label in a.labels if label not in b.labels]
+    n = [label for label in b.labels if label not in a.labels]
 
     def matrices(term: _Term, first: Labels, second: Labels) -> Tensor:
         merged = (dims.product(sizes[label] for label in group) for group in (first, second))
         shape = [*(sizes[label] for label in batch), *merged]
         return reshape(term.arranged([*batch, *first, *second]), shape)
 
-    left, right = matrices(a, rows, inner), matrices(b, inner, columns)
-    product = contractions.matmul(left, right) if inner else left * right
-    labels = [*batch, *rows, *columns]
-    return _Term(reshape(product, [sizes[label] for label in labels]), labels)
+    left, right = matrices(a, m, k), matrices(b, k, n)
+    result = contractions.matmul(left, right) if k else left * right
+    labels = [*batch, *m, *n]
+    return _Term(reshape(result, [sizes[label] for label in labels]), labels)

@@ -122,7 +122,7 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _simple_power(x: Tensor, exponent: float) -> Tensor | None:
-    """A few products or a square root, where those do."""
+    """x**exponent by a few multiplications or a square root, or None for other exponents."""
     if exponent == 2:
         return x * x
     if abs(exponent) not in (0.5, 1, 2, 3, 4) or (exponent < 1 and not x.dtype.is_float):
@@ -135,7 +135,10 @@ def _simple_power(x: Tensor, exponent: float) -> Tensor | None:
 
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring, since a float64 cannot hold every int64. A negative power truncates."""
+    """Exponentiation by squaring, since float64 cannot hold every int64.
+
+    Negative powers truncate.
+    """
     shape = tensors.broadcast_shapes(x.shape, exponent.shape)
     bases, counts = (tensors.broadcast_to(each.widen(), shape) for each in (x, exponent))
 

@@ -1,4 +1,4 @@
-"""The block formats of GGUF files. Each is a function from a place in a block to a value."""
+"""The block formats of GGUF files. Each is a function that dequantises one element of a block."""
 
 from __future__ import annotations
 
@@ -37,17 +37,20 @@ class Block:
     def signed(self, at: Dim) -> Scalar:
         return self.word(at).cast(DType.I8).cast(F32)
 
-    def half(self, at: Dim) -> Scalar:
-        return _half(self.word(at, 2))
+    def f16(self, at: Dim) -> Scalar:
+        return _f16(self.word(at, 2))
 
     def field(self, at: Dim, bits: int, place: Dim, run: int = 1) -> Scalar:
-        """One of an array of fields. They fill the low bits of `run` bytes, then the next bits."""
+        """A field of a packed array.
+
+        Fields fill the low bits of `run` bytes, then the next bits.
+        """
         plane, per_byte = place // run, 8 // bits
         byte = self.word(at + plane // per_byte * run + place % run)
         return _bits(byte, plane % per_byte * bits, bits)
 
     def entry(self, row: Scalar, place: Dim = 0) -> Scalar:
-        """`row` has no more bits than the codebook needs."""
+        """An entry of the codebook. `row` must have no more bits than index it."""
         rows, width = self.codebook.shape
         return self.codebook[row.index(rows), place % width]
 
@@ -56,7 +59,7 @@ def _bits(word: Scalar, start: Dim, count: int) -> Scalar:
     return (word >> start) & ((1 << count) - 1)
 
 
-def _half(bits: Scalar) -> Scalar:
+def _f16(bits: Scalar) -> Scalar:
     return bits.cast(DType.U16).bitcast(DType.F16).cast(F32)
 
 
@@ -72,22 +75,22 @@ def _five_bits(b: Block, at: int, i: Dim) -> Scalar:
 
 def _q2_k(b: Block, i: Dim) -> Scalar:
     scales = b.word(i // 16)
-    return _times(b.half(80), scales & 15, b.field(16, 2, i, 32)) - _times(b.half(82), scales >> 4)
+    return _times(b.f16(80), scales & 15, b.field(16, 2, i, 32)) - _times(b.f16(82), scales >> 4)
 
 
 def _q3_k(b: Block, i: Dim) -> Scalar:
     scale = b.field(96, 4, i // 16, 8) | b.field(104, 2, i // 16, 4) << 4
-    return _times(b.half(108), scale - 32, (b.field(32, 2, i, 32) | b.field(0, 1, i, 32) << 2) - 4)
+    return _times(b.f16(108), scale - 32, (b.field(32, 2, i, 32) | b.field(0, 1, i, 32) << 2) - 4)
 
 
 def _affine_k(b: Block, i: Dim, value: Scalar) -> Scalar:
-    """Eight scales and eight offsets of six bits each, in twelve bytes."""
+    """Scale and shift `value` by its sub-block's 6-bit fields, sixteen of which fill 12 bytes."""
 
     def six_bits(which: int) -> Scalar:
         early, shared = b.word(4 + 4 * which + i // 32 % 4), b.word(12 + i // 32 % 4)
         return select(integer(i) < 128, early & 63, _bits(shared, 4 * which, 4) | early >> 6 << 4)
 
-    return _times(b.half(0), six_bits(0), value) - _times(b.half(2), six_bits(1))
+    return _times(b.f16(0), six_bits(0), value) - _times(b.f16(2), six_bits(1))
 
 
 def _q5_k(b: Block, i: Dim) -> Scalar:
@@ -96,16 +99,16 @@ def _q5_k(b: Block, i: Dim) -> Scalar:
 
 def _q6_k(b: Block, i: Dim) -> Scalar:
     value = b.field(0, 4, i, 64) | b.field(128, 2, i, 32) << 4
-    return _times(b.half(208), b.signed(192 + i // 16), value - 32)
+    return _times(b.f16(208), b.signed(192 + i // 16), value - 32)
 
 
 def _iq4_xs(b: Block, i: Dim) -> Scalar:
     scale = b.field(4, 4, i // 32) | b.field(2, 2, i // 32) << 4
-    return _times(b.half(0), scale - 32, b.entry(b.field(8, 4, i, 16)))
+    return _times(b.f16(0), scale - 32, b.entry(b.field(8, 4, i, 16)))
 
 
 def _implied_sign(signs: Scalar, i: Dim) -> Scalar:
-    """Of eight sign bits seven are stored, and the last makes their parity even."""
+    """Sign bit `i` of eight. Seven are stored, and the last makes their parity even."""
     parity = signs
     for distance in (4, 2, 1):
         parity ^= parity >> distance
@@ -113,7 +116,7 @@ def _implied_sign(signs: Scalar, i: Dim) -> Scalar:
 
 
 def _on_lattice(b: Block, i: Dim, row: Scalar, scale: Scalar, sign: Scalar, unit: float) -> Scalar:
-    return _times(b.half(0), (2 * scale + 1).cast(F32) * unit, b.entry(row, i), 1 - 2 * sign)
+    return _times(b.f16(0), (2 * scale + 1).cast(F32) * unit, b.entry(row, i), 1 - 2 * sign)
 
 
 def _xxs(b: Block, i: Dim, row: Scalar, signs_and_scale: Scalar, unit: float) -> Scalar:
@@ -154,14 +157,14 @@ def _shifted_ternary(b: Block, i: Dim, low: Scalar, high: Scalar, is_down: Scala
 def _iq1_s(b: Block, i: Dim) -> Scalar:
     group = b.word(34 + i // 32 * 2, 2)
     value = _shifted_ternary(b, i, b.word(2 + i // 8), _bits(group, i // 8 % 4 * 3, 3), group >> 15)
-    return _times(b.half(0), 2 * _bits(group, 12, 3) + 1, value)
+    return _times(b.f16(0), 2 * _bits(group, 12, 3) + 1, value)
 
 
 def _iq1_m(b: Block, i: Dim) -> Scalar:
     first, *others = (b.word(49 + 2 * nibble) >> 4 << 4 * nibble for nibble in range(4))
     scale, high = _bits(b.word(48 + i // 64 * 2, 2), i // 16 % 4 * 3, 3), b.field(32, 4, i // 8)
     value = _shifted_ternary(b, i, b.word(i // 8), high & 7, high >> 3)
-    return _times(_half(sum(others, first)), 2 * scale + 1, value)
+    return _times(_f16(sum(others, first)), 2 * scale + 1, value)
 
 
 def _tq1_0(b: Block, i: Dim) -> Scalar:
@@ -170,7 +173,7 @@ def _tq1_0(b: Block, i: Dim) -> Scalar:
     for start, at, run in ((160, 32, 16), (240, 48, 4)):
         byte = select(integer(i) < start, byte, b.word(at + i % run))
         digit = select(integer(i) < start, digit, integer(i // run - start // run))
-    return _times(b.half(52), (((byte * b.entry(digit).cast(I32)) & 255) * 3 >> 8) - 1)
+    return _times(b.f16(52), (((byte * b.entry(digit).cast(I32)) & 255) * 3 >> 8) - 1)
 
 
 def _mxfp4(b: Block, i: Dim) -> Scalar:
@@ -209,19 +212,19 @@ _FP4 = partial(_column, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 class Format:
     elements: int
     bytes: int
-    decode: Callable[[Block, Dim], Scalar]
+    dequantize: Callable[[Block, Dim], Scalar]
     codebook: Callable[[], Array] = _column
 
 
 FORMATS = {
-    "q1_0": Format(128, 18, lambda b, i: _times(b.half(0), 2 * b.field(2, 1, i) - 1)),
-    "q2_0": Format(64, 18, lambda b, i: _times(b.half(0), b.field(2, 2, i) - 1)),
-    "q4_0": Format(32, 18, lambda b, i: _times(b.half(0), b.field(2, 4, i, 16) - 8)),
-    "q4_1": Format(32, 20, lambda b, i: _times(b.half(0), b.field(4, 4, i, 16)) + b.half(2)),
-    "q5_0": Format(32, 22, lambda b, i: _times(b.half(0), _five_bits(b, 2, i) - 16)),
-    "q5_1": Format(32, 24, lambda b, i: _times(b.half(0), _five_bits(b, 4, i)) + b.half(2)),
-    "q8_0": Format(32, 34, lambda b, i: b.half(0) * b.signed(2 + i)),
-    "q8_1": Format(32, 36, lambda b, i: b.half(0) * b.signed(4 + i)),
+    "q1_0": Format(128, 18, lambda b, i: _times(b.f16(0), 2 * b.field(2, 1, i) - 1)),
+    "q2_0": Format(64, 18, lambda b, i: _times(b.f16(0), b.field(2, 2, i) - 1)),
+    "q4_0": Format(32, 18, lambda b, i: _times(b.f16(0), b.field(2, 4, i, 16) - 8)),
+    "q4_1": Format(32, 20, lambda b, i: _times(b.f16(0), b.field(4, 4, i, 16)) + b.f16(2)),
+    "q5_0": Format(32, 22, lambda b, i: _times(b.f16(0), _five_bits(b, 2, i) - 16)),
+    "q5_1": Format(32, 24, lambda b, i: _times(b.f16(0), _five_bits(b, 4, i)) + b.f16(2)),
+    "q8_0": Format(32, 34, lambda b, i: b.f16(0) * b.signed(2 + i)),
+    "q8_1": Format(32, 36, lambda b, i: b.f16(0) * b.signed(4 + i)),
     "q2_k": Format(256, 84, _q2_k),
     "q3_k": Format(256, 110, _q3_k),
     "q4_k": Format(256, 144, lambda b, i: _affine_k(b, i, b.field(16, 4, i, 32))),
@@ -235,10 +238,10 @@ FORMATS = {
     "iq2_s": Format(256, 82, _iq2_s, partial(_lattice, "iq2s")),
     "iq3_xxs": Format(256, 98, _iq3_xxs, partial(_lattice, "iq3xxs")),
     "iq3_s": Format(256, 110, _iq3_s, partial(_lattice, "iq3s")),
-    "iq4_nl": Format(32, 18, lambda b, i: b.half(0) * b.entry(b.field(2, 4, i, 16)), _IQ4),
+    "iq4_nl": Format(32, 18, lambda b, i: b.f16(0) * b.entry(b.field(2, 4, i, 16)), _IQ4),
     "iq4_xs": Format(256, 136, _iq4_xs, _IQ4),
     "tq1_0": Format(256, 54, _tq1_0, partial(_column, 1, 3, 9, 27, 81)),
-    "tq2_0": Format(256, 66, lambda b, i: _times(b.half(64), b.field(0, 2, i, 32) - 1)),
+    "tq2_0": Format(256, 66, lambda b, i: _times(b.f16(64), b.field(0, 2, i, 32) - 1)),
     "mxfp4": Format(32, 17, _mxfp4, _FP4),
     "nvfp4": Format(64, 36, _nvfp4, _FP4),
 }
@@ -256,21 +259,22 @@ def dequantize_packed(
     if not shape or min(shape) < 0 or shape[-1] % form.elements:
         raise CompileError(f"the shape {list(shape)} has no rows of blocks of {form.elements}")
     count = math.prod(shape) // form.elements
-    values = _decoded(tensors.with_shape(x, [count * form.bytes]), form, count)
+    values = _dequantized(tensors.with_shape(x, [count * form.bytes]), form, count)
     return tensors.reshape(values, shape).cast(output_dtype)
 
 
-def _decoded(x: Tensor, form: Format, count: Dim) -> Tensor:
+def _dequantized(x: Tensor, form: Format, count: Dim) -> Tensor:
     blocks = tensors.reshape(x, [count, form.bytes])
     codebook = tensors.constant(form.codebook(), F32)
     return tensors.compute(
-        [count, form.elements], lambda number, i: form.decode(Block(blocks, number, codebook), i)
+        [count, form.elements],
+        lambda number, i: form.dequantize(Block(blocks, number, codebook), i),
     )
 
 
 GGML_TYPES = {
     0: Format(1, 4, lambda b, _: b.word(0, 4).bitcast(F32)),
-    1: Format(1, 2, lambda b, _: b.half(0)),
+    1: Format(1, 2, lambda b, _: b.f16(0)),
     2: FORMATS["q4_0"],
     6: FORMATS["q5_0"],
     8: FORMATS["q8_0"],
@@ -292,7 +296,7 @@ GGML_TYPES = {
 def gather_packed(
     data: Tensor, indices: Tensor, *, k: int, packed_type: int, output_dtype: DType = DType.BF16
 ) -> Tensor:
-    """Only the chosen rows are decoded. An index out of range takes row 0."""
+    """Gather rows and dequantise only those. An index out of range takes row 0."""
     if (form := GGML_TYPES.get(packed_type)) is None:
         raise CompileError(f"there is no packed_type {packed_type}")
     if data.dtype is not DType.U8 or data.rank != 2 or k < 1 or k % form.elements:
@@ -300,5 +304,5 @@ def gather_packed(
     blocks, count, ids = k // form.elements, data.shape[0], indices.cast(DType.I64)
     table = tensors.with_shape(data, [count, blocks * form.bytes])
     rows = tensors.gather(table, select((ids >= 0) & (ids < count), ids, 0))
-    values = _decoded(rows, form, indices.size * blocks)
+    values = _dequantized(rows, form, indices.size * blocks)
     return tensors.reshape(values, [*indices.shape, k]).cast(output_dtype)

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matrix multiplication and determinants."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def gemm(
 ) -> Tensor:
     if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         raise CompileError(f"it takes two matrices, not ranks {a.rank} and {b.rank}")
-    # Integers stay exact unless a factor has a fraction. Then the result is truncated.
+    # Integers stay exact unless alpha or beta has a fraction. Then the result is truncated.
     is_whole = alpha % 1 == 0 and (c is None or beta % 1 == 0)
     dtype = a.dtype.widened if a.dtype.is_float or is_whole else DType.F64
 
@@ -56,7 +56,7 @@ def gemm(
 def grouped_matmul(
     x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, trans_b: bool = False
 ) -> Tensor:
-    """One product for each group in use. The standard's body copies a matrix for every row."""
+    """One GEMM for each group in use. The standard's body would copy a matrix for every row."""
     if (ranks := (x.rank, weights.rank, groups.rank)) != (2, 3, 2):
         raise CompileError(f"its inputs must have ranks (2, 3, 2), not {ranks}")
     matrices = (tensors.move_axis(weights, 1, 2) if trans_b else weights).widen()
@@ -97,13 +97,13 @@ def pivot_rows(a: Tensor, column: Dim) -> Tensor:
 
 @operator("Det")
 def det(x: Tensor) -> Tensor:
-    """By elimination with partial pivoting, in float64."""
+    """The determinant by Gaussian elimination with partial pivoting, in float64."""
     matrices = square_matrices(x)
     count, size, _ = matrices.shape
 
     def step(i: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        factors, rest = _eliminate(carried[1], tensors.as_size(size - 1 - i))
-        return flag(True), [carried[0] * factors, rest], []
+        pivots, rest = _eliminate(carried[1], tensors.as_size(size - 1 - i))
+        return flag(True), [carried[0] * pivots, rest], []
 
     initial = [tensors.full([count], 1, DType.F64), matrices]
     [product, _], _ = control.loop(size, flag(True), initial, step)
@@ -111,7 +111,7 @@ def det(x: Tensor) -> Tensor:
 
 
 def _eliminate(a: Tensor, smaller: Dim) -> tuple[Tensor, Tensor]:
-    """Factors, and matrices less a row and a column, whose determinants they turn into `a`'s."""
+    """Eliminate the first column. Return the signed pivots and the smaller matrices that remain."""
     count, chosen = a.shape[0], pivot_rows(a, 0)
     pivots = compute([count], lambda m: a[m, chosen[m].index(), 0])
 

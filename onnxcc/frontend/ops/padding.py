@@ -27,7 +27,7 @@ _SOURCES: Mapping[str, Callable[[Dim, Dim], Dim]] = {
     "reflect": _reflected,
     "wrap": dims.mod,
 }
-"""For each mode that copies elements: the one that a position outside an axis stands for."""
+"""For each mode that copies elements, the map from a position outside an axis to its source."""
 
 
 @operator("Pad")
@@ -72,7 +72,7 @@ def pad_with(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
 
 
 def _join_margins(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
-    """Views and concatenation keep a tensor of sizes symbolic."""
+    """Pad by views and concatenation, which keep a tensor of sizes symbolic."""
     for axis, (before, after) in margins.items():
         head, tail = (
             tensors.broadcast_to(value, replaced(x.shape, axis, as_size(dims.maximum(count, 0))))
@@ -86,7 +86,7 @@ def _join_margins(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
 def _extend(
     x: Tensor, axis: int, before: Dim, after: Dim, source: Callable[[Dim, Dim], Dim]
 ) -> Tensor:
-    """What is cropped is gone before the rest is copied into the margins."""
+    """Pad one axis by copying elements. Negative pads crop first."""
     start, count = dims.maximum(-before, 0), as_size(x.shape[axis] + before + after)
     kept = as_size(x.shape[axis] - start - dims.maximum(-after, 0))
     require(dims.maximum(dims.lt(0, kept), dims.eq(count, 0)), "it cannot extend an empty axis")

@@ -52,7 +52,7 @@ def max_pool(
 
 
 def _positions(x: Tensor, maxima: Tensor, windows: Windows, column_major: bool) -> Tensor:
-    """Where in the flat `x` each maximum first stands: -1 for a window that holds only padding."""
+    """The flat index of each maximum's first occurrence, or -1 for a window of only padding."""
     spatial, area = x.shape[2:], dims.product(windows.size)
     order = slice(None, None, -1 if column_major else 1)
 
@@ -113,7 +113,7 @@ def average_pool(
         return (total / dims.product(kernel_shape)).cast(x.dtype)
 
     def taps_counted(*window: Dim) -> Scalar:
-        """What hangs over the padding, as `ceil_mode` allows, never counts."""
+        """A window's divisor. Taps beyond the padding, which `ceil_mode` allows, never count."""
         count: Dim = 1
         for axis, start in enumerate(windows.place(window, [0] * len(window))):
             low: Dim = 0

@@ -94,7 +94,7 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> Tensor:
-    """The separator "" and the expression "." both ask for single characters."""
+    """Both the separator "" and the expression "." split into single characters."""
     if not separators and not tokenexp:
         raise CompileError("it takes 'separators' or 'tokenexp'")
     by_character = list(separators) == [""] if separators else tokenexp == "."

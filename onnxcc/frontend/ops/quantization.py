@@ -1,4 +1,4 @@
-"""Quantisation, and products of quantised values."""
+"""Quantisation, and the matmuls and convolutions of quantised values."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from onnxcc.frontend.registry import operator
 def _map_with_parameters(
     function: Callable[..., Any], x: Tensor, *parameters: Tensor, axis: int, block_size: int
 ) -> Tensor:
-    """`function` of each element and its parameters: those of the tensor, its axis or its block."""
+    """Apply `function` to each element and its per-tensor, per-axis or per-block parameters."""
     if block_size < 0:
         raise CompileError(f"the block size {block_size} is negative")
     if not block_size or all(parameter.size == 1 for parameter in parameters):

@@ -1,4 +1,4 @@
-"""Random numbers. Each is a hash of its place and of a key, so no thread depends on another."""
+"""Counter-based random numbers: each is a hash of its index and a key, with no shared state."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def random_normal(
     scale: float = 1,
     seed: float | None = None,
 ) -> Tensor:
-    """By the Box-Muller transform."""
+    """Normal numbers by the Box-Muller transform."""
     radius = sqrt(-2 * log(1 - uniform(shape, dtype.widened, seed)))
     angle = math.tau * uniform(shape, dtype.widened, seed)
     return (mean + scale * radius * apply("cos", angle)).cast(dtype)
@@ -134,11 +134,11 @@ def multinomial(
     fractions = uniform([rows, sample_size], DType.F64, seed)
 
     def first_above(row: Dim, sample: Dim) -> Scalar:
-        target = fractions[row, sample] * totals[row, classes - 1]
+        threshold = fractions[row, sample] * totals[row, classes - 1]
 
         def halve(low: Scalar, high: Scalar) -> list[Scalar]:
             middle = (low + high) >> 1
-            is_above = totals[row, middle.index(classes)] > target
+            is_above = totals[row, middle.index(classes)] > threshold
             return [select(is_above, low, middle + 1), select(is_above, middle, high)]
 
         bounds = [integer(0), integer(classes - 1)]
@@ -168,7 +168,7 @@ def dropout(
 
 
 def dropped(x: Tensor, ratio: Tensor, stream: Tensor) -> Sequence[Tensor]:
-    """What is left of `x`, and the mask."""
+    """Apply dropout, and return the result and the mask."""
     wide = x.widen()
     rate = tensors.reshape(ratio, ()).cast(wide.dtype)
     tensors.require(tensors.bind((rate >= 0) & (rate < 1)), "the ratio must lie in [0, 1)")

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product for the inputs of all steps, and then a loop over the steps."""
+"""RNN, GRU and LSTM: one GEMM for the inputs of all steps, and then a loop over the steps."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnxcc.frontend.values import flag
 
 Map = Callable[[Tensor], Tensor]
 Cell = Callable[..., Sequence[Tensor]]
-"""From a step's projected input and the states, the next states. The first is also the output."""
+"""Maps a step's projected input and the states to the next states, whose first is the output."""
 
 _IS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: Mapping[str, tuple[Callable[..., Tensor], Sequence[float]]] = {
@@ -80,13 +80,13 @@ class Layer:
     def gates(self, x: Tensor, count: int) -> list[Tensor]:
         return [narrow(x, -1, i * self.hidden, self.hidden) for i in range(count)]
 
-    def matrix(self, weights: Tensor, side: int, gates: int, depth: Dim) -> Tensor:
+    def matrix(self, weights: Tensor, side: int, gates: int, k: Dim) -> Tensor:
         """One direction's weights, with a column for each unit of each gate."""
-        stacked = with_shape(weights.widen(), [self.sides, gates * self.hidden, depth])
+        stacked = with_shape(weights.widen(), [self.sides, gates * self.hidden, k])
         return tensors.transpose(entry(stacked, side), [1, 0])
 
     def biases(self, b: Tensor | None, side: int, gates: int) -> tuple[Tensor, Tensor]:
-        """Those of the input and of the state."""
+        """The biases of the input and of the state."""
         width = gates * self.hidden
         b = tensors.full([self.sides, 2 * width], 0, self.x.dtype) if b is None else b
         both = entry(with_shape(b.widen(), [self.sides, 2 * width]), side)
@@ -133,7 +133,7 @@ class Layer:
 def _sweep(
     inputs: Tensor, cell: Cell, initial: Sequence[Tensor], lengths: Tensor | None, backwards: bool
 ) -> list[Tensor]:
-    """One direction. Beyond its length, a sequence keeps its states and gives zeros."""
+    """Run one direction. Beyond its length, a sequence keeps its states and gives zeros."""
     steps = inputs.shape[0]
 
     def step(i: Dim, states: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
@@ -168,7 +168,7 @@ def make_layer(
     hidden_size: int | None = None,
     layout: bool = False,
 ) -> Layer:
-    """Takes the attributes that the operators share."""
+    """Build a `Layer` from the attributes that the three operators share."""
     if direction not in _IS_BACKWARDS:
         raise CompileError(f"there is no direction '{direction}'")
     if x.rank != 3 or not x.dtype.is_float:
@@ -227,8 +227,8 @@ def gru(
 
         def recur(h: Tensor, first: int, count: int) -> list[Tensor]:
             start, width = first * layer.hidden, count * layer.hidden
-            product = contractions.matmul(h, narrow(recurrence, 1, start, width))
-            return layer.gates(product + narrow(state_bias, 0, start, width), count)
+            projected = contractions.matmul(h, narrow(recurrence, 1, start, width))
+            return layer.gates(projected + narrow(state_bias, 0, start, width), count)
 
         def cell(given: Tensor, h: Tensor) -> list[Tensor]:
             fed, held = layer.gates(given, 3), recur(h, 0, 3 if linear_before_reset else 2)
@@ -249,7 +249,7 @@ def run_lstm(
     p: Tensor | None,
     input_forget: bool,
 ) -> Sequence[Tensor]:
-    """`projections(side)` multiply by the weights of the input and of the state."""
+    """Run an LSTM. `projections(side)` gives the matmuls by the input's and the state's weights."""
 
     def prepare(side: int, x: Tensor) -> tuple[Tensor, Cell]:
         f, g, squash = layer.functions(side, sigmoid, tanh, tanh)

@@ -111,7 +111,7 @@ def accumulate(
 
 
 def _around(x: Tensor, axis: Dim) -> Tensor:
-    """`x` with three axes, of which the middle one is `axis`. That may be fed at run time."""
+    """View `x` with three axes, of which the middle one is `axis`. That may be fed at run time."""
     message = "axis {} is out of range for rank {}"
     require(dims.le(-x.rank, axis) * dims.lt(axis, x.rank), message, axis, x.rank)
     axis = as_size(axis % x.rank)

@@ -55,7 +55,10 @@ def _real(size: Dim) -> Tensor:
 
 @dataclass(frozen=True)
 class Stretch:
-    """What happens to one axis. Its scale is `new / old`, kept apart so that ties stay exact."""
+    """How one axis is resized.
+
+    The scale is `new / old`, kept as a ratio so that ties stay exact.
+    """
 
     length: Dim
     size: Dim
@@ -135,7 +138,7 @@ class Stretch:
 
 
 def _numbers(values: Tensor, count: int, name: str) -> list[Tensor]:
-    """The elements, one by one. Those that a Concat took from a constant stay known."""
+    """Split a vector into scalars. Those that a Concat took from a constant stay known."""
     message = f"'{name}' has {{}} values, but must have {count}"
     tensors.require(dims.eq(values.size, count), message, values.size)
     if isinstance(op := values.value.owner, graph.ConcatOp) and values.shape == (count,):
@@ -221,7 +224,8 @@ def _interpolated(x: Tensor, axes: Mapping[int, Taps]) -> Tensor:
     if not axes:
         return x
     y = as_floats(x)
-    for axis in sorted(axes, reverse=True):  # the last axis is gathered, so while it is smallest
+    # The last axis needs gathers, so it goes first, while the tensor is smallest.
+    for axis in sorted(axes, reverse=True):
         y = along(y, axis, axes[axis])
     return (clip(round_even(y), *x.dtype.limits) if x.dtype.is_integer else y).cast(x.dtype)
 

@@ -32,7 +32,7 @@ def true_positions(mask: Tensor) -> Tensor:
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    """Without an axis, an operator works on the flattened tensor."""
+    """The tensor and its axis. Without an axis, an operator works on the flattened tensor."""
     return (tensors.reshape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.rank))
 
 
@@ -93,7 +93,7 @@ def unique(
 
 
 def _lexicographic_order(rows: Tensor) -> Tensor:
-    """A stable sort by each column, from the last to the first."""
+    """The order of the rows, by a stable sort on each column from the last to the first."""
     count, width = rows.shape
 
     def column(position: Dim) -> Tensor:
@@ -113,7 +113,7 @@ def _lexicographic_order(rows: Tensor) -> Tensor:
 
 
 def _differs_from_previous(rows: Tensor) -> Tensor:
-    """True for the first row. All NaNs count as one value, as in NumPy."""
+    """Whether each row is the first or differs from the one before. NaNs are equal, as in NumPy."""
     count, width = rows.shape
 
     def element(i: Dim) -> Scalar:

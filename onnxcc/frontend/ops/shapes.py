@@ -82,7 +82,7 @@ def reshape(x: Tensor, shape: Sequence[Dim], *, allowzero: bool = False) -> Tens
         given = [
             as_size(dims.select(f, rest, size)) for f, size in zip(is_free, given, strict=True)
         ]
-    # The result keeps the target's symbols, so that later nodes see the same sizes either way.
+    # The result keeps the symbols of `shape`, so that later nodes see the same sizes either way.
     written = [size if a == b else a for a, b, size in zip(shape, own, given, strict=True)]
     return tensors.with_shape(tensors.reshape(x, given), written)
 
@@ -125,7 +125,7 @@ def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> AnyTensor:
 
 
 def _squeeze_all(x: Tensor) -> AnyTensor:
-    """The case is the number of axes that stay, of those that may or may not have size 1."""
+    """Squeeze every axis of size 1. The result's case counts the symbolic axes that stay."""
     sizes = [size for size in x.shape if size != 1]
     stays = [dims.eq(dims.eq(size, 1), 0) for size in sizes]
     open_axes = [axis for axis, flag in enumerate(stays) if flag != 1]
@@ -160,9 +160,9 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     sizes = [as_size(size) for size in shape]
     result = tensors.broadcast_shapes(x.shape, sizes)
-    for size, target in zip(sizes[::-1], result[::-1], strict=False):
-        fits = dims.maximum(dims.eq(size, target), dims.eq(size, 1))
-        require(fits, "cannot broadcast sizes {} and {}", size, target)
+    for size, full in zip(sizes[::-1], result[::-1], strict=False):
+        fits = dims.maximum(dims.eq(size, full), dims.eq(size, 1))
+        require(fits, "cannot broadcast sizes {} and {}", size, full)
     return tensors.broadcast_to(x, result)
 
 
@@ -269,7 +269,7 @@ def tile(x: Tensor, repeats: Sequence[Dim]) -> Tensor:
 
 
 def _block_order(x: Tensor, blocksize: int, mode: str) -> list[int]:
-    """The axes of [batch, channel, row, row in block, column, column in block], blocks in depth."""
+    """The permutation that moves blocks of [n, c, h, block, w, block] into the channel axis."""
     if x.rank != 4:
         raise CompileError(f"it takes a tensor of rank 4, not {x.rank}")
     if blocksize < 1:

@@ -78,7 +78,7 @@ class _Site:
         return tangents.follow(self.op.body.block, *index)[0].cast(self.source.dtype)
 
     def solve(self) -> dict[int, Variable] | None:
-        """For each varying coordinate of the load, an axis that moves only it, at a fixed stride."""
+        """For each varying coordinate of the load, an axis that moves only it, linearly."""
         used = [{x for x in dims.leaves(at) if isinstance(x, Variable)} for at in self.place]
         solved = {}
         for position, (at, own) in enumerate(zip(self.place, used, strict=True)):

@@ -18,7 +18,7 @@ from onnxcc.frontend.values import flag
 
 @microsoft("CDist")
 def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
-    """Subtracts before it squares: |a|² - 2ab + |b|² would cancel for near neighbours."""
+    """Pairwise distances. Expanding into |a|² - 2ab + |b|² would cancel for near neighbours."""
     if metric not in ("sqeuclidean", "euclidean"):
         raise CompileError(f"there is no metric '{metric}'")
     if (a.rank, b.rank) != (2, 2):

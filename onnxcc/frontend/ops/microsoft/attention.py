@@ -24,7 +24,7 @@ MASK_FILTER_VALUE = -10000.0
 
 
 def _is_padding(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
-    """From any form of mask, something that broadcasts to [batch, head, query, key]."""
+    """Convert any form of mask to padding flags that broadcast to [batch, head, query, key]."""
     if mask.rank == 4:  # a square for the longest sequence, of which the last rows so far apply
         fits = dims.le(length, total) * dims.le(total, dims.minimum(*mask.shape[2:]))
         tensors.require(fits, "the mask does not reach position {}", total)
@@ -106,7 +106,7 @@ def multi_head_attention(
     scale: float = 0,
     unidirectional: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Given `past_sequence_length`, the past is a longer buffer, which the present keeps."""
+    """With `past_sequence_length`, the past is a preallocated buffer, and so is the present."""
 
     def unpacked(x: Tensor, count: int) -> list[Tensor]:
         return [tensors.move_axis(part, 2, 1) for part in _unstack(x, 3, count)]
@@ -119,7 +119,7 @@ def multi_head_attention(
         parts = [x if x.rank == 4 else split_heads(x, num_heads) for x in (query, key, value)]
     if bias is not None:
         terms = split(bias, 0, *(num_heads * x.shape[3] for x in parts))
-        is_cached = key is not None and key.rank == 4  # and so has had its bias
+        is_cached = key is not None and key.rank == 4  # and already includes its bias
         for i in range(1 if is_cached else 3):
             parts[i] += tensors.reshape(terms[i], [num_heads, 1, parts[i].shape[3]])
     query, key, value = parts
@@ -177,7 +177,7 @@ def decoder_masked_attention(
     past_present_share_buffer: bool = False,
     scale: float = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """MultiHeadAttention for one new token. The shape of `cache_indirection` has the beam width."""
+    """MultiHeadAttention for one new token. `cache_indirection`'s shape gives the beam width."""
     if key is None:
         query, key, value = split(query, 2, *[query.shape[-1] // 3] * 3)
     past = past_sequence_length if past_present_share_buffer else None

@@ -1,4 +1,4 @@
-"""Weights of a few bits each, with a scale for every block of them."""
+"""Block-quantised weights: codes of a few bits, with a scale for every block of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
-from onnxcc.frontend.coded import CodedMatrix
+from onnxcc.frontend.block_quantized import QuantizedMatrix
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.quantized import F32, dequantize, packed_element, unpacked, zero_point_of
 
@@ -29,7 +29,7 @@ BNB4_LEVELS = {
         0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
     ),
 }
-"""What the codes of bitsandbytes stand for, by `quant_type`: FP4, then QLoRA's NF4."""
+"""The values of bitsandbytes' codes, by `quant_type`: FP4, then QLoRA's NF4."""
 # fmt: on
 
 
@@ -75,9 +75,9 @@ def matmul_nbits(
         rows = tensors.reshape(b, [n, blocks * block_size // per_byte])
         steps, zeros = tensors.reshape(scales, [n, blocks]), offsets()
         if g_idx is None:
-            return CodedMatrix.of(
-                rows, steps, zeros, depth=k, bits=bits, block=block_size
-            ).decoded()
+            return QuantizedMatrix.of(
+                rows, steps, zeros, k=k, bits=bits, block=block_size
+            ).dequantized()
         # Transposed, so that a vector of neighbouring columns is one load.
         codes, steps, zeros = (
             tensors.move_axis(x, 0, 1) if x.rank else x for x in (rows, steps, zeros)
@@ -114,7 +114,7 @@ def matmul_bnb4(
     training_mode: bool = False,
     trans_b: bool = True,
 ) -> Tensor:
-    """The codes of [n, k] run on across its rows, as do the blocks. A byte's high half is first."""
+    """Codes and blocks of the [N, K] weights run across rows. A byte's high nibble is first."""
     if b.dtype is not DType.U8 or quant_type not in BNB4_LEVELS or min(k, n, block_size) < 1:
         raise CompileError("it takes bytes, positive sizes, and a quant_type of 0 (FP4) or 1 (NF4)")
     b = tensors.reshape(b, [dims.ceildiv(n * k, 2)])
@@ -130,9 +130,9 @@ def matmul_bnb4(
     absmax = tensors.reshape(absmax, [dims.ceildiv(n * k, block_size)])
     scales = tensors.gather(absmax, tensors.constant(starts // block_size))
     zero, levels = tensors.constant(0, F32), BNB4_LEVELS[quant_type]
-    matrix = CodedMatrix.of(
-        rows, scales, zero, depth=k, bits=4, block=block, levels=levels
-    ).decoded()
+    matrix = QuantizedMatrix.of(
+        rows, scales, zero, k=k, bits=4, block=block, levels=levels
+    ).dequantized()
     weights = matrix if trans_b else tensors.transpose(matrix, [1, 0])
     return contractions.matmul(a.widen(), weights).cast(a.dtype)
 

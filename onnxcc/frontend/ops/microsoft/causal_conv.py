@@ -32,7 +32,7 @@ def _convolved(
     dilation: int,
     activation: str,
 ) -> Tensor:
-    """`history` has the state and then the input along `axis`, which is 1 or 2."""
+    """Convolve `history`, which is the state followed by the input along `axis` (1 or 2)."""
     if activation not in ("none", "silu", "swish"):
         raise CompileError(f"there is no activation '{activation}'")
     channels = history.shape[3 - axis]
@@ -64,7 +64,7 @@ def causal_conv_with_state(
     state_update_capacity: int = 0,
     state_window: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """With channels last, they may span several axes."""
+    """With `channels_last`, the channels may span several axes."""
     extended = input_channel_offset, input_channels, state_length, state_update_capacity
     if ndim != 1 or state_window or state_channels_last != -1 or any(extended):
         raise CompileError(

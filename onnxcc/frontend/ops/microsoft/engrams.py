@@ -18,7 +18,7 @@ from onnxcc.frontend.ops.microsoft.ragged import Ragged, captured, last_position
 
 @dataclass(frozen=True)
 class Hasher:
-    """`missing` stands for a token before the start, or before a reset."""
+    """Hashes n-grams. `missing` stands for a token before the start, or before a reset."""
 
     multipliers: Tensor
     vocab_sizes: Tensor
@@ -41,7 +41,10 @@ class Hasher:
         return tensors.concat([past, new], 1)
 
     def segments(self, past: Tensor | None, new: Tensor) -> Tensor:
-        """With no past given, the first segment reaches back."""
+        """The segment ids with their history.
+
+        Without a past, the first segment extends backwards.
+        """
         first = tensors.compute(
             [new.shape[0], 1],
             lambda entry, _: scalars.guarded(

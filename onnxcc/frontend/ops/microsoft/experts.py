@@ -15,13 +15,13 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator, call_standard
-from onnxcc.frontend.coded import CodedMatrix
 from onnxcc.frontend.heads import require_rank, split
 from onnxcc.frontend.ops.indexing import gather_elements
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.quantized import F32, unpacked
 from onnxcc.frontend.registry import Node
 from onnxcc.frontend.routing import by_group
+from onnxcc.frontend.stack import QuantizedMatrix
 from onnxcc.frontend.structure import static_size
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -60,7 +60,7 @@ class Projection:
 
 
 Activation = Callable[[Tensor, Tensor | None], Tensor]
-"""From the results of the first projection and of any third, the input of the second."""
+"""Maps the results of fc1 and of the optional fc3 to the input of fc2."""
 
 
 def _activation(
@@ -77,7 +77,7 @@ def _activation(
     if activation_type not in (*ACTIVATIONS, "swiglu"):
         raise CompileError(f"there is no activation '{activation_type}'")
 
-    def halves(x: Tensor) -> list[Tensor]:
+    def split_fused(x: Tensor) -> list[Tensor]:
         if swiglu_fusion not in (1, 2):
             raise CompileError(f"{activation_type} needs fc3, or a swiglu_fusion of 1 or 2")
         half = x.shape[1] // 2
@@ -88,7 +88,7 @@ def _activation(
         if linear is None:
             if not activation_type.endswith("glu"):
                 return ACTIVATIONS[activation_type](gate)
-            gate, linear = halves(gate)
+            gate, linear = split_fused(gate)
         if activation_type != "swiglu":
             return ACTIVATIONS[activation_type](gate) * linear
         if not swiglu_limit_after_activation:
@@ -102,7 +102,7 @@ def _activation(
 
 
 def _choose(logits: Tensor, k: int, earlier_wins: bool = False) -> Tensor:
-    """Each token's `k` best experts. ONNX Runtime's kernels differ in which of equals wins."""
+    """Each token's `k` best experts. ONNX Runtime's kernels differ in how they break ties."""
     require_rank(logits, 2, "router_probs")
     count = logits.shape[1]
     tensors.require(dims.le(1, k) * dims.le(k, count), "cannot choose {} of {} experts", k, count)
@@ -132,7 +132,7 @@ def _mix(
     second: Projection,
     third: Projection | None,
 ) -> Tensor:
-    """The sum of the chosen experts' results by their `shares`. One with no share is left out."""
+    """The chosen experts' results, weighted by `shares`. An expert with no share is skipped."""
 
     def network(rows: Tensor, expert: Dim) -> Tensor:
         linear = None if third is None else third(rows, expert, count)
@@ -147,7 +147,7 @@ def _mix(
 
 
 def _rows(weights: Tensor, count: Dim, length: Dim) -> Tensor:
-    """[expert, output, input]. Older exports give the same memory another shape."""
+    """View the weights as [expert, N, K]. Older exports give the same memory another shape."""
     require_rank(weights, 3, "the experts' weights")
     tensors.same_size(
         weights.shape[0], count, "there are weights for {} experts, and logits for {}"
@@ -176,8 +176,8 @@ def mixture_of_experts(
     count, hidden = router_probs.shape[1], static_size(x.shape[-1], "the hidden size")
     shares = _shares(router_probs, chosen, normalize_routing_weights)
 
-    def projection(weights: Tensor, bias: Tensor | None, depth: Dim) -> Projection:
-        matrices = tensors.move_axis(_rows(weights, count, depth), 1, 2).widen()
+    def projection(weights: Tensor, bias: Tensor | None, inputs: Dim) -> Projection:
+        matrices = tensors.move_axis(_rows(weights, count, inputs), 1, 2).widen()
         return Projection(lambda expert: tensors.entry(matrices, expert), bias)
 
     first = projection(fc1_weights, fc1_bias, hidden)
@@ -187,22 +187,22 @@ def mixture_of_experts(
     return _mix(x, chosen, shares, count, activate, first, second, third)
 
 
-def _coded(
+def _quantized(
     rows: Tensor,
     scales: Tensor,
     zero_points: Tensor | None,
-    depth: int,
+    inputs: int,
     bits: int,
     block: int,
     is_fp4: bool,
-) -> CodedMatrix:
-    """With one scale for each output, the zero points are packed along the outputs."""
+) -> QuantizedMatrix:
+    """The experts' quantised weights. With a scale for each output, zero points pack along N."""
     count, width, _ = rows.shape
-    block = block if block > 0 and scales.rank == 3 else depth
-    if scales.rank == 3 and block == depth:  # older exports leave block_size out
-        block = static_size(dims.ceildiv(depth, scales.shape[2]), "the size of a block")
-    shape = count, width, dims.ceildiv(depth, block)
-    if zero_points is None or bits == 3:  # the format fixes those of three bits
+    block = block if block > 0 and scales.rank == 3 else inputs
+    if scales.rank == 3 and block == inputs:  # older exports leave block_size out
+        block = static_size(dims.ceildiv(inputs, scales.shape[2]), "the size of a block")
+    shape = count, width, dims.ceildiv(inputs, block)
+    if zero_points is None or bits == 3:  # with 3 bits, the format fixes the zero point
         offsets = tensors.constant(0 if is_fp4 else 2 ** (bits - 1), F32)
     else:
         fields, wanted = unpacked(zero_points, bits), shape[zero_points.rank - 1]
@@ -210,7 +210,7 @@ def _coded(
         offsets = reshape(narrow(fields, -1, 0, wanted), shape)
     steps = reshape(scales.cast(F32) if is_fp4 else scales, shape)
     levels = E2M1 if is_fp4 else ()
-    return CodedMatrix.of(rows, steps, offsets, depth=depth, bits=bits, block=block, levels=levels)
+    return QuantizedMatrix.of(rows, steps, offsets, k=inputs, bits=bits, block=block, levels=levels)
 
 
 @microsoft("QMoE")
@@ -250,7 +250,8 @@ def quantized_mixture_of_experts(
     is_fp4 = quant_type in FP4_BLOCKS
     if not is_fp4 and quant_type != "int":
         raise CompileError(f"it takes a quant_type of int, fp4 or nvfp4, not {quant_type}")
-    if is_fp4 != (weights_prepacked == 1):  # which, for FP4, means a row of bytes for each output
+    # For FP4, prepacked means a row of bytes for each output.
+    if is_fp4 != (weights_prepacked == 1):
         raise CompileError("weights that are laid out for CUDA are not supported")
     # ONNX Runtime has a second CPU kernel for FP4 and 3 bits. Only that one can skip normalising.
     widths = (
@@ -268,15 +269,15 @@ def quantized_mixture_of_experts(
             shares = select(equal(total, 0), 0, shares / total)
 
     def matrices(
-        weights: Tensor, scales: Tensor | None, zero_points: Tensor | None, depth: int, bits: int
+        weights: Tensor, scales: Tensor | None, zero_points: Tensor | None, inputs: int, bits: int
     ) -> Callable[[Dim], Tensor]:
         bits = bits or expert_weight_bits
         if weights.dtype is not DType.U8 or scales is None or bits not in (2, 3, 4, 8):
             raise CompileError("it takes bytes of codes of 2, 3, 4 or 8 bits, with their scales")
-        rows = _rows(weights, count, dims.ceildiv(depth * bits, 8))
+        rows = _rows(weights, count, dims.ceildiv(inputs * bits, 8))
         block = FP4_BLOCKS.get(quant_type, block_size)
-        coded = _coded(rows, scales, zero_points, depth, bits, block, is_fp4)
-        return lambda expert: coded.member(expert).decoded()
+        stack = _quantized(rows, scales, zero_points, inputs, bits, block, is_fp4)
+        return lambda expert: stack.member(expert).dequantized()
 
     inner_bits = 8 * dims.product(fc2_weights.shape[1:]) // hidden
     inner = static_size(inner_bits // (fc2_expert_weight_bits or expert_weight_bits), "fc2's size")
@@ -293,7 +294,7 @@ def quantized_mixture_of_experts(
 
 
 def _is_among_best(x: Tensor, count: int) -> Tensor:
-    """Whether each element is one of the `count` largest in its row. Of equals the earlier wins."""
+    """Whether each element is among the `count` largest in its row. Ties go to the earlier."""
     return tensors.argsort(tensors.argsort(x, descending=True)) < count
 
 

@@ -1,4 +1,4 @@
-"""Operators that are several of the standard's in one."""
+"""Operators that fuse several of the standard's."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ACTIVATIONS: Mapping[str, Sequence[str]] = {
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
-"""Those that may follow a product, each with its parameters in order."""
+"""The activations that may be fused into a Gemm or a Conv, each with its parameters in order."""
 
 
 def _activate(x: Tensor, name: str, parameters: Mapping[str, float]) -> Tensor:
@@ -58,9 +58,8 @@ def fused_matmul(
             x = tensors.move_axis(x, 0, -2)
         return (tensors.move_axis(x, -1, -2) if x.rank > 1 and transposed else x).widen()
 
-    y = contractions.matmul(
-        arranged(a, trans_batch_a, trans_a), arranged(b, trans_batch_b, trans_b)
-    )
+    lhs, rhs = arranged(a, trans_batch_a, trans_a), arranged(b, trans_batch_b, trans_b)
+    y = contractions.matmul(lhs, rhs)
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
 
 

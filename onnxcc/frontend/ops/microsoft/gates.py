@@ -16,7 +16,7 @@ from onnxcc.frontend.ops.microsoft.normalization import normalize
 def gated_rms_norm(
     x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu", epsilon: float = 1e-5
 ) -> Tensor:
-    """Each run of as many features as `scale` has is normalised by itself."""
+    """RMS-normalise each group of `scale.size` features, and multiply by the activated gate."""
     if activation not in ("silu", "swish", "sigmoid"):
         raise CompileError(f"there is no activation '{activation}'")
     require_rank(scale, 1, "the scale")
@@ -39,7 +39,7 @@ def scaled_silu(x: Tensor, scale: Tensor | None = None, *, alpha: float = 1) -> 
 
 
 def _by_branch(x: Tensor, num_branches: int) -> Tensor:
-    """Widened [..., branch, feature]. Given `num_branches`, those two axes come as one."""
+    """Widen `x` and view it as [..., branch, feature]. `num_branches` splits the last axis."""
     if num_branches < 0 or x.rank < (1 if num_branches else 2):
         raise CompileError(f"a tensor of rank {x.rank} does not have {num_branches} branches")
     if num_branches:
@@ -106,7 +106,7 @@ def engram_gate(
     *,
     epsilon: float = 1e-5,
 ) -> tuple[Tensor, Tensor | None]:
-    """A value for each branch, let through as far as the branch's key and query agree."""
+    """Gate `value` for each branch by the similarity of the branch's key and query."""
     require_rank(key, 4, "the key")
     batch, length, _, size = key.shape
     keys = normalize(key, key_scale, epsilon, False)

@@ -24,7 +24,7 @@ from onnxcc.frontend.values import flag
 
 @dataclass(frozen=True)
 class Tokens:
-    """Widened [batch, position, head, feature]. A gate has one feature or as many as a key."""
+    """Widened inputs as [batch, position, head, feature]. A gate has one feature, or a key's."""
 
     query: Tensor
     key: Tensor
@@ -48,9 +48,10 @@ def _gates(rule: str, decay: Tensor | None, beta: Tensor | None) -> list[Tensor 
 def _recur(
     tokens: Tokens, state: Tensor, key_axis: int, keeps_deltas: bool = False
 ) -> list[Tensor]:
-    """The last state, the unscaled outputs and, if they are kept, each token's d.
+    """Run the recurrence. Return the last state, the unscaled outputs and optionally each d.
 
-    The state is [batch, head, 2, 3], with the keys' features along `key_axis`.
+    The state has the axes batch and head, and then the features of keys and values. `key_axis`, 2
+    or 3, is that of the keys.
     """
     batch, length, count, size = tokens.value.shape
     value_axis, readers = 5 - key_axis, dims.maximum(tokens.query.shape[2], count)
@@ -135,7 +136,7 @@ def linear_attention_gate(
 
 
 def _unpacked(packed: Tensor, state: Tensor | None) -> list[Tensor]:
-    """The query, key and value that lie side by side, whose sizes only the state tells."""
+    """Split a packed query, key and value, whose sizes follow from the state's shape."""
     if state is None or state.rank != 4:
         raise CompileError("a packed query, key and value need an initial_state of rank 4")
     _, count, value_size, key_size = state.shape
@@ -219,7 +220,7 @@ def gated_delta_net(
         raise CompileError("it needs cu_seqlens or initial_state to tell the sequences apart")
 
     def batched(x: Tensor) -> Tensor:
-        """Padding is all zeros, which leave the state as it is."""
+        """View `x` as [batch, position, ...]. Its zero padding leaves the state unchanged."""
         if ragged is None:
             return reshape(x, [batch, length, *x.shape[-2:]])
         return ragged.padded(reshape(x, [total, *x.shape[-2:]]))

@@ -30,7 +30,7 @@ _ELSEWHERE = "ONNX Runtime optimised the model for another CPU; use the original
 
 
 def block_size() -> int:
-    """The file does not record it. As in ONNX Runtime, it follows from this machine's CPU."""
+    """The channels in a block. The file omits it, and ONNX Runtime derives it from the CPU."""
     features = llvm.get_host_cpu_features()
     if not features.get("sse2"):
         raise CompileError(_ELSEWHERE)

@@ -26,7 +26,7 @@ def _sum(x: Tensor, *terms: Tensor | None) -> Tensor:
 def normalize(
     x: Tensor, scale: Tensor, epsilon: float, centered: bool, axes: Sequence[int] = ()
 ) -> Tensor:
-    """Widened, and over the last axis unless `axes` are given."""
+    """Normalise and scale in the widened type, over the last axis unless `axes` are given."""
     y = tensors.norm(x.widen(), axes or [axis_of(-1, x.rank)], epsilon, centered)
     return y * broadcast_to(scale.cast(y.dtype), y.shape)
 

@@ -103,7 +103,7 @@ def qlinear_binary(
     *,
     node: Node,
 ) -> Tensor:
-    """The scales are combined first, as in ONNX Runtime, so that both meet the same ties."""
+    """The scales are combined first, as in ONNX Runtime, so that ties round the same way."""
     a_scale, b_scale, y_scale = map(scalar, (a_scale, b_scale, y_scale))
     a_zero, b_zero = _offset(a, a_zero_point), _offset(b, b_zero_point)
     y_zero = _offset(a, y_zero_point)
@@ -187,7 +187,7 @@ def qgemm(
     trans_a: bool = False,
     trans_b: bool = False,
 ) -> Tensor:
-    """`c` is on the scale of the integer sums, so `alpha` applies to it too."""
+    """`c` has the scale of the integer accumulator, so `alpha` applies to it too."""
     left = tensors.transpose(a, [1, 0] if trans_a else [0, 1])
     right = tensors.transpose(b, [1, 0] if trans_b else [0, 1])
     total = quantized.matmul(left, a_zero_point, right, b_zero_point)

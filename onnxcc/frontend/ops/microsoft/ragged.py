@@ -1,4 +1,4 @@
-"""Batches of sequences that lie end to end, as engines for continuous batching feed them."""
+"""Ragged batches: sequences that lie end to end, as servers with continuous batching feed them."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Ragged:
 
 
 def last_positions(history: Tensor, lengths: Tensor, count: Dim) -> Tensor:
-    """The last `count` positions of a past of that many, followed by `lengths` new ones."""
+    """The last `count` positions of each history, which has `count` old ones and `lengths` new."""
 
     def element(entry: Dim, position: Dim, *rest: Dim) -> Scalar:
         return history[entry, lengths[entry].index() + position, *rest]

@@ -31,14 +31,14 @@ def dynamic_quantize_lstm(
     node: Node,
     **attributes: Any,
 ) -> Sequence[Tensor]:
-    """Its weights are LSTM's transposed. `grids` are the scale and zero point of W, then of R."""
+    """The weights are transposed from LSTM's. `grids` has the scale and zero point of W, then R."""
     if len(grids) != 4:
         raise CompileError("it takes a scale and a zero point for each of W and R")
     usual = tensors.transpose(r, [0, 2, 1])
     layer: Layer = call_operator(make_layer, node, [x, usual, sequence_lens], attributes)
 
-    def projection(side: int, depth: Dim, weights: Tensor, *grid: Tensor) -> Map:
-        matrix = entry(tensors.with_shape(weights, [layer.sides, depth, 4 * layer.hidden]), side)
+    def projection(side: int, k: Dim, weights: Tensor, *grid: Tensor) -> Map:
+        matrix = entry(tensors.with_shape(weights, [layer.sides, k, 4 * layer.hidden]), side)
         scale, zero_point = (
             entry(tensors.with_shape(each, [layer.sides, *each.shape[1:]]), side) for each in grid
         )

@@ -18,17 +18,17 @@ from onnxcc.frontend.registry import operator
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """The angles are [batch, position, pair]. Features beyond the pairs stay as they are."""
+    """Rotate pairs of features by angles of [batch, position, pair]. Further features stay."""
     size, pairs = x.shape[3], cos.shape[2]
     tensors.require(dims.le(2 * pairs, size), "a head of {} has no {} pairs", size, pairs)
     cos, sin = (tensors.unsqueeze(angles.widen(), 1) for angles in (cos, sin))
     turned, rest = split(x.widen(), 3, 2 * pairs, tensors.as_size(size - 2 * pairs))
     side = 4 if interleaved else 3
-    halves = reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
-    real, imaginary = (tensors.squeeze(half, side) for half in split(halves, side, 1, 1))
+    paired = reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
+    real, imaginary = (tensors.squeeze(half, side) for half in split(paired, side, 1, 1))
     parts = real * cos - imaginary * sin, real * sin + imaginary * cos
-    halves = tensors.concat([tensors.unsqueeze(part, side) for part in parts], side)
-    return tensors.concat([reshape(halves, turned.shape), rest], 3).cast(x.dtype)
+    paired = tensors.concat([tensors.unsqueeze(part, side) for part in parts], side)
+    return tensors.concat([reshape(paired, turned.shape), rest], 3).cast(x.dtype)
 
 
 def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -14,13 +14,13 @@ from onnxcc.errors import CompileError
 
 ML = "ai.onnx.ml"
 ABSENT: Array = np.zeros(0, np.int64)
-"""A list that the node leaves out."""
+"""The default of a list attribute that the node omits."""
 MAX_TABLE = 1 << 28
 """The most elements in a table that is worked out from attributes."""
 
 
 def one_of(what: str, *forms: Array) -> Array:
-    """The list that is given, of several attributes that hold it in different types."""
+    """The one list that is given, among attributes that hold it in different types."""
     given = [form for form in forms if form.size]
     if len(given) > 1:
         raise CompileError(f"its {what} are given in more than one attribute")

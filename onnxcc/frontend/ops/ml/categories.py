@@ -21,7 +21,7 @@ UNUSED = "_Unused"
 
 
 def position_in(keys: Array, x: Tensor) -> Tensor:
-    """Where each element last is among `keys`, or else their number. NaN finds NaN."""
+    """The last position of each element in `keys`, or `len(keys)` if absent. NaN matches NaN."""
     if not keys.size:
         return tensors.full(x.shape, 0, DType.I64)
     key_type = DType.of(keys.dtype)

@@ -27,7 +27,7 @@ from onnxcc.frontend.ops.ml.walks import FEATURE, MISSING, Walks
 
 Mode = IntEnum("Mode", ["LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"], start=0)
 AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
-"""Each one's combiner, in the order in which TreeEnsemble numbers them."""
+"""The combiner of each aggregate function, in the order in which TreeEnsemble numbers them."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Branches:
 
 @dataclass(frozen=True)
 class Votes:
-    """What leaves give to targets."""
+    """The weights that leaves add to the model's targets or classes."""
 
     leaves: Array
     targets: Array
@@ -62,7 +62,7 @@ class Forest:
     target_count: int
 
     def scores(self, x: Tensor, aggregate: str) -> Tensor:
-        """[sample, target], in the type of the samples `x`."""
+        """The scores as [sample, target], in the type of the samples `x`."""
         if aggregate not in AGGREGATES:
             raise CompileError(f"there is no aggregate_function '{aggregate}'")
         self._validate(x)
@@ -129,7 +129,7 @@ def _table(shape: Sequence[int], value: float, dtype: DType) -> Array:
 
 
 def _tables(branches: Branches, leaves: int, dtype: DType) -> tuple[Array, Array]:
-    """Each node's row and threshold. Node 0 is added: a leaf without votes, to fill gaps with."""
+    """Each node's row and threshold. Node 0 is an added leaf without votes, used as padding."""
     modes, cuts = branches.modes, dtype.convert(branches.thresholds)
     true, false = branches.if_true + 1, branches.if_false + 1
     missing = np.where((branches.missing_is_true != 0) | (modes == Mode.NEQ), true, false)
@@ -159,7 +159,7 @@ def _before(values: Array) -> Array:
 
 
 def _intervals(members: Array, inside: int, outside: int) -> list[tuple[float, int]]:
-    """The number line in at least two pieces: where each one ends, and where it leads."""
+    """Split the number line into two or more intervals, each as its end and its child node."""
     pieces: list[tuple[float, int]] = []
     for member in np.unique(members[~np.isnan(members)]):
         pieces += [(float(_before(member)), outside)] * bool(member > -np.inf)

@@ -21,7 +21,7 @@ from onnxcc.frontend.registry import operator
 
 
 def dot_products(x: Tensor, vectors: Array) -> Tensor:
-    """Of each sample with each row of `vectors`."""
+    """The dot product of each sample with each row of `vectors`."""
     columns = tensors.constant(np.ascontiguousarray(vectors.T))
     return contractions.matmul(with_features(samples(x), vectors.shape[1]), columns)
 

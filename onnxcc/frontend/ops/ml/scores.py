@@ -1,4 +1,4 @@
-"""From a model's raw scores, a row for each sample, to what it returns."""
+"""Turns a model's raw scores, a row for each sample, into its labels and probabilities."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _softmax_of_nonzero(scores: Tensor) -> Tensor:
 
 
 def _probit(p: Tensor) -> Tensor:
-    """By Winitzki's approximation of erf's inverse, which ONNX's reference uses too."""
+    """The probit, by Winitzki's approximation of erf's inverse, as in ONNX's reference."""
     logarithm = log(4 * p * (1 - p))
     middle = 2 / (math.pi * WINITZKI) + logarithm / 2
     size = sqrt(2 * (sqrt(middle * middle - logarithm / WINITZKI) - middle))
@@ -36,11 +36,11 @@ TRANSFORMS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "SOFTMAX_ZERO": _softmax_of_nonzero,
     "PROBIT": _probit,
 }
-"""In the order in which TreeEnsemble numbers them."""
+"""The values of `post_transform`, in the order in which TreeEnsemble numbers them."""
 
 
 def transformed(scores: Tensor, transform: str) -> Tensor:
-    """As in ONNX Runtime, only PROBIT changes a single column."""
+    """Apply a `post_transform`. As in ONNX Runtime, only PROBIT changes a single column."""
     if transform not in TRANSFORMS:
         raise CompileError(f"there is no post_transform '{transform}'")
     return (

@@ -27,7 +27,7 @@ from onnxcc.frontend.ops.ml.scores import best_label, both_classes, transformed
 from onnxcc.frontend.registry import operator
 from onnxcc.frontend.values import flag
 
-# libsvm's, which a fitted model's probabilities depend on to their third digit.
+# libsvm's constants, on which a fitted model's probabilities depend in their third digit.
 LEAST_PROBABILITY = 1e-7
 COUPLING_TOLERANCE = 0.005
 COUPLING_SWEEPS = 100
@@ -104,7 +104,7 @@ def svm_classifier(
 def _kernels(
     x: Tensor, support_vectors: Array, count: int, kind: str, parameters: Sequence[float]
 ) -> Tensor:
-    """How alike each sample and each support vector are."""
+    """The kernel function of each sample and each support vector."""
     require_count("kernel_params", 3, parameters)
     gamma, offset, degree = parameters
     vectors = matrix("values of support vectors", support_vectors, count)
@@ -123,7 +123,7 @@ def _kernels(
 
 
 def _margins(kernels: Tensor, weights: Array, counts: Sequence[int]) -> Tensor:
-    """For each pair of classes, how far the first is ahead.
+    """The one-against-one decision value of each pair of classes, positive if the first wins.
 
     The support vectors are in the order of their classes. Each has a weight for every other class.
     """
@@ -146,7 +146,10 @@ def _margins(kernels: Tensor, weights: Array, counts: Sequence[int]) -> Tensor:
 
 
 def _by_rival(shares: Tensor, classes: int) -> Tensor:
-    """From the first class's share of each pair, [sample, class, rival]; 0 against itself."""
+    """Spread each pair's share for its first class over [sample, class, rival].
+
+    The diagonal is 0.
+    """
     numbers = np.zeros((classes, classes), np.int64)
     numbers[np.triu_indices(classes, 1)] = np.arange(classes * (classes - 1) // 2)
     pairs = tensors.constant(numbers + numbers.T)

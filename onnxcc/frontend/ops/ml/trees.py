@@ -85,7 +85,7 @@ def tree_ensemble(
 
 
 def _sets(values: Array, count: int) -> list[Array]:
-    """A NaN ends each set, though the last needs none."""
+    """Split `membership_values` into sets. A NaN ends each, though the last needs none."""
     sets = np.split(values, np.flatnonzero(np.isnan(values)) + 1)
     sets = sets if sets[-1].size else sets[:-1]
     require_count("sets in membership_values", count, sets)

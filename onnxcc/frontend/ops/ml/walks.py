@@ -1,7 +1,7 @@
 """Builds the code that finds the leaf that each sample reaches in each tree.
 
-A step waits for three loads, each for the one before. So a team of trees is walked side by side,
-and takes all the samples in turn while its nodes are in the cache.
+Each step is three dependent loads. So a team of trees is walked in an interleaved way, and takes
+all the samples in turn while its nodes are in the cache.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
 
 BELOW, ABOVE, MISSING, FEATURE = range(4)
-"""A node's row: where a value leads that is up to the threshold, above it or NaN; what it reads."""
+"""A node's columns: its children for a value up to the threshold, above it or NaN; its feature."""
 LARGEST_TEAM = 8
-"""More walks would not fit in the registers."""
+"""The most trees in a team. More would not fit in the registers."""
 STEPS_PER_TEST = 2
-"""How many steps a team takes before it looks whether all have arrived."""
+"""How many steps a team takes between tests of whether all its walks have reached a leaf."""
 
 
 class Walks:
-    """A team's leaves are stored as one word, each counted from the first leaf of its tree."""
+    """Finds the leaves. A team's are packed in one word, as offsets from each tree's first leaf."""
 
     def __init__(
         self, x: Tensor, nodes: Array, thresholds: Array, levels: Sequence[Array], roots: Array
@@ -53,7 +53,7 @@ class Walks:
         self._reached = tensors.compute([groups, self.teams, x.shape[0]], self._walk)
 
     def leaves(self, sample: Dim, group: Dim, team: Dim) -> list[Dim]:
-        """Those of a team's trees, in order."""
+        """The leaves that a sample reaches in a team's trees, in order."""
         word, mask = self._reached[group, team, sample], (1 << self._bits) - 1
         offsets = [((word >> i * self._bits) & mask).cast(DType.I64) for i in self._members]
         firsts = self._load(self._first_leaves, group, team)
@@ -79,7 +79,7 @@ class Walks:
         return functools.reduce(operator.or_, fields)
 
     def _step(self, sample: Dim, at: Scalar) -> Scalar:
-        """A record holds where each way leads, the feature, and the bits of the threshold."""
+        """Descend one level. A record holds the children, the feature and the threshold's bits."""
         records, node = self._records, at.index(self._records.shape[0])
         value = self._x[sample, records[node, self._ways].index()]
         threshold = records[node, self._ways + 1].bitcast(value.dtype)

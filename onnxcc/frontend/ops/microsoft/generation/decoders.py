@@ -1,4 +1,4 @@
-"""Feeds the subgraphs of a generation, as ONNX Runtime's exporter for them lays out their ports."""
+"""Feeds the subgraphs of a generation operator, with the ports that ONNX Runtime exports."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnxcc.frontend.reader import element_type
 from onnxcc.frontend.registry import Subgraph
 
 Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
-"""From the sequences so far and the caches: the logits of all positions, then the new caches."""
+"""Maps the sequences so far and the caches to the logits of all positions and the new caches."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Decoder:
 
     prompt: Tensor
     outputs: Sequence[Tensor]
-    """What a step gives, for the prompt."""
+    """The logits and caches from the prompt."""
     step: Step
     row_axis: int
     """The axis of a cache that has the rows."""
@@ -43,7 +43,10 @@ def for_each_beam(x: Tensor, beams: Dim, axis: int = 0) -> Tensor:
 def decoder_only(
     ids: Tensor, mask: Tensor | None, beams: Dim, pad: int, first: Subgraph, decoder: Subgraph
 ) -> Decoder:
-    """GPT-2's ports: ids, positions, a mask, and each layer's [2, rows, heads, time, size]."""
+    """GPT-2's decoder. It takes ids, positions, a mask and a cache for each layer.
+
+    A cache is [2, rows, heads, time, size].
+    """
     _require_growing_caches(decoder)
     is_word = not_equal(_token_matrix(ids), pad).cast(DType.I32)
     mask = is_word if mask is None else with_shape(mask, ids.shape)
@@ -72,7 +75,7 @@ def encoder_decoder(
     encoder: Subgraph,
     decoder: Subgraph,
 ) -> Decoder:
-    """T5's and Whisper's ports. The decoder's last are its own caches, then the cross-attention's.
+    """T5's or Whisper's decoder, whose last inputs are its caches, then the cross-attention's.
 
     An encoder with an output `logits` also takes the decoder's first step.
     """

@@ -21,7 +21,10 @@ BANNED = DType.F32.limits[0]
 
 @dataclass(frozen=True)
 class Rules:
-    """The masks are 0 for a banned token. `first_mask` has a row for each sequence."""
+    """The logits processors.
+
+    A mask is 0 for a banned token; `first_mask` has a row per sequence.
+    """
 
     eos: int
     ngram_size: int

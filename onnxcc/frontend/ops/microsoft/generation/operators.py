@@ -157,6 +157,6 @@ def beam_search(
 
 
 def _zero_filled(flat: Tensor, *shape: Dim) -> Tensor:
-    """The steps after an early end have no scores."""
+    """Pad the recorded scores with zeros for the steps after an early end."""
     margin = 0, dims.product(shape) - flat.size
     return tensors.reshape(pad_with(flat, {0: margin}, Tensor.literal(0, flat.dtype)), shape)

@@ -1,4 +1,4 @@
-"""Nucleus sampling. A seed draws the numbers that it draws in ONNX Runtime on Linux."""
+"""Nucleus (top-p) sampling. A seed gives the same numbers as in ONNX Runtime on Linux."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Nucleus:
 
     top_p: float
     least: int
-    """How many tokens stay in any case."""
+    """The fewest tokens that are kept, whatever `top_p` is."""
     filter_value: float
     seed: Dim
 
@@ -42,7 +42,7 @@ class Nucleus:
         return tensors.scatter(scores, [0, order], select(is_tail, self.filter_value, ascending))
 
     def _uniform(self, number: Dim) -> Scalar:
-        """Two consecutive states make one double. Squaring jumps to them, so none is carried."""
+        """The generator's `number`th double, from two states. Squaring jumps ahead to them."""
 
         def square(bit: Dim, state: Scalar, factor: Scalar) -> list[Scalar]:
             is_set = (scalars.integer(2 * number + 1) >> bit) & 1 > 0

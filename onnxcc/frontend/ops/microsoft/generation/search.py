@@ -1,4 +1,4 @@
-"""Searches for the next tokens, each one loop around a decoder's step."""
+"""Greedy, sampling and beam search, each as one loop around a decoder's step."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ class Choice(NamedTuple):
     origins: Tensor | None
     """The row that each token continues, if that is not its own."""
     state: Sequence[Tensor]
-    """For the next step. The first tells for each input whether its search has ended."""
+    """The state for the next step. Its first tensor flags the inputs whose search has ended."""
     record: Sequence[Tensor] = ()
 
 
 Choose = Callable[[Tensor, Tensor, Sequence[Tensor], bool], Choice]
-"""From the logits, the sequences so far, the state, and whether this step is the first."""
+"""Makes a `Choice` from the logits, the sequences, the state and whether this is the first step."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Search:
     max_length: Dim
     pad: int
     vocab_size: int
-    """If positive, the logits after so many are padding."""
+    """If positive, the size of the vocabulary. Any further logits are padding."""
 
     def single(self, pick: Callable[[Tensor, Dim], Tensor]) -> Tensor:
-        """One sequence for each input. `pick` gets the scores and the step's number."""
+        """Generate one sequence for each input. `pick` gets the scores and the step's number."""
 
         def choose(
             logits: Tensor, sequences: Tensor, state: Sequence[Tensor], is_first: bool
@@ -138,9 +138,8 @@ class BeamSearch:
     ) -> Choice:
         done, totals, hypotheses, scores = state
         (rows, vocabulary), beams, rules = logits.shape, self.beams, self.search.rules
-        sums = rules.apply(log_softmax(logits, [1]), sequences, is_first) + reshape(
-            totals, [rows, 1]
-        )
+        sums = rules.apply(log_softmax(logits, [1]), sequences, is_first)
+        sums += reshape(totals, [rows, 1])
         # At most one candidate of each beam ends, so twice as many leave enough that go on.
         best, places = top_k(reshape(sums, [self.batch, beams * vocabulary]), 2 * beams)
         tokens = remainder(places, vocabulary)
@@ -170,7 +169,7 @@ class BeamSearch:
     def _keep_best(
         self, hypotheses: Tensor, scores: Tensor, sequences: Tensor, totals: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Merge in new hypotheses. A total of -inf marks a sequence that is none."""
+        """Merge new hypotheses into the best so far. A total of -inf marks a sequence to skip."""
         candidates = concat(
             [hypotheses, reshape(self.search.padded(sequences), hypotheses.shape)], 1
         )

@@ -1,4 +1,4 @@
-"""Matrices of codes of a few bits each, which a product decodes as it reads them."""
+"""Block-quantised matrices, which a GEMM dequantises as it reads them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxcc.frontend.structure import static_size
 
 
 def little_endian(rows: Tensor, size: int) -> Tensor:
-    """Each `size` bytes along the last axis as an int32. The last may be filled with any bytes."""
+    """Combine each `size` bytes of a row into an int32. The last is padded with arbitrary bytes."""
     length = static_size(rows.shape[-1], "the length of a row of weights")
     rows = tensors.concat([rows, *[narrow(rows, -1, 0, 1)] * (-length % size)], rows.rank - 1)
     count = dims.ceildiv(length, size)
@@ -25,13 +25,13 @@ def little_endian(rows: Tensor, size: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class CodedMatrix:
+class QuantizedMatrix:
     """The operands of `graph.dequantize`, for one matrix or a stack of them."""
 
     words: Tensor
     scales: Tensor
     zero_points: Tensor
-    depth: Dim
+    k: Dim
     bits: int
     block: int
     levels: Sequence[float] = ()
@@ -42,12 +42,12 @@ class CodedMatrix:
         scales: Tensor,
         zero_points: Tensor,
         *,
-        depth: Dim,
+        k: Dim,
         bits: int,
         block: int,
         levels: Sequence[float] = (),
-    ) -> CodedMatrix:
-        """From a row of bytes, of scales and of zero points for each column of the matrix."""
+    ) -> QuantizedMatrix:
+        """Convert from a row of bytes, of scales and of zero points for each of the N columns."""
         if bits == 3:  # eight codes fill three bytes, and are spread to four bits each
             triples = little_endian(rows, 3)
             words, bits = triples & 7, 4
@@ -55,26 +55,26 @@ class CodedMatrix:
                 words |= (triples & (7 << 3 * i)) << i
         else:
             words = little_endian(rows, 4)
-        words = narrow(words, -1, 0, dims.ceildiv(depth, 32 // bits))
+        words = narrow(words, -1, 0, dims.ceildiv(k, 32 // bits))
         # Transposed, so that a vector of neighbouring columns is one load.
         words, scales, zero_points = (
             tensors.move_axis(x, -1, -2) if x.rank else x for x in (words, scales, zero_points)
         )
-        return CodedMatrix(words, scales, zero_points, depth, bits, block, levels)
+        return QuantizedMatrix(words, scales, zero_points, k, bits, block, levels)
 
-    def member(self, number: Dim) -> CodedMatrix:
+    def member(self, number: Dim) -> QuantizedMatrix:
         words, scales, zero_points = (
             tensors.entry(x, number) if x.rank else x
             for x in (self.words, self.scales, self.zero_points)
         )
         return replace(self, words=words, scales=scales, zero_points=zero_points)
 
-    def decoded(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         return tensors.build(
             graph.DequantizeOp,
             [self.words, self.scales, self.zero_points],
             DType.F32,
-            (self.depth, self.words.shape[1]),
+            (self.k, self.words.shape[1]),
             bits=self.bits,
             block=self.block,
             **({"levels": tuple(self.levels)} if self.levels else {}),
