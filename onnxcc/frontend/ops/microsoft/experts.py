@@ -15,13 +15,13 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator, call_standard
+from onnxcc.frontend.block_quantized import QuantizedMatrix
 from onnxcc.frontend.heads import require_rank, split
 from onnxcc.frontend.ops.indexing import gather_elements
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.quantized import F32, unpacked
 from onnxcc.frontend.registry import Node
 from onnxcc.frontend.routing import by_group
-from onnxcc.frontend.stack import QuantizedMatrix
 from onnxcc.frontend.structure import static_size
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
