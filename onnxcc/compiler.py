@@ -106,6 +106,7 @@ def pipeline(
             cse,
             dce,
             Pass("differentiate", Level.REQUIRED, rewrites.differentiate),
+            Pass("align-attention", Level.EXTENDED, rewrites.align_attention),
             Pass("merge-matmuls", Level.EXTENDED, rewrites.merge_matmuls),
             Pass("hoist-broadcasts", Level.EXTENDED, rewrites.hoist_broadcasts),
         ],

@@ -36,6 +36,7 @@ SUMMARIES = {
     "sink-concats": "Moves arithmetic into a concat of two slices",
     "sink-transposes": "Pushes transposes into their inverses",
     "differentiate": "Expands each request for gradients",
+    "align-attention": "Branches attention on its sizes agreeing, so that it can be fused",
     "merge-matmuls": "Merges the products of one input",
     "hoist-broadcasts": "Moves broadcasts between axes of one name out of fusion's way",
     "partition": "Gives each op to a provider",

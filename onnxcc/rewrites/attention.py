@@ -42,14 +42,25 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """The ops of one attention, and where each is read for a row of the result and a key."""
+class Steps:
+    """The ops of one attention."""
 
     scores: graph.MatmulOp
     softmax: graph.SoftmaxOp
     output: graph.MatmulOp
     before_softmax: Sequence[graph.TensorOp]
     after_softmax: Sequence[graph.TensorOp]
+
+    @property
+    def inner(self) -> list[graph.TensorOp]:
+        """The ops whose results are never stored."""
+        return [self.scores, *self.before_softmax, self.softmax, *self.after_softmax]
+
+
+@dataclass(frozen=True)
+class Attention(Steps):
+    """Says where each op is read for a row of the result and a key."""
+
     rows: Sequence[Axis]
     """The batch axes and the m axes of the result."""
     key: Axis
@@ -57,11 +68,6 @@ class Attention:
     softmax_index: Shape
     probabilities_index: Shape
     """An index into the second matmul's lhs. It is out of range for a sink's probability."""
-
-    @property
-    def inner(self) -> list[graph.TensorOp]:
-        """The ops whose results are never stored."""
-        return [self.scores, *self.before_softmax, self.softmax, *self.after_softmax]
 
     def key_index(self, depth: Dim) -> Shape:
         return rhs_index(self.scores, self.scores_index[:-2], depth, self.scores_index[-1])
@@ -85,7 +91,8 @@ def find_attentions(ops: Sequence[Operation]) -> list[Attention]:
     found: list[Attention] = []
     for op in ops:
         is_free = all(each.output is not op for each in found)
-        if is_free and isinstance(op, graph.MatmulOp) and (attention := _starting_at(op)):
+        steps = steps_from(op) if is_free and isinstance(op, graph.MatmulOp) else None
+        if steps is not None and (attention := as_attention(steps)) is not None:
             found.append(attention)
     return found
 
@@ -96,7 +103,8 @@ def attention_matmuls(root: Operation) -> set[Operation]:
     return {op for each in found for op in (each.scores, each.output)}
 
 
-def _starting_at(scores: graph.MatmulOp) -> Attention | None:
+def steps_from(scores: graph.MatmulOp) -> Steps | None:
+    """The ops that follow `scores`, if they flow as attention's do."""
     before, softmax = _links(scores)
     if not isinstance(softmax, graph.SoftmaxOp) or softmax.axes.data != (len(softmax.shape) - 1,):
         return None
@@ -105,7 +113,13 @@ def _starting_at(scores: graph.MatmulOp) -> Attention | None:
         return None
     if not scores.dtype is softmax.dtype is output.dtype or _is_layer(scores) or _is_layer(output):
         return None
+    return Steps(scores, softmax, output, before, after)
 
+
+def as_attention(steps: Steps) -> Attention | None:
+    """None unless each row of the result is sure to read just one row of the scores."""
+    scores, softmax, output = steps.scores, steps.softmax, steps.output
+    before, after = steps.before_softmax, steps.after_softmax
     rows = [Axis.of("m", size) for size in output.shape[:-1]]
     row_index = [axis.dim for axis in rows]
     place, key = Variable(None, shape_of(output.input)[-1]), Axis.of("key", softmax.shape[-1])

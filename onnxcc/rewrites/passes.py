@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.rewrites import attention, constants, gradients, views
+from onnxcc.rewrites.alignment import align_attention
 from onnxcc.rewrites.axes import unify_axes
 from onnxcc.rewrites.broadcasts import hoist_broadcasts
 from onnxcc.rewrites.cleanup import (
@@ -25,6 +26,7 @@ FAMILIES = (attention, constants, views)
 """The modules that add to `CANONICAL` as they are imported."""
 
 __all__ = [
+    "align_attention",
     "approximate_gelu",
     "canonicalize",
     "differentiate",

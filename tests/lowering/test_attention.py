@@ -166,6 +166,27 @@ def test_hidden_blocks_are_skipped(name, monkeypatch):
     assert is_spoilt[500] and not is_spoilt[:200].any() and not is_spoilt[800:].any()
 
 
+def test_scores_that_are_reshaped_by_the_masks_sizes_are_fused_where_those_agree():
+    proto = model(
+        f"""(float[1, 4, m, 8] q, float[1, 4, n, 8] k, float[4, t, 20] v, float[4, r, t] bias)
+            => (float y) {{ {SCORES}
+            size = Shape(bias)  folded = Reshape(s, size)  u = Add(folded, bias)
+            p = Softmax(u)  y = MatMul(p, v)
+        }}"""
+    )
+
+    def inputs(m, n, r, t):
+        sizes = {"q": (1, 4, m, 8), "k": (1, 4, n, 8), "v": (4, t, 20), "bias": (4, r, t)}
+        return {name: random(*shape) for name, shape in sizes.items()}
+
+    check(proto, inputs(5, 6, 5, 6), inputs(5, 6, 3, 10), inputs(1, 6, 6, 1))
+    library, scores_bytes = compiled(proto, threads=1), 4 * 600 * 800 * 4
+    library.run(inputs(600, 800, 600, 800))
+    assert library.workspace_bytes < scores_bytes / 4
+    library.run(inputs(600, 800, 800, 600))
+    assert library.workspace_bytes > scores_bytes
+
+
 def test_no_keys_give_zeros():
     proto = SPELLINGS["plain"]
     assert_same(compiled(proto).run(feed(proto, 1, 3, 0))["y"], np.zeros((1, 4, 3, 20), np.float32))
