@@ -27,7 +27,7 @@ SPILLS = re.compile(r"properties for (\S+)\s+\d+ bytes stack frame, ([1-9]\d*) b
 
 
 def find_ptxas() -> str | None:
-    """The toolkit's, or else that of the package nvidia-cuda-nvcc."""
+    """The CUDA toolkit's ptxas, or else that of the package nvidia-cuda-nvcc."""
     wheels = Path(sysconfig.get_path("platlib")).glob("nvidia/*/bin/ptxas")
     return shutil.which("ptxas") or next(map(str, wheels), None)
 

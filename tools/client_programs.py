@@ -2,7 +2,7 @@
 
     python tools/client_programs.py fastembed vectors.npz
 
-Each saves its results, and prints as JSON the engine's name and the times that it took.
+Each saves its results, and prints as JSON the runtime's name and the times that it took.
 """
 
 from __future__ import annotations
@@ -97,8 +97,8 @@ def main() -> None:
     np.savez(args.results, *results)
     import onnxruntime
 
-    engine = onnxruntime.InferenceSession.__module__.partition(".")[0]
-    print(json.dumps({"engine": engine, "times": times}))
+    runtime = onnxruntime.InferenceSession.__module__.partition(".")[0]
+    print(json.dumps({"runtime": runtime, "times": times}))
 
 
 if __name__ == "__main__":

@@ -30,15 +30,15 @@ def now(clock: str) -> float:
     return time.perf_counter() if clock == "wall" else times.children_user + times.children_system
 
 
-def run(engine: str, arguments: list[str], clock: str, offline: bool) -> dict[str, float]:
-    """Seconds. Offline, no time goes to asking the hub whether the model has changed."""
+def run(runtime: str, arguments: list[str], clock: str, offline: bool) -> dict[str, float]:
+    """Run a program and return its times in seconds. Offline, it spends none on asking the hub."""
     environment = os.environ | ({"HF_HUB_OFFLINE": "1"} if offline else {})
     start = now(clock)
-    printed = subprocess.check_output([*STARTS[engine], PROGRAMS, *arguments], env=environment)
+    printed = subprocess.check_output([*STARTS[runtime], PROGRAMS, *arguments], env=environment)
     elapsed = now(clock) - start
     report = json.loads(printed.splitlines()[-1])
-    if report["engine"] != engine:
-        raise SystemExit(f"{report['engine']} ran in place of {engine}")
+    if report["runtime"] != runtime:
+        raise SystemExit(f"{report['runtime']} ran in place of {runtime}")
     return {"work": report["times"][-1][clock], "process": elapsed}
 
 
@@ -49,13 +49,13 @@ def difference(ours: Path, theirs: Path) -> float:
 
 
 def compare(program: str, args: argparse.Namespace, folder: Path) -> None:
-    results = {engine: folder / f"{engine}.npz" for engine in STARTS}
+    results = {runtime: folder / f"{runtime}.npz" for runtime in STARTS}
     options = [f"--repeats={args.repeats}", *[f"--threads={args.threads}"] * bool(args.threads)]
 
     def turn(offline: bool) -> list[dict[str, float]]:
         return [
-            run(engine, [program, str(path), *options], args.clock, offline)
-            for engine, path in results.items()
+            run(runtime, [program, str(path), *options], args.clock, offline)
+            for runtime, path in results.items()
         ]
 
     turn(offline=False)  # downloads and compiles

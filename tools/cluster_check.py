@@ -52,7 +52,7 @@ def throughput() -> bool:
             return outputs | {name: np.full(len(rows), value) for name, value in stamps.items()}
 
     def rows_per_second(workers: int) -> float:
-        """Between the first and the last moment at which all workers are under way."""
+        """The throughput between the first and the last moment at which all workers are busy."""
         batches = BATCHES_PER_WORKER * workers
         dataset = ray.data.from_items(rows * batches, override_num_blocks=batches).map_batches(
             Timed, batch_size=len(rows), compute=ray.data.ActorPoolStrategy(size=workers)

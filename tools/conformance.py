@@ -38,7 +38,7 @@ ROOT = Path(__file__).parent.parent
 EXPECTED_FAILURES = ROOT / "tests/conformance/expected_failures.toml"
 TIMEOUT_SECONDS = 120
 RUNS = 6
-"""So that no random draw passes by luck, and no run depends on the one before."""
+"""The runs of each test, so that no random draw passes by luck and no run depends on the last."""
 SIMULATED = [("CUDAExecutionProvider", {"simulate": True}), "CPUExecutionProvider"]
 LEAST_GPU_SHARE = 0.85
 
@@ -133,7 +133,7 @@ def run_case(name: str, simulates: bool) -> Outcome:
 
 
 def run_isolated(names: Sequence[str], simulates: bool) -> list[Outcome]:
-    """In another process, so that a crash fails one test only."""
+    """Run tests in another process, so that a crash fails one test only."""
     outcomes: list[Outcome] = []
     while len(outcomes) < len(names):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:

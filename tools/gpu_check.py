@@ -1,10 +1,10 @@
-"""Run the GPU's tests on a real card, then time onnxcc against cuBLAS and eager PyTorch.
+"""Run the GPU's tests on a real GPU, then time onnxcc against cuBLAS and eager PyTorch.
 
     python tools/gpu_check.py [--only TEXT]... [--budget SECONDS] [--simulate]
 
 It needs PyTorch, CuPy, pytest and pytest-xdist, and no network. It fails if a test fails, an answer
 is wrong, or a step crashes or does not end within the budget. A missed aim is only reported.
-Both sides are timed alike: one call and the wait for it, with inputs and outputs on the card.
+Both sides are timed alike: one call and the wait for it, with inputs and outputs on the GPU.
 """
 
 from __future__ import annotations
@@ -39,10 +39,10 @@ from tools.torch_models import MODELS  # noqa: E402
 
 BUDGET_SECONDS = 460
 TESTS_SHARE = 0.45
-"""Of the budget, so that a test that hangs leaves time for the measurements."""
+"""The tests' share of the budget, so that one that hangs leaves time for the measurements."""
 STEP_SHARE = 0.2
 LAUNCHERS = ("cupy", "driver")
-NEED_NO_CARD = ("test_assembly.py", "test_gpu_check.py", "test_simulator*.py")
+NEED_NO_GPU = ("test_assembly.py", "test_gpu_check.py", "test_simulator*.py")
 ROUNDS = 5
 PRODUCT_AIM, MODEL_AIM = 0.7, 2.0
 
@@ -52,7 +52,7 @@ class Precision:
     name: str
     dtype: torch.dtype
     tolerance: float
-    """For |result - reference| / |reference|, where the reference is computed in float64."""
+    """The bound on |result - reference| / |reference|, where the reference is in float64."""
     uses_tf32: bool = False
 
 
@@ -79,7 +79,7 @@ class Product(torch.nn.Module):
         return a @ b
 
 
-def describe_card() -> Result:
+def describe_gpu() -> Result:
     if not torch.cuda.is_available():
         return Result("PyTorch finds no GPU: try --simulate", is_sound=False)
     versions = f"PyTorch {torch.__version__}, CUDA {torch.version.cuda}"
@@ -87,9 +87,9 @@ def describe_card() -> Result:
 
 
 def start_tests(launcher: str | None, jobs: int) -> tuple[subprocess.Popen[bytes], io.IOBase]:
-    """Without a launcher, a few of them on the simulator."""
+    """Start the tests under a launcher. Without one, start a few of them on the simulator."""
     command = [sys.executable, "-m", "pytest", "tests/cuda", "-q", "--tb=line", "-m", ""]
-    command += [f"--ignore-glob=*/{name}" for name in NEED_NO_CARD]
+    command += [f"--ignore-glob=*/{name}" for name in NEED_NO_GPU]
     command += ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
     command += ["-n", str(jobs)] if launcher else ["-k", "nan_stays"]
     settings = {
@@ -105,7 +105,7 @@ def start_tests(launcher: str | None, jobs: int) -> tuple[subprocess.Popen[bytes
 
 
 def run_gpu_tests(launchers: Sequence[str | None], seconds: float) -> Result:
-    """All at once. When time is up they are interrupted, so that they report what they have."""
+    """Test all launchers at once. When time is up, interrupt them for a partial report."""
     deadline = time.monotonic() + seconds
     jobs = max(len(os.sched_getaffinity(0)) // len(launchers), 1)
     runs = {launcher: start_tests(launcher, jobs) for launcher in launchers}
@@ -136,7 +136,7 @@ def exported(module: torch.nn.Module, feed: dict[str, torch.Tensor]) -> bytes:
 
 
 def median_times(calls: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-    """In seconds. The calls take turns, so that a drifting clock rate affects all alike."""
+    """Median seconds of each call. They take turns, so that clock drift affects all alike."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(1 + ROUNDS):
         for call, seconds in zip(calls, times, strict=True):
@@ -196,7 +196,7 @@ def compare(
 
 
 def steps(simulates: bool, budget: float) -> Iterator[Step]:
-    """Those with an aim come first."""
+    """The measurements, starting with those that have an aim."""
 
     def product(precision: Precision, *sizes: int, aim: float | None = None) -> Step:
         m, k, n = (-(-size // 64) if simulates else size for size in sizes)
@@ -225,7 +225,7 @@ def steps(simulates: bool, budget: float) -> Iterator[Step]:
 
 
 def run_apart(run: Callable[[], Result], seconds: float) -> Result:
-    """In a process of its own, since a GPU's fault spoils a process, and a kernel may hang.
+    """Run in a process of its own, since a GPU's fault spoils a process, and a kernel may hang.
 
     Only such processes touch the GPU: one that has started CUDA cannot fork.
     """
@@ -271,9 +271,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if args.simulate:
         print("Simulated, against PyTorch on the CPU: these times say nothing about a GPU.")
     else:
-        card = run_apart(describe_card, 60)
-        print(card.text)
-        if not card.is_sound:
+        gpu = run_apart(describe_gpu, 60)
+        print(gpu.text)
+        if not gpu.is_sound:
             return 1
     failures = 0
     with tempfile.TemporaryDirectory() as folder:

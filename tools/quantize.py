@@ -18,14 +18,14 @@ import numpy as np
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-def four_bit_weights(source: Path, target: Path) -> None:
+def four_bit_weights(source: Path, destination: Path) -> None:
     """MatMulNBits, in blocks of 32."""
     import onnx
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
     quantizer.process()
-    onnx.save(quantizer.model.model, target)
+    onnx.save(quantizer.model.model, destination)
 
 
 class _Cases:
@@ -38,13 +38,13 @@ class _Cases:
         return next(self.feeds, None)
 
 
-def eight_bit_qdq(source: Path, target: Path) -> None:
+def eight_bit_qdq(source: Path, destination: Path) -> None:
     """Static QDQ: uint8 activations, and int8 weights with a scale for each filter."""
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
     quantize_static(
         source,
-        target,
+        destination,
         _Cases(source.parent),
         quant_format=QuantFormat.QDQ,
         per_channel=True,

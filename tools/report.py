@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import SPEED_SET, ZOO, cases_by_model, compare_model
-from report_page import ENGINES, write_page
+from report_page import RUNTIMES, write_page
 from startup import empty_cache, measure_startup
 from workload import count_work
 
@@ -29,7 +29,7 @@ from onnxcc.devtools.profile.limits import measure_limits
 
 def describe_machine(threads: int) -> dict[str, Any]:
     from onnxcc.backends.targets.processors import (
-        find_target,  # each engine's process imports this file
+        find_target,  # each runtime's process imports this file
     )
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -38,7 +38,7 @@ def describe_machine(threads: int) -> dict[str, Any]:
         "target": find_target(None).name,
         "cpus": len(os.sched_getaffinity(0)),
         "threads": threads,
-        "versions": {engine: importlib.metadata.version(engine) for engine in ENGINES},
+        "versions": {runtime: importlib.metadata.version(runtime) for runtime in RUNTIMES},
     }
 
 
@@ -62,7 +62,7 @@ def measure(args: argparse.Namespace) -> bool:
         for model, cases in models.items():
             try:
                 startup = measure_startup(cases[0], cache, args.threads, args.starts)
-                compared = list(compare_model(model, cases, [*ENGINES], args.threads, args.rounds))
+                compared = list(compare_model(model, cases, [*RUNTIMES], args.threads, args.rounds))
             except RuntimeError as error:
                 print(f"{model:28}FAILED {error}", flush=True)
                 right = False
@@ -86,8 +86,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="MODEL[/CASE]")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7, help="turns of each engine on a case")
-    parser.add_argument("--starts", type=int, default=2, help="new processes for each engine")
+    parser.add_argument("--rounds", type=int, default=7, help="turns of each runtime on a case")
+    parser.add_argument("--starts", type=int, default=2, help="new processes for each runtime")
     parser.add_argument("--results", type=Path, default=ZOO / "performance.json")
     parser.add_argument("--page", type=Path, default=docs / "performance.md")
     parser.add_argument("--rewrite", action="store_true", help="measure nothing")

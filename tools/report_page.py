@@ -12,7 +12,7 @@ from typing import Any
 
 from onnxcc.devtools.profile.limits import Limits
 
-ENGINES = {"onnxcc": "onnxcc", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+RUNTIMES = {"onnxcc": "onnxcc", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 CLASSICAL = ("mlp", "forest")
 
 PAGE = """\
@@ -38,7 +38,7 @@ PAGE = """\
 
 | Figure | How it is measured |
 |---|---|
-| Time | That of a call from Python, with any input size allowed. Each engine has a process of its own, which is stopped while another is timed. They take {rounds} turns each; the time is the median of the turns' medians. OpenVINO is held to float32 |
+| Time | That of a call from Python, with any input size allowed. Each runtime has a process of its own, which is stopped while another is timed. They take {rounds} turns each; the time is the median of the turns' medians. OpenVINO is held to float32 |
 | Speed-up | The median, over the turns, of the faster peer's time divided by onnxcc's. The answers are first compared with ONNX Runtime's, on two sets of inputs |
 | Limits | The best that a compiled float32 matrix product in the cache, and a compiled sum over 512 MiB, reach |
 | Of the limit | The least time that the model's products and convolutions need at those limits, divided by onnxcc's time. Their operations count as the model writes them, and their weights as read from memory once. Winograd's method, integer arithmetic and weights that stay in the cache can each take it above 100% |
@@ -51,7 +51,7 @@ For a model of your own, use [`onnxcc bench` and `onnxcc profile`](usage.md#meas
 
 
 def write_page(results: dict[str, Any], page: Path) -> str:
-    """Gives the page's first sentence."""
+    """Write the page, and return its first sentence."""
     cases, limits = list(results["cases"].values()), Limits(**results["limits"])
     if not (right := [case for case in cases if case["is_right"]]):
         raise SystemExit("no case has a right answer to report")
@@ -83,7 +83,7 @@ def _summary(cases: Sequence[dict[str, Any]]) -> str:
 
 
 def _hardware(machine: dict[str, Any], limits: Limits) -> str:
-    versions = ", ".join(f"{ENGINES[name]} {n}" for name, n in machine["versions"].items())
+    versions = ", ".join(f"{RUNTIMES[name]} {n}" for name, n in machine["versions"].items())
     return (
         f"Measured with {machine['threads']} threads on {machine['cpus']} CPUs ("
         f"{machine['processor']}, target `{machine['target']}`), with {versions}. "
@@ -98,7 +98,7 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _figure(value: float) -> str:
-    """With three significant digits, or all those before the point."""
+    """A number with three significant digits, or with all those before the point."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
@@ -108,12 +108,12 @@ def _speed(cases: Sequence[dict[str, Any]], limits: Limits) -> str:
         least, bound = limits.least_seconds(case["operations"], case["bytes"])
         return [
             f"`{case['case']}`",
-            *(_figure(seconds[name] * 1e3) if name in seconds else "fails" for name in ENGINES),
+            *(_figure(seconds[name] * 1e3) if name in seconds else "fails" for name in RUNTIMES),
             f"**{case['speedup']:.2f}**" if case["is_right"] else "wrong answer",
             f"{least / seconds['onnxcc']:.0%} of {bound}" if least else "no products",
         ]
 
-    titles = ["Case", *(f"{name}, ms" for name in ENGINES.values()), "Speed-up", "Of the limit"]
+    titles = ["Case", *(f"{name}, ms" for name in RUNTIMES.values()), "Speed-up", "Of the limit"]
     return _table(titles, map(row, cases))
 
 

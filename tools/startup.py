@@ -21,15 +21,15 @@ from unittest import mock
 
 from benchmark import cases_by_model
 
-ENGINES = ("onnxcc", "onnxruntime")
+RUNTIMES = ("onnxcc", "onnxruntime")
 # The peak is read from /proc, since `getrusage` would give the parent's if that is higher.
 FIRST_ANSWER = r"""
 import importlib, re, sys, numpy
 name, model, case, threads = sys.argv[1:]
-engine = importlib.import_module(name)
-options = engine.SessionOptions()
+runtime = importlib.import_module(name)
+options = runtime.SessionOptions()
 options.intra_op_num_threads = int(threads)
-engine.InferenceSession(model, options).run(None, dict(numpy.load(case)))
+runtime.InferenceSession(model, options).run(None, dict(numpy.load(case)))
 print(re.search(r"VmHWM:\s*(\d+) kB", open("/proc/self/status").read())[1])
 """
 
@@ -45,19 +45,19 @@ class Startup:
 
 @contextmanager
 def empty_cache() -> Iterator[Path]:
-    """For this process and those that it starts."""
+    """Give this process, and those that it starts, an empty cache."""
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ONNXCC_CACHE=cache):
         yield Path(cache)
 
 
-def first_answer(engine: str, case: Path, threads: int) -> tuple[float, int]:
-    """Seconds, and peak bytes."""
+def first_answer(runtime: str, case: Path, threads: int) -> tuple[float, int]:
+    """The seconds and the peak bytes that a new process takes to give its first answer."""
     model = case.with_name("model.onnx")
-    command = [sys.executable, "-c", FIRST_ANSWER, engine, model, case, str(threads)]
+    command = [sys.executable, "-c", FIRST_ANSWER, runtime, model, case, str(threads)]
     start = time.perf_counter()
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise RuntimeError(f"{engine}: {result.stderr.strip()[-300:]}")
+        raise RuntimeError(f"{runtime}: {result.stderr.strip()[-300:]}")
     return time.perf_counter() - start, int(result.stdout.split()[-1]) * 1024
 
 
@@ -68,12 +68,12 @@ def measure_startup(case: Path, cache: Path, threads: int, starts: int) -> Start
     size = max(library.stat().st_size for library in set(cache.rglob("*.so")) - before)
     line = f"{case.parent.name:28}compile {seconds:.1f} s, {peak / 1e6:.0f} MB"
     line += f"; library {size / 1e6:.1f} MB"
-    table = [[first_answer(engine, case, threads) for engine in ENGINES] for _ in range(starts)]
-    best = dict(zip(ENGINES, map(min, zip(*table, strict=True)), strict=False))
-    for engine, (wait, used) in best.items():
-        line += f"; {engine} answers in {wait:.2f} s, {used / 1e6:.0f} MB"
+    table = [[first_answer(runtime, case, threads) for runtime in RUNTIMES] for _ in range(starts)]
+    best = dict(zip(RUNTIMES, map(min, zip(*table, strict=True)), strict=False))
+    for runtime, (wait, used) in best.items():
+        line += f"; {runtime} answers in {wait:.2f} s, {used / 1e6:.0f} MB"
     print(line, flush=True)
-    waits, peaks = ({engine: pair[i] for engine, pair in best.items()} for i in range(2))
+    waits, peaks = ({runtime: pair[i] for runtime, pair in best.items()} for i in range(2))
     return Startup(seconds, peak, size, waits, peaks)
 
 

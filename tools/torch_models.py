@@ -22,7 +22,7 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """An encoder's normalises after each sum, and a decoder's before each branch."""
+    """A transformer layer: post-norm in an encoder, and pre-norm in a decoder."""
 
     def __init__(self, width: int, heads: int, is_decoder: bool) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ const externalData = [`${source}.data`]
   .map((path) => ({ path: basename(path), data: readFileSync(path) }));
 const session = await ort.InferenceSession.create(readFileSync(source), { externalData });
 const model = await load(module);
-const engines = [() => model.run(feeds), () => session.run(peerFeeds)];
+const runtimes = [() => model.run(feeds), () => session.run(peerFeeds)];
 
 /** The CPU time of one run, in milliseconds. */
 async function turn(run, duration) {
@@ -46,14 +46,14 @@ function relativeError(got, expected) {
 
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
 
-for (const run of engines) await turn(run, WARM_UP_MS);
+for (const run of runtimes) await turn(run, WARM_UP_MS);
 const rounds = [];
 while (rounds.length < ROUNDS) {
-  rounds.push([await turn(engines[0], TURN_MS), await turn(engines[1], TURN_MS)]);
+  rounds.push([await turn(runtimes[0], TURN_MS), await turn(runtimes[1], TURN_MS)]);
 }
-const got = engines[0](), expected = await engines[1]();
+const got = runtimes[0](), expected = await runtimes[1]();
 const errors = model.outputs.map(({ name }) => relativeError(got[name].data, expected[name].data));
-const [ours, theirs] = [0, 1].map((engine) => median(rounds.map((times) => times[engine])));
+const [ours, theirs] = [0, 1].map((runtime) => median(rounds.map((times) => times[runtime])));
 console.log(
   `${title}: onnxcc ${ours.toFixed(1)} ms, onnxruntime-web ${theirs.toFixed(1)} ms,`,
   `speed-up ${median(rounds.map(([own, peer]) => peer / own)).toFixed(2)},`,

@@ -2,7 +2,7 @@
 
     python tools/wasm_benchmark.py minilm/b1s16 minilm/b1s128
 
-A name is MODEL/CASE under $ONNX_ZOO. The engines take turns in one process, and are timed in CPU
+A name is MODEL/CASE under $ONNX_ZOO. The runtimes take turns in one process, and are timed in CPU
 time. Needs node, and npm to install onnxruntime-web in a temporary folder.
 """
 

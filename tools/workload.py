@@ -1,7 +1,7 @@
-"""The work that a model asks of any engine: that of its products and convolutions, as written.
+"""The work that a model asks of any runtime: that of its products and convolutions, as written.
 
 The sizes come from ONNX Runtime's profile of the unoptimised graph, so those that depend on data
-count too, and the figure does not flatter an engine that does more work than it must.
+count too, and the figure does not flatter a runtime that does more work than it must.
 """
 
 from __future__ import annotations

@@ -29,18 +29,18 @@ class PluginProvider(CpuProvider):
     def __init__(self, plugin: catalog.Plugin, target: Target, options: Options) -> None:
         super().__init__(target, options)
         self.name = plugin.name
-        with catalog.blaming(self.name):
+        with catalog.attributed_to(self.name):
             guest = catalog.create(plugin.name, dict(plugin.settings))
         assert isinstance(guest, CodeProvider)
         self.guest = guest
 
     def refusal(self, op: graph.TensorOp) -> str | None:
-        with catalog.blaming(self.name):
+        with catalog.attributed_to(self.name):
             return catalog.checked_refusal(self.guest.refusal(custom.view(op)))
 
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
         def pattern(op: graph.TensorOp) -> Tensor | None:
-            with catalog.blaming(self.name):
+            with catalog.attributed_to(self.name):
                 return custom.apply("rewrite", self.guest.rewrite, op)
 
         rewrite = self.own_pass(self.name, Level.REQUIRED, Patterns([pattern], once=True).apply)
@@ -55,7 +55,7 @@ class PluginProvider(CpuProvider):
             nest, own_frame = (expansion := expanded(op)).nest, frame.of(expansion)
         assert isinstance(nest, loop.NestOp)
         kernel = _Kernel(nest, BodyBuilder(own_frame, self.target, Analysis(nest)))
-        with catalog.blaming(self.name):
+        with catalog.attributed_to(self.name):
             self.guest.schedule(kernel)
             if kernel.work is not None and not kernel.has_body:
                 raise ValueError("the schedule never calls kernel.body")

@@ -22,11 +22,11 @@ __all__ = [
 USER_OPERATORS: set[tuple[str, str]] = set()
 """The domain and the name of each operator that this process has added."""
 USER_PATTERNS: set[str] = set()
-"""The name of each rewrite pattern that it has added."""
+"""The name of each rewrite pattern that this process has added."""
 
 
 def depends_on_user_code(operators: Collection[str]) -> bool:
-    """Whether a model may meet a user's code. No digest covers all that a function reads.
+    """Whether a model may use a user's operator or pattern, which no digest can cover.
 
     The standard's operators use each other, so to add one to their domain touches every model.
     So does a pattern.

@@ -45,7 +45,7 @@ def _is_worth_sharing(library: Path) -> bool:
 
 def _is_stable(path: Path) -> bool:
     if sys.platform != "linux":
-        return True  # there `host.libraries` loads a copy of every library
+        return True  # there `system.libraries` loads a copy of every library
     is_read_only = not path.stat().st_mode & 0o222 and not os.access(path, os.W_OK)
     return is_read_only or workspaces.is_temporary(path) or path.parent == places.root() / "models"
 
@@ -86,7 +86,7 @@ def _is_copy_of(path: Path, copy: Path) -> bool:
 
 
 def _add(path: Path, copy: Path, original: str) -> None:
-    """It takes the place of the copies of the file's earlier contents."""
+    """Add a file's copy to the cache, and remove the copies of its earlier contents."""
     for earlier in copy.parent.glob(f"{copy.name[:16]}-*"):
         if earlier.suffix != ".lock":
             earlier.unlink(missing_ok=True)

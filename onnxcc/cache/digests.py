@@ -41,7 +41,7 @@ def content_digest(model: Path | bytes) -> str:
 
 @functools.cache
 def environment() -> str:
-    """Of onnxcc's code and of the CPU's instruction sets."""
+    """A digest of onnxcc's code and of the CPU's instruction sets."""
     code = hashlib.sha256()
     for parent, children, names in os.walk(PACKAGE):
         children[:] = sorted(name for name in children if name != "__pycache__")

@@ -63,7 +63,7 @@ class Entry:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for any other process or thread that is making this entry, and keep others out."""
+        """Lock the entry, waiting for any other process or thread that is building it."""
         is_kept = self.may_keep and self._folder is not None and upkeep.size_limit() > 0
         with locks.turn(self._file(self._key, ".lock")) if is_kept else contextlib.nullcontext():
             yield

@@ -57,7 +57,7 @@ def install_sealed(source: Path, destination: Path) -> None:
 
 
 def is_intact(file: Path) -> bool:
-    """Counts as a use. The file is read only if it was written or copied since it was sealed."""
+    """Whether the file matches its seal. Counts as a use. Reads it only if its stamp is new."""
     seal = file.with_suffix(".seal")
     with contextlib.suppress(OSError, ValueError):
         stamp, digest = seal.read_text(encoding="utf-8").split()

@@ -10,13 +10,13 @@ from pathlib import Path
 from onnxcc.system.locks import attempt
 
 PATIENCE_SECONDS = 600.0
-"""A holder may be stopped rather than dead, so nobody waits for longer."""
+"""The longest wait for a lock, since its holder may be suspended rather than dead."""
 _POLL_SECONDS = 0.02
 
 
 @contextlib.contextmanager
 def turn(path: Path) -> Iterator[None]:
-    """Wait until nobody else is inside for `path`. Where it cannot be locked, go ahead."""
+    """Hold an exclusive lock on `path`. Where it cannot be locked, go ahead without."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):

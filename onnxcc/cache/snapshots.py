@@ -49,7 +49,7 @@ class Held:
 
 
 class Snapshot:
-    """A file is taken in when it is first asked for. Opening a session asks for them all."""
+    """A model's files, each captured on first use. Opening a session uses them all."""
 
     def __init__(self, source: Path | bytes) -> None:
         self.path = source.absolute() if isinstance(source, Path) else None
@@ -90,7 +90,7 @@ class Snapshot:
             each.require_unchanged()
 
     def detach(self) -> None:
-        """Go over to the cache's copies of the open files, which outlast a rewrite in place."""
+        """Switch from the open files to the cache's copies, which survive a rewrite in place."""
         for each in self.held:
             if each.pin and (copy := copies.shared_copy(each.pin.path, ".data")):
                 with contextlib.suppress(CompileError):

@@ -1,4 +1,4 @@
-"""Lists, bounds and clears the cache. It may share its folder, so its own files go by name."""
+"""Lists, bounds and clears the cache. Its folder may be shared, so it knows its files by name."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ DEFAULT_SIZE = "10G"
 MAX_ENTRIES_PER_MODEL = 128
 """A model that is specialised again for every run must not push out all the others."""
 BLOCK = 4096
-"""A disk gives no file less."""
+"""The least space that a file takes on a disk."""
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _OWN_NAMES = {
     "models": re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|data|seal|report|json|lock)"),
@@ -56,7 +56,7 @@ class Item:
 
     @property
     def model_name(self) -> str | None:
-        """None if the model had no file, or its report is damaged."""
+        """The model's file name, or None if it had no file or its report is damaged."""
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             name = json.loads(self.files[".report"].read_bytes())["name"]
             return name if isinstance(name, str) else None
@@ -73,7 +73,7 @@ def _own_files() -> list[Path]:
 
 
 def items() -> list[Item]:
-    """The most recently used first."""
+    """The cache's items, the most recently used first."""
     found: dict[str, Item] = {}
     for path in _own_files():
         if path.suffix != ".lock":

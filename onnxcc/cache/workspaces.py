@@ -1,4 +1,4 @@
-"""Temporary folders. Each is locked while in use, so that what a killed process left is known."""
+"""Temporary folders. Each is locked while in use, so an unlocked one is a killed process's."""
 
 from __future__ import annotations
 

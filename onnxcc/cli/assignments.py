@@ -13,7 +13,7 @@ import typer
 from onnxcc.options import PROVIDERS, Options, Sizes, with_providers
 
 PROVIDER_OPTIONS = {"cuda": ("use_tf32", "simulate"), "cpu": ()}
-"""Those that shape a library. A plug-in checks its own."""
+"""The built-in providers' options that affect a library. A plug-in checks its own."""
 
 Shapes = Annotated[
     list[str] | None,
@@ -55,7 +55,7 @@ def parse_options(shapes: Sequence[str], bind: Sequence[str]) -> Options:
 
 
 def parse_providers(options: Options, texts: Sequence[str]) -> Options:
-    """Each text is `NAME` or `NAME:OPTION=VALUE,OPTION=VALUE`."""
+    """Parse `--provider` values, each `NAME` or `NAME:OPTION=VALUE,OPTION=VALUE`."""
     choices = []
     for text in texts:
         name, _, listed = text.partition(":")

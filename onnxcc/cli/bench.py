@@ -26,7 +26,7 @@ def bench_model(
     shape: Shapes = None,
     provider: Providers = None,
     threads: Threads = 0,
-    rounds: Annotated[int, typer.Option(min=1, help="How many turns each engine has.")] = 7,
+    rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime has.")] = 7,
     source: Annotated[
         Path | None, typer.Option(help="The model for ONNX Runtime, beside a library.")
     ] = None,
@@ -43,21 +43,21 @@ def bench_model(
         answers, difference = loaded.run(feeds), 0.0
     measuring.show_inputs(subject)
     ours = "onnxcc, simulated GPU" if loaded.simulated else "onnxcc"
-    engines: dict[str, Callable[[], object]] = {ours: lambda: loaded.run(feeds)}
+    runtimes: dict[str, Callable[[], object]] = {ours: lambda: loaded.run(feeds)}
     if source is not None and not peer.is_installed():
         typer.echo("ONNX Runtime is not installed")
     elif source is not None:
         try:
             name = "ONNX Runtime, CPU" if loaded.device == "cuda" else "ONNX Runtime"
             with progress("Opening ONNX Runtime"):
-                engines[name], expected = peer.open_peer(source, subject.inputs, threads)
+                runtimes[name], expected = peer.open_peer(source, subject.inputs, threads)
             difference = peer.difference(answers, expected)
         except RunError as error:
             typer.echo(f"ONNX Runtime cannot run it: {printable(str(error))}")
     with progress(f"Timing {model.name}"):
-        times = in_turns(list(engines.values()), rounds)
-    width = max(map(len, engines)) + 1
-    for name, own in zip(engines, times, strict=True):
+        times = in_turns(list(runtimes.values()), rounds)
+    width = max(map(len, runtimes)) + 1
+    for name, own in zip(runtimes, times, strict=True):
         spread = f"from {duration(min(own))} to {duration(max(own))}"
         typer.echo(f"{name:<{width}} {duration(statistics.median(own)):>9}  ({spread})")
     if difference > tolerance:

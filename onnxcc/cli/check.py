@@ -35,7 +35,7 @@ from onnxcc.ort.session.variants import is_library
 from onnxcc.system.outputs import is_among
 
 if TYPE_CHECKING:
-    from onnxcc.devtools.check.inquiry import Inquiry
+    from onnxcc.devtools.check.driver import Driver
 
 
 def check_model(
@@ -92,18 +92,18 @@ def check_model(
             show(step)
 
         from onnxcc.devtools.check import files  # takes seconds to import
-        from onnxcc.devtools.check.inquiry import Inquiry
+        from onnxcc.devtools.check.driver import Driver
 
         if not is_library(model):
             options = replace(options, providers=(PYTHON, *options.providers))
-        inquiry = Inquiry(files.for_settled(options), tolerance, say, report)
+        driver = Driver(files.for_settled(options), tolerance, say, report)
         if is_library(model):
-            agrees = _check_library(inquiry, model, source, inputs or (), options)
+            agrees = _check_library(driver, model, source, inputs or (), options)
         else:
-            agrees = _check_source(inquiry, model, inputs or (), options)
-    if inquiry.minimal is not None and not is_among(output / "minimal.onnx", [source or model]):
+            agrees = _check_source(driver, model, inputs or (), options)
+    if driver.minimal is not None and not is_among(output / "minimal.onnx", [source or model]):
         read = list(files_read(source or model, inputs, bind, [model, *(plugin or ())]))
-        path, feeds = files.write_case(inquiry.minimal, output, read)
+        path, feeds = files.write_case(driver.minimal, output, read)
         flags = [f"-O{level}"] * (level != Options.level)
         listed = {"provider": provider, "disable": disable, "enable": enable, "plugin": plugin}
         flags += (f"--{flag}={each}" for flag, given in listed.items() for each in given or ())
@@ -114,34 +114,34 @@ def check_model(
         raise typer.Exit(1)
 
 
-def _check_source(inquiry: Inquiry, path: Path, sources: Sequence[str], options: Options) -> bool:
-    """Never through the cache: the compiler as it is now is what is checked."""
+def _check_source(driver: Driver, path: Path, sources: Sequence[str], options: Options) -> bool:
+    """Check a model's file. This bypasses the cache, so that the current compiler is checked."""
     from onnxcc.devtools.check.files import read_case
     from onnxcc.devtools.check.runners import run_compiled
 
-    inquiry.progress("reading")
+    driver.progress("reading")
     case, reading = read_case(path, sources, options)
     for line in measuring.describe_inputs(reading.inputs, reading.made_up):
-        inquiry.say(line)
+        driver.say(line)
     if not reading.expected or options.fetched:
-        return inquiry.check_model(case)
-    inquiry.progress("compiling")
-    run = partial(run_compiled, case, inquiry.options)
-    return inquiry.check_answers(run, case, reading.expected)
+        return driver.check_model(case)
+    driver.progress("compiling")
+    run = partial(run_compiled, case, driver.options)
+    return driver.check_answers(run, case, reading.expected)
 
 
 def _check_library(
-    inquiry: Inquiry, path: Path, source: Path | None, sources: Sequence[str], options: Options
+    driver: Driver, path: Path, source: Path | None, sources: Sequence[str], options: Options
 ) -> bool:
     from onnxcc.devtools.check.files import read_library_case
 
-    subject = open_subject(path, sources, options, progress=inquiry.progress)
+    subject = open_subject(path, sources, options, progress=driver.progress)
     if source is None and not subject.expected:
         raise InputError(
             f"there is nothing to compare {path} with: "
             "give --model FILE.onnx, or a folder of .pb files that holds outputs"
         )
     for line in measuring.describe_inputs(subject.inputs, subject.made_up):
-        inquiry.say(line)
-    case = None if source is None else read_library_case(source, subject, inquiry.options)
-    return inquiry.check_answers(subject.run, case, subject.expected or None)
+        driver.say(line)
+    case = None if source is None else read_library_case(source, subject, driver.options)
+    return driver.check_answers(subject.run, case, subject.expected or None)

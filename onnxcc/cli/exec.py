@@ -9,7 +9,7 @@ import typer
 from onnxcc.ort.standin.launching import become_python, names_a_program
 
 SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
-"""They leave the program's own flags to the program."""
+"""Parser settings that leave the program's own flags to the program."""
 
 
 def exec_program(

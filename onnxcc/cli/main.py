@@ -25,7 +25,7 @@ from onnxcc.cli.terminal import showing_log
 from onnxcc.system.processes import write_utf8
 
 COMMON_FLAGS = {"--debug", "--verbose", "-v"}
-"""`main` takes them from anywhere on the line. `_options` lists them for the help."""
+"""Flags that `main` accepts anywhere on the line. `_options` lists them for the help."""
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_model)
@@ -61,7 +61,7 @@ def _options(
 
 
 def _split_common_flags(words: list[str]) -> tuple[set[str], list[str]]:
-    """What follows `--`, or the command `exec`, is not ours to take."""
+    """Separate the common flags from the rest. Those after `--` or `exec` are left in place."""
     command = next((word for word in words if word not in COMMON_FLAGS), None)
     end = "exec" if command == "exec" else "--"
     ours = list(itertools.takewhile(lambda word: word != end, words))

@@ -105,7 +105,7 @@ def _read(file: Path | None) -> tuple[str, str]:
 
 
 def _parts(text: str) -> Iterator[str]:
-    """Each after as many lines as came before it, so that errors give the file's own numbers."""
+    """Split the input, padding each part with blank lines so that errors give the file's lines."""
     lines = 0
     for part in re.split(f"^{SEPARATOR}", text, flags=re.MULTILINE):
         yield "\n" * lines + part

@@ -38,7 +38,7 @@ def files_read(
 
 
 def require_spare(output: Path | None, inputs: Iterable[Path]) -> None:
-    """The file can be written, and is none that the command reads."""
+    """Check that the output can be written, and is not a file that the command reads."""
     if output is None:
         return
     require_no_input(output, inputs, InputError)

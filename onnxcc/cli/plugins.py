@@ -35,4 +35,4 @@ Plugins = Annotated[
         help="First run this file, which adds your own rewrite patterns or operators.",
     ),
 ]
-"""A command need only declare it."""
+"""The `--plugin` option. Its callback loads the files, so a command need only declare it."""

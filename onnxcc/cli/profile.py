@@ -57,7 +57,7 @@ def profile_model(
 
 
 def _show(entries: Sequence[Entry], limits: Limits | None, rows: int) -> None:
-    """The limits are the CPU's, so a model for a GPU has none."""
+    """Print the profile's table. `limits` are the CPU's, and so None for a model on a GPU."""
     if limits is not None:
         typer.echo(
             f"Limits: {limits.operations_per_second / 1e9:.1f} GFLOP/s, "

@@ -58,7 +58,7 @@ def run_model(
 
 
 def _arrays_in(outputs: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Each item of a sequence or a map is named `NAME[key]`, and an empty optional is left out."""
+    """Flatten outputs into arrays. An item is named `NAME[key]`; an empty optional is left out."""
     for name, value in outputs.items():
         if isinstance(value, list | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -12,12 +12,12 @@ from rich.text import Text
 
 
 def printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey: a model's names can hold both."""
+    """Escape line breaks and terminal control codes, since a model's names can hold both."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def one_line(message: str) -> str:
-    """A list in an error's message has an indented line for each item."""
+    """Join an error message's lines, where a list has an indented line for each item."""
     return printable(message.replace(":\n  ", ": ").replace("\n  ", "; "))
 
 

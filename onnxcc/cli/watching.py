@@ -38,7 +38,7 @@ class _Step:
 
 
 class Watch:
-    """Hears of each step as it starts, and of the IR that it leaves."""
+    """Observes a compilation: the start of each step, and the IR that it leaves."""
 
     def __init__(self, report: Callable[[str], None], folder: Path | None, counts: bool) -> None:
         self.report, self.folder, self.counts = report, folder, counts

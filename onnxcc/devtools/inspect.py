@@ -23,16 +23,16 @@ from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.python import engines
 
 HOST_PROGRAM = "host"
-"""Stands for a provider, with a node that only steers control, or binds or checks sizes."""
+"""Shown as the provider of a node that only steers control, or binds or checks sizes."""
 
 
 @dataclass(frozen=True)
 class NodePlacement:
     name: str
-    """The node's, or else that of its first output."""
+    """The node's name, or else that of its first output."""
     operator: str
     providers: tuple[str, ...]
-    """Several if its ops are split, and none if it was folded, merged with another or is unused."""
+    """Its providers: several if its ops are split, and none if it was folded, merged or unused."""
     reasons: tuple[str, ...]
     """Why it is not all on the first provider."""
 
@@ -40,7 +40,7 @@ class NodePlacement:
 @dataclass(frozen=True)
 class Survey:
     device_share: float | None
-    """Of the estimated tensor work: exactly 1 if all is on a device, and None if there is none."""
+    """The device's share of the estimated tensor work, or None if there is no such work."""
     nodes: list[NodePlacement]
 
 
@@ -78,7 +78,7 @@ def inspect(
 
 
 def _tried(model: ModelFile, options: Options) -> Options:
-    """Without the plug-ins and the partitions that fail, as a session would end up."""
+    """`options` without the plug-ins and partitions that fail, as a session would end up."""
 
     def attempt(options: Options) -> Options:
         compilation = Compilation(model, options)

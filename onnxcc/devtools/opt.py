@@ -56,15 +56,15 @@ SUMMARIES = {
     "expand-structured": "Replaces contractions and attention by plain loop nests",
     "schedule": "Vectorises the nests and writes the host program",
 }
-"""For `onnxcc opt --list`."""
+"""What each pass does, for `onnxcc opt --list`."""
 
 
 @dataclass(frozen=True)
 class Entry:
     stage: str
-    """The first that it helps to lead to."""
+    """The first stage whose pipeline has the pass."""
     passes: list[Pass] = field(default_factory=list)
-    """Several, if several providers have one of that name."""
+    """The passes of this name. There are several if several providers have one."""
 
 
 def pass_table(options: Options | None = None) -> dict[str, Entry]:

@@ -1,4 +1,4 @@
-"""Chooses where to cut a row of steps: into even stages first, and then where little crosses."""
+"""Chooses where to cut a list of steps: into even stages first, and then with little traffic."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 
 SLACK = 1.1
-"""How much heavier than it need be the heaviest stage may get, for the sake of better cuts."""
+"""How far the heaviest stage may exceed its least possible load, for the sake of better cuts."""
 
 
 class Step(NamedTuple):
@@ -45,7 +45,7 @@ def choose_starts(steps: Sequence[Step], stages: int) -> list[int] | None:
 def _cheapest(
     steps: Sequence[Step], stages: int, extend: Callable[[Floats, Floats], Floats]
 ) -> tuple[float, list[int]]:
-    """The least cost and its starts. `extend` gives the costs with one more stage, by its start."""
+    """The least cost and its starts, by dynamic programming. `extend` adds one stage's costs."""
     costs = np.full((stages + 1, len(steps) + 1), np.inf)
     costs[0, 0] = 0
     last_starts = np.zeros(costs.shape, int)
@@ -59,7 +59,10 @@ def _cheapest(
 
 
 def _loads(steps: Sequence[Step]) -> Iterator[Floats]:
-    """For each last step, by the first: the stage's share of the work or the weights, if more."""
+    """For each last step, the loads of the stages that end there, by their first step.
+
+    A stage's load is the larger of its shares of the work and of the weights.
+    """
     all_work = sum(step.work for step in steps) or 1
     all_bytes = sum({k: size for step in steps for k, size in step.weights.items()}.values()) or 1
     work, held = np.zeros(len(steps)), np.zeros(len(steps))

@@ -30,7 +30,7 @@ from onnxcc.errors import InputError
 class Cut:
     recipes: list[Recipe]
     wirings: list[Wiring]
-    """Both start with the entrance, and go on with the stages.
+    """The ports of each piece. Like the modules, they list the entrance and then the stages.
 
     The entrance has the model's inputs and computes nothing. It refuses what the whole model would,
     reads the sizes, and draws the keys for random numbers.
@@ -82,7 +82,7 @@ class _Piece:
         self.ops = [op for op in row.ops if op in found]
         self.sizes: list[Operation] = []
         self.tensors: list[Operation] = []
-        """Both come before `ops`, and receive from earlier pieces."""
+        """These and `sizes` come before `ops`, and receive values from earlier pieces."""
         self.epilogue: list[Operation] = []
         self.originals: dict[SSAValue, SSAValue] = {}
         self.sent: dict[SSAValue | Symbol, program.OutputOp] = {}
@@ -103,7 +103,7 @@ class _Piece:
             receiver.sizes.append(port)
 
     def output(self, item: SSAValue | Symbol, name: str) -> program.OutputOp:
-        """A size travels as an axis of an empty tensor, and binds as any input's axis does."""
+        """An output for a tensor or a size. A size travels as an axis of an empty tensor."""
         if not isinstance(item, Symbol):
             value = item
         elif item.signed:

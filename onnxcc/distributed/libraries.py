@@ -35,7 +35,7 @@ class Cpu(NamedTuple):
 @dataclass(frozen=True)
 class Library:
     image: NDArray[np.uint8]
-    """The file. Ray shares an array among a node's processes, where it would copy bytes."""
+    """The library's bytes, as an array, which Ray shares among a node's processes uncopied."""
     weight_bytes: int
 
     def load(self, threads: int) -> Model:
@@ -54,7 +54,7 @@ _build_somewhere = ray.remote(num_cpus=0, max_calls=1)(build)
 
 @dataclass(frozen=True)
 class Stored:
-    """An object in Ray's store. Ray would fetch it for any call that got the bare reference."""
+    """A wrapped reference into Ray's store. Ray would fetch a bare one for any call that got it."""
 
     reference: Any
 

@@ -12,18 +12,18 @@ import ray
 from ray.exceptions import RayError
 
 from onnxcc.distributed import clusters
-from onnxcc.distributed.crews import ATTEMPTS, Crew
 from onnxcc.distributed.cutting import cut
 from onnxcc.distributed.libraries import Cpu, Stored, build, require_count
 from onnxcc.distributed.recipes import optimized
 from onnxcc.distributed.stages import Message, Stage
+from onnxcc.distributed.workers import ATTEMPTS, Workers
 from onnxcc.errors import Error, RunError
 from onnxcc.frontend.reader import ModelSource
 from onnxcc.runtime.feeds import accept_all
 from onnxcc.runtime.library import Port
 
 BATCHES_PER_STAGE = 2
-"""One at work, and one on its way."""
+"""Batches in flight for each stage: one at work, and one on its way."""
 
 
 @dataclass
@@ -55,8 +55,8 @@ class Pipeline:
         self._wirings, self._output_names = pieces.wirings, pieces.outputs
         clusters.connect()
         recipes = [Stored(ray.put(recipe)) for recipe in pieces.recipes[1:]]
-        self._crew = Crew(recipes, pieces.wirings[1:], threads)
-        self._crew.working()
+        self._workers = Workers(recipes, pieces.wirings[1:], threads)
+        self._workers.working()
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -64,12 +64,12 @@ class Pipeline:
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return tuple(self._crew.ports[name] for name in self._output_names)
+        return tuple(self._workers.ports[name] for name in self._output_names)
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """Each has a `node_id`, a `process_id` and `weight_bytes`."""
-        return tuple(stage for _, stage in sorted(self._crew.stages.items()))
+        """The stages, each with a `node_id`, a `process_id` and `weight_bytes`."""
+        return tuple(stage for _, stage in sorted(self._workers.stages.items()))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, as from `Model.run`."""
@@ -82,12 +82,12 @@ class Pipeline:
 
         It reads ahead by two batches for each stage, and no further.
         """
-        self._crew.require_open()
+        self._workers.require_open()
         return self._answers(iter(batches))
 
     def close(self) -> None:
         """End the actors. Outputs stay valid, and the cluster goes on."""
-        self._crew.close()
+        self._workers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -115,7 +115,7 @@ class Pipeline:
             raise failure
 
     def _start(self, feeds: Mapping[str, Any]) -> _Job | Error:
-        self._crew.require_open()
+        self._workers.require_open()
         try:
             values = accept_all(self.inputs, feeds, borrow=lambda value: value)
         except Error as error:
@@ -130,15 +130,15 @@ class Pipeline:
         return _Job(inputs, self._submit(inputs))
 
     def _submit(self, inputs: Sequence[Any]) -> list[Any]:
-        """Each stage waits for all before it, whose checks may guard its memory accesses."""
+        """Queue a batch. Each stage waits for all earlier ones, whose checks guard its accesses."""
         sent: list[Sequence[Any]] = []
-        for index, actor in enumerate(self._crew.working()):
+        for index, actor in enumerate(self._workers.working()):
             call = actor.run.options(num_returns=len(inputs) + 1)
             sent.append(call.remote(inputs[index], *(messages[index] for messages in sent)))
         return [messages[-1] for messages in sent]
 
     def _finish(self, job: _Job | Error) -> dict[str, Any] | Error:
-        self._crew.require_open()
+        self._workers.require_open()
         if isinstance(job, Error):
             return job
         outputs: dict[str, Any] = {}
@@ -156,12 +156,12 @@ class Pipeline:
                 return list(ray.get(job.results))
             except RayError as error:
                 loss = str(error)
-                self._crew.dismiss_dead()
+                self._workers.drop_dead()
         return [RunError(f"the work on this input was lost {ATTEMPTS} times: {loss}")]
 
 
 def _own_copy(value: Any) -> Any:
-    """An array from Ray is read-only, and keeps its place in the store taken."""
+    """Copy a value out of Ray's store, where an array is read-only and pins its memory."""
     if isinstance(value, list):
         return [np.array(item) for item in value]
     return None if value is None else np.array(value)

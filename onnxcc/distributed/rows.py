@@ -15,7 +15,7 @@ from onnxcc.runtime.model import Model
 
 Columns: TypeAlias = Mapping[str, NDArray[Any]]
 _Outcome: TypeAlias = tuple[list[int], Columns | Error]
-"""Some rows, and their outputs or the error of the only one."""
+"""Row numbers with their outputs, or a single row's number with its error."""
 
 
 def predict(model: Model, batch: Columns, error_column: str) -> Columns:
@@ -54,7 +54,7 @@ def _alike(inputs: Columns, count: int) -> list[list[int]]:
 
 
 def _outcomes(model: Model, inputs: Columns, rows: list[int]) -> Iterator[_Outcome]:
-    """Rows that fail together are tried in halves. That also serves a model of one row a run."""
+    """Run the rows, and bisect a group that fails. This also serves a model of batch size 1."""
     try:
         outputs = model.run({name: _stacked(column, rows) for name, column in inputs.items()})
     except Error as error:
@@ -80,14 +80,14 @@ def _stacked(column: NDArray[Any], rows: list[int]) -> Any:
 
 
 def _plain(cell: Any) -> Any:
-    """Ray gives a list of lists as an array of arrays."""
+    """A cell as nested lists. Ray gives a list of lists as an array of arrays."""
     if isinstance(cell, np.ndarray):
         return list(map(_plain, cell)) if cell.dtype.hasobject and cell.ndim else cell.tolist()
     return cell
 
 
 def _column(port: Port, answered: Sequence[tuple[list[int], Columns]], count: int) -> NDArray[Any]:
-    """A row that failed holds zeros, so that the column has one type in all batches."""
+    """An output's column. A failed row holds zeros, so that all batches have one type."""
     parts = [(rows, outputs[port.name]) for rows, outputs in answered]
     if parts and len(parts[0][0]) == count:
         return parts[0][1]

@@ -1,4 +1,4 @@
-"""Sees a module as a row of steps, between which it can be cut, and estimates their costs."""
+"""Sees a module as a list of steps, between which it can be cut, and estimates their costs."""
 
 from __future__ import annotations
 

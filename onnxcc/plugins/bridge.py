@@ -27,7 +27,7 @@ _FATAL = 4
 
 
 def _real_folder() -> Path:
-    """The stand-in is a single file, and no package."""
+    """The folder of the real ONNX Runtime. It is a package, while the stand-in is one file."""
     for entry in sys.path:
         spec = PathFinder.find_spec(_PACKAGE, [entry])
         if spec and spec.origin and spec.submodule_search_locations:
@@ -76,7 +76,7 @@ class BridgeProvider(EngineProvider):
         return str(_native().get_build_info()) + str(_native().get_version_string())
 
     def refusal(self, node: Node) -> str | None:
-        """A vendor says what it takes only by opening a session. Nodes that are alike share one."""
+        """Ask the vendor by opening a session for the node. Similar nodes share one trial."""
         proto, tensors = node.proto, [*node.inputs, *node.outputs]
         attributes = (each.SerializeToString() for each in proto.attribute)
         types = (each and (each.dtype, each.shape, each.is_data) for each in tensors)

@@ -39,7 +39,7 @@ def fallback_message(provider: str, what: str, cause: Exception) -> str:
 
 
 def warn(message: str) -> None:
-    """From the nearest caller outside onnxcc."""
+    """Issue a warning, attributed to the nearest caller outside onnxcc."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "onnxcc":
         frame, level = frame.f_back, level + 1
@@ -47,7 +47,7 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def blaming(provider: str) -> Iterator[None]:
+def attributed_to(provider: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -55,7 +55,7 @@ def blaming(provider: str) -> Iterator[None]:
 
 
 def checked_refusal(answer: object) -> str | None:
-    """True and False are refused, since either could be meant either way."""
+    """Check a plug-in's answer. True and False are errors, since either could mean either."""
     if answer is None or isinstance(answer, str):
         return answer
     raise TypeError(f"refusal must give a reason or None, not {answer!r}")
@@ -69,11 +69,11 @@ class Plugin:
     settings: tuple[tuple[str, str], ...]
     is_engine: bool
     digest: str
-    """Of its code, and of the version that it reports."""
+    """A digest of the provider's code, and of the version that it reports."""
 
     @staticmethod
     def of(name: str, settings: Mapping[str, Any]) -> Plugin:
-        """Raises whatever loading the provider does."""
+        """Load a provider by name. Any exception from loading it passes through."""
         texts = {str(key): _text(value) for key, value in settings.items()}
         provider = create(name, texts)
         is_engine = isinstance(provider, EngineProvider)
@@ -100,7 +100,7 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 def _factory(name: str) -> _Factory:
-    """A package's provider takes the place of a shipped one of its name."""
+    """Find a provider by name. An installed package's takes precedence over a shipped one."""
     if (point := _entry_points().get(name)) is not None:
         factory: _Factory = point.load()
         return factory
@@ -112,7 +112,7 @@ def _factory(name: str) -> _Factory:
 
 
 def installed() -> list[str]:
-    """No package's provider is imported for this."""
+    """The names of the installed providers. None of them is imported for this."""
     shipped = [openvino.NAME] if importlib.util.find_spec("openvino") else []
     return list(dict.fromkeys([*sorted(_entry_points()), *shipped, *bridge.vendors()]))
 
@@ -133,7 +133,7 @@ def _digest(name: str, provider: BaseProvider) -> str:
 
 @functools.cache
 def _package_digest(package: str) -> str:
-    """Read once, as its code is. Other files than source may be huge, and count by their dates."""
+    """A package's digest, computed once. Files other than source may be huge, so dates count."""
     module, found = sys.modules.get(package), hashlib.sha256()
     paths = [path for root in getattr(module, "__path__", ()) for path in Path(root).rglob("*")]
     for path in sorted(paths) or [Path(getattr(module, "__file__", None) or "")]:

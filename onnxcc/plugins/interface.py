@@ -29,7 +29,7 @@ class TensorInfo:
     shape: tuple[int | str, ...]
     """A size that only a run tells is text, such as "batch*seq"."""
     is_data: bool
-    """Otherwise it follows from constants and sizes alone."""
+    """Whether it depends on the inputs' values, and not on constants and sizes alone."""
 
 
 class Node(Protocol):
@@ -37,7 +37,7 @@ class Node(Protocol):
 
     @property
     def proto(self) -> onnx.NodeProto:
-        """Not to be changed. Large tensors in its subgraphs have no data."""
+        """The node itself, which must not be changed. Large tensors in its subgraphs are empty."""
 
     @property
     def opset(self) -> int:
@@ -45,7 +45,7 @@ class Node(Protocol):
 
     @property
     def inputs(self) -> Sequence[TensorInfo | None]:
-        """None for one that is left out."""
+        """The node's inputs, with None for one that is left out."""
 
     @property
     def outputs(self) -> Sequence[TensorInfo | None]: ...

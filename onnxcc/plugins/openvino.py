@@ -19,9 +19,9 @@ NAME = "OpenVINOExecutionProvider"
 
 _PRECISIONS = {"FP32": "f32", "ACCURACY": "f32", "FP16": "f16", "BF16": "bf16"}
 _EXACT_TYPES = {"float32", "float16", "bool", "int8", "uint8", "int32"}
-"""It computes float64 as float32, and wider or unsigned integers as int32."""
+"""OpenVINO computes these exactly, but float64 as float32 and other integers as int32."""
 _STORED_TYPES = {"int64", "int4", "uint4", "bfloat16"}
-"""These do for sizes and weights."""
+"""These further types are safe for sizes and weights."""
 _TAKE_POSITIONS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 _GIVE_POSITIONS = ("ArgMax", "ArgMin", "TopK", "NonZero")
 _CONVERTER = "openvino.tools.ovc"
@@ -29,9 +29,9 @@ _importing = threading.Lock()
 
 
 def _import_quietly() -> Any:
-    """`import openvino` imports its model converter if it can, and that sends a usage event.
+    """Import OpenVINO without its model converter, which sends a usage event on import.
 
-    We need no converter. A program that asks for it later gets it then.
+    onnxcc needs no converter. A program that imports it later still gets it.
     """
     with _importing:
         if "openvino" in sys.modules:

@@ -1,4 +1,4 @@
-"""The short way into a library, for a dict of plain arrays: the structs of `c/python/arrays.c`."""
+"""The fast path into a library for a dict of plain arrays: the structs of `c/python/arrays.c`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxcc.runtime import interrupts, values
 from onnxcc.runtime.library import Kind, Library, RunOptions
 
 Entry: TypeAlias = Callable[[object], list[Any] | int]
-"""Gives the outputs, or the status of a run that failed, or 0 for feeds that need converting."""
+"""Returns the outputs, a failed run's status, or 0 for feeds that need converting."""
 
 _PYTHON_FUNCTIONS = (
     "Py_IncRef",
@@ -30,7 +30,7 @@ _PYTHON_FUNCTIONS = (
     "PyLong_FromLong",
 )
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
-"""Each one's place in NumPy's table, which its ABI fixes."""
+"""Each function's index in NumPy's C API table, which its ABI fixes."""
 _NUMPY_ABIS = ("1", "2")
 _RUN = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object)
 
@@ -45,7 +45,7 @@ def _objects(objects: Sequence[Any]) -> ctypes.Array[py_object[Any]]:
 
 @functools.cache
 def _interpreter() -> ctypes.Array[c_void_p] | None:
-    """`struct interpreter`, or None where its functions cannot be had."""
+    """The `struct interpreter`, or None if this NumPy's ABI is unknown."""
     major = np.__version__.partition(".")[0]
     if major not in _NUMPY_ABIS:
         return None
@@ -63,7 +63,7 @@ def _interpreter() -> ctypes.Array[c_void_p] | None:
 def entry(
     library: Library, context: c_void_p, options: RunOptions, owner: Callable[[int], object]
 ) -> Entry:
-    """`owner` takes over the output at an address."""
+    """Bind the fast path to a context. `owner` takes ownership of the output at an address."""
     inputs, outputs = library.c_inputs, library.c_outputs
     is_plain = all(port.kind is Kind.TENSOR and not port.dtype.hasobject for port in inputs)
     is_plain &= all(port.kind is not Kind.SEQUENCE for port in outputs)

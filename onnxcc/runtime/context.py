@@ -16,15 +16,15 @@ from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.gpu.inputs import Borrowed, borrow
 from onnxcc.runtime.interrupts import CancelFlag, CancelledError
 from onnxcc.runtime.library import CPU, CUDA, Kind, Library, Options, Port, RunOptions, type_code
+from onnxcc.runtime.output_buffers import OutputBuffers, accept_buffers
 from onnxcc.runtime.pools import Member, Pool
 from onnxcc.runtime.randomness import Generator
-from onnxcc.runtime.targets import Targets, accept_targets
 from onnxcc.runtime.values import VALUE_SIZE
 
 if TYPE_CHECKING:
-    from onnxcc.runtime.gpu.relay import Relay
+    from onnxcc.runtime.gpu.python_launcher import PythonLauncher
 
-_CREATE_RELAYED = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+_CREATE_WITH_LAUNCHER = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
 _RUN_FOR_PYTHON = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
 _SHARE_GENERATOR = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(Generator))
 _FORGO_GRAPHS = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -42,9 +42,9 @@ _ERRORS: dict[int, type[Error]] = {
 class Setup:
     threads: int
     pool: Pool | None
-    card: int
-    relay: Relay | None
-    """The way to CuPy, if that launches the library's kernels."""
+    device_id: int
+    launcher: PythonLauncher | None
+    """Set if CuPy launches the library's kernels, and None if the library calls the driver."""
     generator: Generator
     cuda_graphs: bool
 
@@ -70,12 +70,14 @@ def _output_at(library: Library, address: int) -> _Output:
 class Context(Member):
     def __init__(self, library: Library, setup: Setup) -> None:
         super().__init__(library, setup.pool)
-        self.card = setup.card
-        options = Options(ctypes.sizeof(Options), setup.threads, device_id=setup.card)
+        self.device_id = setup.device_id
+        options = Options(ctypes.sizeof(Options), setup.threads, device_id=setup.device_id)
         options.pool = self.threads and self.threads.address
-        if setup.relay:
-            create = _CREATE_RELAYED(library.binding(b"relayed-context-1"))
-            status = create(ctypes.byref(options), setup.relay.callback, ctypes.byref(self.handle))
+        if setup.launcher:
+            create = _CREATE_WITH_LAUNCHER(library.binding(b"relayed-context-1"))
+            status = create(
+                ctypes.byref(options), setup.launcher.callback, ctypes.byref(self.handle)
+            )
         else:
             status = library.context_create(options, self.handle)
         weakref.finalize(self, _free, library, self.handle, setup.pool).atexit = False
@@ -90,7 +92,7 @@ class Context(Member):
         self.inputs = values.blank(len(library.c_inputs))
         self.outputs = values.blank(len(library.c_outputs))
         self.input_types = [type_code(port.dtype) for port in library.c_inputs]
-        self.borrow = functools.partial(borrow, library=library, card=setup.card)
+        self.borrow = functools.partial(borrow, library=library, device_id=setup.device_id)
         self.output_types = [type_code(port.dtype) for port in library.c_outputs]
         self.options = RunOptions(ctypes.sizeof(RunOptions))
         owner = functools.partial(_output_at, library)
@@ -106,7 +108,7 @@ class Context(Member):
         self._raise_for(self.library.follow_stream(self.handle, stream))
 
     def watch(self, flag: CancelFlag | None) -> None:
-        """The caller keeps the flag alive until it has been replaced."""
+        """Make runs stop once `flag` is set. The caller keeps it alive until it is replaced."""
         if not self.library.is_basic:
             self.options.cancel = None if flag is None else ctypes.addressof(flag)
         elif flag:
@@ -116,47 +118,47 @@ class Context(Member):
         self._raise_for(self.library.workspace_release(self.handle))
 
     def run(
-        self, feeds: Mapping[str, Any], on_gpu: Collection[str], targets: Targets | None
+        self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
     ) -> list[Any]:
-        """`on_gpu` names the outputs that stay there."""
-        outputs = 0 if on_gpu or targets else self.run_arrays(feeds)
+        """Run the model. `on_gpu` names the outputs that stay on the GPU."""
+        outputs = 0 if on_gpu or buffers else self.run_arrays(feeds)
         if isinstance(outputs, list):
             return outputs
         self._raise_for(outputs)
         given = accept_all(self.library.inputs, feeds, self.borrow)
-        return self.run_accepted(given, on_gpu, targets or {})
+        return self.run_accepted(given, on_gpu, buffers or {})
 
     def run_accepted(
-        self, given: Sequence[Any], on_gpu: Collection[str], targets: Targets
+        self, given: Sequence[Any], on_gpu: Collection[str], buffers: OutputBuffers
     ) -> list[Any]:
-        """Each input is as `feeds.accept` gives it."""
+        """Run on inputs that `feeds.accept` has already checked and converted."""
         ports = self.library.c_outputs
         held = [self._put(self.inputs, i, self.input_types[i], v) for i, v in enumerate(given)]
         for index, port in enumerate(ports):
             values.put_none(self.outputs, index, CUDA if port.name in on_gpu else CPU)
         try:
-            if targets:
-                held.append(self._aim_at(targets))
+            if buffers:
+                held.append(self._bind_buffers(buffers))
             self._raise_for(self._run_values())
         finally:
             self.options.targets = None
         return [
-            targets[port.name] if port.name in targets else self._take(port, i, port.name in on_gpu)
+            buffers[port.name] if port.name in buffers else self._take(port, i, port.name in on_gpu)
             for i, port in enumerate(ports)
         ]
 
-    def _aim_at(self, targets: Targets) -> object:
-        """Gives what must outlive the run."""
+    def _bind_buffers(self, buffers: OutputBuffers) -> object:
+        """Describe the argument to the library, and return what must outlive the run."""
         self.library.require("buffers of the caller's")
-        buffers = accept_targets(self.library.outputs, targets, self.borrow)
+        accepted = accept_buffers(self.library.outputs, buffers, self.borrow)
         described = values.blank(len(self.library.c_outputs))
         for index, port in enumerate(self.library.c_outputs):
-            self._put(described, index, self.output_types[index], buffers.get(port.name))
+            self._put(described, index, self.output_types[index], accepted.get(port.name))
         self.options.targets = ctypes.addressof(described)
-        return described, buffers
+        return described, accepted
 
     def _put(self, described: values.Values, index: int, code: int, value: Any) -> object:
-        """Gives what must outlive the run."""
+        """Describe the argument to the library, and return what must outlive the run."""
         if value is None:
             values.put_none(described, index)
         elif type(value) is list:
@@ -170,7 +172,7 @@ class Context(Member):
         return None
 
     def _runner(self) -> Callable[[], int]:
-        """Runs on `inputs` and `outputs`, with as much control as the library and Python allow."""
+        """A function that runs on `inputs` and `outputs`, interruptibly where that is possible."""
         library, options = self.library, ctypes.byref(self.options)
         if interrupts.TABLE and (run := library.binding(b"interruptible-run-1")):
             arguments = interrupts.TABLE, self.handle, self.inputs, self.outputs, options
@@ -184,7 +186,7 @@ class Context(Member):
         value: Any = self.outputs[index * VALUE_SIZE : (index + 1) * VALUE_SIZE]
         kind, _, shape, address = values.fields_of(value)
         if kind == Kind.TENSOR and is_on_gpu:
-            return DeviceArray(self.library, value, port.dtype, self.card)
+            return DeviceArray(self.library, value, port.dtype, self.device_id)
         owner = _Output(self.library, value)
         if kind == Kind.TENSOR:
             return values.array_at(address, shape, port.dtype, owner)

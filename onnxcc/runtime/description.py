@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL, Library
 
 FORMAT = 1
-"""Fields may be added under one number. It changes if the meaning of one does."""
+"""The format's version. Adding a field keeps it, and changing a field's meaning raises it."""
 
 Declared: TypeAlias = tuple[str, str, list[int | str | None]]
 """A port's name, type and shape."""
@@ -19,7 +19,7 @@ Declared: TypeAlias = tuple[str, str, list[int | str | None]]
 @dataclass(frozen=True)
 class Description:
     metadata: dict[str, Any]
-    """By the names that ONNX Runtime's `ModelMetadata` has."""
+    """The model's metadata, under the field names of ONNX Runtime's `ModelMetadata`."""
     inputs: list[Declared]
     overridable: list[Declared]
     outputs: list[Declared]
@@ -31,7 +31,7 @@ class Description:
 
     @staticmethod
     def from_json(text: str | bytes) -> Description | None:
-        """None for a format that this version does not know."""
+        """Parse a description, or return None for a format that this version does not know."""
         record = json.loads(text)
         if record["format"] != FORMAT:
             return None
@@ -39,6 +39,6 @@ class Description:
 
 
 def description_of(library: Library) -> Description | None:
-    """The symbol starts with a pointer to the JSON. That to the `Contents` follows."""
+    """Read the first of the symbol's two JSON strings. The second holds the `Contents`."""
     text = library.record(ctypes.c_char_p, DESCRIPTION_SYMBOL)
     return None if text is None else Description.from_json(text.value or b"")

@@ -13,7 +13,7 @@ from onnxcc.runtime.gpu.inputs import Borrowed
 from onnxcc.runtime.library import MAX_RANK, Kind, Port
 
 Borrow = Callable[[Any], Any]
-"""`gpu.inputs.borrow`, for one library and card."""
+"""`gpu.inputs.borrow`, bound to one library and device."""
 
 
 def accept_all(ports: Sequence[Port], feeds: Mapping[str, Any], borrow: Borrow) -> list[Any]:

@@ -42,4 +42,4 @@ def _table() -> ctypes.Array[c_void_p] | None:
 
 
 TABLE = _table()
-"""`struct interrupts`, or None where its functions cannot be had."""
+"""The `struct interrupts`, or None if the interpreter does not export CPython's C API."""

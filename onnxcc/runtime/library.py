@@ -26,7 +26,7 @@ MAX_RANK = 16
 DESCRIPTION_SYMBOL = "onnxcc_description"
 PYTHON_SYMBOL = "onnxcc_python"
 CPU, CUDA = 0, 1
-"""`onnxcc_device`."""
+"""The values of `onnxcc_device`."""
 
 ELEMENT_TYPES = {
     1: ("float32", "float"),
@@ -102,12 +102,12 @@ class Kind(IntEnum):
     KEYS = 3
     """A tensor with the keys for the next port, which holds the values."""
     MAP = 4
-    """Those two ports as one: a dict, or a list of dicts if the values have rank 2."""
+    """A KEYS port and its values as one: a dict, or a list of dicts if the values have rank 2."""
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a model. Of a sequence, `dtype` and `shape` describe the items."""
+    """An input or an output of a model. For a sequence, `dtype` and `shape` describe the items."""
 
     name: str
     dtype: np.dtype[Any]
@@ -123,7 +123,7 @@ class Port:
 
     @property
     def type(self) -> str:
-        """As ONNX Runtime spells it, such as `seq(tensor(float))`."""
+        """The type as ONNX Runtime spells it, such as `seq(tensor(float))`."""
         text = f"tensor({ELEMENT_TYPES[type_code(self.dtype)][1]})"
         if self.key_dtype is not None:
             text = f"map({ELEMENT_TYPES[type_code(self.key_dtype)][1]},{text})"
@@ -172,7 +172,10 @@ _IN_MEMORY = weakref.WeakValueDictionary[str, Loaded]()
 
 
 def _load_once(path: Path, copy: Path) -> Loaded:
-    """Models of one file share its weights, on a GPU too. The loader sees to that for a file."""
+    """Load each file once, so that its models share their weights, on a GPU too.
+
+    The system's loader does this for a copy on disk, but not for one in memory.
+    """
     if copy == path or not is_in_memory(copy):
         return Loaded(copy)
     loaded = _IN_MEMORY.get(name := os.path.realpath(path))
@@ -200,7 +203,7 @@ def _load(path: Path) -> tuple[Loaded, str]:
 
 
 class Library:
-    """It is unloaded once nothing refers to it."""
+    """A loaded library's functions and ports. It is unloaded once nothing refers to it."""
 
     def __init__(self, path: Path) -> None:
         self.image, self._prefix = _load(path)

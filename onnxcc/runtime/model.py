@@ -15,9 +15,9 @@ from onnxcc.options import GpuSettings, Options, device_number
 from onnxcc.runtime.context import Context, Setup
 from onnxcc.runtime.interrupts import CancelFlag
 from onnxcc.runtime.library import CPU, CUDA, Kind, Library, Port
+from onnxcc.runtime.output_buffers import OutputBuffers
 from onnxcc.runtime.pools import shared_pool
 from onnxcc.runtime.randomness import Generator
-from onnxcc.runtime.targets import Targets
 
 _Model = TypeVar("_Model", bound="Model")
 
@@ -36,24 +36,24 @@ class Model:
         device_id: int = 0,
         _gpu: GpuSettings = Options.gpu,
     ) -> None:
-        self._card, self._stream = device_number(device_id), _gpu.stream
-        library, self._relay = Library(Path(path)), None
+        self._device_id, self._stream = device_number(device_id), _gpu.stream
+        library, self._launcher = Library(Path(path)), None
         self._uses_gpu, self._is_simulated = library.uses_gpu, library.is_simulated
         self._inputs, self._outputs = library.inputs, library.outputs
         self._output_names = [port.name for port in self.outputs]
         self._uses_python = library.python is not None
         """Whether it has strings, maps, images or engines. Only a session compiles such a model."""
         if self._uses_gpu and not self.simulated:
-            from onnxcc.runtime.gpu.relay import chosen_relay  # slow to import
+            from onnxcc.runtime.gpu.python_launcher import chosen_launcher  # slow to import
 
-            self._relay = chosen_relay()
+            self._launcher = chosen_launcher()
         self._context_type: Callable[[Library, Setup], Context] = Context
         if self._uses_python:
             from onnxcc.runtime.python.provider import Provider  # few models need it
 
             self._context_type = Provider(library, threads).context
         pool = shared_pool(library, threads)
-        setup = Setup(threads, pool, self._card, self._relay, Generator(), _gpu.cuda_graphs)
+        setup = Setup(threads, pool, self._device_id, self._launcher, Generator(), _gpu.cuda_graphs)
         self._loaded: tuple[Library, Setup] | None = library, setup
         self._contexts: set[weakref.ref[Context]] = set()
         self._idle = [self._new_context()]
@@ -85,10 +85,10 @@ class Model:
 
     def __reduce__(self) -> tuple[Callable[[bytes, int, int], Model], tuple[bytes, int, int]]:
         library, setup = self._require_open()
-        return _unpickle, (bytes(library.image), setup.threads, setup.card)
+        return _unpickle, (bytes(library.image), setup.threads, setup.device_id)
 
     def __repr__(self) -> str:
-        gpu = f"{'simulated ' * self.simulated}GPU {self._card}"
+        gpu = f"{'simulated ' * self.simulated}GPU {self._device_id}"
         return f"<onnxcc.Model on {gpu if self._uses_gpu else 'the CPU'}>"
 
     @property
@@ -119,7 +119,7 @@ class Model:
         return total
 
     def release_workspace(self) -> None:
-        """Free that memory, but for what runs under way are using. Later runs allocate anew."""
+        """Free the workspace, except what running calls use. Later runs allocate it again."""
         self._library.require("a release of the workspace")
         idle, taken = self._idle, []
         try:
@@ -142,7 +142,7 @@ class Model:
         A tensor is an array of its port's type, or nested lists. A sequence is a list of tensors,
         and an optional without a value is None.
 
-        With a GPU, a tensor may be on the card, and `on_device` names the outputs that stay there,
+        With a GPU, a tensor may be on the GPU, and `on_device` names the outputs that stay there,
         or is True for all that can. The run starts after the work on the CUDA `stream`.
         """
         on_gpu = () if on_device is False and stream is None else self._on_gpu(on_device, stream)
@@ -168,12 +168,12 @@ class Model:
         inputs: Mapping[str, Any],
         on_gpu: Collection[str] = (),
         stream: int | None = None,
-        targets: Targets | None = None,
+        buffers: OutputBuffers | None = None,
         cancel: CancelFlag | None = None,
     ) -> list[Any]:
-        """As `run`, but gives a list in the order of `outputs`.
+        """Like `run`, but returns a list in the order of `outputs`.
 
-        An output with a target is written there, and the list holds the target itself.
+        An output that has one of the `buffers` is written there, and the list holds that buffer.
         """
         idle = self._idle  # `close` replaces the list, and so lets this run's context go
         try:
@@ -187,19 +187,19 @@ class Model:
                         context.follow(followed)
             if cancel is not None:
                 context.watch(cancel)
-            return context.run(inputs, on_gpu, targets)
+            return context.run(inputs, on_gpu, buffers)
         finally:
             if cancel is not None:
                 context.watch(None)
-            if context.left:
-                context.left.clear()
+            if context.retired:
+                context.retired.clear()
             idle.append(context)
-            if self._relay:
-                self._relay.raise_interruption()
+            if self._launcher:
+                self._launcher.raise_interruption()
 
 
-def _unpickle(image: bytes, threads: int, card: int) -> Model:
-    return load_with(image, Options(device_id=card), threads)
+def _unpickle(image: bytes, threads: int, device_id: int) -> Model:
+    return load_with(image, Options(device_id=device_id), threads)
 
 
 def load_with(library: Path | bytes | memoryview, options: Options, threads: int) -> Model:

@@ -34,17 +34,21 @@ class Member:
     def __init__(self, library: Library, pool: Pool | None) -> None:
         self.library, self.handle = library, ctypes.c_void_p()
         self.threads = pool.current if pool else None
-        self.left: list[_Threads | None] = []
-        """Those that the run under way may still use. Its end clears this."""
+        self.retired: list[_Threads | None] = []
+        """Former pools that the current run may still use. Cleared when the run ends."""
 
     def move_to(self, threads: _Threads) -> None:
         if _MOVE(self.library.binding(b"move-to-pool-1"))(self.handle, threads.address):
-            self.left.append(self.threads)
+            self.retired.append(self.threads)
         self.threads = threads
 
 
 class Pool:
-    """When the library that lends its code has no context left, another takes over."""
+    """A thread pool that the models of several libraries share.
+
+    Its threads run one library's code. When that library has no context left, the pool moves to
+    another's, so that the first can be unloaded.
+    """
 
     def __init__(self, threads: _Threads) -> None:
         self.current, self.threads = threads, threads.count

@@ -34,7 +34,7 @@ def put_none(values: Values, index: int, device: int = CPU) -> None:
 
 
 def put_tensor(values: Values, index: int, code: int, array: NDArray[Any]) -> None:
-    """The array is contiguous, and must outlive the value."""
+    """Describe a contiguous array, which must outlive the value."""
     head = VALUE_SIZE, Kind.TENSOR, CPU, code, array.ndim
     _TENSORS[array.ndim].pack_into(
         values, index * VALUE_SIZE, *head, *array.shape, array.ctypes.data
@@ -47,7 +47,7 @@ def put_on_gpu(values: Values, index: int, code: int, shape: Sequence[int], addr
 
 
 def put_sequence(values: Values, index: int, code: int, arrays: Sequence[NDArray[Any]]) -> Values:
-    """Gives the items, which must outlive the value."""
+    """Describe a list of arrays. Returns the items, which must outlive the value."""
     items = blank(len(arrays))
     for position, array in enumerate(arrays):
         put_tensor(items, position, code, array)
@@ -72,7 +72,7 @@ def items_of(sequence: bytes) -> list[bytes]:
 
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Strings show as their handles."""
+    """The element type that the library sees: a string is its 64-bit handle."""
     return np.dtype(np.int64) if dtype.hasobject else dtype
 
 

@@ -23,8 +23,8 @@ def path_of(descriptor: int) -> Path:
 
 def descriptor_of(path: Path) -> int | None:
     """The descriptor that the path names or links to, if any."""
-    target = path.readlink() if path.parent != _FOLDER and path.is_symlink() else path
-    return int(target.name) if target.parent == _FOLDER else None
+    linked = path.readlink() if path.parent != _FOLDER and path.is_symlink() else path
+    return int(linked.name) if linked.parent == _FOLDER else None
 
 
 def is_in_memory(path: Path) -> bool:

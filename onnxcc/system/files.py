@@ -14,7 +14,7 @@ if sys.platform == "win32":
         return os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local")
 
     def is_own(path: Path) -> bool:
-        """Access lists are not read. Those of a user's profile keep other users out."""
+        """Whether this user owns it. Access lists are not read: a profile's keep others out."""
         path.stat()  # raises if it is absent
         return True
 
@@ -40,7 +40,7 @@ else:
         return path.stat().st_uid == os.geteuid()
 
     def is_private(path: Path) -> bool:
-        """Whether only this user can change it, and the superuser, from whom nothing is safe."""
+        """Whether only this user and the superuser can change it."""
         status = path.stat()
         return (
             status.st_uid in (os.geteuid(), 0)
@@ -49,7 +49,7 @@ else:
         )
 
     def _is_own_group(number: int) -> bool:
-        """Many systems give each user a group, and let that group write all that the user makes."""
+        """Whether the group is this user's private one, as many systems give each user."""
         try:
             group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
         except KeyError:

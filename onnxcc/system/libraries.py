@@ -21,7 +21,7 @@ if sys.platform == "win32":
     import tempfile
 
     class Loaded:
-        """Windows knows a library by its path and holds on to its file, so this loads a copy."""
+        """A loaded copy of a library: Windows knows a library by its path, and locks its file."""
 
         def __init__(self, path: Path) -> None:
             folder = Path(tempfile.gettempdir(), "onnxcc-loaded")
@@ -57,7 +57,7 @@ else:
     _openings = itertools.count(1)
 
     class Loaded:
-        """It is unloaded once nothing refers to it. Its bytes cost no memory until read."""
+        """A library that is unloaded once nothing refers to it. Its bytes are mapped, not read."""
 
         def __init__(self, path: Path) -> None:
             with _new_name(path.absolute()) as name, open(name, "rb") as file:
@@ -74,14 +74,15 @@ else:
 
     @contextlib.contextmanager
     def _new_name(path: Path) -> Iterator[str]:
-        """A name for the library that the loader has not seen.
+        """A spelling of the library's path that the loader has not seen.
 
-        Given a name that it knows, it would return the library that it has, though the file was
-        recompiled since. Linux's loader takes a detour for a new name, and then compares the files.
+        For a known name the loader returns the library that it has, even if the file was
+        recompiled. Linux's loader takes a path with redundant `/.` parts for a new name, and
+        compares the files.
         """
         if sys.platform == "linux":
-            detour = "".join("/." if bit == "1" else "//." for bit in f"{next(_openings):b}")
-            yield f"{path.parent}{detour}/{path.name}"
+            padding = "".join("/." if bit == "1" else "//." for bit in f"{next(_openings):b}")
+            yield f"{path.parent}{padding}/{path.name}"
         else:
             import shutil
             import tempfile

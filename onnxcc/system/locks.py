@@ -21,7 +21,7 @@ if sys.platform == "win32":
 
     @contextlib.contextmanager
     def attempt(path: Path, is_folder: bool = True) -> Iterator[bool]:
-        """A locked file could not be removed, so the lock is to have made an object of its name."""
+        """Lock by creating an object of the path's name. A locked file could not be removed."""
         name = hashlib.sha256(os.fsencode(os.path.normcase(os.path.realpath(path)))).hexdigest()
         ctypes.set_last_error(0)
         if not (handle := _KERNEL.CreateMutexW(None, False, f"Global\\onnxcc-{name}")):
@@ -37,7 +37,7 @@ else:
     _descriptors: set[int] = set()
 
     def _close_inherited() -> None:
-        """A forked child would otherwise hold its parent's locks for as long as it lives."""
+        """Close the locks in a forked child, which would otherwise hold them until it ends."""
         while _descriptors:
             os.close(_descriptors.pop())
 

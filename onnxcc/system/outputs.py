@@ -12,7 +12,7 @@ from onnxcc.errors import CompileError, Error
 
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
-    """Whether it is one of those regular files, under any name or link."""
+    """Whether `path` is one of the regular files in `others`, under any name or link."""
     return os.path.isfile(path) and any(os.path.exists(x) and path.samefile(x) for x in others)
 
 

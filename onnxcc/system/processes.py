@@ -31,7 +31,7 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 def write_utf8() -> None:
-    """Windows gives a redirected stream an encoding that lacks most of what a name can hold."""
+    """Switch the output to UTF-8. Windows gives a redirected stream a narrow code page."""
     if sys.platform == "win32":
         for stream in (sys.stdout, sys.stderr):
             if reconfigure := getattr(stream, "reconfigure", None):
@@ -45,7 +45,7 @@ def cpu_count() -> int:
 
 
 def cpu_identity() -> str:
-    """It differs between processors that have different instructions."""
+    """A text that differs between processors with different instruction sets."""
     if sys.platform == "win32":
         return os.environ.get("PROCESSOR_IDENTIFIER", "")
     if sys.platform == "darwin":

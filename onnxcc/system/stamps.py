@@ -20,7 +20,7 @@ _IN_MEMORY = (0x01021994, 0x858458F6, 0x958458F6)
 
 
 def stamp_of(path: Path) -> Stamp:
-    """It vouches for the contents only if `reliable_stamp` once gave the same."""
+    """A file's stamp. It vouches for the contents only if `reliable_stamp` once gave the same."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -37,14 +37,14 @@ def total(x: Tensor) -> Tensor:
 def dropout(
     x: Tensor, seed: Tensor, done: Tensor, ratio: Tensor | None = None, *, site: int
 ) -> Sequence[Tensor]:
-    """Its mask follows from the seed, the step and the node, so a resumed run draws the same."""
+    """Dropout whose mask follows from the seed, step and node, so a resumed run draws the same."""
     rate = tensors.constant(0.5) if ratio is None else ratio
     return dropped(x, rate, stream_of(seed, done, tensors.constant(site)))
 
 
 @operator("Update", domain=DOMAIN)
 def update(total: Tensor, done: Tensor, *state: Tensor, settings: str) -> Sequence[Tensor]:
-    """`state` has each parameter and then its moments. Gives their next values, and the count's."""
+    """One optimiser step. `state` has each parameter, then its moments; all get next values."""
     optimizer: Optimizer = from_text(settings)
     size = 1 + len(optimizer._moments)
     states = [state[start : start + size] for start in range(0, len(state), size)]

@@ -33,13 +33,13 @@ class Optimizer(Settings, ABC):
     @property
     @abstractmethod
     def _moments(self) -> Sequence[str]:
-        """The names of what it keeps for each parameter. All start at zero."""
+        """The names of the moments that it keeps for each parameter. All start at zero."""
 
     @abstractmethod
     def _update(
         self, rate: Tensor, number: Tensor, weights: Tensor, gradient: Tensor, *moments: Tensor
     ) -> Sequence[Tensor]:
-        """The new weights and moments. The step's `number` counts from 1, and both are float64."""
+        """The new weights and moments. `rate` and the step's `number`, from 1, are float64."""
 
     def _step(
         self, done: Tensor, gradients: Sequence[Tensor], states: Sequence[Sequence[Tensor]]

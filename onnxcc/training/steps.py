@@ -55,7 +55,7 @@ class Recipe:
             name: name + MASTER * (draft.array(name).itemsize < 4)
             for name in (*self.trained, *self.statistics)
         }
-        """The state that holds each initializer. A 16-bit one is kept in float32."""
+        """The state's key for each initializer. A 16-bit one is kept in float32."""
 
     def initial_state(self, seed: int) -> dict[str, Array]:
         draft = Draft(self.model)
@@ -66,7 +66,7 @@ class Recipe:
         return state | {key: np.zeros_like(state[owner]) for key, owner in self._moments().items()}
 
     def _moments(self) -> dict[str, str]:
-        """The key of each, with that of its parameter."""
+        """Maps the key of each moment to the key of its parameter."""
         kinds = self.optimizer._moments
         return {f"{name}.{kind}": self.keys[name] for name in self.trained for kind in kinds}
 
@@ -149,7 +149,7 @@ def _set_dropping(node: onnx.NodeProto, site: int) -> None:
 
 
 def _untied(model: ModelFile) -> ModelFile:
-    """Exporters store equal initializers once, and give the others' names with Identity nodes."""
+    """Untie equal initializers, which exporters store once and rename with Identity nodes."""
     proto = copy_of(model.proto)
     bodies = (node for function in proto.functions for node in function.node)
     if any(_is_a(node, "Dropout") or _is_a(node, "BatchNormalization") for node in bodies):
@@ -165,7 +165,7 @@ def _untied(model: ModelFile) -> ModelFile:
 
 
 def _chosen(draft: Draft, patterns: Iterable[str], statistics: set[str]) -> list[str]:
-    """A pattern stands for the floats that it matches, but for statistics and single numbers."""
+    """The initializers to train. A pattern matches floats, except statistics and single numbers."""
 
     def is_float(name: str) -> bool:
         return DType.of(draft.array(name).dtype).is_float

@@ -79,7 +79,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """How many it has taken, those before a checkpoint included."""
+        """How many steps it has taken, including those before a checkpoint."""
         return int(self._state[STEPS])
 
     def parameters(self) -> dict[str, Array]:
@@ -105,15 +105,15 @@ class Trainer:
             state, model = self._state, self._training
             spare, self._spare = self._spare, {}
             changing = [key for key in state if key != SEED]
-            targets, on_gpu = {}, set()
+            buffers, on_gpu = {}, set()
             for key in changing:
                 if model.device != "cuda" or key == STEPS:
-                    targets[key + NEXT] = spare[key] if spare else np.empty_like(state[key])
+                    buffers[key + NEXT] = spare[key] if spare else np.empty_like(state[key])
                 elif isinstance(spare.get(key), DeviceArray):
-                    targets[key + NEXT] = spare[key]
+                    buffers[key + NEXT] = spare[key]
                 else:  # the first steps move the state to the GPU, where it stays
                     on_gpu.add(key + NEXT)
-            loss, *values = model._run_in_order(self._feeds(batch, state), on_gpu, targets=targets)
+            loss, *values = model._run_in_order(self._feeds(batch, state), on_gpu, buffers=buffers)
             self._state = state | dict(zip(changing, values, strict=True))
             self._spare = state
             return float(loss)

@@ -20,7 +20,7 @@ NAMES = runpy.run_path(PROGRAMS)
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """Installs the clients. Gives a function from an engine and a program to its results."""
+    """Installs the clients. Gives a function from a runtime and a program to its results."""
     site = tmp_path_factory.mktemp("clients")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
     install += [site, "--requirement", Path(__file__).with_name("requirements.txt")]
@@ -28,11 +28,11 @@ def results(tmp_path_factory):
         pytest.skip(f"cannot install the clients: {pip.stderr[-300:]}")
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
 
-    def run(engine, *arguments):
-        start = [sys.executable, *["-m", "onnxcc", "exec"] * (engine == "onnxcc"), PROGRAMS]
+    def run(runtime, *arguments):
+        start = [sys.executable, *["-m", "onnxcc", "exec"] * (runtime == "onnxcc"), PROGRAMS]
         saved = site / "results.npz"
         printed = output_of(*start, *arguments, saved, env=os.environ | {"PYTHONPATH": path})
-        assert json.loads(printed.splitlines()[-1])["engine"] == engine
+        assert json.loads(printed.splitlines()[-1])["runtime"] == runtime
         with np.load(saved) as arrays:
             return list(arrays.values())
 

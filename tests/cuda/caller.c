@@ -1,4 +1,4 @@
-/* Runs the model of test_launchers.py on card 1, with tensors on both sides. It prints `picked` from
+/* Runs the model of test_launchers.py on GPU 1, with tensors on both sides. It prints `picked` from
  * each run, or else why it cannot start. */
 #include <cuda.h>
 #include <stdio.h>
@@ -24,8 +24,8 @@ static void run(onnxcc_context *context, CUstream stream, float scale) {
   float x[3 * WIDTH], picked[2 * WIDTH];
   for (int i = 0; i < 3 * WIDTH; i++)
     x[i] = scale * (float)(i % 7 - 3);
-  CUdeviceptr on_card;
-  EXPECT(!cuMemAlloc(&on_card, sizeof x) && !cuMemcpyHtoDAsync(on_card, x, sizeof x, stream));
+  CUdeviceptr on_device;
+  EXPECT(!cuMemAlloc(&on_device, sizeof x) && !cuMemcpyHtoDAsync(on_device, x, sizeof x, stream));
   int64_t rows[] = {2, 0}, count = 1;
   onnxcc_value in[] = {ONNXCC_VALUE_INIT, ONNXCC_VALUE_INIT, ONNXCC_VALUE_INIT};
   onnxcc_value out[] = {ONNXCC_VALUE_INIT, ONNXCC_VALUE_INIT, ONNXCC_VALUE_INIT};
@@ -33,11 +33,11 @@ static void run(onnxcc_context *context, CUstream stream, float scale) {
   in[0].type = ONNXCC_FLOAT32, in[0].rank = 2, in[0].shape[0] = 3, in[0].shape[1] = WIDTH;
   in[1].type = in[2].type = ONNXCC_INT64, in[1].rank = in[2].rank = 1;
   in[1].shape[0] = 2, in[2].shape[0] = 1;
-  in[0].data = (void *)on_card, in[1].data = rows, in[2].data = &count;
+  in[0].data = (void *)on_device, in[1].data = rows, in[2].data = &count;
   EXPECT(onnxcc_run(context, in, 3, out, 3) == ONNXCC_OK);
   EXPECT(out[0].device == ONNXCC_CUDA && out[1].device == ONNXCC_CPU);
   EXPECT(!cuMemcpyDtoHAsync(picked, (CUdeviceptr)out[0].data, sizeof picked, stream));
-  EXPECT(!cuStreamSynchronize(stream) && !cuMemFree(on_card));
+  EXPECT(!cuStreamSynchronize(stream) && !cuMemFree(on_device));
   for (int i = 0; i < 2 * WIDTH; i++)
     printf("%.9g%c", picked[i], i + 1 < 2 * WIDTH ? ' ' : '\n');
   for (int i = 0; i < 3; i++)

@@ -107,7 +107,7 @@ def test_a_c_program_shares_memory_and_a_stream(caller):
     np.testing.assert_allclose(printed, np.outer([1, 2, 3, 4], picked), rtol=1e-4, atol=1e-4)
 
 
-def test_a_driver_without_a_card_says_so(caller):
+def test_a_driver_without_a_device_says_so(caller):
     assert "finds no GPU: cuInit gave CUDA_ERROR_NO_DEVICE" in caller(STAND_IN_TWIN=None)
 
 

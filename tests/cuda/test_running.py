@@ -44,7 +44,7 @@ def test_lists_of_providers():
     assert with_providers(Options(), [CPU, ("cuda", {"simulate": True})]).providers[0] == "cpu"
 
 
-def test_one_cached_library_serves_every_card():
+def test_one_cached_library_serves_every_device():
     assert repr(Options()) == repr(replace(Options(), device_id=1))
 
 
@@ -126,7 +126,7 @@ def test_without_a_driver_loading_says_what_is_missing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("n", [0, 1, 300])
-def test_an_output_on_the_card_is_the_next_input(layer, n):
+def test_an_output_on_the_device_is_the_next_input(layer, n):
     expected = value = random(n, 4)
     kept = []
     for _ in range(5):
@@ -149,7 +149,7 @@ def test_another_library_takes_an_output_wherever_it_runs(layer):
         pickle.dumps(y)
 
 
-def test_only_tensors_stay_on_the_card():
+def test_only_tensors_stay_on_the_device():
     library = on_gpu(
         model(
             """(float[n, 4] x, optional(float[4]) maybe)

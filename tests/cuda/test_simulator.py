@@ -71,11 +71,11 @@ def real(dim):
     return integer(dim).cast(DType.F32)
 
 
-@pytest.mark.parametrize("card", ["sm_80", "sm_90"])
-def test_ptxas_takes_every_kernel(card, tmp_path):
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_ptxas_takes_every_kernel(architecture, tmp_path):
     (source := tmp_path / "kernels.ptx").write_text(machine.to_ptx(write_nvvm(module_of(BODIES))))
     ptxas = find_ptxas() or pytest.skip("ptxas is not installed")
-    output_of(ptxas, f"-arch={card}", source, "-o", tmp_path / "kernels.cubin")
+    output_of(ptxas, f"-arch={architecture}", source, "-o", tmp_path / "kernels.cubin")
     assert (tmp_path / "kernels.cubin").stat().st_size
 
 

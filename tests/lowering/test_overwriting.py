@@ -25,7 +25,7 @@ def test_only_the_last_reader_overwrites_and_the_answer_is_right_either_way(name
     assert overwritable_inputs(lowered(proto, "loop")) == overwritable
     library = compiled(proto)
     expected, workspace = list(library.run({"x": x}).values()), library.workspace_bytes
-    outputs = library._run_in_order({"x": x}, targets={"y0": x})
+    outputs = library._run_in_order({"x": x}, buffers={"y0": x})
     assert outputs[0] is x
     np.testing.assert_equal(outputs, expected)
     assert (library.workspace_bytes == workspace) == bool(overwritable)

@@ -309,15 +309,15 @@ static onnxcc_status run_with(struct call *call, const onnxcc_run_options *optio
   return onnxcc_run_with(call->context, call->inputs, INPUTS, call->outputs, OUTPUTS, options);
 }
 
-CHECK(a_target_is_written_and_stays_the_callers) {
+CHECK(an_output_buffer_is_written_and_stays_the_callers) {
   float total[FEW * WIDTH];
-  onnxcc_value targets[OUTPUTS] = {tensor(ONNXCC_FLOAT32, 2, FEW, total), ONNXCC_VALUE_INIT};
-  targets[PICKED].kind = ONNXCC_NONE;
+  onnxcc_value buffers[OUTPUTS] = {tensor(ONNXCC_FLOAT32, 2, FEW, total), ONNXCC_VALUE_INIT};
+  buffers[PICKED].kind = ONNXCC_NONE;
   onnxcc_run_options options = ONNXCC_RUN_OPTIONS_INIT;
-  options.targets = targets;
+  options.targets = buffers;
   EXPECT(run_with(call, &options) == ONNXCC_OK && call->outputs[TOTAL].data == total);
   verify_and_free(&call->outputs[TOTAL], &call->outputs[PICKED], FEW);
-  targets[TOTAL].type = ONNXCC_INT32;
+  buffers[TOTAL].type = ONNXCC_INT32;
   EXPECT(run_with(call, &options) == ONNXCC_INVALID_INPUT);
   EXPECT(strstr(onnxcc_last_error(call->context), "'total' must be float32") != NULL);
   options.struct_size = 0;
@@ -344,11 +344,11 @@ CHECK(the_workspace_is_measured_and_released) {
   succeeds(call, MANY);
 }
 
-static atomic_int lent_jobs;
+static atomic_int own_pool_jobs;
 
 static void run_only_the_ends(onnxcc_pool *pool, onnxcc_task *task, void *state, int32_t members) {
   EXPECT(1 < members && members <= pool->threads);
-  lent_jobs++;
+  own_pool_jobs++;
   task(state, members - 1);
   task(state, 0);
 }
@@ -363,7 +363,7 @@ CHECK(a_context_takes_a_pool_of_the_programs) {
   pool.threads = 3, pool.run = run_only_the_ends;
   recreate(call, &options);
   succeeds(call, MANY);
-  EXPECT(lent_jobs > 0);
+  EXPECT(own_pool_jobs > 0);
 }
 
 enum { POOL_THREADS = 4 };
@@ -431,7 +431,7 @@ static const struct {
     ENTRY(an_allocator_holds_the_outputs),
     ENTRY(many_contexts_run_at_once),
     ENTRY(a_context_survives_a_fork),
-    ENTRY(a_target_is_written_and_stays_the_callers),
+    ENTRY(an_output_buffer_is_written_and_stays_the_callers),
     ENTRY(a_flag_cancels_a_run),
     ENTRY(the_workspace_is_measured_and_released),
     ENTRY(a_context_takes_a_pool_of_the_programs),

@@ -46,17 +46,17 @@ static void prepare(struct caller *caller, int64_t n, int64_t row, int64_t steps
     caller->outputs[i] = tensor(0, 0, 0, NULL);
 }
 
-static onnxcc_status run(struct caller *caller, const onnxcc_value *targets) {
+static onnxcc_status run(struct caller *caller, const onnxcc_value *buffers) {
   onnxcc_run_options options = ONNXCC_RUN_OPTIONS_INIT;
-  options.cancel = &caller->cancel, options.targets = targets;
+  options.cancel = &caller->cancel, options.targets = buffers;
   return onnxcc_run_with(caller->context, caller->inputs, INPUTS, caller->outputs, OUTPUTS,
                          &options);
 }
 
-static void succeeds(struct caller *caller, const onnxcc_value *targets) {
-  EXPECT(run(caller, targets) == ONNXCC_OK);
+static void succeeds(struct caller *caller, const onnxcc_value *buffers) {
+  EXPECT(run(caller, buffers) == ONNXCC_OK);
   onnxcc_value *outputs = caller->outputs;
-  const float *total = targets ? targets[TOTAL].data : outputs[TOTAL].data;
+  const float *total = buffers ? buffers[TOTAL].data : outputs[TOTAL].data;
   for (int64_t i = 0; i < caller->n * WIDTH; i++)
     EXPECT(total[i] == (float)(2 * (i % 101) + caller->steps));
   EXPECT(*(float *)outputs[PICKED].data == (float)(caller->row * WIDTH % 101));
@@ -119,10 +119,10 @@ static void *call(void *argument) {
     if (turn % 3 == 0)
       EXPECT(onnxcc_workspace_release(caller->context) == ONNXCC_OK);
     prepare(caller, n, 0, 2);
-    onnxcc_value targets[OUTPUTS];
+    onnxcc_value buffers[OUTPUTS];
     for (int i = 0; i < OUTPUTS; i++)
-      targets[i] = caller->inputs[X], targets[i].kind = i == TOTAL ? ONNXCC_TENSOR : ONNXCC_NONE;
-    succeeds(caller, targets);
+      buffers[i] = caller->inputs[X], buffers[i].kind = i == TOTAL ? ONNXCC_TENSOR : ONNXCC_NONE;
+    succeeds(caller, buffers);
   }
   onnxcc_context_free(caller->context);
   free(caller->x);

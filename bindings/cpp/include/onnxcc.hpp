@@ -36,7 +36,7 @@
 namespace onnxcc {
 
 enum class Status : std::int32_t {
-  load_failed = -1, // the others are those of the C API
+  load_failed = -1, // the others are the statuses of the C API
   invalid_argument = 1, invalid_input, run_failed, out_of_memory, unsupported_cpu,
   device_unavailable, device_failed, cancelled
 };
@@ -60,7 +60,7 @@ enum class ElementType : std::int32_t {
 
 using Shape = std::vector<std::int64_t>;
 
-// An input or an output. Of a sequence, `type` and `shape` describe the items.
+// An input or an output. For a sequence, `type` and `shape` describe the items.
 struct Port {
   std::string name;
   ElementType type;
@@ -142,7 +142,7 @@ struct Library {
 };
 
 // Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
-// touching its end. Those of macOS and Windows check for themselves.
+// touching its end. The loaders of macOS and Windows check for themselves.
 inline bool is_truncated(const std::filesystem::path &path) {
   std::ifstream file(path, std::ios::binary);
   auto field = [&](std::uint64_t at, int bytes) {
@@ -163,10 +163,10 @@ inline bool is_truncated(const std::filesystem::path &path) {
 // that it has, though the file was compiled again.
 inline std::string new_name(const std::filesystem::path &path) {
   std::random_device random;
-  std::string detour;
+  std::string padding;
   for (int step = 0; step < 48; step++)
-    detour += random() & 1 ? "/." : "//.";
-  return detour + path.string();
+    padding += random() & 1 ? "/." : "//.";
+  return padding + path.string();
 }
 
 inline Library open(const std::filesystem::path &path) {
@@ -258,7 +258,7 @@ public:
   const Shape &shape() const noexcept { return shape_; }
   std::size_t size() const noexcept { return size_; }
 
-  // For every type, also those that C++ lacks.
+  // The raw bytes. This works for every element type, even those that C++ lacks.
   const void *bytes() const noexcept { return data_.get(); }
   std::size_t byte_count() const noexcept { return size_ * detail::size_of(type_); }
 
@@ -318,7 +318,7 @@ public:
   explicit Model(const std::filesystem::path &library, int threads = 0)
       : Model(detail::open(library), threads) {}
 
-  // As in Model(ONNXCC_LINKED(prefix)).
+  // Uses a library that is linked in: Model(ONNXCC_LINKED(prefix)).
   explicit Model(detail::Library library, int threads = 0)
       : state_(std::make_shared<State>(std::move(library), threads)) {}
 

@@ -52,7 +52,7 @@ internal sealed unsafe class Library : SafeHandle
 
     public override bool IsInvalid => handle == 0;
 
-    /// <summary>The role is "input" or "output".</summary>
+    /// <summary>Reads the ports. The role is "input" or "output".</summary>
     public IReadOnlyList<Port> Ports(string role)
     {
         var describe = (delegate* unmanaged<nuint, CPort*>)Find(role);

@@ -1,13 +1,13 @@
 namespace Onnxcc;
 
-/// <summary>What the loader on Linux does not do by itself.</summary>
+/// <summary>Workarounds for Linux's loader: truncated files, and stale libraries.</summary>
 internal static class LibraryFile
 {
     private const uint ElfMark = 0x464c457f;
 
     /// <summary>
     /// Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
-    /// touching its end. Those of macOS and Windows check for themselves.
+    /// touching its end. The loaders of macOS and Windows check for themselves.
     /// </summary>
     public static bool IsTruncated(string path)
     {
@@ -37,7 +37,7 @@ internal static class LibraryFile
         path = Path.GetFullPath(path);
         if (!OperatingSystem.IsLinux())
             return path;
-        var detour = Enumerable.Range(0, 48).Select(_ => Random.Shared.Next(2) == 0 ? "/." : "//.");
-        return string.Concat(detour) + path;
+        var padding = Enumerable.Range(0, 48).Select(_ => Random.Shared.Next(2) == 0 ? "/." : "//.");
+        return string.Concat(padding) + path;
     }
 }

@@ -1,6 +1,6 @@
 namespace Onnxcc;
 
-/// <summary>After the first, the statuses of the C API.</summary>
+/// <summary>A failure to load, and then the statuses of the C API.</summary>
 public enum Status
 {
     LoadFailed = -1,

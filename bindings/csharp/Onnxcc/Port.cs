@@ -9,7 +9,7 @@ public enum ElementType
     Float4E2M1FN, Float8E8M0FNU, UInt2, Int2, Float6E2M3FN, Float6E3M2FN,
 }
 
-/// <summary>An input or an output. Of a sequence, the type and shape describe the items.</summary>
+/// <summary>An input or an output. For a sequence, the type and shape describe the items.</summary>
 public sealed class Port
 {
     internal Port() { }

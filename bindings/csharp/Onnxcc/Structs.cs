@@ -49,7 +49,7 @@ internal unsafe struct CValue
 
     public static CValue None => new() { StructSize = (uint)sizeof(CValue) };
 
-    /// <summary>Refers to the memory of a value, and adds what holds that in place to a list.</summary>
+    /// <summary>Describes a value without copying it, and adds its pinning handles to a list.</summary>
     public static CValue Lend(Value? value, List<GCHandle> pins)
     {
         nint Pin(Array array)

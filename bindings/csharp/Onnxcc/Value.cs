@@ -55,7 +55,7 @@ public sealed class Tensor : Value
     /// <summary>The number of elements.</summary>
     public int Length { get; }
 
-    /// <summary>For every type, also those that C# lacks.</summary>
+    /// <summary>The raw bytes. This works for every element type, even those that C# lacks.</summary>
     public ReadOnlySpan<byte> Bytes => MemoryMarshal.CreateReadOnlySpan(ref First, Length * SizeOf(Type));
 
     internal Array Data { get; }

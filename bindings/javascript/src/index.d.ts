@@ -72,7 +72,7 @@ export interface Model extends Disposable {
 }
 
 export interface LoadOptions {
-  /** Of a native library, the caller's included. The default is one per CPU. */
+  /** The threads of a native library, counting the caller. The default is one per CPU. */
   readonly threads?: number;
   /** The `--prefix` that the model was compiled with. */
   readonly prefix?: string;

@@ -21,7 +21,7 @@ export const SIGNATURES = /** @type {const} */ ({
  * @property {(address: bigint, length: number) => ArrayBuffer} read A copy of that memory.
  * @property {(address: bigint) => string} text
  * @property {(bytes: Uint8Array) => bigint} lend Where the library finds these bytes, or a copy.
- * @property {() => void} reclaim Ends all loans.
+ * @property {() => void} reclaim Releases all the bytes given to `lend`.
  * @property {() => void} close
  * @property {boolean} hasThreads
  */

@@ -10,7 +10,7 @@ const C_TYPES = { void: "void", int: "int32_t", word: "uintptr_t" };
 
 /**
  * Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
- * touching its end. Those of macOS and Windows check for themselves.
+ * touching its end. The loaders of macOS and Windows check for themselves.
  * @param {string} path
  */
 function isTruncated(path) {

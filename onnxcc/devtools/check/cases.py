@@ -32,7 +32,7 @@ class Case:
 
     @cached_property
     def nodes(self) -> list[onnx.NodeProto]:
-        """Those that the outputs need, in the order in which they run."""
+        """The nodes that the outputs need, in the order in which they run."""
         return needed_nodes(self.graph.node, self.outputs)
 
     @cached_property
@@ -46,9 +46,9 @@ class Case:
     def cut(
         self, outputs: Iterable[str], given: Values | None = None, shapes: Shapes | None = None
     ) -> Case:
-        """What computes `outputs` from the inputs and from the tensors in `given`.
+        """The part of the case that computes `outputs` from the inputs and the tensors in `given`.
 
-        Those become inputs, with the sizes in `shapes` where that has them.
+        The given tensors become inputs, with the sizes in `shapes` where that has them.
         """
         outputs, given = list(dict.fromkeys(outputs)), given or {}
         nodes = needed_nodes(self.graph.node, outputs, given)
@@ -72,7 +72,7 @@ class Case:
         return self.with_proto(proto, inputs)
 
     def declaring(self, outputs: Values) -> Case:
-        """With a type for each output that has none, as ONNX's checker demands."""
+        """The case with a type for each output that has none, as ONNX's checker demands."""
         proto = copy_of(self.model.proto)
         for value in proto.graph.output:
             if not value.HasField("type") and isinstance(array := outputs[value.name], np.ndarray):
@@ -80,7 +80,7 @@ class Case:
         return self.with_proto(proto)
 
     def freezing(self, names: Iterable[str]) -> Case:
-        """With initializers in place of those inputs."""
+        """The case with initializers in place of the named inputs."""
         proto, frozen = copy_of(self.model.proto), set(names) & self.inputs.keys()
         proto.graph.ClearField("input")
         proto.graph.input.extend(value for value in self.graph.input if value.name not in frozen)

@@ -17,7 +17,7 @@ ELEMENT_SLACK = 10
 @dataclass(frozen=True)
 class Difference:
     error: float
-    """Relative. It is infinite where no tolerance could help, as between two shapes."""
+    """The relative error. It is infinite where no tolerance could help, as between two shapes."""
     detail: str = ""
 
 
@@ -26,7 +26,7 @@ def is_float(value: Any) -> bool:
 
 
 def difference(got: Any, expected: Any, by_element: bool = False) -> Difference:
-    """Of tensors, sequences, maps or optionals: by the norm, or by the worst element of floats."""
+    """Compare tensors, sequences, maps or optionals: by the norm, or by the worst float element."""
     if isinstance(expected, dict):
         if not isinstance(got, dict) or got.keys() != expected.keys():
             return Difference(math.inf, "the keys differ")

@@ -41,7 +41,7 @@ class Reading:
 
 
 def read_case(path: Path, sources: Sequence[str], options: Options) -> tuple[Case, Reading]:
-    """The options' shapes, bindings and fetched tensors are written into the case's model.
+    """Read a case, and write the options' shapes, bindings and fetched tensors into its model.
 
     Made-up inputs are tried on the peer: choosing those that suit onnxcc would hide its faults.
     """
@@ -89,7 +89,7 @@ def read_library_case(path: Path, subject: Subject, options: Options) -> Case:
 
 
 def settled(model: ModelFile, inputs: Values, options: Options) -> Case:
-    """Where the structure of the code depends on an input, it is fixed as that input has it."""
+    """The case, specialised on each value or size that the code's structure depends on."""
     defaults = overridable(model.proto)
     values = {binding.name: binding for binding in options.bindings}
     values |= {name: Binding.of(name, inputs[name]) for name in defaults & inputs.keys()}
@@ -111,12 +111,12 @@ def settled(model: ModelFile, inputs: Values, options: Options) -> Case:
 
 
 def for_settled(options: Options) -> Options:
-    """Less what `settled` and `read_case` write into the model."""
+    """`options`, without what `settled` and `read_case` write into the model."""
     return replace(options, shapes=(), bindings=(), fetched=())
 
 
 def write_case(case: Case, folder: Path, spared: Sequence[Path]) -> tuple[Path, Path]:
-    """Gives the files of the model and its inputs. They replace only an earlier case's."""
+    """Write the model and its inputs, and return both paths. Replaces only an earlier case."""
     arrays = all(isinstance(x, np.ndarray) and not x.dtype.hasobject for x in case.inputs.values())
     suffix = ".npz" if arrays else ".json"
     mark = f"Reduced by onnxcc check. Its inputs are in the {suffix} file of the same name."

@@ -13,7 +13,7 @@ from onnxcc.frontend.ordering import describe, names_read
 
 
 def explain_nan(case: Case, output: str, run: Callable[[Case], Values]) -> list[str]:
-    """A NaN that never reaches the output, because a mask drops it, is passed over."""
+    """Report where an output's NaN first appears. Ignores NaNs that a mask drops on the way."""
     nodes = case.cut([output]).nodes
     values = {tensor.name: case.model.array(tensor) for tensor in case.graph.initializer}
     values |= {**case.inputs, **run(case.cut(results(nodes)))}

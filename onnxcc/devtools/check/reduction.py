@@ -1,8 +1,8 @@
-"""Shrinks a case that gets a wrong answer to the few nodes that it takes.
+"""Test-case reduction: shrinks a case with a wrong answer to the few nodes that cause it.
 
-Fetching an inner tensor would keep the rewrites and the fusion around it from happening, and the
-fault with them. So each trial compiles a stretch of the model as it is, with the peer's values
-for the tensors that enter it. Halving the stretch costs about two compilations of the whole.
+Fetching an inner tensor would prevent the rewrites and the fusion around it, and so hide the fault.
+Instead each trial compiles a range of the model's nodes as it is, with the peer's values for the
+tensors that enter it. Bisecting the range costs about two compilations of the whole.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ class _Search:
                 return
 
     def trim(self) -> None:
-        """The fault takes nodes of both halves: find the earliest end, then the latest start."""
+        """For a fault that needs both halves: find the earliest end, then the latest start."""
         nodes = self.nodes
         ends = range(len(nodes) // 2 + 1, len(nodes))
         bisect.bisect_left(ends, True, key=lambda end: self.narrow_to(nodes[:end]))
@@ -101,7 +101,7 @@ def _may_be_shape(array: np.ndarray[tuple[int, ...], np.dtype[np.generic]]) -> b
 
 
 def _symbolic_shapes(probed: Case, trials: Trials) -> Shapes:
-    """A size that is open in the model stays open in its parts, which so get the same code."""
+    """Shapes that keep the model's dynamic sizes dynamic, so that its parts get the same code."""
     try:
         module = Compilation(probed.model, trials.options).module
     except CompileError:

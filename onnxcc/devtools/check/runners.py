@@ -91,7 +91,7 @@ REFERENCE = Peer("ONNX's reference evaluator", _in_reference)
 
 
 def available_peers() -> list[Peer]:
-    """The best first. Where onnxcc stands in for ONNX Runtime, it would agree with itself."""
+    """The peers, best first. ONNX Runtime is left out where onnxcc stands in for it."""
     return [ONNXRUNTIME, REFERENCE] if is_installed() and not is_standing_in() else [REFERENCE]
 
 

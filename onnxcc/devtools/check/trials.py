@@ -1,4 +1,4 @@
-"""Compiles a case, runs it and judges the answers."""
+"""Compiles a case, runs it and checks the answers."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxcc.devtools.check.cases import Case
-from onnxcc.devtools.check.judging import Judge
 from onnxcc.devtools.check.runners import Peer, PeerError, run_compiled
+from onnxcc.devtools.check.tolerance import Oracle
 from onnxcc.errors import CompileError, RunError
 from onnxcc.options import Options
 
@@ -19,18 +19,18 @@ class Trials:
     tolerance: float | None
     progress: Callable[[str], None]
 
-    def judge(self, case: Case) -> Judge:
-        return Judge(self.peer.run(case), case, self.peer, self.tolerance, self.options.uses_tf32)
+    def oracle(self, case: Case) -> Oracle:
+        return Oracle(self.peer.run(case), case, self.peer, self.tolerance, self.options.uses_tf32)
 
-    def passes(self, case: Case, options: Options, judge: Judge | None = None) -> bool:
-        judge = judge or self.judge(case)
+    def passes(self, case: Case, options: Options, oracle: Oracle | None = None) -> bool:
+        oracle = oracle or self.oracle(case)
         try:
-            return judge.accepts(run_compiled(case, options))
+            return oracle.accepts(run_compiled(case, options))
         except RunError:
             return False
 
     def shows_fault(self, case: Case) -> bool:
-        """A part of a model that either side refuses shows nothing."""
+        """Whether the case gets a wrong answer. False if either side refuses it."""
         try:
             return not self.passes(case, self.options)
         except (PeerError, CompileError):

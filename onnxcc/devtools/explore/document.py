@@ -15,11 +15,11 @@ from typing import Any
 _SCRIPTS = ("dagre/dagre.min", "common", "layout", "graph", "charts", "detail", "search", "main")
 
 TITLE_END = " · onnxcc</title>"
-"""By this a page is known to be onnxcc's."""
+"""The mark by which a page is recognised as onnxcc's."""
 
 
 def write_document(report: Mapping[str, Any]) -> str:
-    """The report goes in as base64, where no name in it can be taken for markup."""
+    """The page's HTML. The report is in base64, so that no name in it can be taken for markup."""
     licence = f"/* dagre\n\n{_file('dagre/LICENSE')}*/"
     script = "\n".join([licence, *(_file(f"{name}.js") for name in _SCRIPTS)])
     return Template(_file("page.html")).substitute(

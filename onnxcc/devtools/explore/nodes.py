@@ -44,7 +44,7 @@ def _walk(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _value(attribute: onnx.AttributeProto) -> str:
-    """Numbers and text, cut short. Of a tensor or a graph, only the kind: weights stay out."""
+    """An attribute as short text. For a tensor or a graph, only its kind: weights stay out."""
 
     def show(item: bytes | float) -> str:
         if isinstance(item, bytes):

@@ -34,7 +34,7 @@ from onnxcc.runtime.library import Port
 from onnxcc.runtime.model import load
 
 Costs: TypeAlias = dict[int, dict[str, float]]
-"""Of each step that a run took."""
+"""The costs of each step that a run took, by the step's number."""
 
 
 def gather(
@@ -44,7 +44,7 @@ def gather(
     threads: int = 0,
     progress: Progress = lambda step: None,
 ) -> dict[str, Any]:
-    """`sources` name inputs. If the model cannot be timed, `problem` says why."""
+    """The page's data. `sources` name inputs. If the model cannot be timed, `problem` says why."""
     providers = tuple(dict.fromkeys([PYTHON, *options.providers]))
     options = replace(options, providers=providers, profiles=True)
     progress("read")
@@ -124,7 +124,7 @@ def _gpu_problem(options: Options) -> str | None:
 
 
 def _shape(value: Any) -> list[int]:
-    """Of a sequence, only the length: its items may differ."""
+    """A value's shape. For a sequence it is only the length, since the items may differ."""
     return [len(value)] if isinstance(value, list | dict) else list(np.shape(value))
 
 
@@ -161,7 +161,7 @@ def _costs(profile: Profile, launches: list[tuple[int, str]]) -> Costs:
 
 
 def _median(runs: Sequence[Costs], step: int) -> dict[str, float] | None:
-    """Taken for each step alone: in any one run, some step is interrupted."""
+    """One step's median over the runs. No whole run serves: in each, some step is interrupted."""
     costs = sorted((run[step] for run in runs if step in run), key=lambda cost: cost["seconds"])
     return costs[len(costs) // 2] if costs else None
 

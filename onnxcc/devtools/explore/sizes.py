@@ -46,7 +46,7 @@ class Sizes:
                 self.known[symbol] = size
 
     def type_of(self, value: SSAValue) -> str:
-        """With numbers for the symbols that are known."""
+        """A value's type as text, with numbers for the symbols that are known."""
         shape = ", ".join(str(dims.substitute(size, self.known)) for size in shape_of(value))
         return f"{tensor_type(value).text().partition('[')[0]}[{shape}]"
 
@@ -54,6 +54,6 @@ class Sizes:
         return self.known.keys() >= set(dims.symbols(*shape_of(value)))
 
     def bytes_of(self, value: SSAValue) -> int:
-        """A symbol that is not known counts as it does for the memory planner."""
+        """A value's size in bytes. An unknown symbol counts as it does for the memory planner."""
         type_ = tensor_type(value)
         return typical(dims.substitute(type_.size, self.known)) * type_.dtype.bytes

@@ -113,5 +113,5 @@ class Outline:
 
 def stored_by(nest: Operation) -> list[SSAValue]:
     """The buffers outside `nest` that it writes."""
-    targets = dict.fromkeys(op.destination for op in nest.walk() if isinstance(op, loop.StoreOp))
-    return [target for target in targets if not nest.is_ancestor(target.owner)]
+    buffers = dict.fromkeys(op.destination for op in nest.walk() if isinstance(op, loop.StoreOp))
+    return [buffer for buffer in buffers if not nest.is_ancestor(buffer.owner)]

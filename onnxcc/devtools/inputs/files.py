@@ -35,7 +35,7 @@ def read_inputs(
     outputs: Sequence[Port],
     bound: Container[str] = (),
 ) -> Given:
-    """Each source is one of `FORMS`. Where several give an input, the last counts.
+    """Read inputs from sources, each one of `FORMS`. Where several give an input, the last wins.
 
     A file's value for an input that is `bound` to a constant is passed over.
     """
@@ -61,7 +61,7 @@ def read_inputs(
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """As `numpy.savez` does, but for any name: that takes "file" as its own argument."""
+    """Write an .npz file. `numpy.savez` would take an array named "file" for its own argument."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -109,7 +109,7 @@ def _only_input(inputs: Sequence[Port], place: str) -> Port:
 
 
 def _read_value(place: str, port: Port) -> Any:
-    """From a file, or from JSON written in its place."""
+    """Read a value from a file, or from JSON that is written in place of the file's name."""
     path = Path(place).expanduser()  # a shell leaves a "~" after "="
     match path.suffix.lower():
         case ".npy":
@@ -163,7 +163,7 @@ def _data_set(folder: Path) -> Path:
 
 
 def _read_numbered(folder: Path, role: str, ports: Sequence[Port]) -> dict[str, Any]:
-    """A file is for the port that it names, or else for that of its number."""
+    """Read numbered .pb files. Each is for the port that it names, or else that of its number."""
     ordered, names = sorted(ports, key=lambda port: port.has_default), {port.name for port in ports}
     values = {}
     for path in sorted(folder.glob(f"{role}_*.pb")):
@@ -180,7 +180,7 @@ def _read_numbered(folder: Path, role: str, ports: Sequence[Port]) -> dict[str, 
 
 
 def _read_proto(path: Path, port: Port) -> tuple[str, Any]:
-    """Its name and value. A file does not say which kind of message it holds."""
+    """The name and value in a .pb file, which does not say which kind of message it holds."""
     import onnx  # slow to import
     from google.protobuf.message import DecodeError
 
@@ -202,7 +202,7 @@ def _read_proto(path: Path, port: Port) -> tuple[str, Any]:
 
 
 def _typed(port: Port, value: Any) -> Any:
-    """Plain numbers take the port's type. An array must have it."""
+    """Convert plain numbers to the port's type. An array must have that type already."""
     if value is None and not port.optional:
         raise InputError(f"input {port.name!r} is null, but it needs a value")
     if port.kind is Kind.MAP:
@@ -230,7 +230,7 @@ def _in_native_form(array: NDArray[Any], port: Port) -> NDArray[Any]:
 
 
 def _with_typed_keys(port: Port, value: Any) -> Any:
-    """JSON's keys are always text."""
+    """Convert a map's keys to the port's key type, since JSON's keys are always text."""
     if isinstance(value, list):
         return [_with_typed_keys(port, each) for each in value]
     if not isinstance(value, dict) or port.key_dtype == np.dtype(object):

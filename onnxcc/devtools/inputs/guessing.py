@@ -21,7 +21,7 @@ from onnxcc.options import Sizes
 from onnxcc.runtime.library import Kind, Port
 
 FREE_SIZES = ((16, 224), (4096, 256), (1, 1))
-"""For an axis that nothing sets, and for one of an image. Each pair is for when the last fails."""
+"""The sizes to try in turn for a free axis: for an ordinary one, and for one of an image."""
 VOCABULARY = 64
 SETTINGS = 4
 """A fixed input with no more values than this holds settings, such as a speed, and not data."""
@@ -41,7 +41,7 @@ Axis: TypeAlias = int | str | tuple[str, int]
 def guesses(
     ports: Sequence[Port], given: Mapping[str, Any], shapes: Mapping[str, Sizes]
 ) -> Iterator[dict[str, Any]]:
-    """Whole sets of inputs, the most telling first and the safest last. They never change.
+    """Repeatable sets of inputs, the most realistic first and the safest last.
 
     `shapes` are those of inputs, or the sizes of named axes.
     """
@@ -117,7 +117,7 @@ class _Layout:
         return self._size(next((axis for axis in axes if not isinstance(axis, int)), axes[0]))
 
     def _size_caches(self, caches: Sequence[Port], masks: Sequence[Port]) -> int:
-        """How many tokens they hold. A mask spans those and the new ones."""
+        """Size the KV caches, and return their tokens. A mask spans those and the new ones."""
         spans = [axes[-1] for port in masks if (axes := self._axes[port.name])]
         inner = (axis for port in caches for axis in self._axes[port.name][1:])
         free: list[Axis] = [a for a in inner if not isinstance(a, int) and not _is_batch(a)]
@@ -160,7 +160,7 @@ def _make_up(port: Port, layout: _Layout, filler: int | None) -> Any:
 def _values(
     port: Port, shape: list[int], layout: _Layout, filler: int | None
 ) -> NDArray[Any] | int | str:
-    """With a `filler`, every integer is that and no float is negative."""
+    """Make up a value. With a `filler`, all integers equal it and no float is negative."""
     name, random = port.name, np.random.default_rng(zlib.crc32(port.name.encode()))
     if port.dtype.hasobject:
         return "text"

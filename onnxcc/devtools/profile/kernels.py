@@ -29,13 +29,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Profile:
-    """One run. `record` gives, of several, that whose kernels took the median time."""
+    """The launches of one run. `record` picks the run whose kernels took the median time."""
 
     sites: list[Site]
     launches: list[Launch]
 
     def entries(self, by_kernel: bool = False) -> list[Entry]:
-        """The slowest first."""
+        """The launches grouped by kernel or by site, the slowest first."""
         groups: dict[Hashable, list[Launch]] = defaultdict(list)
         for launch in self.launches:
             groups[self.sites[launch.site].kernel if by_kernel else launch.site].append(launch)
@@ -53,7 +53,7 @@ class Profile:
         )
 
     def trace(self) -> dict[str, Any]:
-        """In Chrome's trace event format, which counts in microseconds."""
+        """The run in Chrome's trace event format, which counts in microseconds."""
 
         def event(launch: Launch) -> dict[str, Any]:
             kernel, nodes = self.sites[launch.site]
@@ -71,7 +71,7 @@ class Profile:
 
 
 def record(model: Model, run: Callable[[], object]) -> Profile:
-    """`run` runs `model`."""
+    """Profile `model`, which the function `run` runs."""
     profiles = sorted(record_runs(model, run), key=lambda profile: _seconds(profile.launches))
     return profiles[len(profiles) // 2]
 

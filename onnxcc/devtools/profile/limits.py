@@ -15,9 +15,9 @@ from onnxcc.system.processes import cpu_count
 
 WIDTH = 256
 ROWS_PER_THREAD = 384
-"""A product of this size stays in the caches."""
+"""Small enough that the GEMM stays in the caches."""
 STREAMED_BYTES = 1 << 29
-"""More than a cache holds."""
+"""More bytes than any cache holds, so that reading them measures memory bandwidth."""
 TURNS = 3
 
 _PRODUCT = "(float[{rows}, {width}] x) => (float[?, ?] y) {{ y = MatMul(x, constant) }}"

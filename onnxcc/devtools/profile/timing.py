@@ -34,7 +34,7 @@ def in_turns(runs: Sequence[Callable[[], object]], rounds: int) -> list[list[flo
 
 
 def _wait_for_idle_threads() -> None:
-    """An engine's threads spin for a while after a run, on the cores that the next one needs."""
+    """Wait while a runtime's threads spin after a run, on the cores that the next one needs."""
     for _ in range(_MOST_GLANCES):
         used = time.process_time()
         time.sleep(_GLANCE_SECONDS)

@@ -16,7 +16,7 @@ from onnxcc.frontend.engines.grouping import Group
 from onnxcc.frontend.engines.trials import Trial
 from onnxcc.frontend.ordering import describe, names_read
 from onnxcc.frontend.support import opset_for
-from onnxcc.plugins.catalog import blaming, checked_refusal
+from onnxcc.plugins.catalog import attributed_to, checked_refusal
 from onnxcc.plugins.interface import EngineProvider, TensorInfo
 from onnxcc.runtime.library import MAX_RANK
 
@@ -99,7 +99,7 @@ class Claims:
         inputs, outputs = ([*map(self._info, names)] for names in (node.input, node.output))
         extractor = Extractor(scope.model, self.trial.tensor, engine.recipes)
         offer = _Offer(node, opset_for(node, scope.opsets), inputs, outputs, extractor)
-        with blaming(engine.name):
+        with attributed_to(engine.name):
             return checked_refusal(engine.provider.refusal(offer))
 
     def _info(self, name: str) -> TensorInfo | None:

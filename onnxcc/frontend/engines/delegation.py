@@ -58,7 +58,7 @@ class Delegation:
 
     def _engine(self, plugin: catalog.Plugin) -> Engine:
         name, settings, order = plugin.name, dict(plugin.settings), self.options.providers
-        with catalog.blaming(name):
+        with catalog.attributed_to(name):
             provider = catalog.create(name, settings)
         assert isinstance(provider, EngineProvider)
         declined = {tensor for owner, tensor in self.options.declined if owner == name}
@@ -80,7 +80,7 @@ class Delegation:
             results = {name: trial.tensor(name) for name in wanted}
             known = {name: _known(x, is_outer) for name, x in results.items()}
             outputs = [name for name in wanted if known[name] is None]
-            with catalog.blaming(engine.name):
+            with catalog.attributed_to(engine.name):
                 extractor = Extractor(scope.model, trial.tensor, engine.recipes)
                 model, inputs = extractor.extract(group.nodes, outputs)
             arguments = list(map(trial.tensor, inputs))

@@ -26,7 +26,7 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue] = {}
         self._buffers: dict[str, OrtValue] = {}
-        """The outputs whose memory is the caller's. Each run makes the others anew."""
+        """The outputs that are bound to the caller's memory. Each run allocates the others."""
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         self._bind_input(name, arr_on_cpu)
@@ -43,7 +43,7 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        """The caller keeps the memory alive."""
+        """Bind an input to memory at an address, which the caller keeps alive."""
         self._bind_input(name, _value_at(device_type, device_id, element_type, shape, buffer_ptr))
 
     def _bind_input(self, name: str, value: Any) -> None:
@@ -61,12 +61,12 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without a pointer, each run allocates the output on the device."""
+        """Bind an output to memory. Without a pointer, each run allocates it on the device."""
         if buffer_ptr is None:
             self._buffers.pop(name, None)
             device = device_named(device_type)
-            card = device_number(device_id) if device == "cuda" else 0
-            self._outputs[name] = OrtValue(None, device, card)
+            device_id = device_number(device_id) if device == "cuda" else 0
+            self._outputs[name] = OrtValue(None, device, device_id)
         elif element_type is None or shape is None:
             raise refusal(f"the buffer of output {name!r} needs an element_type and a shape")
         else:
@@ -78,7 +78,7 @@ class IOBinding:
         self._outputs[name] = self._buffers[name] = ortvalue
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were first bound."""
+        """The outputs, in the order in which they were first bound."""
         return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
@@ -108,7 +108,7 @@ def _required(value: OrtValue) -> OrtValue:
 
 
 def _value_at(
-    device: str, card: int, element_type: int | DTypeLike, sizes: Sequence[int], pointer: int
+    device: str, device_id: int, element_type: int | DTypeLike, sizes: Sequence[int], pointer: int
 ) -> OrtValue:
     dtype, shape = element_dtype(element_type), tuple(map(operator.index, sizes))
     address = operator.index(pointer)
@@ -117,5 +117,5 @@ def _value_at(
     if not 0 <= address < 2**64 or not (address or 0 in shape):
         raise refusal(f"{pointer} is no address of a tensor")
     if device_named(device) == "cuda":
-        return OrtValue(Borrowed(address, shape, dtype, None), "cuda", device_number(card))
+        return OrtValue(Borrowed(address, shape, dtype, None), "cuda", device_number(device_id))
     return OrtValue(np.empty(shape, dtype) if 0 in shape else array_at(address, shape, dtype, None))

@@ -17,10 +17,10 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    """Those that can run on this machine, in order of priority.
+    """The providers that can run on this machine, in order of priority.
 
     Plug-ins come after the CPU, so that a program that asks for the whole list, or for its first
-    entry, does not change engines because of what else is installed.
+    entry, does not change providers because of what else is installed.
     """
     own = [name for name, short in PROVIDERS.items() if short != "cuda" or get_device() == "GPU"]
     return [*own, *plugin_names()]

@@ -73,7 +73,7 @@ _COUNTERPARTS: dict[type[Error], Kinds] = {
     InputError: (InvalidArgument,),
     RunError: (Fail, InvalidArgument, RuntimeException),
 }
-"""Where ONNX Runtime's choice depends on which of its parts notices a fault, the error is each."""
+"""ONNX Runtime's classes for each error. Where it may raise several, ours inherits from all."""
 
 
 def error_of(kinds: Kinds, *args: Any) -> Exception:
@@ -99,5 +99,5 @@ def translated(error: Error, *kinds: type[Exception]) -> Exception:
 
 
 def refusal(message: str) -> Exception:
-    """For the misuses to which ONNX Runtime answers with a plain `RuntimeError`."""
+    """The error for a misuse to which ONNX Runtime answers with a plain `RuntimeError`."""
     return error_of((RuntimeError, InputError), message)

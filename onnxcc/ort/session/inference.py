@@ -67,7 +67,7 @@ class InferenceSession:
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be a SessionOptions, not {sess_options!r}")
         self._source: Path | bytes | Snapshot | Precompiled
-        """Once it is open, the model as it was then."""
+        """The model. After opening, this is a snapshot of it as it was then."""
         self._model_bytes: bytes | None
         if isinstance(path_or_bytes, bytes):
             self._model_path, self._model_bytes = None, path_or_bytes
@@ -170,7 +170,7 @@ class InferenceSession:
                 raise translated(error, RuntimeError) from None
 
     def get_providers(self) -> list[str]:
-        """Those in use, in order of priority."""
+        """The providers in use, in order of priority."""
         return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
@@ -237,7 +237,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        """As `run`. The outputs are on the CPU."""
+        """Like `run`, but with `OrtValue`s. The outputs are on the CPU."""
         return list(map(OrtValue, self._run_with(output_names, input_dict_ort_values, run_options)))
 
     def run_async(
@@ -248,7 +248,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Another thread runs, and calls `callback` with the outputs, `user_data` and an error.
+        """Run on another thread, which calls `callback` with the outputs, `user_data` and an error.
 
         The error is text, and empty after a success.
         """
@@ -274,7 +274,7 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        """As in ONNX Runtime, each of its errors is a `RuntimeError`."""
+        """Run on the bound values. As in ONNX Runtime, every error is a `RuntimeError`."""
         bound, buffers = iobinding._outputs, iobinding._buffers
         if not bound:
             raise refusal("no output is bound: call bind_output first")
@@ -313,7 +313,7 @@ class InferenceSession:
 
     @property
     def workspace_bytes(self) -> int:
-        """As `Model.workspace_bytes`, of all the session's libraries."""
+        """The sum of `Model.workspace_bytes` over the session's libraries."""
         return sum(model.workspace_bytes for model in self._variants.loaded())
 
     def release_workspace(self) -> None:
@@ -345,7 +345,7 @@ class InferenceSession:
             raise InputError(f"the model has no output {error}; its outputs are {known}") from None
 
     def _require_inputs(self, feeds: Feeds) -> None:
-        """In ONNX Runtime this fault comes before any other, and is a plain `ValueError`."""
+        """Raise a plain `ValueError` for a missing input, which ONNX Runtime checks first."""
         for name, type_, _ in self._variants.description.inputs if hasattr(feeds, "get") else ():
             if name not in feeds and not type_.startswith("optional"):
                 fed = ", ".join(map(repr, feeds)) or "nothing"

@@ -24,11 +24,11 @@ _log = logging.getLogger("onnxcc")
 class Variant:
     report: Report
     model: Model | None
-    """None if the report has needs."""
+    """The loaded library, or None if the report says that it must be specialised further."""
 
 
 class Libraries:
-    """Those of one model, as it was when this was made."""
+    """The libraries of one model, as the model was when this object was made."""
 
     def __init__(self, source: Path | bytes | Snapshot, threads: int) -> None:
         with self._reading():
@@ -37,7 +37,7 @@ class Libraries:
         self._threads = threads
 
     def open(self, options: Options) -> Variant:
-        """Engines start when a library is loaded, so no failure of theirs is ever cached."""
+        """Get and load a library. Engines start on loading, so their failures are never cached."""
         if not options.engines:
             return self._open(options)
         from onnxcc.runtime.python.engines import with_fallback  # few sessions need it
@@ -56,7 +56,7 @@ class Libraries:
             return self._recall(options, entry) or self._compile(options, entry)
 
     def _recall(self, options: Options, entry: cache.Entry) -> Variant | None:
-        """None if the entry is absent or damaged."""
+        """Load a library from the cache, or return None if the entry is absent or damaged."""
         with contextlib.suppress(LoadError, KeyError, TypeError):
             if (fields := entry.recall()) is not None:
                 report = Report.from_json(fields)

@@ -33,7 +33,7 @@ def node_args(ports: Sequence[Declared]) -> list[NodeArg]:
 
 
 def library_description(model: Model) -> Description:
-    """With the ports that the library has, which may be fewer than its model's."""
+    """A library's description, with its own ports, which may be fewer than its model's."""
     recorded = description_of(model._library) or Description({}, [], [], [], "", "")
     inputs = [*recorded.inputs, *recorded.overridable]
     return replace(

@@ -16,7 +16,7 @@ from onnxcc.runtime.interrupts import CancelFlag
 
 
 class GraphOptimizationLevel(IntEnum):
-    """With ONNX Runtime's names and numbers."""
+    """The optimisation levels, with ONNX Runtime's names and numbers."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -51,7 +51,7 @@ OPTIMIZERS = {
 
 
 class _Settings:
-    """Its dicts are replaced, never changed, so that a shallow copy stands apart."""
+    """A base for options. Its dicts are replaced, never changed, so shallow copies are safe."""
 
     def __init__(self) -> None:
         self.log_severity_level = -1
@@ -159,7 +159,7 @@ def _is_parallel(session: SessionOptions) -> bool:
 
 
 def thread_count(session: SessionOptions) -> int:
-    """Of one run, or 0 for one per CPU. Its branches and its kernels share them."""
+    """The threads of one run, or 0 for one per CPU. Its branches and its kernels share them."""
     threads = max(session.intra_op_num_threads, 0)
     if threads and _is_parallel(session):
         return max(threads, session.inter_op_num_threads)

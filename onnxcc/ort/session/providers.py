@@ -1,4 +1,4 @@
-"""Which of the providers that a session asks for it gets."""
+"""Decides which of the requested providers a session gets."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def of_library(options: Options, model: Model) -> Options:
 
 
 def described(options: Options) -> dict[str, dict[str, str]]:
-    """As ONNX Runtime gives them: by the long name, with every value as text."""
+    """The providers' options as ONNX Runtime gives them: by long name, with values as text."""
     cuda = {
         "device_id": str(options.device_id),
         "use_tf32": str(int(options.uses_tf32)),

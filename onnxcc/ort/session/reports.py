@@ -10,14 +10,14 @@ from onnxcc.runtime.description import Description
 
 @dataclass(frozen=True)
 class Needs:
-    """Why there is no library for some options, and so what more specific ones must say."""
+    """What a model must be specialised on before it can be compiled."""
 
     problem: str
     values: list[str] = field(default_factory=list)
     axes: list[tuple[str, int]] = field(default_factory=list)
     ranks: list[str] = field(default_factory=list)
     tensor: str | None = None
-    """The tensor in the main graph that follows from those, and whose value would do instead."""
+    """A tensor of the main graph that follows from those inputs, whose value would do instead."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Report:
     description: Description
     external_data: list[str]
     operators: list[str]
-    """The names of those that the model uses."""
+    """The names of the operators that the model uses."""
     needs: Needs | None = None
     warnings: list[str] = field(default_factory=list)
-    """Those that compiling gave, for whoever finds the library in the cache."""
+    """The compiler's warnings, to be repeated when the library is found in the cache."""
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Report:

@@ -32,18 +32,18 @@ class Call:
 
     def __call__(self, model: Model, feeds: Mapping[str, Any]) -> list[Any]:
         inputs = {name: unwrapped(value, model) for name, value in feeds.items()}
-        targets = {name: unwrapped(value, model) for name, value in self.buffers.items()}
+        buffers = {name: unwrapped(value, model) for name, value in self.buffers.items()}
         on_gpu = {
             port.name
             for port in (model.outputs if model.device == "cuda" else ())
             if port.name in self.on_gpu and port.kind is Kind.TENSOR and not port.dtype.hasobject
         }
         with self.trace.run_of(model) if self.trace else contextlib.nullcontext():
-            return model._run_in_order(inputs, on_gpu, None, targets, self.cancel)
+            return model._run_in_order(inputs, on_gpu, None, buffers, self.cancel)
 
 
 def background() -> Executor:
-    """The threads of `run_async`. Those of a parent are not in its forked child."""
+    """The threads of `run_async`. A forked child does not inherit them, and gets its own."""
     return _executor_of(os.getpid())
 
 

@@ -43,7 +43,7 @@ def save(variants: Variants | Precompiled, path: Path, data_name: str | None) ->
 
 
 def _save_library(variants: Variants | Precompiled, path: Path) -> None:
-    """The session's own will do, unless that profiles or has made constants of inputs."""
+    """Save the session's library. Compile another if it profiles or has inputs bound."""
     if isinstance(variants, Variants):
         variants._options.require_no_engine()
     if isinstance(variants, Variants) and (

@@ -21,7 +21,7 @@ _thread = threading.local()
 
 
 def _record(*fields: int) -> None:
-    """A library has one observer for all its sessions, and calls it in the thread that runs."""
+    """Observe a launch. A library has one observer for all sessions, called on the run's thread."""
     if (launches := getattr(_thread, "launches", None)) is not None:
         launches.append(Launch(*fields))
 
@@ -30,7 +30,7 @@ _observe = _Observer(_record)
 
 
 def _sites(model: Model) -> list[Site]:
-    """Starts observing. A library that was not compiled for that has none."""
+    """Start observing, and return the launch sites. A library that does not profile has none."""
     if (profile := model._library.record(_Profile, PROFILE_SYMBOL)) is None:
         return []
     profile.observe(_observe)
@@ -55,7 +55,7 @@ class Trace:
 
     @contextlib.contextmanager
     def run_of(self, model: Model) -> Iterator[None]:
-        """A kernel goes by the name of its first node."""
+        """Trace one run. Each kernel is named after its first node."""
         sites = _sites(model)
         launches: list[Launch] = []
         _thread.launches = launches
@@ -78,7 +78,7 @@ class Trace:
             self._add("Node", title, launch.start_ns, launch.end_ns, details)
 
     def _add(self, category: str, name: str, start: int, end: int, details: dict[str, Any]) -> None:
-        """The format counts in microseconds."""
+        """Add an event to the trace, whose format counts in microseconds."""
         if len(self._events) < MAX_EVENTS:
             place = {"pid": os.getpid(), "tid": threading.get_native_id()}
             times = {"ts": (start - self._origin) // 1000, "dur": (end - start) // 1000}
@@ -94,7 +94,7 @@ class Trace:
         return self.path
 
     def abandon(self) -> None:
-        """For a session that ends without `end_profiling`. A forked child leaves the file alone."""
+        """Write the trace when a session ends without `end_profiling`, unless in a forked child."""
         if self._events and os.getpid() == self._process:
             with contextlib.suppress(RunError):
                 self.write()

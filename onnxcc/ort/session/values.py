@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from onnxcc.options import device_number
-from onnxcc.ort.session import cards
+from onnxcc.ort.session import device_buffers
 from onnxcc.ort.session.errors import refusal
 from onnxcc.runtime.gpu import dlpack
 from onnxcc.runtime.gpu.arrays import DeviceArray
@@ -31,7 +31,7 @@ class GpuUser(Protocol):
 
 
 GPU_USERS: weakref.WeakKeyDictionary[GpuUser, int] = weakref.WeakKeyDictionary()
-"""The open sessions with the CUDA provider, oldest first, and their cards."""
+"""The open sessions with the CUDA provider, oldest first, and their device ids."""
 
 
 def device_named(name: str) -> str:
@@ -41,7 +41,7 @@ def device_named(name: str) -> str:
 
 
 def element_dtype(element_type: int | DTypeLike) -> np.dtype[Any]:
-    """Of ONNX's number for a type, or of anything that NumPy takes for one."""
+    """The dtype for ONNX's number of a type, or for anything that NumPy takes as a type."""
     try:
         code = element_type if isinstance(element_type, int) else type_code(np.dtype(element_type))
         dtype = numpy_type(code)
@@ -58,29 +58,29 @@ class OrtValue:
     A GPU's memory comes from a library. Until there is one, a tensor for it waits on the host.
     """
 
-    def __init__(self, data: Any, device: str = "cpu", card: int = 0) -> None:
-        self._data, self._device, self._card = data, device, card
+    def __init__(self, data: Any, device: str = "cpu", device_id: int = 0) -> None:
+        self._data, self._device, self._device_id = data, device, device_id
 
     @classmethod
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        """On the CPU it shares the array's memory, if that is contiguous."""
+        """Wrap an array. On the CPU the value shares the array's memory, if that is contiguous."""
         if not isinstance(numpy_obj, np.ndarray):
             raise refusal(f"an OrtValue is made of an array, not of {type(numpy_obj).__name__}")
         array = np.asarray(numpy_obj, element_dtype(numpy_obj.dtype), order="C")
         if device_named(device_type) == "cpu":
             return cls(array)
-        card = device_number(device_id)
-        users = [user for user, number in GPU_USERS.items() if number == card]
-        if not users and (problem := gpu_problem(card)):
-            raise refusal(f"cannot allocate memory on GPU {card}: {problem}")
-        value = cls(array, "cuda", card)
+        device_id = device_number(device_id)
+        users = [user for user, number in GPU_USERS.items() if number == device_id]
+        if not users and (problem := gpu_problem(device_id)):
+            raise refusal(f"cannot allocate memory on GPU {device_id}: {problem}")
+        value = cls(array, "cuda", device_id)
         for user in reversed(users):
             if user.general is not None and user.general.device == "cuda":
                 value._move_to(user.general)
                 return value
-        return cls(array.copy(), "cuda", card)
+        return cls(array.copy(), "cuda", device_id)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(
@@ -103,7 +103,7 @@ class OrtValue:
         return cls.ortvalue_from_numpy(zeros, device_type, device_id)
 
     def _move_to(self, model: Model) -> None:
-        """Afterwards a tensor for a GPU lies where `model` can use it, if that uses one."""
+        """Move a GPU tensor to where `model` can use it, if `model` uses a GPU."""
         if self._device == "cpu" or model.device == "cpu" or not self.is_tensor():
             return
         data = self._data
@@ -112,7 +112,7 @@ class OrtValue:
         elif isinstance(data, np.ndarray) or (
             isinstance(data, DeviceArray) and not data._library.shares_memory_with(model._library)
         ):
-            self._data = cards.upload(model, np.asarray(data))
+            self._data = device_buffers.upload(model, np.asarray(data))
 
     def _tensor(self) -> Any:
         if not self.is_tensor():
@@ -158,13 +158,13 @@ class OrtValue:
         return int(tensor.ctypes.data)
 
     def numpy(self) -> NDArray[Any]:
-        """On the CPU the tensor itself, and of one on a GPU a copy."""
+        """The tensor itself if it is on the CPU, or a copy if it is on a GPU."""
         if isinstance(tensor := self._tensor(), Borrowed):
-            return cards.download(tensor)
+            return device_buffers.download(tensor)
         return np.asarray(tensor) if self._device == "cpu" else np.array(tensor)
 
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
-        """The tensor keeps its shape and its address."""
+        """Copy `data` into the tensor, which keeps its shape and its address."""
         tensor, array = self._tensor(), np.asarray(data)
         if array.dtype != tensor.dtype or array.size != math.prod(tensor.shape):
             given, own = (f"{each.dtype}{list(each.shape)}" for each in (array, tensor))
@@ -172,14 +172,14 @@ class OrtValue:
         if isinstance(tensor, np.ndarray):
             tensor[...] = array.reshape(tensor.shape)
         else:
-            cards.overwrite(tensor, array)
+            device_buffers.upload_into(tensor, array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy()
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (dlpack.CUDA, self._card) if self._device == "cuda" else _DLPACK_HOST
+        return (dlpack.CUDA, self._device_id) if self._device == "cuda" else _DLPACK_HOST
 
     def __dlpack__(self, **options: Any) -> object:
         is_waiting = self._device == "cuda" and isinstance(self._data, np.ndarray)

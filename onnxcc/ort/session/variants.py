@@ -27,26 +27,26 @@ from onnxcc.ort.session.values import OrtValue
 from onnxcc.runtime.model import Model, load_with
 
 MAX_VARIANTS = 32
-"""How many a session keeps loaded."""
+"""The most libraries that a session keeps loaded."""
 LARGEST_BOUND_INPUT = 64
-"""An input with more elements, like one of floats, is data: it seldom has the same value twice."""
+"""The most elements of an input to specialise on. Larger or float inputs seldom repeat."""
 LIBRARY_SUFFIXES = (".so", ".dylib", ".dll")
 
 Feeds = Mapping[str, Any]
 
 
 def is_library(path: Path) -> bool:
-    """By its name alone. Opening a library runs its code, which a model's file must never do."""
+    """Decided by the name alone: opening a library runs code, which a model must never do."""
     return path.suffix in LIBRARY_SUFFIXES
 
 
 class Precompiled:
-    """A library that is opened by its path, and is all the variants that there are."""
+    """A library that is opened by its path, and so is the only variant."""
 
     is_specialized = False
 
     def __init__(self, source: Path | Precompiled, options: Options, threads: int) -> None:
-        """One that is opened again keeps its library, whatever has become of the file."""
+        """Open a library. Opening it again reuses it, whatever has become of the file."""
         self._settings: object = options.device_id, options.gpu
         if isinstance(source, Path):
             self.general: Model = load_with(source, options, threads)
@@ -159,7 +159,7 @@ class Variants:
         return is_exact and math.prod(_shape_of(name, value)) <= LARGEST_BOUND_INPUT
 
     def _tensor_in(self, name: str, value: Any) -> Any:
-        """A sequence's first item stands for all."""
+        """The tensor that represents a value. For a sequence, that is its first item."""
         return next(iter(value or ()), None) if "seq(" in self._ports[name][1] else value
 
 

@@ -14,13 +14,13 @@ FOLDER = os.path.join(os.path.dirname(__file__), "path")
 
 
 def names_a_program(arguments: Sequence[str]) -> bool:
-    """Python's own options are left out: with some, it would ignore PYTHONPATH."""
+    """Whether the arguments start with a program. Python's own options could disable PYTHONPATH."""
     if not arguments:
         return False
     return arguments[0] == "-" or arguments[0][:2] in ("-m", "-c") or arguments[0][:1] != "-"
 
 
 def become_python(arguments: Sequence[str]) -> NoReturn:
-    """Python itself runs the program, so its arguments, signals and tracebacks are Python's."""
+    """Replace this process with Python, so that arguments, signals and tracebacks are Python's."""
     path = os.pathsep.join(filter(None, [FOLDER, os.environ.get("PYTHONPATH")]))
     become([sys.executable, *arguments], os.environ | {"PYTHONPATH": path})

@@ -54,7 +54,7 @@ def is_standing_in() -> bool:
 
 
 def _put_on_path() -> None:
-    """Just ahead of the real one. `multiprocessing` hands `sys.path` to its children."""
+    """Put the stand-in on `sys.path` ahead of the real one, for `multiprocessing`'s children."""
     for position, entry in enumerate(sys.path):
         if spec := PathFinder.find_spec(_PACKAGE, [entry]):
             if spec.origin != _FILE:
@@ -64,7 +64,7 @@ def _put_on_path() -> None:
 
 
 def _load(name: str) -> None:
-    """By hand, since this may run in the middle of `import onnxruntime`, which holds its lock."""
+    """Load a module by hand, since this may run inside `import onnxruntime`, which holds a lock."""
     module = importlib.util.module_from_spec(_spec(name))
     _FINDER.exec_module(module)
     sys.modules[name] = module

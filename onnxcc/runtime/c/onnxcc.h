@@ -27,7 +27,7 @@ extern "C" {
 typedef enum onnxcc_status {
   ONNXCC_OK = 0,
   ONNXCC_INVALID_ARGUMENT = 1, /* the call itself is wrong, such as a null pointer */
-  ONNXCC_INVALID_INPUT = 2,    /* an input or a target has the wrong type, rank or size */
+  ONNXCC_INVALID_INPUT = 2,    /* wrong type, rank or size of an input or output buffer */
   ONNXCC_RUN_FAILED = 3,       /* a node cannot take its values, such as an index out of range */
   ONNXCC_OUT_OF_MEMORY = 4,
   ONNXCC_UNSUPPORTED_CPU = 5,
@@ -87,9 +87,9 @@ typedef struct onnxcc_port {
   int64_t has_default;           /* an input for which ONNXCC_NONE selects the model's default */
 } onnxcc_port;
 
-/* A tensor in row-major order, or a sequence of them: of an input sequence, set only `kind`, `items`
- * and `item_count`. An input is never written, and its data needs no special alignment. If the
- * library uses a GPU, a tensor that is no item of a sequence may lie in that card's memory. */
+/* A tensor in row-major order, or a sequence of them: of an input sequence, set only `kind`,
+ * `items` and `item_count`. An input is never written, and its data needs no special alignment. If
+ * the library uses a GPU, a tensor that is no item of a sequence may lie in that GPU's memory. */
 typedef struct onnxcc_value {
   uint32_t struct_size;
   int32_t kind;   /* an onnxcc_kind */
@@ -101,7 +101,7 @@ typedef struct onnxcc_value {
   /* Set in outputs, for onnxcc_value_free. */
   void (*release)(void *state, void *data);
   void *release_state;
-  const struct onnxcc_value *items; /* those of an output live until it is freed */
+  const struct onnxcc_value *items; /* an output's items live until it is freed */
   size_t item_count;
 } onnxcc_value;
 
@@ -110,11 +110,11 @@ typedef struct onnxcc_value {
 
 typedef void onnxcc_task(void *state, int32_t member);
 
-/* Threads that contexts share, also those of different libraries. Get one from onnxcc_pool_create,
- * or fill one in to lend threads of your own. */
+/* A thread pool that contexts share, even across libraries. Get one from onnxcc_pool_create, or
+ * fill one in to supply threads of your own. */
 typedef struct onnxcc_pool {
   uint32_t struct_size;
-  int32_t threads; /* the caller's included */
+  int32_t threads; /* counting the calling thread */
   /* Calls `task` for member 0 on this thread, and on other threads for as many of the members from 1
    * to `members` - 1 as it likes, each once at most. Returns when those calls have. Several contexts
    * may call it at once. */
@@ -125,13 +125,13 @@ typedef struct onnxcc_pool {
 
 typedef struct onnxcc_options {
   uint32_t struct_size;
-  /* The caller's included. 0 for all of `pool`, or else one per CPU that the process may use. */
+  /* Includes the caller. 0 for all of `pool`, or else one per CPU that the process may use. */
   int32_t threads;
-  /* Memory for outputs, on the device where each is wanted. `allocate` returns NULL if it has none. */
+  /* Memory for outputs, on the device where each is wanted. `allocate` returns NULL on failure. */
   void *(*allocate)(void *state, size_t output, size_t bytes);
   void (*release)(void *state, void *data); /* may be NULL */
   void *allocator_state;
-  /* For a library that uses a GPU. A run with a value on the card starts after the work that is on
+  /* For a library that uses a GPU. A run with a value on the GPU starts after the work that is on
    * `stream`, a CUstream or cudaStream_t. NULL is the legacy default stream. */
   int64_t device_id;
   void *stream;
@@ -146,9 +146,10 @@ typedef struct onnxcc_run_options {
   /* The run stops with ONNXCC_CANCELLED soon after this is not 0. Another thread or a signal's
    * handler may set it. */
   const volatile int32_t *cancel;
-  /* A value for each output, in an array of its own: ONNXCC_NONE, or a tensor of that output's type
-   * and shape, which is written in place and stays the caller's. It may overlap an input or another
-   * target, which costs a copy. After a failure its contents are undefined. */
+  /* The caller's output buffers, in an array of its own with a value for each output: ONNXCC_NONE,
+   * or a tensor of that output's type and shape, which is written in place and stays the caller's.
+   * A buffer may overlap an input or another buffer, which costs a copy. After a failure its
+   * contents are undefined. */
   const onnxcc_value *targets;
 } onnxcc_run_options;
 
@@ -179,7 +180,7 @@ ONNXCC_API int32_t onnxcc_api_version(void);
 /* ONNXCC_CUDA if the library has work for a GPU. */
 ONNXCC_API onnxcc_device onnxcc_library_device(void);
 
-/* Whether that GPU is onnxcc's simulator, whose memory is no real card's. */
+/* Whether the library's GPU is onnxcc's simulator, whose memory is no real device's. */
 ONNXCC_API int32_t onnxcc_is_simulated(void);
 
 ONNXCC_API size_t onnxcc_input_count(void);
@@ -219,7 +220,7 @@ ONNXCC_API onnxcc_status onnxcc_workspace_release(onnxcc_context *context);
  * a count that is negative or above 4096, or if there is no memory. */
 ONNXCC_API onnxcc_pool *onnxcc_pool_create(int32_t threads);
 
-/* Only for a pool that this library created. */
+/* Frees a pool, which this library must have created. */
 ONNXCC_API void onnxcc_pool_free(onnxcc_pool *pool);
 
 /* Makes the context's later runs start after the work that is now on a CUDA stream. */

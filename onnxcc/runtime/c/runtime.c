@@ -7,7 +7,7 @@
 #endif
 
 #include "core/api.c"
-#include "python/interrupts.c" /* before python/arrays.c, which builds on it */
+#include "python/interrupts.c" /* before arrays.c, which builds on it */
 #include "python/arrays.c"
 #include "core/cpu.c"
 #include "core/errors.c"
@@ -27,8 +27,8 @@
 #include "gpu/devices.c"
 #include "gpu/services.c"
 #include "gpu/driver.c"
-#include "gpu/cuda_graphs.c" /* after gpu/driver.c, whose calls it uses */
-#include "gpu/device_buffers.c" /* before gpu/python_launcher.c, which names its functions */
+#include "gpu/cuda_graphs.c" /* after driver.c, whose calls it uses */
+#include "gpu/device_buffers.c" /* before python_launcher.c, which names its functions */
 #include "gpu/python_launcher.c"
 #else
 #include "gpu/no_device.c"

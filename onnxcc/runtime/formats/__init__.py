@@ -23,9 +23,9 @@ class LibraryFile(Protocol):
     image: mmap.mmap
     system: str
     architecture: str | None
-    """None if onnxcc compiles for no such processor."""
+    """The file's architecture, or None if onnxcc compiles for no such processor."""
     size: int
-    """That of the whole file, according to its headers."""
+    """The size of the whole file, according to its headers."""
 
     def texts_of(self, symbol: str, most: int) -> list[bytes]:
         """The first strings that an exported array points to, or none if there is no such array."""
@@ -51,7 +51,7 @@ def prefix_of(file: LibraryFile, symbol: str) -> str:
 
 
 def format_of(path: Path) -> Callable[[mmap.mmap], LibraryFile]:
-    """Refuses a file that does not start as a shared library does."""
+    """The reader for a file's format. Refuses a file that does not start as a shared library."""
     try:
         with path.open("rb") as file:
             start = file.read(_SHORTEST)
@@ -70,7 +70,7 @@ def format_of(path: Path) -> Callable[[mmap.mmap], LibraryFile]:
 
 @contextlib.contextmanager
 def reading(path: Path, copy: Path | None = None) -> Iterator[LibraryFile]:
-    """Refuses what is no whole library: a loader would map it, and crash on touching its end.
+    """Open a library's file. Refuses a truncated one, which a loader would map and then crash on.
 
     If there is a `copy` of the file, that is what is read.
     """

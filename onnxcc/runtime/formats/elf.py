@@ -34,7 +34,7 @@ class Elf(Mapped):
             self.size = max([self.size, *ends])
 
     def texts_of(self, symbol: str, most: int) -> list[bytes]:
-        """Each pointer is the addend of a relocation."""
+        """Read an exported array of strings, whose pointers are the addends of relocations."""
         sections = [
             _Section(*self.read("4xI8xQQQI", self._start + self._entry_size * number))
             for number in range(self._count)

@@ -25,7 +25,7 @@ class Pe(Mapped):
         self.size = max(region.offset + region.size for region in self.regions)
 
     def exports(self) -> dict[bytes, int]:
-        """Each name with its address. All but pointers count from the image's base."""
+        """The exported names, with their addresses relative to the image's base."""
         if not self._exports:
             return {}
         total, named, *tables = self.read("20x5I", self.offset_of(self._exports))

@@ -1,4 +1,4 @@
-"""How the addresses in a library lead to places in its file."""
+"""Maps the virtual addresses in a library to offsets in its file."""
 
 from __future__ import annotations
 

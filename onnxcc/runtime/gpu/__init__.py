@@ -1,1 +1,1 @@
-"""Python's side of a GPU: the launcher on CuPy, and tensors that stay on the card."""
+"""Python's side of a GPU: the launcher on CuPy, and tensors that stay on the device."""

@@ -19,15 +19,19 @@ _READ = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_int64)
 
 
 class DeviceArray:
-    """Other libraries use its memory through DLPack or `__cuda_array_interface__`, on any stream,
-    since its run has ended. `numpy.asarray` copies it to the host.
+    """A tensor in a GPU's memory. `numpy.asarray` copies it to the host.
+
+    Other libraries use it through DLPack or `__cuda_array_interface__`, on any stream, since the
+    run that wrote it has ended.
     """
 
-    def __init__(self, library: Library, value: bytes, dtype: np.dtype[Any], card: int) -> None:
+    def __init__(
+        self, library: Library, value: bytes, dtype: np.dtype[Any], device_id: int
+    ) -> None:
         self._library, self._value = library, ctypes.create_string_buffer(value)
         weakref.finalize(self, _free, library, self._value).atexit = False
         _, _, self.shape, self._address = values.fields_of(value)
-        self.dtype, self.device_id = dtype, card
+        self.dtype, self.device_id = dtype, device_id
 
     @property
     def simulated(self) -> bool:

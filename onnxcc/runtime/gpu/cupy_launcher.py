@@ -46,11 +46,11 @@ class _Queue:
     event: Any
     handles: ctypes.Array[c_void_p]
     staged: list[Any] = field(default_factory=list)
-    """Copies of what uploads have yet to read."""
+    """Host copies of the data of uploads that are still in flight."""
 
 
 class CupyLauncher:
-    """Modules and queues are known to a library by number."""
+    """Implements `struct launcher`. A library refers to modules and queues by number."""
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
@@ -67,11 +67,11 @@ class CupyLauncher:
     def drop(self, number: int) -> None:
         del self._objects[number]
 
-    def load(self, address: int, card: int) -> int:
-        if problem := gpu_problem(card):
+    def load(self, address: int, device_id: int) -> int:
+        if problem := gpu_problem(device_id):
             raise LoadError(problem)
-        code, device = _Code.from_address(address), self._cupy.cuda.Device(card)
-        key = hashlib.sha256(code.ptx).hexdigest(), card
+        code, device = _Code.from_address(address), self._cupy.cuda.Device(device_id)
+        key = hashlib.sha256(code.ptx).hexdigest(), device_id
         if key not in self._kernels:
             with device, tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
                 path = Path(folder, f"{key[0]}.ptx")  # CuPy remembers a module by its path
@@ -104,27 +104,27 @@ class CupyLauncher:
             handles = [stream.ptr, *(each.kernel.ptr for each in module.kernels)]
         return self._keep(_Queue(module, stream, event, (c_void_p * len(handles))(*handles)))
 
-    def _transfer(self, number: int, target: int, source: int, size: int, kind: int) -> None:
+    def _transfer(self, number: int, destination: int, source: int, size: int, kind: int) -> None:
         queue = self._objects[number]
         with queue.module.device:
-            self._runtime.memcpyAsync(target, source, size, kind, queue.stream.ptr)
+            self._runtime.memcpyAsync(destination, source, size, kind, queue.stream.ptr)
 
-    def upload(self, number: int, target: int, source: int, size: int) -> None:
+    def upload(self, number: int, destination: int, source: int, size: int) -> None:
         staged = self._objects[number].staged
         is_staged = size + sum(map(len, staged)) <= MOST_STAGED_BYTES
         if is_staged:
             staged.append(np.frombuffer(ctypes.string_at(source, size), np.uint8))
             source = staged[-1].ctypes.data
-        self._transfer(number, target, source, size, self._runtime.memcpyHostToDevice)
+        self._transfer(number, destination, source, size, self._runtime.memcpyHostToDevice)
         if not is_staged:
             self.wait(number)
 
-    def download(self, number: int, target: int, source: int, size: int) -> None:
-        self._transfer(number, target, source, size, self._runtime.memcpyDeviceToHost)
+    def download(self, number: int, destination: int, source: int, size: int) -> None:
+        self._transfer(number, destination, source, size, self._runtime.memcpyDeviceToHost)
         self.wait(number)
 
-    def copy(self, number: int, target: int, source: int, size: int) -> None:
-        self._transfer(number, target, source, size, self._runtime.memcpyDeviceToDevice)
+    def copy(self, number: int, destination: int, source: int, size: int) -> None:
+        self._transfer(number, destination, source, size, self._runtime.memcpyDeviceToDevice)
 
     def launch(self, number: int, address: int) -> None:
         queue, launch = self._objects[number], _Launch.from_address(address)
@@ -146,7 +146,7 @@ class CupyLauncher:
         queue.staged.clear()
 
     def follow(self, number: int, stream: int) -> None:
-        """The default stream stands for CuPy's current one too."""
+        """Make the queue wait for `stream`. For the default one, also wait for CuPy's current."""
         queue = self._objects[number]
         with queue.module.device:
             for each in {stream, stream or self._cupy.cuda.get_current_stream().ptr}:

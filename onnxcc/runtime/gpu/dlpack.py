@@ -71,7 +71,7 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, c_char_p)(
 
 
 def tensor_in(capsule: object) -> Tensor:
-    """It is borrowed: the capsule stays unconsumed, and so frees the tensor itself."""
+    """Borrow a capsule's tensor. The capsule stays unconsumed, so it still frees the tensor."""
     name = _name_of(capsule)
     if name == b"dltensor":
         return Tensor.from_address(_address_in(capsule, name))
@@ -84,15 +84,17 @@ def tensor_in(capsule: object) -> Tensor:
 
 
 def capsule_of(
-    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], card: int, owner: object
+    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int, owner: object
 ) -> object:
-    """NumPy makes it of a view that is never read, because a consumer may call its deleter from
-    any thread and at any time, which a callback into Python would not survive.
+    """A DLPack capsule for device memory.
+
+    NumPy builds it from a view that is never read, because a consumer may call the deleter from any
+    thread and at any time, which a callback into Python would not survive.
     """
     types = (key for key, number in _TYPES.items() if ELEMENT_TYPES[number][0] == dtype.name)
     if (type_ := next(types, None)) is None:
         raise BufferError(f"DLPack has no unpacked {dtype}")
     capsule = values.array_at(address, shape, np.dtype(f"u{dtype.itemsize}"), owner).__dlpack__()
     tensor = tensor_in(capsule)
-    tensor.device_type, tensor.device_id, tensor.code = CUDA, card, type_[0]
+    tensor.device_type, tensor.device_id, tensor.code = CUDA, device_id, type_[0]
     return capsule

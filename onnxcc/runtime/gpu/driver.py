@@ -24,7 +24,7 @@ def _error_name(code: int) -> str:
     return name.value.decode() if name.value else str(code)
 
 
-def gpu_problem(card: int) -> str | None:
+def gpu_problem(device_id: int) -> str | None:
     """Why the GPU of this number cannot run onnxcc's code, in the words of `c/gpu/driver.c`."""
     try:
         driver = _driver()
@@ -33,20 +33,20 @@ def gpu_problem(card: int) -> str | None:
     count, device, major, minor = c_int(), c_int(), c_int(), c_int()
     if code := driver.cuInit(0) or driver.cuDeviceGetCount(byref(count)):
         return f"NVIDIA's driver finds no GPU: {_error_name(code)}"
-    if card >= count.value or driver.cuDeviceGet(byref(device), card):
-        return f"there is no GPU {card}: the driver finds {count.value}"
+    if device_id >= count.value or driver.cuDeviceGet(byref(device), device_id):
+        return f"there is no GPU {device_id}: the driver finds {count.value}"
     for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
         driver.cuDeviceGetAttribute(byref(part), attribute, device)
     if major.value < _OLDEST_CAPABILITY:
-        return f"GPU {card} is sm_{major.value}{minor.value}, and sm_80 or later is needed"
+        return f"GPU {device_id} is sm_{major.value}{minor.value}, and sm_80 or later is needed"
     return None
 
 
-def synchronize(card: int) -> None:
+def synchronize(device_id: int) -> None:
     """Wait for all work in the GPU's primary context, as `cudaDeviceSynchronize` does."""
     driver, device, context = _driver(), c_int(), c_void_p()
     code = (
-        driver.cuDeviceGet(byref(device), card)
+        driver.cuDeviceGet(byref(device), device_id)
         or driver.cuDevicePrimaryCtxRetain(byref(context), device)  # for the life of the process
         or driver.cuCtxPushCurrent_v2(context)
     )
@@ -54,4 +54,4 @@ def synchronize(card: int) -> None:
         code = driver.cuCtxSynchronize()
         driver.cuCtxPopCurrent_v2(byref(context))
     if code:
-        raise RunError(f"waiting for GPU {card} failed: {_error_name(code)}")
+        raise RunError(f"waiting for GPU {device_id} failed: {_error_name(code)}")

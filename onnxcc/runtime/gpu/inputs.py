@@ -14,7 +14,7 @@ from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.library import Library
 
 LEGACY_STREAM = 1
-"""How both protocols name the default stream. Every run with such an input follows that."""
+"""The default stream's number in DLPack and `__cuda_array_interface__`. Runs wait for it."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,13 @@ class Borrowed:
         return len(self.shape)
 
 
-def borrow(value: Any, library: Library, card: int) -> Any:
-    """`Borrowed`, or else `value` if it is on the host. A `BufferError` says why it is neither."""
+def borrow(value: Any, library: Library, device_id: int) -> Any:
+    """Wrap a GPU tensor as `Borrowed`, and return a host value unchanged.
+
+    Raises `BufferError` for a GPU tensor that the library cannot use.
+    """
     if isinstance(value, DeviceArray):
-        if value.device_id == card and value._library.shares_memory_with(library):
+        if value.device_id == device_id and value._library.shares_memory_with(library):
             return Borrowed(value._address, value.shape, value.dtype, value)
         return np.asarray(value)
     has_dlpack = hasattr(value, "__dlpack_device__")
@@ -45,19 +48,19 @@ def borrow(value: Any, library: Library, card: int) -> Any:
     if library.is_simulated or not library.uses_gpu:
         runs_on = "a simulated one" if library.is_simulated else "the CPU alone"
         raise BufferError(f"it is on a GPU, but the library runs on {runs_on}")
-    return _through_dlpack(value, card) if has_dlpack else _through_interface(value)
+    return _through_dlpack(value, device_id) if has_dlpack else _through_interface(value)
 
 
-def _through_dlpack(value: Any, card: int) -> Borrowed:
-    """The producer makes the stream that it is told of wait for its own."""
+def _through_dlpack(value: Any, device_id: int) -> Borrowed:
+    """Borrow through DLPack, whose producer makes the default stream wait for its own work."""
     capsule = None
     with contextlib.suppress(TypeError):  # from a producer that knows no versions
         capsule = value.__dlpack__(stream=LEGACY_STREAM, max_version=(dlpack.MAJOR_VERSION, 0))
     if capsule is None:
         capsule = value.__dlpack__(stream=LEGACY_STREAM)
     tensor = dlpack.tensor_in(capsule)
-    if tensor.device_type == dlpack.CUDA and tensor.device_id != card:
-        raise BufferError(f"it is on GPU {tensor.device_id}, but the model is on GPU {card}")
+    if tensor.device_type == dlpack.CUDA and tensor.device_id != device_id:
+        raise BufferError(f"it is on GPU {tensor.device_id}, but the model is on GPU {device_id}")
     shape = tuple(tensor.shape[: tensor.rank])
     if tensor.strides:
         _require_contiguous(shape, tensor.strides[: tensor.rank], 1)

@@ -1,1 +1,1 @@
-"""The `python` provider's half that runs: strings, maps and image files, in plain NumPy."""
+"""The run-time half of the `python` provider: strings, maps and image files, in plain NumPy."""

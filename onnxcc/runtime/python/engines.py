@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 PARTITIONS_SYMBOL = "onnxcc_partitions"
 FUNCTION = "partition"
-"""What `graph.call` names to run one. Its setting `number` says which."""
+"""The function by which `graph.call` runs a partition. Its setting `number` says which."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Partition:
     settings: dict[str, str]
     title: str
     tensors: list[str]
-    """Those that its nodes give. They identify the nodes, which need have no names."""
+    """The outputs of the partition's nodes. They identify the nodes, which may have no names."""
     inputs: list[str]
     outputs: list[str]
 
@@ -75,7 +75,7 @@ def partitions_of(library: Library) -> Iterator[tuple[Partition, bytes]]:
 
 
 class Started:
-    """A partition that is ready to run. An engine is a guest, so nothing it gives is trusted."""
+    """A partition that is ready to run. Its engine is foreign code, so its results are checked."""
 
     def __init__(self, partition: Partition, runner: Runner, is_thread_safe: bool) -> None:
         self.partition, self.runner = partition, runner

@@ -1,4 +1,4 @@
-"""What `graph.call` can name. Strings come and go as arrays of `str` objects."""
+"""The functions that `graph.call` can name. Strings are passed as arrays of `str` objects."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def split(x: Array, *, delimiter: str, limit: int) -> tuple[Array, Array]:
 def tokenize(
     x: Array, *, pattern: str, separators: Sequence[str], shortest: int, mark: bool, padding: str
 ) -> Array:
-    """With neither a pattern nor separators, each character is a token."""
+    """Split strings into tokens. Without a pattern or separators, each character is a token."""
 
     def cut(text: str) -> list[str]:
         if separators:
@@ -123,7 +123,7 @@ def parse_floats(x: Array) -> Array:
 
 @_callable
 def parse_integers(x: Array) -> Array:
-    """A fraction is cut off, and a value wraps around as in a cast between integers."""
+    """Parse strings as integers. A fraction is cut off, and overflow wraps as in a cast."""
 
     def parse(text: str) -> int:
         try:

@@ -1,4 +1,4 @@
-"""ONNX's regular expressions are RE2's. This spells one for `re`, where the two differ."""
+"""Translates ONNX's regular expressions, which are RE2's, into those of Python's `re`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _TOKEN = re.compile(
 
 @functools.lru_cache(maxsize=256)
 def compile_re2(pattern: str) -> re.Pattern[str]:
-    """Raises ValueError for a pattern that is wrong, or that `re` cannot express."""
+    """Compile an RE2 pattern. Raises ValueError if it is wrong, or if `re` cannot express it."""
     is_multiline = re.search(r"\(\?[a-zU]*m", pattern) is not None
     try:
         return re.compile("".join(_translated(iter(_TOKEN.findall(pattern)), is_multiline)))

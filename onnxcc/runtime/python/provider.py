@@ -19,10 +19,10 @@ from onnxcc.errors import InputError, RunError
 from onnxcc.runtime import values
 from onnxcc.runtime.context import Context, Setup
 from onnxcc.runtime.library import Library, numpy_type, type_code
+from onnxcc.runtime.output_buffers import OutputBuffers
 from onnxcc.runtime.python import engines
 from onnxcc.runtime.python.functions import FUNCTIONS
 from onnxcc.runtime.python.texts import Texts, table_of
-from onnxcc.runtime.targets import Targets
 
 _CALL = ctypes.CFUNCTYPE(None, c_void_p)
 """`python_call` of `c/python/provider.h`."""
@@ -65,9 +65,9 @@ class _PythonContext(Context):
         super().__init__(library, setup)
         self.provider, self.texts = provider, Texts(provider.constants)
         self.results: dict[int, object] = {}
-        """Those of each thread's last call, which the library has yet to copy."""
+        """The results of each thread's last call, kept alive until the library has copied them."""
         self.failures: dict[str | None, BaseException] = {}
-        """By node, since calls may fail side by side. One outside any call is under None."""
+        """Exceptions by node, as calls may fail concurrently. The key is None outside any call."""
         # Through a proxy, so that no cycle keeps the context and its workspace alive.
         proxy = weakref.proxy(self)
         answers = _answers(proxy)
@@ -77,10 +77,10 @@ class _PythonContext(Context):
         library.python.connect(self.handle, *(ctypes.cast(f, c_void_p) for f in self.callbacks))
 
     def run(
-        self, feeds: Mapping[str, Any], on_gpu: Collection[str], targets: Targets | None
+        self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
     ) -> list[Any]:
         try:
-            return list(self._outputs(iter(super().run(feeds, on_gpu, targets))))
+            return list(self._outputs(iter(super().run(feeds, on_gpu, buffers))))
         except RunError as error:
             reported = str(error).rstrip("\ufffd")  # a long name is cut short
             for failure in self.failures.values():
@@ -95,20 +95,20 @@ class _PythonContext(Context):
             self.results, self.failures = {}, {}
 
     def run_accepted(
-        self, given: Sequence[Any], on_gpu: Collection[str], targets: Targets
+        self, given: Sequence[Any], on_gpu: Collection[str], buffers: OutputBuffers
     ) -> list[Any]:
         parts = (part for value in given for part in (value if type(value) is tuple else [value]))
         try:
             encoded = [_each(self._encoded, part) for part in parts]
         except ValueError as error:
             raise InputError(str(error)) from None
-        return super().run_accepted(encoded, on_gpu, targets)
+        return super().run_accepted(encoded, on_gpu, buffers)
 
     def _outputs(self, parts: Iterator[Any]) -> Iterator[Any]:
         for port in self.library.outputs:
             if port.key_dtype is not None:
-                keys = self._decoded(port.key_dtype, next(parts)).tolist()
-                yield _maps(keys, self._decoded(port.dtype, next(parts)))
+                keys = self._from_handles(port.key_dtype, next(parts)).tolist()
+                yield _maps(keys, self._from_handles(port.dtype, next(parts)))
             elif port.dtype.hasobject:
                 yield _each(self.texts.texts, next(parts))
             else:
@@ -117,7 +117,7 @@ class _PythonContext(Context):
     def _encoded(self, array: NDArray[Any]) -> NDArray[Any]:
         return self.texts.handles(array) if array.dtype.hasobject else array
 
-    def _decoded(self, dtype: np.dtype[Any], array: NDArray[Any]) -> NDArray[Any]:
+    def _from_handles(self, dtype: np.dtype[Any], array: NDArray[Any]) -> NDArray[Any]:
         return self.texts.texts(array) if dtype.hasobject else array
 
     def _argument(self, value: bytes) -> NDArray[Any]:
@@ -125,7 +125,7 @@ class _PythonContext(Context):
         dtype = numpy_type(code)
         if 0 in shape:  # it may have no address
             return np.zeros(shape, dtype)
-        return self._decoded(dtype, values.array_at(address, shape, dtype, None).copy())
+        return self._from_handles(dtype, values.array_at(address, shape, dtype, None).copy())
 
     def answer(self, address: int) -> None:
         request = _Request.from_address(address)
@@ -147,7 +147,7 @@ class _PythonContext(Context):
 
 
 def _answers(context: _PythonContext) -> Generator[None, int, None]:
-    """No exception can pass through the library, so `run` raises it afterwards.
+    """Serve the library's calls. An exception cannot pass through it, so `run` raises it later.
 
     Python handles a signal as soon as it is entered. A function would not have reached its `try`
     by then, but a generator resumes inside it.

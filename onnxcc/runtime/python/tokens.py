@@ -12,7 +12,7 @@ _GLOBAL_FLAGS = re.compile(r"\A(?:\(\?[a-zA-Z]+\))+")
 
 
 def matches(text: str, pattern: str, shortest: int) -> Iterator[str]:
-    """A match that is too short is no token, and the search goes on from its second character."""
+    """The matches of at least `shortest`. After a shorter one, go on from its second character."""
     position = 0
     while span := _longest_match(text, pattern, position):
         start, end = span
@@ -22,7 +22,7 @@ def matches(text: str, pattern: str, shortest: int) -> Iterator[str]:
 
 
 def pieces(text: str, separators: Sequence[str], shortest: int) -> list[str]:
-    """Each separator in turn cuts the pieces that the ones before it left."""
+    """Split the text at each separator in turn."""
     parts = [text]
     for pattern in separators:
         parts = [piece for part in parts for piece in _cut(part, pattern) if len(piece) >= shortest]
@@ -30,7 +30,7 @@ def pieces(text: str, separators: Sequence[str], shortest: int) -> list[str]:
 
 
 def _cut(text: str, pattern: str) -> Iterator[str]:
-    """An empty match takes the character after it as the separator."""
+    """Split the text at a pattern. An empty match takes the next character as the separator."""
     position = 0
     while span := _longest_match(text, pattern, position):
         yield text[position : span[0]]
@@ -39,7 +39,7 @@ def _cut(text: str, pattern: str) -> Iterator[str]:
 
 
 def _longest_match(text: str, pattern: str, position: int) -> tuple[int, int] | None:
-    """`re` takes the first alternative that matches, so ask for longer ones until none is left."""
+    """The leftmost longest match. `re` takes the first that fits, so keep asking for a longer."""
     if position > len(text) or not (first := compile_re2(pattern).search(text, position)):
         return None
     start, end = first.span()

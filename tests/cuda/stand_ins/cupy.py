@@ -15,7 +15,7 @@ driver = ctypes.CDLL("libcuda.so.1")
 
 class _State(threading.local):
     def __init__(self):
-        self.cards, self.streams = [0], []
+        self.devices, self.streams = [0], []
 
 
 _state = _State()
@@ -29,7 +29,7 @@ def call(name, *arguments):
     """As in CUDA's runtime, the context is that of the thread's current device."""
     context = c_void_p()
     driver.cuInit(0)
-    driver.cuDevicePrimaryCtxRetain(byref(context), _state.cards[-1])
+    driver.cuDevicePrimaryCtxRetain(byref(context), _state.devices[-1])
     driver.cuCtxPushCurrent_v2(context)
     error = driver[name](*_words(arguments))
     driver.cuCtxPopCurrent_v2(byref(context))
@@ -45,14 +45,14 @@ def make(name, *arguments):
 
 class Device:
     def __init__(self, device=None):
-        self.id = _state.cards[-1] if device is None else device
+        self.id = _state.devices[-1] if device is None else device
 
     def __enter__(self):
-        _state.cards.append(self.id)
+        _state.devices.append(self.id)
         return self
 
     def __exit__(self, *_):
-        _state.cards.pop()
+        _state.devices.pop()
 
     @property
     def attributes(self):
@@ -95,7 +95,7 @@ class MemoryPointer:
     """Freed memory goes back to its stream's pool at once, whatever work is queued."""
 
     def __init__(self, size):
-        self._spares = _pool[_state.cards[-1], get_current_stream().ptr, size]
+        self._spares = _pool[_state.devices[-1], get_current_stream().ptr, size]
         self.ptr = self._spares.pop() if self._spares else make("cuMemAlloc_v2", size)
 
     def __del__(self):
@@ -111,7 +111,7 @@ def free_all_blocks():
 
 class RawKernel:
     def __init__(self, path, name):
-        self._function = make("cuModuleGetFunction", _load(path, _state.cards[-1]), name.encode())
+        self._function = make("cuModuleGetFunction", _load(path, _state.devices[-1]), name.encode())
         self.kernel = SimpleNamespace(ptr=self._function)
 
     def __call__(self, grid, block, args, *, shared_mem=0, stream=None):
@@ -134,7 +134,7 @@ class RawKernel:
 
 
 @functools.cache
-def _load(path, card):
+def _load(path, device_id):
     return make("cuModuleLoadDataEx", Path(path).read_bytes(), 0, None, None)
 
 

@@ -2,8 +2,8 @@
  * function its true symbol and signature.
  *
  * A kernel runs as its namesake in the simulated library that STAND_IN_TWIN names. A stream's work
- * runs as late as it may, so that a missing wait gives a wrong result. Cards 0 and 1 are sm_90, and
- * card 2 is sm_75. */
+ * runs as late as it may, so that a missing wait gives a wrong result. GPUs 0 and 1 are sm_90, and
+ * GPU 2 is sm_75. */
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <dlfcn.h>
@@ -15,7 +15,7 @@
 
 #include "gpu/launcher.h"
 
-enum { CARDS = 3, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10, MOST_PARAMETERS = 64 };
+enum { DEVICES = 3, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10, MOST_PARAMETERS = 64 };
 
 struct CUctx_st { bool is_retained; };
 struct CUmod_st { CUcontext context; char *ptx; };
@@ -42,8 +42,8 @@ struct CUstream_st {
   CUstream older;
 };
 
-static struct CUctx_st contexts[CARDS];
-static struct CUstream_st default_streams[CARDS];
+static struct CUctx_st contexts[DEVICES];
+static struct CUstream_st default_streams[DEVICES];
 static _Thread_local CUcontext stack[8];
 static _Thread_local int depth;
 static const struct launcher *simulator;
@@ -98,7 +98,7 @@ static void unlock(const int *held) {
 #define NEW(pointer, ...) \
   (*(pointer) = malloc(sizeof **(pointer)), **(pointer) = (__typeof__(**(pointer))){__VA_ARGS__})
 
-/* Cards and contexts */
+/* Devices and contexts */
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
   *name = error == CUDA_ERROR_NO_DEVICE       ? "CUDA_ERROR_NO_DEVICE"
@@ -119,8 +119,8 @@ CUresult cuInit(unsigned flags) {
   void *library = dlopen(getenv("STAND_IN_TWIN"), RTLD_NOW | RTLD_LOCAL);
   const struct device_code *(*code)(void) = dlsym(library, "onnxcc_simulated_code");
   twin = code(), simulator = twin->simulator;
-  for (int card = 0; card < CARDS; card++)
-    default_streams[card].context = &contexts[card];
+  for (int device = 0; device < DEVICES; device++)
+    default_streams[device].context = &contexts[device];
   if (simulator->load(twin, 0, &twin_module) || simulator->open_queue(twin_module, &twin_queue))
     abort();
   return CUDA_SUCCESS;
@@ -128,12 +128,12 @@ CUresult cuInit(unsigned flags) {
 
 CUresult cuDeviceGetCount(int *count) {
   INITIALIZED;
-  return *count = CARDS, CUDA_SUCCESS;
+  return *count = DEVICES, CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
   INITIALIZED;
-  REQUIRE(0 <= ordinal && ordinal < CARDS, INVALID_DEVICE);
+  REQUIRE(0 <= ordinal && ordinal < DEVICES, INVALID_DEVICE);
   return *device = ordinal, CUDA_SUCCESS;
 }
 

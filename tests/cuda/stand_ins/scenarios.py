@@ -86,10 +86,10 @@ def tensor_words(capsule, name=b"dltensor"):
 
 
 class WithDLPack(OnCard):
-    card = 0
+    device_id = 0
 
     def __dlpack_device__(self):
-        return 2, self.card
+        return 2, self.device_id
 
     def __dlpack__(self, *, stream, max_version=None):
         event = cupy.cuda.Event(disable_timing=True)
@@ -98,7 +98,7 @@ class WithDLPack(OnCard):
         is_versioned = max_version and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
         capsule = self.array.__dlpack__(**{"max_version": max_version} if is_versioned else {})
         words = tensor_words(capsule, b"dltensor_versioned" if is_versioned else b"dltensor")
-        words[:] = self.address, 2 | self.card << 32
+        words[:] = self.address, 2 | self.device_id << 32
         return capsule
 
 
@@ -144,7 +144,7 @@ def without_graphs_every_run_launches():
     assert counts == {"cuGraphLaunch": 0}
 
 
-def weights_are_uploaded_once_a_card():
+def weights_are_uploaded_once_a_device():
     with counting("uploaded bytes") as counts:
         models = [load(), load(), load(device_id=1), load(device_id=1)]
         for model in models * 2:
@@ -196,7 +196,7 @@ def inputs_may_be_misaligned_or_read_by_the_host():
 def unfit_inputs_are_refused():
     model, feeds = load(), feeds_of()
     strided, elsewhere = WithInterface(feeds["x"]), WithDLPack(feeds["x"])
-    strided.strides, elsewhere.card = (4, 12), 1
+    strided.strides, elsewhere.device_id = (4, 12), 1
     cases = {
         "not contiguous": strided,
         "row-major": WithDLPack(np.asfortranarray(feeds["x"])),
@@ -211,7 +211,7 @@ def unfit_inputs_are_refused():
     cupy.call("cuStreamSynchronize", 0)
 
 
-def outputs_stay_on_the_card():
+def outputs_stay_on_the_device():
     model, feeds = load(device_id=1), feeds_of()
     outputs = model.run(feeds, on_device=True)
     del model
@@ -233,7 +233,7 @@ def outputs_stay_on_the_card():
     np.testing.assert_array_equal(consumed, copy, strict=True)
 
 
-def outputs_on_the_card_reuse_memory_and_graphs():
+def outputs_on_the_device_reuse_memory_and_graphs():
     model, feeds = load(), feeds_of()
     for _ in range(6):
         outputs = model.run(feeds, on_device=True)
@@ -270,7 +270,7 @@ def everything_is_freed():
     assert counts["cuGraphInstantiateWithFlags"] == counts["cuGraphExecDestroy"] > 0
 
 
-def a_full_card_is_an_error_that_passes():
+def a_full_device_is_an_error_that_passes():
     model = load()
     limit = mock.patch.dict(os.environ, STAND_IN_LARGEST_ALLOCATION="20000")
     with limit, pytest.raises(onnxcc.RunError, match=r"cannot allocate \d+ bytes on the GPU"):
@@ -278,10 +278,13 @@ def a_full_card_is_an_error_that_passes():
     run_and_check(model)
 
 
-def an_unfit_card_is_named():
-    for card, message in ((2, "GPU 2 is sm_75, and sm_80"), (3, "no GPU 3: the driver finds 3")):
+def an_unfit_device_is_named():
+    for device_id, message in (
+        (2, "GPU 2 is sm_75, and sm_80"),
+        (3, "no GPU 3: the driver finds 3"),
+    ):
         with pytest.raises(onnxcc.LoadError, match=message):
-            load(device_id=card)
+            load(device_id=device_id)
 
 
 def an_exception_in_cupy_passes_through():
@@ -294,7 +297,7 @@ def an_exception_in_cupy_passes_through():
     run_and_check(model)
 
 
-def a_session_uses_the_card_it_is_given():
+def a_session_uses_the_device_it_is_given():
     providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
     with (
         pytest.warns(UserWarning, match="sm_75"),
@@ -307,7 +310,7 @@ def a_session_uses_the_card_it_is_given():
     feeds, names = feeds_of(), [port.name for port in session.get_outputs()]
     with cupy.cuda.Device(1):
         x = WithDLPack(feeds["x"])
-        x.card = 1
+        x.device_id = 1
         check(dict(zip(names, session.run(None, feeds | {"x": x}), strict=True)), feeds)
 
 

@@ -89,9 +89,9 @@ def test_steps_in_a_loop_add_up_and_a_branch_not_taken_has_no_cost(gathered):
     assert_slots_are_not_shared_at_once(report)
 
 
-@pytest.mark.parametrize("simulates, reason", [(False, "no card"), (True, "simulated")])
+@pytest.mark.parametrize("simulates, reason", [(False, "no GPU"), (True, "simulated")])
 def test_without_a_gpu_there_is_ptx_but_no_time(gathered, monkeypatch, tmp_path, simulates, reason):
-    monkeypatch.setattr(reporting, "gpu_problem", lambda card: "no card")
+    monkeypatch.setattr(reporting, "gpu_problem", lambda device_id: "no GPU")
     proto = model("(float[n, 16] x) => (float[n, 16] y) { y = Softmax(x) }")
     np.savez(tmp_path / "x.npz", x=random(5, 16))
     report = gathered(proto, [tmp_path / "x.npz"], providers=("cuda", "cpu"), simulates=simulates)

@@ -32,7 +32,7 @@ def session(device):
 
 @pytest.fixture
 def addresses(monkeypatch):
-    """Those of the tensors that the library is given. None may be read back from the GPU."""
+    """The addresses of the tensors that the library gets. None may be read back from the GPU."""
     seen, put_tensor, put_on_gpu = [], values.put_tensor, values.put_on_gpu
 
     def on_host(*arguments):

@@ -35,8 +35,8 @@ static onnxcc_status set_up_threads(onnxcc_context *context) {
   if (!pool)
     own->pool = context->own_pool = onnxcc_pool_create(own->threads);
   context->pool = own->pool;
-  context->stretches = system_allocate((size_t)own->threads * sizeof *context->stretches);
-  return own->pool && context->stretches ? ONNXCC_OK
+  context->ranges = system_allocate((size_t)own->threads * sizeof *context->ranges);
+  return own->pool && context->ranges ? ONNXCC_OK
                                          : fail(context, ONNXCC_OUT_OF_MEMORY, "out of memory");
 }
 
@@ -66,8 +66,8 @@ static onnxcc_status set_up(onnxcc_context *context, const onnxcc_options *optio
     context->upgrades++;
   context->slots = calloc((size_t)onnxcc_model.slot_count + 1, sizeof *context->slots);
   context->inputs = calloc(onnxcc_input_count() * PARTS + 1, sizeof *context->inputs);
-  context->detours = calloc(onnxcc_output_count() + 1, sizeof *context->detours);
-  if (!context->slots || !context->inputs || !context->detours)
+  context->staging = calloc(onnxcc_output_count() + 1, sizeof *context->staging);
+  if (!context->slots || !context->inputs || !context->staging)
     return fail(context, ONNXCC_OUT_OF_MEMORY, "out of memory");
   if (onnxcc_model.device)
     open_device(context, launcher);
@@ -94,8 +94,8 @@ static void release_on_host(onnxcc_context *context) {
       free_slot(context, &context->slots[i]);
   for (size_t i = 0; context->inputs && i < onnxcc_input_count() * PARTS; i++)
     free_slot(context, &context->inputs[i].copy);
-  for (size_t i = 0; context->detours && i < onnxcc_output_count(); i++)
-    free_slot(context, &context->detours[i].slot);
+  for (size_t i = 0; context->staging && i < onnxcc_output_count(); i++)
+    free_slot(context, &context->staging[i].slot);
   free_slot(context, &context->scratch);
   release_segment(context);
 }
@@ -107,10 +107,10 @@ void onnxcc_context_free(onnxcc_context *context) {
   if (context->device)
     close_device(context);
   release_on_host(context);
-  system_free(context->stretches);
+  system_free(context->ranges);
   free(context->slots);
   free(context->inputs);
-  free(context->detours);
+  free(context->staging);
   free(context);
 }
 
@@ -136,13 +136,13 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
     shares_host_memory |= context->inputs[i * PARTS].on_device == NULL;
   }
   context->outputs = outputs;
-  if (context->run.targets && accept_targets(context, inputs))
+  if (context->run.targets && accept_output_buffers(context, inputs))
     return;
   for (size_t i = 0; i < output_count; i++)
     shares_device_memory |= value_at(outputs, i)->device == ONNXCC_CUDA;
   if (shares_device_memory)
     follow_stream(context, context->options.stream);
-  /* The host reads such an input at once, and the caller's stream may still be writing it. */
+  /* Inputs in host memory are read at once, so the caller's stream must finish writing them. */
   if (shares_host_memory && context->follows_stream)
     drain_device(context);
   context->follows_stream = false;
@@ -150,7 +150,7 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
   if (context->device)
     finish_on_device(context);
   if (context->run.targets)
-    fill_targets(context);
+    copy_staged_outputs(context);
   for (size_t i = 0; i < output_count; i++)
     if (has_failed(context) || value_at(outputs, i)->kind == ONNXCC_NONE)
       onnxcc_value_free(value_at(outputs, i));
@@ -227,14 +227,15 @@ onnxcc_status onnxcc_follow_stream(onnxcc_context *context, void *stream) {
   return end_call(context);
 }
 
-/* Any thread may swap a context's pool for one as large. Tells whether a run may still be using the
- * old one. This is no part of the C API. */
+/* Swaps a context's pool for one as large, from any thread. Returns whether a run may still be
+ * using the old pool. Private to the Python binding. */
 static bool move_to_pool(onnxcc_context *context, onnxcc_pool *pool) {
   atomic_store(&context->pool, pool);
   return atomic_load(&context->is_running);
 }
 
-/* The generator must outlive the context. This is no part of the C API. */
+/* Makes the context draw random numbers from `generator`, which must outlive it. Private to the
+ * Python binding. */
 static void share_generator(onnxcc_context *context, struct generator *generator) {
   context->generator = generator;
 }

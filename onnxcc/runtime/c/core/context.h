@@ -14,15 +14,16 @@ enum { MAX_ERROR_LENGTH = 1024, MAX_THREADS = 4096 };
 /* The size of a value in version 1 of the API. Later versions only add to its end. */
 #define FIRST_VALUE_SIZE (offsetof(onnxcc_value, item_count) + sizeof(size_t))
 
-/* Memory that only grows, until the workspace is released. */
+/* A block of the workspace. It only grows, until the workspace is released. */
 struct slot {
   char *data;
   int64_t capacity;
   bool is_on_device;
 };
 
-/* Generated code sees a value as up to three tensors: the elements, end to end for a sequence; a row
- * for each item, with its rank, its sizes and then ones; and whether an optional holds a value. */
+/* Generated code sees a value as up to three tensors. ELEMENTS is the data, concatenated for a
+ * sequence. ROWS has a row for each item of a sequence: its rank, then its sizes padded with ones.
+ * PRESENT says whether an optional holds a value. */
 enum { ELEMENTS, ROWS, PRESENT, PARTS };
 enum { ROW_LENGTH = 1 + ONNXCC_MAX_RANK };
 
@@ -31,32 +32,32 @@ struct input {
   const void *data;
   int64_t shape[ONNXCC_MAX_RANK];
   struct slot copy; /* holds the data where the caller's cannot be used in place */
-  const void *on_device;   /* the caller's memory there, or this run's copy */
-  int64_t unfetched_bytes; /* its size, as long as only the device has it */
+  const void *on_device;   /* the caller's device memory, or this run's copy */
+  int64_t unfetched_bytes; /* its size until it is downloaded to the host, then 0 */
 };
 
-/* Where an output is computed if it cannot go straight to its target. */
-struct detour {
+/* Holds an output that cannot be computed directly in the caller's buffer. */
+struct staging_copy {
   struct slot slot;
-  bool is_taken;
+  bool is_used;
 };
 
-/* One thread's share of a kernel's items. */
-struct stretch {
+/* One thread's range of a kernel's work items. */
+struct range {
   alignas(CACHE_LINE) _Atomic int64_t next;
   int64_t end;
 };
 
-/* The caller's thread asks this now and then whether the run must stop. */
+/* A hook that the calling thread polls to learn whether the run must stop. */
 struct watch {
-  bool (*objects)(struct watch *watch);
+  bool (*wants_stop)(struct watch *watch);
   int64_t due;
 };
 
 /* The state of the random operators. Several contexts may share one. */
 struct generator {
   _Atomic uint64_t is_seeded, seed; /* for the nodes without a seed of their own */
-  _Atomic uint64_t drawn[2];        /* how many keys such nodes have drawn, and how many the others */
+  _Atomic uint64_t drawn[2];        /* the keys drawn by unseeded nodes, and by seeded ones */
 };
 
 struct onnxcc_context {
@@ -67,18 +68,18 @@ struct onnxcc_context {
   char error[MAX_ERROR_LENGTH];
   int upgrades; /* how many of the library's this processor runs */
   struct generator *generator, own_generator;
-  bool follows_stream; /* one that the caller has named since the last run */
+  bool follows_stream; /* onnxcc_follow_stream was called since the last run */
   onnxcc_run_options run;
   struct watch *watch;
   onnxcc_pool *_Atomic pool;
   onnxcc_pool *own_pool; /* unless the options named one */
-  struct stretch *stretches; /* one for each thread */
+  struct range *ranges; /* one for each thread */
   _Atomic int64_t workspace_bytes[ONNXCC_CUDA + 1];
   struct slot scratch;
   struct slot *slots;
   struct input *inputs; /* PARTS for each port */
   onnxcc_value *outputs;
-  struct detour *detours; /* one for each output */
+  struct staging_copy *staging; /* one for each output */
   struct python python;
   struct segment *segment;     /* NULL until a parallel build records a task */
   struct device *device; /* NULL without work for a GPU */
@@ -98,12 +99,12 @@ static inline bool has_failed(const onnxcc_context *context) {
 static const char *missing_cpu_feature(const char *const *features);
 static void spin_hint(void);
 
-/* services.c. Grows a slot to `bytes`, of which the first `kept` stay. NULL after a failure. */
+/* services.c. Grows a slot to `bytes`, preserving the first `kept`. NULL after a failure. */
 static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept);
 static void free_slot(onnxcc_context *context, struct slot *slot);
 static int64_t take_rank(const onnxcc_port *port, const int64_t **shape);
 
-/* threads/launches.c. Whether the run has failed or is to be stopped. Only for the caller's thread. */
+/* threads/launches.c. Whether the run has failed or was cancelled. For the calling thread only. */
 static bool must_stop(onnxcc_context *context);
 
 /* threads/tasks.c */
@@ -112,19 +113,19 @@ static void release_segment(onnxcc_context *context);
 /* threads/pool.c */
 static int default_threads(void);
 
-/* output_buffers.c. An output without a target has NULL. */
-static const onnxcc_value *target_of(const onnxcc_context *context, size_t index);
-static onnxcc_status accept_targets(onnxcc_context *context, const onnxcc_value *inputs);
-/* Whether the output's target may be written only when the run ends. */
+/* output_buffers.c. The caller's buffer for an output, or NULL if it gave none. */
+static const onnxcc_value *output_buffer(const onnxcc_context *context, size_t index);
+static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc_value *inputs);
+/* Whether the caller's buffer may be written only when the run ends. */
 static bool is_deferred(const onnxcc_context *context, size_t index);
-/* Where the output goes, if its target has this shape. */
-static void *claim_target(onnxcc_context *context, size_t index, const int64_t *shape);
-static void fill_targets(onnxcc_context *context);
+/* Where to compute an output. Fails the run unless the caller's buffer has this shape. */
+static void *claim_output_buffer(onnxcc_context *context, size_t index, const int64_t *shape);
+static void copy_staged_outputs(onnxcc_context *context);
 
-/* gpu/services.c and gpu/python_launcher.c, or else gpu/no_device.c. The default `launcher` is the driver. */
+/* gpu/, where no_device.c has stubs for CPU-only libraries. A NULL `launcher` means the driver. */
 static void open_device(onnxcc_context *context, const struct launcher *launcher);
 static void close_device(onnxcc_context *context);
-/* Fails the context unless it does: a GPU cannot be used in the child of a fork. */
+/* Whether the GPU is usable. It is not in the child of a fork, which fails the context. */
 static bool reaches_device(onnxcc_context *context);
 static void release_on_device(onnxcc_context *context);
 static void follow_stream(onnxcc_context *context, void *stream);

@@ -8,7 +8,7 @@ struct port {
   const onnxcc_port *described;
   const void *default_data;
   const int64_t *default_shape;
-  int64_t overwrites; /* the input in whose own memory an output can be computed, or -1 */
+  int64_t aliased_input; /* the input that an output may alias in place, or -1 */
 };
 
 struct model {

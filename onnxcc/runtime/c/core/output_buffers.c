@@ -1,15 +1,15 @@
-/* Outputs that go into the caller's memory. One is computed there, unless that memory overlaps an
- * input or another target: then it is computed in the workspace, and copied when the run ends.
- * An elementwise update of an input needs no such detour. */
+/* Output buffers that the caller supplies. An output is computed directly in its buffer, unless
+ * that overlaps an input or another buffer: then it goes to a staging copy in the workspace, and is
+ * copied when the run ends. An output that may alias an input in place needs no staging copy. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "context.h"
 
-static const onnxcc_value *target_of(const onnxcc_context *context, size_t index) {
-  const onnxcc_value *target = context->run.targets ? value_at(context->run.targets, index) : NULL;
-  return target && target->kind != ONNXCC_NONE ? target : NULL;
+static const onnxcc_value *output_buffer(const onnxcc_context *context, size_t index) {
+  const onnxcc_value *buffer = context->run.targets ? value_at(context->run.targets, index) : NULL;
+  return buffer && buffer->kind != ONNXCC_NONE ? buffer : NULL;
 }
 
 static bool overlap(const onnxcc_value *tensor, const onnxcc_value *other) {
@@ -20,39 +20,39 @@ static bool overlap(const onnxcc_value *tensor, const onnxcc_value *other) {
                          : first - second < (uint64_t)size_in_bytes(other);
 }
 
-static onnxcc_status accept_targets(onnxcc_context *context, const onnxcc_value *inputs) {
+static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc_value *inputs) {
   size_t count = onnxcc_output_count();
-  if (check_values(context, "target", context->run.targets, count, (int64_t)count))
+  if (check_values(context, "output buffer", context->run.targets, count, (int64_t)count))
     return ONNXCC_INVALID_ARGUMENT;
   for (size_t i = 0; i < count; i++) {
     const onnxcc_port *port = onnxcc_output(i);
-    const onnxcc_value *target = target_of(context, i);
-    if (target && (port->kind != ONNXCC_TENSOR || port->optional))
+    const onnxcc_value *buffer = output_buffer(context, i);
+    if (buffer && (port->kind != ONNXCC_TENSOR || port->optional))
       return fail(context, ONNXCC_INVALID_INPUT,
                   "output '%s' is a sequence or an optional, so it takes no buffer", port->name);
-    if (target && check_tensor(context, port, "the buffer for output", target))
+    if (buffer && check_tensor(context, port, "the buffer for output", buffer))
       return ONNXCC_INVALID_INPUT;
   }
   for (size_t i = 0; i < count; i++) {
-    const onnxcc_value *target = target_of(context, i);
-    if (!target)
+    const onnxcc_value *buffer = output_buffer(context, i);
+    if (!buffer)
       continue;
-    bool is_deferred = size_in_bytes(target) == 0; /* it may have no address */
+    bool is_deferred = size_in_bytes(buffer) == 0; /* it may have no address */
     for (size_t other = 0; other < onnxcc_input_count(); other++) {
       const onnxcc_value *input = value_at(inputs, other);
-      bool is_update = (int64_t)other == onnxcc_model.outputs[i]->overwrites;
-      is_deferred |= overlap(target, input) && !(is_update && target->data == input->data);
+      bool may_alias = (int64_t)other == onnxcc_model.outputs[i]->aliased_input;
+      is_deferred |= overlap(buffer, input) && !(may_alias && buffer->data == input->data);
     }
     for (size_t other = 0; other < count; other++)
-      is_deferred |= other != i && overlap(target, target_of(context, other));
-    context->detours[i].is_taken = is_deferred;
-    value_at(context->outputs, i)->device = target->device;
+      is_deferred |= other != i && overlap(buffer, output_buffer(context, other));
+    context->staging[i].is_used = is_deferred;
+    value_at(context->outputs, i)->device = buffer->device;
   }
   return ONNXCC_OK;
 }
 
 static bool is_deferred(const onnxcc_context *context, size_t index) {
-  return target_of(context, index) && context->detours[index].is_taken;
+  return output_buffer(context, index) && context->staging[index].is_used;
 }
 
 enum { SHAPE_TEXT_LENGTH = 22 * ONNXCC_MAX_RANK + 1 };
@@ -65,28 +65,28 @@ static const char *shape_text(char text[SHAPE_TEXT_LENGTH], const int64_t *shape
   return text;
 }
 
-static void *claim_target(onnxcc_context *context, size_t index, const int64_t *shape) {
-  const onnxcc_value *target = target_of(context, index);
+static void *claim_output_buffer(onnxcc_context *context, size_t index, const int64_t *shape) {
+  const onnxcc_value *buffer = output_buffer(context, index);
   int64_t rank = take_rank(onnxcc_output(index), &shape);
-  if (rank != target->rank || memcmp(target->shape, shape, (size_t)rank * sizeof *shape) != 0) {
+  if (rank != buffer->rank || memcmp(buffer->shape, shape, (size_t)rank * sizeof *shape) != 0) {
     char given[SHAPE_TEXT_LENGTH], needed[SHAPE_TEXT_LENGTH];
     fail(context, ONNXCC_INVALID_INPUT, "output '%s' has shape [%s], but its buffer has [%s]",
          onnxcc_output(index)->name, shape_text(needed, shape, rank),
-         shape_text(given, target->shape, target->rank));
+         shape_text(given, buffer->shape, buffer->rank));
     return NULL;
   }
-  if (target->device == ONNXCC_CPU && is_deferred(context, index))
-    return grow(context, &context->detours[index].slot, size_in_bytes(target), 0);
-  return target->data;
+  if (buffer->device == ONNXCC_CPU && is_deferred(context, index))
+    return grow(context, &context->staging[index].slot, size_in_bytes(buffer), 0);
+  return buffer->data;
 }
 
-static void fill_targets(onnxcc_context *context) {
+static void copy_staged_outputs(onnxcc_context *context) {
   for (size_t i = 0; i < onnxcc_output_count() && !has_failed(context); i++) {
-    const onnxcc_value *target = target_of(context, i);
-    if (is_deferred(context, i) && target->device == ONNXCC_CPU) {
+    const onnxcc_value *buffer = output_buffer(context, i);
+    if (is_deferred(context, i) && buffer->device == ONNXCC_CPU) {
       onnxcc_value *output = value_at(context->outputs, i);
-      onnxcc_rt_copy(context, target->data, output->data, size_in_bytes(target));
-      output->data = target->data;
+      onnxcc_rt_copy(context, buffer->data, output->data, size_in_bytes(buffer));
+      output->data = buffer->data;
     }
   }
 }

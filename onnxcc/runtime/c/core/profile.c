@@ -1,5 +1,5 @@
-/* What the host program of a profiling build calls around each launch. This is no part of the C API:
- * only such a library exports `onnxcc_profile`, which leads to `onnxcc_rt_observe`. */
+/* The hooks that the host program of a profiling build calls around each launch. They are outside
+ * the C API: only such a library exports `onnxcc_profile`, which points to `onnxcc_rt_observe`. */
 #include "context.h"
 
 /* The times are in nanoseconds. */

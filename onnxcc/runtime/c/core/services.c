@@ -1,3 +1,4 @@
+/* Implements services.h, except launches, which threads/launches.c has. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -78,8 +79,9 @@ static void *allocate_output(onnxcc_context *context, int64_t index, int64_t byt
     return NULL;
   if (bytes < 0 || bytes > MAX_BYTES)
     return out_of_memory(context, bytes);
-  if (target_of(context, (size_t)index))
-    return hand_over(context, index, shape, claim_target(context, (size_t)index, shape), NULL, NULL);
+  if (output_buffer(context, (size_t)index))
+    return hand_over(context, index, shape, claim_output_buffer(context, (size_t)index, shape),
+                     NULL, NULL);
   const onnxcc_options *options = &context->options;
   void *data = options->allocate ? options->allocate(options->allocator_state, (size_t)index,
                                                      bytes ? (size_t)bytes : 1)
@@ -147,9 +149,9 @@ void onnxcc_rt_swap(onnxcc_context *context, int64_t slot, int64_t other) {
   context->slots[other] = first;
 }
 
-void onnxcc_rt_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes) {
+void onnxcc_rt_copy(onnxcc_context *context, void *destination, const void *source, int64_t bytes) {
   if (!has_failed(context) && bytes > 0)
-    memcpy(target, source, (size_t)bytes);
+    memcpy(destination, source, (size_t)bytes);
 }
 
 int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t bytes) {
@@ -166,7 +168,7 @@ void onnxcc_rt_random(onnxcc_context *context, uint64_t *key, int64_t repeatable
   *key = generator->drawn[repeatable]++;
   if (repeatable)
     return;
-  /* The time tells processes apart, forked ones too, and the address a process's contexts. */
+  /* The date differs between processes, even forked ones, and the address between contexts. */
   uint64_t seed = generator->is_seeded
                       ? ~generator->seed
                       : (uint64_t)system_date() ^ (uint64_t)(uintptr_t)context << 24;

@@ -1,4 +1,4 @@
-/* What generated code may call. Once a run has failed, these do nothing and return zero. */
+/* The services that generated code may call. After a failure, they do nothing and return zero. */
 #pragma once
 
 #include "context.h"
@@ -20,19 +20,20 @@ void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes, co
 void onnxcc_rt_output_rows(onnxcc_context *context, int64_t index, const int64_t *rows,
                            int64_t count);
 
-/* Withdraws an optional output, unless the flag is set. */
+/* Makes an optional output empty, unless the flag is set. */
 void onnxcc_rt_output_present(onnxcc_context *context, int64_t index, const bool *flag);
 
 /* A slot's memory, of at least `bytes`. Its contents are lost if it has to grow. */
 void *onnxcc_rt_reserve(onnxcc_context *context, int64_t slot, int64_t bytes);
 
-/* Room for `bytes` more after a slot's first `kept`, which stay. */
+/* Grows a slot, preserving its first `kept` bytes. Returns room for `bytes` more after them. */
 void *onnxcc_rt_extend(onnxcc_context *context, int64_t slot, int64_t kept, int64_t bytes);
 
 void onnxcc_rt_swap(onnxcc_context *context, int64_t slot, int64_t other);
-void onnxcc_rt_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes);
+void onnxcc_rt_copy(onnxcc_context *context, void *destination, const void *source, int64_t bytes);
 
-/* A flag or an integer that a kernel has computed. A cancelled run stops here, and so ends a loop. */
+/* Reads a flag or an integer that a kernel has computed. Returns 0 once the run is cancelled, which
+ * ends any loop. */
 int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t bytes);
 
 /* Writes a new key for random numbers. A fresh context repeats the keys that are `repeatable`. */

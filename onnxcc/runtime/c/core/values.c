@@ -48,7 +48,7 @@ static const char *type_name(int64_t type) {
 
 static int64_t type_size(int64_t type) { return TYPES[type].size; }
 
-/* Any count above MAX_AXIS_SIZE is given as one more than that. */
+/* The number of elements, saturated at MAX_AXIS_SIZE + 1. */
 static int64_t element_count(const onnxcc_value *tensor) {
   int64_t count = 1;
   for (int axis = 0; axis < tensor->rank; axis++) {
@@ -82,8 +82,8 @@ static onnxcc_status check_values(onnxcc_context *context, const char *role,
 }
 
 /* `role` comes before the port's name in a message. */
-static onnxcc_status check_tensor(onnxcc_context *context, const onnxcc_port *port, const char *role,
-                                  const onnxcc_value *value) {
+static onnxcc_status check_tensor(onnxcc_context *context, const onnxcc_port *port,
+                                  const char *role, const onnxcc_value *value) {
   const onnxcc_status bad = ONNXCC_INVALID_INPUT;
   const char *name = port->name;
   bool takes_gpu = context->device && port->kind == ONNXCC_TENSOR;
@@ -176,8 +176,9 @@ static int64_t size_in_bytes(const onnxcc_value *tensor) {
   return byte_count(&(onnxcc_port){.type = tensor->type, .rank = tensor->rank}, tensor->shape);
 }
 
-/* Generated code may pass on the value of an optional that holds none, so there must be one. */
-static void take_placeholder(onnxcc_context *context, const onnxcc_port *port, struct input *parts) {
+/* Gives an empty optional a zeroed value, since generated code may pass the value on unchecked. */
+static void take_placeholder(onnxcc_context *context, const onnxcc_port *port,
+                             struct input *parts) {
   if (port->kind == ONNXCC_SEQUENCE) {
     take_sequence(context, port, &(onnxcc_value){.kind = ONNXCC_SEQUENCE}, parts);
     return;

@@ -1,5 +1,5 @@
-/* CUDA graphs, for the driver's launcher and for CuPy's. They are built node by node: a stream
- * capture would be invalidated if another thread synchronised the device, and would fail that call. */
+/* CUDA graphs, for the driver's launcher and for CuPy's. They are built node by node: if another
+ * thread synchronised the device during a stream capture, both would fail. */
 #include <stdlib.h>
 
 #include "state.h"
@@ -30,7 +30,7 @@ static const char *add_copy(void **node, void *graph, void *const *after, size_t
       .srcMemoryType = MEMORYTYPE_DEVICE,
       .srcDevice = (uintptr_t)copy->source,
       .dstMemoryType = MEMORYTYPE_DEVICE,
-      .dstDevice = (uintptr_t)copy->target,
+      .dstDevice = (uintptr_t)copy->destination,
       .WidthInBytes = (size_t)copy->bytes,
       .Height = 1,
       .Depth = 1,

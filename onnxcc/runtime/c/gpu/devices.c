@@ -1,131 +1,135 @@
-/* What a library's contexts share on one GPU: the code, the weights and the memory of outputs. */
+/* What a library's contexts share on one GPU: the code, the weights and cached output memory. */
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "state.h"
 
-/* A launcher written in Python may collect garbage, and so free a context or an output, in any of
- * its functions. So none is called under `cards_lock`, and freeing never takes `loading_lock`. */
-static system_mutex cards_lock = SYSTEM_MUTEX_INIT;
+/* A launcher written in Python may collect garbage in any of its functions, and so free a context
+ * or an output. Hence none is called under `devices_lock`, and freeing never takes
+ * `loading_lock`. */
+static system_mutex devices_lock = SYSTEM_MUTEX_INIT;
 static system_mutex loading_lock = SYSTEM_MUTEX_INIT;
-static struct card *cards;
+static struct shared_device *shared_devices;
 
-/* The child of a fork has neither the driver's state nor the threads that may hold these locks, so
- * it must touch nothing, and frees nothing. */
-static bool are_cards_inherited(void) {
+/* Whether this is the child of a fork. It has neither the driver's state nor the threads that may
+ * hold these locks, so it must not use or free anything on a device. */
+static bool are_devices_inherited(void) {
   static _Atomic int64_t first_user;
   int64_t process = system_process(), known = 0;
   return !atomic_compare_exchange_strong(&first_user, &known, process) && known != process;
 }
 
 static bool reaches_device(onnxcc_context *context) {
-  return !are_cards_inherited() ||
+  return !are_devices_inherited() ||
          !fail(context, ONNXCC_DEVICE_UNAVAILABLE,
                "a GPU cannot be used after a fork: start the process anew, as `spawn` does");
 }
 
-static void free_loans(struct loan *loan) {
-  for (struct loan *next; loan; loan = next) {
-    next = loan->next;
-    loan->card->launcher->free(loan->card->module, loan->data);
-    free(loan);
+static void free_buffers(struct device_buffer *buffer) {
+  for (struct device_buffer *next; buffer; buffer = next) {
+    next = buffer->next;
+    buffer->shared->launcher->free(buffer->shared->module, buffer->data);
+    free(buffer);
   }
 }
 
-static void free_card(struct card *card) {
-  free_loans(card->spares);
-  if (card->weights)
-    card->launcher->free(card->module, card->weights);
-  card->launcher->unload(card->module);
-  free(card);
+static void unload_device(struct shared_device *shared) {
+  free_buffers(shared->spares);
+  if (shared->weights)
+    shared->launcher->free(shared->module, shared->weights);
+  shared->launcher->unload(shared->module);
+  free(shared);
 }
 
-static void upload_weights(onnxcc_context *context, struct card *card) {
+static void upload_weights(onnxcc_context *context, struct shared_device *shared) {
   const struct device_code *code = onnxcc_model.device;
-  const struct launcher *launcher = card->launcher;
+  const struct launcher *launcher = shared->launcher;
   void *queue;
-  if (!(card->weights = allocate_on_card(context, code->weight_bytes)) || !code->weight_bytes ||
-      !succeeded(context, launcher->open_queue(card->module, &queue)))
+  if (!(shared->weights = allocate_on_device(context, code->weight_bytes)) || !code->weight_bytes ||
+      !succeeded(context, launcher->open_queue(shared->module, &queue)))
     return;
-  if (succeeded(context, launcher->upload(queue, card->weights, code->weights, code->weight_bytes)))
+  if (succeeded(context,
+                launcher->upload(queue, shared->weights, code->weights, code->weight_bytes)))
     succeeded(context, launcher->wait(queue));
   launcher->close_queue(queue);
 }
 
-static struct card *load_card(onnxcc_context *context, const struct launcher *launcher) {
-  struct card *card = malloc(sizeof *card);
-  if (!card)
-    return out_of_memory(context, sizeof *card);
-  *card = (struct card){.launcher = launcher, .id = context->options.device_id, .users = 1};
-  const char *problem = launcher->load(onnxcc_model.device, card->id, &card->module);
+static struct shared_device *load_device(onnxcc_context *context, const struct launcher *launcher) {
+  struct shared_device *shared = malloc(sizeof *shared);
+  if (!shared)
+    return out_of_memory(context, sizeof *shared);
+  *shared =
+      (struct shared_device){.launcher = launcher, .id = context->options.device_id, .users = 1};
+  const char *problem = launcher->load(onnxcc_model.device, shared->id, &shared->module);
   if (problem) {
     fail(context, ONNXCC_DEVICE_UNAVAILABLE, "the model was compiled for a GPU, but %s", problem);
-    free(card);
+    free(shared);
     return NULL;
   }
-  context->device->card = card;
-  upload_weights(context, card);
+  context->device->shared = shared;
+  upload_weights(context, shared);
   if (has_failed(context)) {
-    free_card(card);
+    unload_device(shared);
     return NULL;
   }
-  system_lock(&cards_lock);
-  card->next = cards;
-  cards = card;
-  system_unlock(&cards_lock);
-  return card;
+  system_lock(&devices_lock);
+  shared->next = shared_devices;
+  shared_devices = shared;
+  system_unlock(&devices_lock);
+  return shared;
 }
 
-static struct card *acquire_card(onnxcc_context *context, const struct launcher *launcher) {
+static struct shared_device *acquire_device(onnxcc_context *context,
+                                            const struct launcher *launcher) {
   system_lock(&loading_lock);
-  system_lock(&cards_lock);
-  struct card *card = cards;
-  while (card && (card->launcher != launcher || card->id != context->options.device_id))
-    card = card->next;
-  if (card)
-    card->users++;
-  system_unlock(&cards_lock);
-  card = card ? card : load_card(context, launcher);
+  system_lock(&devices_lock);
+  struct shared_device *shared = shared_devices;
+  while (shared && (shared->launcher != launcher || shared->id != context->options.device_id))
+    shared = shared->next;
+  if (shared)
+    shared->users++;
+  system_unlock(&devices_lock);
+  shared = shared ? shared : load_device(context, launcher);
   system_unlock(&loading_lock);
-  return card;
+  return shared;
 }
 
-static void release_card(struct card *card) {
-  system_lock(&cards_lock);
-  bool is_last = --card->users == 0;
+static void release_device(struct shared_device *shared) {
+  system_lock(&devices_lock);
+  bool is_last = --shared->users == 0;
   if (is_last) {
-    struct card **link = &cards;
-    while (*link != card)
+    struct shared_device **link = &shared_devices;
+    while (*link != shared)
       link = &(*link)->next;
-    *link = card->next;
+    *link = shared->next;
   }
-  system_unlock(&cards_lock);
+  system_unlock(&devices_lock);
   if (is_last)
-    free_card(card);
+    unload_device(shared);
 }
 
 /* Frees all but the `kept` latest spares, and tells whether there were any. */
-static bool trim_spares(struct card *card, int64_t kept) {
-  system_lock(&cards_lock);
-  struct loan **link = &card->spares;
+static bool trim_spares(struct shared_device *shared, int64_t kept) {
+  system_lock(&devices_lock);
+  struct device_buffer **link = &shared->spares;
   for (; *link && kept > 0; kept--)
     link = &(*link)->next;
-  struct loan *surplus = *link;
+  struct device_buffer *surplus = *link;
   *link = NULL;
-  system_unlock(&cards_lock);
+  system_unlock(&devices_lock);
   bool has_surplus = surplus;
-  free_loans(surplus);
+  free_buffers(surplus);
   return has_surplus;
 }
 
-static void *allocate_on_card(onnxcc_context *context, int64_t bytes) {
-  struct card *card = context->device->card;
+static void *allocate_on_device(onnxcc_context *context, int64_t bytes) {
+  struct shared_device *shared = context->device->shared;
   if (bytes < 0 || bytes > MAX_BYTES)
     return out_of_memory(context, bytes);
   void *data;
   const char *problem;
-  while ((problem = card->launcher->allocate(card->module, bytes ? bytes : 1, &data)))
-    if (!trim_spares(card, 0)) {
+  while ((problem = shared->launcher->allocate(shared->module, bytes ? bytes : 1, &data)))
+    if (!trim_spares(shared, 0)) {
       fail(context, ONNXCC_OUT_OF_MEMORY,
            "out of memory: cannot allocate %" PRId64 " bytes on the GPU: %s", bytes, problem);
       return NULL;
@@ -141,41 +145,44 @@ static int64_t size_class(int64_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-/* Reusing memory spares the driver's slow allocator, and brings back the addresses of a graph. */
-static struct loan *lend(onnxcc_context *context, int64_t bytes) {
-  struct card *card = context->device->card;
+/* A caching allocator. Reuse avoids the driver's slow allocator, and repeats the addresses that a
+ * recorded graph holds, so that the graph can be replayed. */
+static struct device_buffer *acquire_buffer(onnxcc_context *context, int64_t bytes) {
+  struct shared_device *shared = context->device->shared;
   bytes = size_class(bytes);
-  system_lock(&cards_lock);
-  struct loan **best = NULL; /* by address, so that the order of their return does not matter */
-  for (struct loan **link = &card->spares; *link; link = &(*link)->next)
+  system_lock(&devices_lock);
+  struct device_buffer **best = NULL; /* the lowest address, whatever the order of freeing */
+  for (struct device_buffer **link = &shared->spares; *link; link = &(*link)->next)
     if ((*link)->bytes == bytes && (!best || (uintptr_t)(*link)->data < (uintptr_t)(*best)->data))
       best = link;
-  struct loan *loan = best ? *best : NULL;
-  if (loan)
-    *best = loan->next;
-  card->users++;
-  system_unlock(&cards_lock);
-  if (loan)
-    return loan;
-  if (!(loan = malloc(sizeof *loan)))
-    out_of_memory(context, sizeof *loan);
-  else if ((*loan = (struct loan){card, allocate_on_card(context, bytes), bytes, NULL}).data)
-    return loan;
-  free(loan);
-  release_card(card);
+  struct device_buffer *buffer = best ? *best : NULL;
+  if (buffer)
+    *best = buffer->next;
+  shared->users++;
+  system_unlock(&devices_lock);
+  if (buffer)
+    return buffer;
+  if (!(buffer = malloc(sizeof *buffer)))
+    out_of_memory(context, sizeof *buffer);
+  else if ((*buffer =
+                (struct device_buffer){shared, allocate_on_device(context, bytes), bytes, NULL})
+               .data)
+    return buffer;
+  free(buffer);
+  release_device(shared);
   return NULL;
 }
 
-static void take_back(void *state, void *data) {
+static void recycle_buffer(void *state, void *data) {
   (void)data;
-  if (are_cards_inherited())
+  if (are_devices_inherited())
     return;
-  struct loan *loan = state;
-  struct card *card = loan->card;
-  system_lock(&cards_lock);
-  loan->next = card->spares;
-  card->spares = loan;
-  system_unlock(&cards_lock);
-  trim_spares(card, 2 * onnxcc_model.output_count);
-  release_card(card);
+  struct device_buffer *buffer = state;
+  struct shared_device *shared = buffer->shared;
+  system_lock(&devices_lock);
+  buffer->next = shared->spares;
+  shared->spares = buffer;
+  system_unlock(&devices_lock);
+  trim_spares(shared, 2 * onnxcc_model.output_count);
+  release_device(shared);
 }

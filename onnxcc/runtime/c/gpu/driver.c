@@ -52,7 +52,7 @@ static const char *problem_of(const char *function, int error) {
 
 #define CALL(name, ...) problem_of(#name, cuda.name(__VA_ARGS__))
 
-/* Calls the driver unless there is a `problem` already, and may set that. */
+/* Calls the driver and stores any error in `problem`. Does nothing if `problem` is already set. */
 #define THEN(...) (problem = problem ? problem : CALL(__VA_ARGS__))
 
 /* Calls the driver in the context of a module or a graph. */
@@ -90,20 +90,21 @@ static const char *require_driver(void) {
   return missing_driver[0] ? missing_driver : NULL;
 }
 
-static const char *find_card(int64_t card, int *device) {
+static const char *find_device(int64_t device_id, int *device) {
   if (require_driver())
     return missing_driver;
   int count = 0, major = 0, minor = 0;
   const char *problem = CALL(cuInit, 0);
   if (THEN(cuDeviceGetCount, &count))
     return describe("NVIDIA's driver finds no GPU: %s", problem);
-  if (card >= count)
-    return describe("there is no GPU %" PRId64 ": the driver finds %d", card, count);
-  THEN(cuDeviceGet, device, (int)card);
+  if (device_id >= count)
+    return describe("there is no GPU %" PRId64 ": the driver finds %d", device_id, count);
+  THEN(cuDeviceGet, device, (int)device_id);
   THEN(cuDeviceGetAttribute, &major, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, *device);
   THEN(cuDeviceGetAttribute, &minor, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, *device);
   if (!problem && major < OLDEST_CAPABILITY)
-    return describe("GPU %" PRId64 " is sm_%d%d, and sm_80 or later is needed", card, major, minor);
+    return describe("GPU %" PRId64 " is sm_%d%d, and sm_80 or later is needed", device_id, major,
+                    minor);
   return problem;
 }
 
@@ -125,11 +126,11 @@ static const char *load_kernels(const struct device_code *code, struct driver_mo
   return problem;
 }
 
-/* The primary context is the one that CUDA's runtime and its users share. Like them, this keeps it
- * for the life of the process, as starting it again is slow. */
-static const char *driver_load(const struct device_code *code, int64_t card, void **result) {
+/* Loads the module in the primary context, which CUDA's runtime and its users share. Like them,
+ * this retains the context for the life of the process, since starting it again is slow. */
+static const char *driver_load(const struct device_code *code, int64_t device_id, void **result) {
   int device = 0;
-  const char *problem = find_card(card, &device);
+  const char *problem = find_device(device_id, &device);
   if (problem)
     return problem;
   struct driver_module *module =
@@ -182,7 +183,7 @@ static void driver_close_queue(void *handle) {
   free(queue);
 }
 
-/* A blocking stream would take turns with all work on the default stream. */
+/* The stream is non-blocking, so that it does not serialise with the default stream. */
 static const char *driver_open_queue(void *handle, void **result) {
   struct driver_module *module = handle;
   struct driver_queue *queue = calloc(1, sizeof *queue);
@@ -204,7 +205,8 @@ static const char *driver_wait(void *handle) {
   return WITHIN(queue->module, cuStreamSynchronize, queue->stream);
 }
 
-static const char *driver_upload(void *handle, void *target, const void *source, int64_t bytes) {
+static const char *driver_upload(void *handle, void *destination, const void *source,
+                                 int64_t bytes) {
   struct driver_queue *queue = handle;
   bool is_staged = bytes <= STAGING_BYTES - queue->staged_bytes;
   if (is_staged) {
@@ -214,21 +216,22 @@ static const char *driver_upload(void *handle, void *target, const void *source,
     source = memcpy(queue->staging + queue->staged_bytes, source, (size_t)bytes);
     queue->staged_bytes += (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
   }
-  const char *problem = WITHIN(queue->module, cuMemcpyHtoDAsync_v2, (uintptr_t)target, source,
+  const char *problem = WITHIN(queue->module, cuMemcpyHtoDAsync_v2, (uintptr_t)destination, source,
                                (size_t)bytes, queue->stream);
   return problem || is_staged ? problem : driver_wait(queue);
 }
 
-static const char *driver_download(void *handle, void *target, const void *source, int64_t bytes) {
+static const char *driver_download(void *handle, void *destination, const void *source,
+                                   int64_t bytes) {
   struct driver_queue *queue = handle;
-  const char *problem = WITHIN(queue->module, cuMemcpyDtoHAsync_v2, target, (uintptr_t)source,
+  const char *problem = WITHIN(queue->module, cuMemcpyDtoHAsync_v2, destination, (uintptr_t)source,
                                (size_t)bytes, queue->stream);
   return problem ? problem : driver_wait(queue);
 }
 
-static const char *driver_copy(void *handle, void *target, const void *source, int64_t bytes) {
+static const char *driver_copy(void *handle, void *destination, const void *source, int64_t bytes) {
   struct driver_queue *queue = handle;
-  return WITHIN(queue->module, cuMemcpyDtoDAsync_v2, (uintptr_t)target, (uintptr_t)source,
+  return WITHIN(queue->module, cuMemcpyDtoDAsync_v2, (uintptr_t)destination, (uintptr_t)source,
                 (size_t)bytes, queue->stream);
 }
 
@@ -236,7 +239,7 @@ static const char *driver_launch(void *handle, const struct launch *launch) {
   struct driver_queue *queue = handle;
   const struct driver_module *module = queue->module;
   if (launch->shared_bytes > module->most_shared_bytes)
-    return describe("a kernel needs %" PRId64 " bytes of shared memory, and the card has %d",
+    return describe("a kernel needs %" PRId64 " bytes of shared memory, and the GPU has %d",
                     launch->shared_bytes, module->most_shared_bytes);
   void *parameters[launch->parameter_count];
   for (int64_t i = 0; i < launch->parameter_count; i++)
@@ -249,7 +252,8 @@ static const char *driver_launch(void *handle, const struct launch *launch) {
 static const char *driver_follow(void *handle, void *stream) {
   struct driver_queue *queue = handle;
   const char *problem = WITHIN(queue->module, cuEventRecord, queue->event, stream);
-  return problem ? problem : WITHIN(queue->module, cuStreamWaitEvent, queue->stream, queue->event, 0);
+  return problem ? problem
+                 : WITHIN(queue->module, cuStreamWaitEvent, queue->stream, queue->event, 0);
 }
 
 static const char *driver_build_graph(void *handle, const struct command *commands, int64_t count,

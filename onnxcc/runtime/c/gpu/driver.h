@@ -40,7 +40,7 @@ struct copy_node {
   size_t dstPitch, dstHeight, WidthInBytes, Height, Depth;
 };
 
-/* By the names of their symbols. Without its suffix, a name leads to an older function. */
+/* The driver's functions, by symbol name. Without its suffix, a name means an older function. */
 #define DRIVER_FUNCTIONS(F)                                                                       \
   F(cuInit, unsigned flags)                                                                       \
   F(cuGetErrorName, int error, const char **name)                                                 \
@@ -60,9 +60,9 @@ struct copy_node {
   F(cuMemFree_v2, device_address address)                                                         \
   F(cuMemAllocHost_v2, void **address, size_t bytes)                                              \
   F(cuMemFreeHost, void *address)                                                                 \
-  F(cuMemcpyHtoDAsync_v2, device_address target, const void *source, size_t bytes, void *stream)  \
-  F(cuMemcpyDtoHAsync_v2, void *target, device_address source, size_t bytes, void *stream)        \
-  F(cuMemcpyDtoDAsync_v2, device_address target, device_address source, size_t bytes,             \
+  F(cuMemcpyHtoDAsync_v2, device_address to, const void *source, size_t bytes, void *stream)      \
+  F(cuMemcpyDtoHAsync_v2, void *to, device_address source, size_t bytes, void *stream)            \
+  F(cuMemcpyDtoDAsync_v2, device_address to, device_address source, size_t bytes,                 \
     void *stream)                                                                                 \
   F(cuStreamCreate, void **stream, unsigned flags)                                                \
   F(cuStreamDestroy_v2, void *stream)                                                             \

@@ -1,5 +1,5 @@
-/* Records a context's launches and copies until something must wait for them, and then queues them:
- * one by one at first, and as a graph once the same batch comes again. */
+/* Graph capture. A context's launches and copies are recorded until something must wait for them.
+ * They are then queued one by one, or as a CUDA graph if the same recording came before. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,7 +7,7 @@
 
 /* A launch is a `struct launch` with its parameters in place. A copy starts with COPY. */
 enum { LAUNCH_WORDS = 5, COPY_WORDS = 4, COPY = -1 };
-enum { FEWEST_GRAPH_COMMANDS = 2, MOST_BATCH_COMMANDS = 4096 };
+enum { FEWEST_GRAPH_COMMANDS = 2, MOST_RECORDED_COMMANDS = 4096 };
 
 static bool succeeded(onnxcc_context *context, const char *problem) {
   if (problem)
@@ -18,20 +18,20 @@ static bool succeeded(onnxcc_context *context, const char *problem) {
 
 static int64_t *new_command(onnxcc_context *context, int64_t length) {
   struct device *device = context->device;
-  struct batch *batch = &device->recorded;
-  if (device->recorded_commands == MOST_BATCH_COMMANDS)
+  struct recording *recording = &device->recorded;
+  if (device->recorded_commands == MOST_RECORDED_COMMANDS)
     submit(context);
-  if (batch->length + length > device->recorded_capacity) {
-    int64_t capacity = 2 * (batch->length + length);
-    int64_t *words = realloc(batch->words, (size_t)capacity * sizeof *words);
+  if (recording->length + length > device->recorded_capacity) {
+    int64_t capacity = 2 * (recording->length + length);
+    int64_t *words = realloc(recording->words, (size_t)capacity * sizeof *words);
     if (!words)
       return out_of_memory(context, capacity * (int64_t)sizeof *words);
-    batch->words = words;
+    recording->words = words;
     device->recorded_capacity = capacity;
   }
   device->recorded_commands++;
-  batch->length += length;
-  return batch->words + batch->length - length;
+  recording->length += length;
+  return recording->words + recording->length - length;
 }
 
 /* The `arguments` follow the parameters of `head`. */
@@ -48,16 +48,17 @@ static void record_launch(onnxcc_context *context, const struct launch *head,
   context->device->is_unchecked = true;
 }
 
-static void record_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes) {
-  int64_t *word = bytes > 0 && target != source ? new_command(context, COPY_WORDS) : NULL;
+static void record_copy(onnxcc_context *context, void *destination, const void *source,
+                        int64_t bytes) {
+  int64_t *word = bytes > 0 && destination != source ? new_command(context, COPY_WORDS) : NULL;
   if (word)
-    word[0] = COPY, word[1] = (intptr_t)target, word[2] = (intptr_t)source, word[3] = bytes;
+    word[0] = COPY, word[1] = (intptr_t)destination, word[2] = (intptr_t)source, word[3] = bytes;
 }
 
 /* Reads the command at `word`, and gives the start of the next. */
-static const int64_t *decode_command(const int64_t *word, struct command *command) {
+static const int64_t *read_command(const int64_t *word, struct command *command) {
   if (word[0] == COPY) {
-    *command = (struct command){true, .target = (void *)word[1], (void *)word[2], word[3]};
+    *command = (struct command){true, .destination = (void *)word[1], (void *)word[2], word[3]};
     return word + COPY_WORDS;
   }
   struct launch launch = {word[0], word[1], word[2], word[3], word[4], word + LAUNCH_WORDS};
@@ -70,60 +71,63 @@ static const char *enqueue_recorded(const struct device *device) {
   const char *problem = NULL;
   for (int64_t i = 0; i < device->recorded_commands && !problem; i++) {
     struct command next;
-    word = decode_command(word, &next);
+    word = read_command(word, &next);
     problem = next.is_copy
-                  ? device->launcher->copy(device->queue, next.target, next.source, next.bytes)
+                  ? device->launcher->copy(device->queue, next.destination, next.source, next.bytes)
                   : device->launcher->launch(device->queue, &next.launch);
   }
   return problem;
 }
 
-/* NULL if there can be no graph. The batch then runs without, which reports any fault of its own. */
+/* Builds a graph of the recording, or returns NULL. The commands then run one by one, which reports
+ * any error. */
 static void *build_recorded(const struct device *device) {
   const int64_t *word = device->recorded.words, count = device->recorded_commands;
   struct command *commands = malloc((size_t)count * sizeof *commands);
   if (!commands)
     return NULL;
   for (int64_t i = 0; i < count; i++)
-    word = decode_command(word, &commands[i]);
+    word = read_command(word, &commands[i]);
   void *graph = NULL;
   const char *problem = device->launcher->build_graph(device->queue, commands, count, &graph);
   free(commands);
   return problem ? NULL : graph;
 }
 
-static void forget_batch(struct device *device, struct known_batch *known) {
+static void forget_recording(struct device *device, struct cached_recording *known) {
   if (known->graph)
     device->launcher->free_graph(device->queue, known->graph);
-  free(known->batch.words);
-  *known = (struct known_batch){0};
+  free(known->recording.words);
+  *known = (struct cached_recording){0};
 }
 
-static void forget_batches(struct device *device) {
-  for (int i = 0; i < REMEMBERED_BATCHES; i++)
-    forget_batch(device, &device->known[i]);
+static void forget_recordings(struct device *device) {
+  for (int i = 0; i < CACHED_RECORDINGS; i++)
+    forget_recording(device, &device->known[i]);
 }
 
-/* The entry for the recorded batch. A new one replaces that which has been idle the longest. */
-static struct known_batch *recall_recorded(struct device *device) {
-  const struct batch *batch = &device->recorded;
-  size_t bytes = (size_t)batch->length * sizeof *batch->words;
-  struct known_batch *oldest = device->known;
-  for (struct known_batch *each = oldest; each < device->known + REMEMBERED_BATCHES; each++) {
-    if (each->batch.length == batch->length && !memcmp(each->batch.words, batch->words, bytes))
+/* The cache's entry for the current recording. A new entry evicts the least recently used. */
+static struct cached_recording *recall_recorded(struct device *device) {
+  const struct recording *recording = &device->recorded;
+  size_t bytes = (size_t)recording->length * sizeof *recording->words;
+  struct cached_recording *oldest = device->known;
+  for (struct cached_recording *each = oldest; each < device->known + CACHED_RECORDINGS; each++) {
+    if (each->recording.length == recording->length &&
+        !memcmp(each->recording.words, recording->words, bytes))
       return each;
     oldest = each->last_use < oldest->last_use ? each : oldest;
   }
-  forget_batch(device, oldest);
+  forget_recording(device, oldest);
   int64_t *words = malloc(bytes);
   if (words)
-    oldest->batch = (struct batch){memcpy(words, batch->words, bytes), batch->length};
+    oldest->recording =
+        (struct recording){memcpy(words, recording->words, bytes), recording->length};
   return words ? oldest : NULL;
 }
 
 static void *graph_of_recorded(struct device *device) {
   bool wants_graph = !device->forgoes_graphs && device->recorded_commands >= FEWEST_GRAPH_COMMANDS;
-  struct known_batch *known = wants_graph ? recall_recorded(device) : NULL;
+  struct cached_recording *known = wants_graph ? recall_recorded(device) : NULL;
   if (!known)
     return NULL;
   known->last_use = ++device->submissions;
@@ -132,7 +136,7 @@ static void *graph_of_recorded(struct device *device) {
   return known->graph;
 }
 
-/* This is no part of the C API. */
+/* Turns graph capture off. Private to the Python binding. */
 static void forgo_graphs(onnxcc_context *context) { context->device->forgoes_graphs = true; }
 
 /* Queues what has been recorded, or drops it if the run has failed. */
@@ -147,7 +151,7 @@ static void submit(onnxcc_context *context) {
   device->recorded.length = device->recorded_commands = 0;
 }
 
-/* Fetches the record of a failure and the first `bytes` beside it. Leaves the record clear. */
+/* Downloads the failure record and the first `bytes` beside it, and clears the record. */
 static void read_mailbox(onnxcc_context *context, int64_t bytes) {
   static const struct device_failure CLEAR;
   struct device *device = context->device;

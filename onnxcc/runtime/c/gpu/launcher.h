@@ -6,7 +6,7 @@
 
 struct launcher;
 
-/* A library's share of work for a GPU. lowering/host/description.py writes it. */
+/* The GPU code and weights of a library. lowering/host/description.py writes it. */
 struct device_code {
   const char *ptx; /* NULL in a simulated library */
   int64_t kernel_count;
@@ -19,7 +19,7 @@ struct device_code {
   void (*const *simulated_kernels)(const int64_t *parameters, void *block);
 };
 
-/* Lies in device memory, zeroed. The first kernel whose check fails fills it. */
+/* The failure record. It starts zeroed in device memory, and the first failed check fills it. */
 struct device_failure {
   const char *message; /* in the host's memory */
   int64_t values[15];
@@ -37,34 +37,34 @@ struct launch {
 struct command {
   bool is_copy;
   struct launch launch;
-  void *target;
+  void *destination;
   const void *source;
   int64_t bytes;
 };
 
-/* Each function gives NULL, or why it failed, which is valid until the thread's next call.
+/* Each function returns NULL, or an error message that is valid until the thread's next call.
  *
- * A `module` is the code loaded on one card, and any thread may use it. A `queue` runs its work in
- * order, and one thread uses it at a time. Only `download` and `wait` wait for that work, but
+ * A `module` is the code loaded on one device, and any thread may use it. A `queue` runs its work
+ * in order, and one thread uses it at a time. Only `download` and `wait` wait for that work, but
  * `upload` is done with its source when it returns. Memory is aligned to at least 16 bytes, and is
  * freed only when no queued work uses it. */
 struct launcher {
-  const char *(*load)(const struct device_code *code, int64_t card, void **module);
+  const char *(*load)(const struct device_code *code, int64_t device_id, void **module);
   void (*unload)(void *module);
   const char *(*allocate)(void *module, int64_t bytes, void **address);
   void (*free)(void *module, void *address);
 
   const char *(*open_queue)(void *module, void **queue);
   void (*close_queue)(void *queue);
-  const char *(*upload)(void *queue, void *target, const void *source, int64_t bytes);
-  const char *(*download)(void *queue, void *target, const void *source, int64_t bytes);
-  const char *(*copy)(void *queue, void *target, const void *source, int64_t bytes);
+  const char *(*upload)(void *queue, void *destination, const void *source, int64_t bytes);
+  const char *(*download)(void *queue, void *destination, const void *source, int64_t bytes);
+  const char *(*copy)(void *queue, void *destination, const void *source, int64_t bytes);
   const char *(*launch)(void *queue, const struct launch *launch);
   const char *(*wait)(void *queue);
   /* Later work waits for what has been put on a CUDA stream of the caller's. */
   const char *(*follow)(void *queue, void *stream);
 
-  /* A graph runs its commands in order each time that it is replayed. Building one queues nothing. */
+  /* A graph runs its commands in order whenever it is replayed. Building one queues nothing. */
   const char *(*build_graph)(void *queue, const struct command *commands, int64_t count,
                              void **graph);
   const char *(*replay)(void *queue, void *graph);

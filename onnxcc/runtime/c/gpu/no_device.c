@@ -1,5 +1,5 @@
-/* In place of services.c, for a library without work for a GPU. Its contexts have no `device`, so only
- * the last of these is ever called. */
+/* Stubs for a library without work for a GPU. Its contexts have no `device`, so only
+ * `device_binding` is ever called. */
 #include "../core/context.h"
 
 #pragma GCC diagnostic push

@@ -1,4 +1,4 @@
-/* A context's side of a GPU: what services.h offers, and the steps around a run. */
+/* Implements services.h, and the steps that a context takes on its GPU before and after a run. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,19 +21,19 @@ static void open_device(onnxcc_context *context, const struct launcher *launcher
   launcher = code->simulator ? code->simulator : launcher ? launcher : driver_launcher();
   device->launcher = launcher;
   void *queue;
-  if (!(device->card = acquire_card(context, launcher)) ||
-      !succeeded(context, launcher->open_queue(device->card->module, &queue)))
+  if (!(device->shared = acquire_device(context, launcher)) ||
+      !succeeded(context, launcher->open_queue(device->shared->module, &queue)))
     return;
   device->queue = queue;
   const struct device_failure clear = {0};
-  if ((device->mailbox = allocate_on_card(context, sizeof *device->mailbox)))
+  if ((device->mailbox = allocate_on_device(context, sizeof *device->mailbox)))
     onnxcc_rt_upload(context, &device->mailbox->failure, &clear, sizeof clear);
   wait_for_device(context);
 }
 
 static void free_device_slot(onnxcc_context *context, struct slot *slot) {
   if (slot->is_on_device) {
-    context->device->launcher->free(context->device->card->module, slot->data);
+    context->device->launcher->free(context->device->shared->module, slot->data);
     context->workspace_bytes[ONNXCC_CUDA] -= slot->capacity;
     *slot = (struct slot){0};
   }
@@ -41,7 +41,7 @@ static void free_device_slot(onnxcc_context *context, struct slot *slot) {
 
 static void free_device_workspace(onnxcc_context *context) {
   struct device *device = context->device;
-  forget_batches(device);
+  forget_recordings(device);
   for (int64_t i = 0; i < onnxcc_model.slot_count; i++)
     free_device_slot(context, &context->slots[i]);
   for (size_t i = 0; i < onnxcc_input_count() * PARTS; i++) {
@@ -57,21 +57,21 @@ static void free_device_workspace(onnxcc_context *context) {
 
 static void release_on_device(onnxcc_context *context) {
   free_device_workspace(context);
-  trim_spares(context->device->card, 0);
+  trim_spares(context->device->shared, 0);
 }
 
 static void close_device(onnxcc_context *context) {
   struct device *device = context->device;
-  if (are_cards_inherited())
+  if (are_devices_inherited())
     return;
   if (device->queue) {
     free_device_workspace(context);
     if (device->mailbox)
-      device->launcher->free(device->card->module, device->mailbox);
+      device->launcher->free(device->shared->module, device->mailbox);
     device->launcher->close_queue(device->queue);
   }
-  if (device->card)
-    release_card(device->card);
+  if (device->shared)
+    release_device(device->shared);
   free(device->recorded.words);
   free(device->inputs);
   free(device->outputs);
@@ -88,7 +88,7 @@ static void drain_device(onnxcc_context *context) {
 
 static void finish_on_device(onnxcc_context *context) {
   for (size_t i = 0; i < onnxcc_output_count(); i++) {
-    struct crossing *output = &context->device->outputs[i];
+    struct staged_output *output = &context->device->outputs[i];
     void *data = value_at(context->outputs, i)->data;
     onnxcc_rt_upload(context, data, output->on_host.data, output->bytes_up);
     onnxcc_rt_download(context, data, output->on_device.data, output->bytes_down);
@@ -108,19 +108,19 @@ static void *grow_on_device(onnxcc_context *context, struct slot *slot, int64_t 
     return out_of_memory(context, bytes);
   if (slot->data && bytes <= slot->capacity)
     return slot->data;
-  /* What has grown once tends to grow again, and each time the whole queue must drain. */
+  /* Grow by at least a quarter, since each reallocation must drain the queue. */
   int64_t roomy = slot->capacity + slot->capacity / 4;
   bytes = bytes > roomy ? bytes : roomy;
-  char *data = kept ? allocate_on_card(context, bytes) : NULL;
+  char *data = kept ? allocate_on_device(context, bytes) : NULL;
   if (kept && !data)
     return NULL;
   if (slot->data) {
     record_copy(context, data, slot->data, kept);
     wait_for_device(context);
-    forget_batches(context->device);
+    forget_recordings(context->device);
     free_device_slot(context, slot);
   }
-  if (data || (data = allocate_on_card(context, bytes))) {
+  if (data || (data = allocate_on_device(context, bytes))) {
     *slot = (struct slot){data, bytes, .is_on_device = true};
     context->workspace_bytes[ONNXCC_CUDA] += bytes;
   }
@@ -128,7 +128,7 @@ static void *grow_on_device(onnxcc_context *context, struct slot *slot, int64_t 
 }
 
 const void *onnxcc_rt_device_weights(onnxcc_context *context) {
-  return context->device->card->weights;
+  return context->device->shared->weights;
 }
 
 void *onnxcc_rt_device_reserve(onnxcc_context *context, int64_t slot, int64_t bytes) {
@@ -143,25 +143,26 @@ void *onnxcc_rt_device_extend(onnxcc_context *context, int64_t slot, int64_t kep
 
 /* Work */
 
-void onnxcc_rt_device_copy(onnxcc_context *context, void *target, const void *source,
+void onnxcc_rt_device_copy(onnxcc_context *context, void *destination, const void *source,
                            int64_t bytes) {
   if (!has_failed(context))
-    record_copy(context, target, source, bytes);
+    record_copy(context, destination, source, bytes);
 }
 
-/* This overtakes the recorded work, so none of that may use `target`. */
-static void upload_at_once(onnxcc_context *context, void *target, const void *host, int64_t bytes) {
+/* Uploads ahead of the recorded commands, so none of them may use `destination`. */
+static void upload_at_once(onnxcc_context *context, void *destination, const void *host,
+                           int64_t bytes) {
   struct device *device = context->device;
   if (has_failed(context) || bytes <= 0)
     return;
   device->is_busy = true;
-  succeeded(context, device->launcher->upload(device->queue, target, host, bytes));
+  succeeded(context, device->launcher->upload(device->queue, destination, host, bytes));
 }
 
-void onnxcc_rt_upload(onnxcc_context *context, void *target, const void *host, int64_t bytes) {
+void onnxcc_rt_upload(onnxcc_context *context, void *destination, const void *host, int64_t bytes) {
   if (bytes > 0)
     submit(context);
-  upload_at_once(context, target, host, bytes);
+  upload_at_once(context, destination, host, bytes);
 }
 
 void onnxcc_rt_download(onnxcc_context *context, void *host, const void *source, int64_t bytes) {
@@ -238,16 +239,16 @@ static void *callers_memory(onnxcc_context *context, int64_t index, int64_t byte
     return NULL;
   if (value->data)
     return value->data;
-  if (context->options.allocate || target_of(context, (size_t)index) || bytes < 0 ||
+  if (context->options.allocate || output_buffer(context, (size_t)index) || bytes < 0 ||
       bytes > MAX_BYTES)
     return allocate_output(context, index, bytes, shape);
-  struct loan *loan = lend(context, bytes);
-  return loan ? hand_over(context, index, shape, loan->data, take_back, loan) : NULL;
+  struct device_buffer *buffer = acquire_buffer(context, bytes);
+  return buffer ? hand_over(context, index, shape, buffer->data, recycle_buffer, buffer) : NULL;
 }
 
 static void *stage_output(onnxcc_context *context, int64_t index, int64_t bytes,
                           const int64_t *shape) {
-  struct crossing *output = &context->device->outputs[index];
+  struct staged_output *output = &context->device->outputs[index];
   callers_memory(context, index, bytes, shape);
   output->bytes_up = bytes;
   return grow(context, &output->on_host, bytes, 0);
@@ -265,18 +266,18 @@ void *onnxcc_rt_device_output(onnxcc_context *context, int64_t index, int64_t by
 
 void onnxcc_rt_device_deliver(onnxcc_context *context, int64_t index, const void *source,
                               int64_t bytes, const int64_t *shape) {
-  struct crossing *output = &context->device->outputs[index];
-  void *target;
+  struct staged_output *output = &context->device->outputs[index];
+  void *destination;
   if (is_wanted_on_device(context, index)) {
-    target = callers_memory(context, index, bytes, shape);
+    destination = callers_memory(context, index, bytes, shape);
     if (is_deferred(context, (size_t)index)) {
-      target = grow_on_device(context, &output->on_device, bytes, 0);
+      destination = grow_on_device(context, &output->on_device, bytes, 0);
       output->bytes_deferred = bytes;
     }
   } else {
-    target = grow_on_device(context, &output->on_device, bytes, 0);
+    destination = grow_on_device(context, &output->on_device, bytes, 0);
     allocate_output(context, index, bytes, shape);
     output->bytes_down = bytes;
   }
-  onnxcc_rt_device_copy(context, target, source, bytes);
+  onnxcc_rt_device_copy(context, destination, source, bytes);
 }

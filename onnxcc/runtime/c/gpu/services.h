@@ -1,18 +1,18 @@
-/* What a host program with work for a GPU may call, beside core/services.h. Addresses are the device's
- * unless they are called `host`. Once a run has failed, these do nothing and return zero. */
+/* The services for a host program that uses a GPU, beside core/services.h. Addresses are the
+ * device's unless they are called `host`. After a failure, these do nothing and return zero. */
 #pragma once
 
 #include "../core/context.h"
 #include "launcher.h"
 
-/* The device's copy of `device_code.weights`. All contexts on one card share it. */
+/* The device's copy of `device_code.weights`. All contexts on one device share it. */
 const void *onnxcc_rt_device_weights(onnxcc_context *context);
 
 /* An input's part on the device: the caller's memory if that can be used in place, or a copy. */
 const void *onnxcc_rt_device_input(onnxcc_context *context, int64_t index, int64_t bytes);
 
-/* Where to compute an output: memory for the caller if that wants it on the device, or else the
- * context's. It stays valid for the whole run. */
+/* Where to compute an output: memory for the caller if the output is wanted on the device, or else
+ * the context's workspace. It stays valid for the whole run. */
 void *onnxcc_rt_device_output(onnxcc_context *context, int64_t index, int64_t bytes,
                               const int64_t *shape);
 
@@ -21,14 +21,15 @@ void *onnxcc_rt_device_output(onnxcc_context *context, int64_t index, int64_t by
 void onnxcc_rt_device_deliver(onnxcc_context *context, int64_t index, const void *source,
                               int64_t bytes, const int64_t *shape);
 
-/* As their namesakes in core/services.h. A slot is used on one side only, and `onnxcc_rt_swap` serves
- * both. */
+/* The device's versions of the services in core/services.h. A slot is on either the host or the
+ * device, and `onnxcc_rt_swap` serves both kinds. */
 void *onnxcc_rt_device_reserve(onnxcc_context *context, int64_t slot, int64_t bytes);
 void *onnxcc_rt_device_extend(onnxcc_context *context, int64_t slot, int64_t kept, int64_t bytes);
-void onnxcc_rt_device_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes);
+void onnxcc_rt_device_copy(onnxcc_context *context, void *destination, const void *source,
+                           int64_t bytes);
 int64_t onnxcc_rt_device_read(onnxcc_context *context, const void *source, int64_t bytes);
 
-void onnxcc_rt_upload(onnxcc_context *context, void *target, const void *host, int64_t bytes);
+void onnxcc_rt_upload(onnxcc_context *context, void *destination, const void *host, int64_t bytes);
 void onnxcc_rt_download(onnxcc_context *context, void *host, const void *source, int64_t bytes);
 
 /* See `LaunchGridOp`. The kernel is passed four parameters before the `count` arguments. */

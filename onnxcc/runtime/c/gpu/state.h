@@ -6,40 +6,40 @@
 enum {
   DEVICE_ALIGNMENT = 16,
   MAILBOX_BYTES = 1 << 15,
-  REMEMBERED_BATCHES = 64,
+  CACHED_RECORDINGS = 64,
 };
 
-/* An output's memory, while the caller has it and afterwards, until another output takes it. */
-struct loan {
-  struct card *card;
+/* Device memory for an output. Once the caller frees it, it is cached for later outputs. */
+struct device_buffer {
+  struct shared_device *shared;
   void *data;
   int64_t bytes;
-  struct loan *next;
+  struct device_buffer *next;
 };
 
-/* The library's code and weights on one GPU. Contexts and loans keep it alive. */
-struct card {
+/* The library's code and weights on one GPU. Contexts and buffers hold references to it. */
+struct shared_device {
   const struct launcher *launcher;
   int64_t id;
   void *module, *weights;
   int64_t users;
-  struct loan *spares; /* the latest first */
-  struct card *next;
+  struct device_buffer *spares; /* cached buffers, the latest first */
+  struct shared_device *next;
 };
 
-/* Launches and copies, as words. Equal words mean equal work, so one graph serves them. */
-struct batch {
+/* Launches and copies, encoded as words. Equal words mean equal work, so one graph serves them. */
+struct recording {
   int64_t *words;
   int64_t length;
 };
 
-struct known_batch {
-  struct batch batch;
+struct cached_recording {
+  struct recording recording;
   void *graph;
   int64_t sightings, last_use;
 };
 
-/* A small download travels beside the record of a failure, so that one transfer brings both. */
+/* The failure record and room for a small download, so that one transfer brings both. */
 struct mailbox {
   struct device_failure failure;
   char data[MAILBOX_BYTES];
@@ -50,27 +50,28 @@ struct input_copy {
   bool holds_default;
 };
 
-/* An output that is computed on one side and wanted on the other crosses when the run ends. */
-struct crossing {
+/* The staging copies of an output, which is transferred to where it is wanted when the run ends. */
+struct staged_output {
   struct slot on_device, on_host;
   int64_t bytes_up, bytes_down;
-  int64_t bytes_deferred; /* stay on the device, but their target cannot take them before */
+  int64_t bytes_deferred; /* copied within the device, to a buffer that cannot be written earlier */
 };
 
+/* One context's state on its GPU. */
 struct device {
   const struct launcher *launcher;
-  struct card *card;
+  struct shared_device *shared;
   void *queue;
   struct mailbox *mailbox, received;
   bool is_busy;      /* the queue may have work that has not ended */
-  bool is_unchecked; /* a kernel has been recorded since the record of a failure was read */
+  bool is_unchecked; /* a kernel has been recorded since the failure record was read */
   bool forgoes_graphs;
-  struct batch recorded;
+  struct recording recorded;
   int64_t recorded_capacity, recorded_commands, submissions;
-  struct known_batch known[REMEMBERED_BATCHES];
+  struct cached_recording known[CACHED_RECORDINGS];
   struct slot scratch;
   struct input_copy *inputs; /* PARTS for each port */
-  struct crossing *outputs;
+  struct staged_output *outputs;
 };
 
 /* driver.c */
@@ -82,19 +83,21 @@ static const char *build_cuda_graph(void *stream, void *const *kernels,
 static const char *replay_cuda_graph(void *queue, void *graph);
 static void free_cuda_graph(void *queue, void *graph);
 
-/* devices.c. Those that can fail give NULL, and fail the context. */
-static struct card *acquire_card(onnxcc_context *context, const struct launcher *launcher);
-static bool are_cards_inherited(void);
-static bool trim_spares(struct card *card, int64_t kept);
-static void release_card(struct card *card);
-static void *allocate_on_card(onnxcc_context *context, int64_t bytes);
-static struct loan *lend(onnxcc_context *context, int64_t bytes);
-static void take_back(void *loan, void *data);
+/* devices.c. A function that fails returns NULL, and fails the context. */
+static struct shared_device *acquire_device(onnxcc_context *context,
+                                            const struct launcher *launcher);
+static bool are_devices_inherited(void);
+static bool trim_spares(struct shared_device *shared, int64_t kept);
+static void release_device(struct shared_device *shared);
+static void *allocate_on_device(onnxcc_context *context, int64_t bytes);
+static struct device_buffer *acquire_buffer(onnxcc_context *context, int64_t bytes);
+static void recycle_buffer(void *buffer, void *data);
 
 /* graph_recording.c */
 static bool succeeded(onnxcc_context *context, const char *problem);
 static void record_launch(onnxcc_context *context, const struct launch *head,
                           const int64_t *arguments, int64_t count);
-static void record_copy(onnxcc_context *context, void *target, const void *source, int64_t bytes);
+static void record_copy(onnxcc_context *context, void *destination, const void *source,
+                        int64_t bytes);
 static void receive(onnxcc_context *context, void *host, const void *source, int64_t bytes);
-static void forget_batches(struct device *device);
+static void forget_recordings(struct device *device);

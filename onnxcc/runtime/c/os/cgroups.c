@@ -10,7 +10,7 @@ static FILE *open_in(const char *folder, const char *name) {
   return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
 }
 
-/* Leaves a number as it was unless the file has one in its place. */
+/* Reads the numbers in a file. A number that the file lacks keeps its value. */
 static void read_numbers(const char *folder, const char *name, long long *first, long long *second) {
   FILE *file = open_in(folder, name);
   if (!file)

@@ -1,5 +1,5 @@
-/* Everything that the runtime asks of the operating system. A port is a branch here, for the types
- * system_thread, system_mutex and system_bell with their initialisers, and one in system.c. */
+/* Everything that the runtime asks of the operating system. A port adds a branch to system.c, and
+ * one here that defines system_thread, system_mutex, system_condition and their initialisers. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,9 +9,9 @@
 #if defined(__linux__) || defined(__APPLE__)
 #include "system_posix.h"
 #elif defined(__wasm__)
-typedef char system_thread, system_mutex, system_bell;
+typedef char system_thread, system_mutex, system_condition;
 #define SYSTEM_MUTEX_INIT 0
-#define SYSTEM_BELL_INIT 0
+#define SYSTEM_CONDITION_INIT 0
 #elif defined(_WIN32)
 #include "system_windows.h"
 #endif
@@ -25,33 +25,33 @@ static void system_yield(void);
 static inline void system_lock(system_mutex *mutex);
 static inline void system_unlock(system_mutex *mutex);
 
-/* A bell is where one thread sleeps. A wake that comes early ends the next sleep. */
-static void system_sleep(system_bell *bell);
-static void system_wake(system_bell *bell);
+/* One thread sleeps on a condition. A wake that comes early ends the next sleep. */
+static void system_sleep(system_condition *condition);
+static void system_wake(system_condition *condition);
 
-/* Not zero, and different in the child of a fork. It takes a system call. */
+/* The process's id: not zero, and different in the child of a fork. It takes a system call. */
 static int64_t system_process(void);
 
 /* How many threads the process can keep running, given its affinity mask and its quota. */
 static int system_cpu_count(void);
 
-/* In nanoseconds. The rough clock may lag by some milliseconds, and costs less to read. */
+/* Times in nanoseconds. The rough clock may lag by some milliseconds, and costs less to read. */
 static int64_t system_clock(void);
 static int64_t system_rough_clock(void);
 static int64_t system_date(void);
 
-/* Aligned to a cache line, or NULL. */
+/* Returns memory that is aligned to a cache line, or NULL. */
 static void *system_allocate(size_t bytes);
 static void system_free(void *data);
 
-/* The same for memory that every run streams through. Freeing a large block returns its pages. */
+/* Aligned memory that every run streams through. Freeing a large block returns its pages. */
 static void *system_allocate_workspace(size_t bytes);
 static void system_free_workspace(void *data, size_t bytes);
 
 #ifdef WITH_DEVICE
 static void system_call_once(system_once *once, void (*function)(void));
 
-/* NULL, with the reason in `problem`, if it cannot be loaded. It is never unloaded. */
+/* Loads a shared library for good. Returns NULL on failure, with the reason in `problem`. */
 static void *system_open_library(const char *name, const char **problem);
 static void *system_find_function(void *library, const char *name);
 #endif

@@ -18,7 +18,7 @@ static int64_t system_clock(void) { return read_clock(CLOCK_MONOTONIC); }
 
 static int64_t system_rough_clock(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
-/* Huge pages spare a large buffer most misses of the TLB. Zero for a small one. */
+/* A buffer's size in whole huge pages, which avoid most TLB misses. Zero for a small buffer. */
 static size_t in_huge_pages(size_t bytes) {
   return bytes < HUGE_PAGE / 2 ? 0 : (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
 }

@@ -24,19 +24,19 @@ static inline void system_lock(system_mutex *mutex) { pthread_mutex_lock(mutex);
 
 static inline void system_unlock(system_mutex *mutex) { pthread_mutex_unlock(mutex); }
 
-static void system_sleep(system_bell *bell) {
-  system_lock(&bell->mutex);
-  while (!bell->has_rung)
-    pthread_cond_wait(&bell->condition, &bell->mutex);
-  bell->has_rung = false;
-  system_unlock(&bell->mutex);
+static void system_sleep(system_condition *condition) {
+  system_lock(&condition->mutex);
+  while (!condition->is_signalled)
+    pthread_cond_wait(&condition->variable, &condition->mutex);
+  condition->is_signalled = false;
+  system_unlock(&condition->mutex);
 }
 
-static void system_wake(system_bell *bell) {
-  system_lock(&bell->mutex);
-  bell->has_rung = true;
-  system_unlock(&bell->mutex);
-  pthread_cond_signal(&bell->condition);
+static void system_wake(system_condition *condition) {
+  system_lock(&condition->mutex);
+  condition->is_signalled = true;
+  system_unlock(&condition->mutex);
+  pthread_cond_signal(&condition->variable);
 }
 
 static int64_t system_process(void) { return getpid(); }
@@ -49,8 +49,8 @@ static int64_t read_clock(clockid_t clock) {
 
 static int64_t system_date(void) { return read_clock(CLOCK_REALTIME); }
 
-/* Before glibc 2.38, posix_memalign may never reuse a block that it gave, so a process that takes
- * outputs again and again would grow. The byte before the data says how far in that lies. */
+/* Aligns by hand: before glibc 2.38, posix_memalign may never reuse a freed block, so a process
+ * that keeps taking outputs would grow. The byte before the data holds its offset in the block. */
 static void *system_allocate(size_t bytes) {
   unsigned char *block = bytes <= SIZE_MAX - CACHE_LINE ? malloc(bytes + CACHE_LINE) : NULL;
   if (!block)

@@ -10,10 +10,10 @@ typedef pthread_mutex_t system_mutex;
 
 typedef struct {
   system_mutex mutex;
-  pthread_cond_t condition;
-  bool has_rung;
-} system_bell;
-#define SYSTEM_BELL_INIT {SYSTEM_MUTEX_INIT, PTHREAD_COND_INITIALIZER, false}
+  pthread_cond_t variable;
+  bool is_signalled;
+} system_condition;
+#define SYSTEM_CONDITION_INIT {SYSTEM_MUTEX_INIT, PTHREAD_COND_INITIALIZER, false}
 
 typedef pthread_once_t system_once;
 #define SYSTEM_ONCE_INIT PTHREAD_ONCE_INIT

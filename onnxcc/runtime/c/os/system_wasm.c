@@ -6,7 +6,7 @@
 
 static int64_t date;
 
-/* Random numbers without a seed of their own depend on the date. A host gives any number for it. */
+/* Unseeded random numbers depend on the date. The embedder supplies any number for it. */
 __attribute__((export_name("seed"))) void system_seed(int64_t number) { date = number; }
 
 static bool system_start_thread(system_thread *thread, void *(*function)(void *), void *argument) {
@@ -22,9 +22,9 @@ static inline void system_lock(system_mutex *mutex) { (void)mutex; }
 
 static inline void system_unlock(system_mutex *mutex) { (void)mutex; }
 
-static void system_sleep(system_bell *bell) { (void)bell; }
+static void system_sleep(system_condition *condition) { (void)condition; }
 
-static void system_wake(system_bell *bell) { (void)bell; }
+static void system_wake(system_condition *condition) { (void)condition; }
 
 static int64_t system_process(void) { return 1; }
 

@@ -29,19 +29,19 @@ static inline void system_lock(system_mutex *mutex) { AcquireSRWLockExclusive(mu
 
 static inline void system_unlock(system_mutex *mutex) { ReleaseSRWLockExclusive(mutex); }
 
-static void system_sleep(system_bell *bell) {
-  system_lock(&bell->mutex);
-  while (!bell->has_rung)
-    SleepConditionVariableSRW(&bell->condition, &bell->mutex, INFINITE, 0);
-  bell->has_rung = false;
-  system_unlock(&bell->mutex);
+static void system_sleep(system_condition *condition) {
+  system_lock(&condition->mutex);
+  while (!condition->is_signalled)
+    SleepConditionVariableSRW(&condition->variable, &condition->mutex, INFINITE, 0);
+  condition->is_signalled = false;
+  system_unlock(&condition->mutex);
 }
 
-static void system_wake(system_bell *bell) {
-  system_lock(&bell->mutex);
-  bell->has_rung = true;
-  system_unlock(&bell->mutex);
-  WakeConditionVariable(&bell->condition);
+static void system_wake(system_condition *condition) {
+  system_lock(&condition->mutex);
+  condition->is_signalled = true;
+  system_unlock(&condition->mutex);
+  WakeConditionVariable(&condition->variable);
 }
 
 static int64_t system_process(void) { return GetCurrentProcessId(); }

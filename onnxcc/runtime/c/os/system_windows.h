@@ -19,10 +19,10 @@ typedef SRWLOCK system_mutex;
 
 typedef struct {
   system_mutex mutex;
-  CONDITION_VARIABLE condition;
-  bool has_rung;
-} system_bell;
-#define SYSTEM_BELL_INIT {SYSTEM_MUTEX_INIT, CONDITION_VARIABLE_INIT, false}
+  CONDITION_VARIABLE variable;
+  bool is_signalled;
+} system_condition;
+#define SYSTEM_CONDITION_INIT {SYSTEM_MUTEX_INIT, CONDITION_VARIABLE_INIT, false}
 
 typedef INIT_ONCE system_once;
 #define SYSTEM_ONCE_INIT INIT_ONCE_STATIC_INIT

@@ -11,10 +11,10 @@
 
 enum { PAGE = 1 << 16, PAGES = 1 << 16 };
 
-/* It fills the cache line before a block's data, and counts in `bytes`. */
+/* A block's header. It fills the cache line before the data, and counts in `bytes`. */
 struct block {
   _Alignas(CACHE_LINE) size_t bytes;
-  struct block *next; /* of the free ones, by address */
+  struct block *next; /* in the free list, which is sorted by address */
 };
 
 static struct block *free_blocks;
@@ -85,12 +85,12 @@ void *calloc(size_t count, size_t size) {
   return data ? memset(data, 0, count * size) : NULL;
 }
 
-/* Each of these two is one instruction. */
-void *memcpy(void *restrict target, const void *restrict source, size_t bytes) {
-  return __builtin_memcpy(target, source, bytes);
+/* memcpy and memset are each one bulk-memory instruction. */
+void *memcpy(void *restrict to, const void *restrict source, size_t bytes) {
+  return __builtin_memcpy(to, source, bytes);
 }
 
-void *memset(void *target, int value, size_t bytes) { return __builtin_memset(target, value, bytes); }
+void *memset(void *to, int value, size_t bytes) { return __builtin_memset(to, value, bytes); }
 
 int memcmp(const void *a, const void *b, size_t bytes) {
   for (const unsigned char *x = a, *y = b; bytes; bytes--, x++, y++)
@@ -121,7 +121,7 @@ static void put_digits(struct text *text, uint64_t number) {
   put_character(text, (char)('0' + number % 10));
 }
 
-/* It knows %s, %d, %zu and %lld. */
+/* Supports only %s, %d, %zu and %lld. */
 int vsnprintf(char *restrict start, size_t capacity, const char *restrict format, va_list values) {
   struct text text = {start, capacity, 0};
   for (; *format; format++) {

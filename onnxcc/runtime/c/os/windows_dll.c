@@ -18,8 +18,8 @@ int snprintf(char *text, size_t size, const char *format, ...) {
   return length;
 }
 
-/* A stack grows by one page at a time, so a function that wants rax bytes of it has this touch each
- * of their pages first. It must change no register. */
+/* The stack probe. A stack grows one page at a time, so a function that needs rax bytes calls this
+ * to touch each page first. It must change no register. */
 __asm__(".text\n"
         ".globl ___chkstk_ms\n"
         "___chkstk_ms:\n"
@@ -35,7 +35,7 @@ __asm__(".text\n"
         "  pop %rcx\n"
         "  ret\n");
 
-/* The loader gives each thread a copy of what the linker sorts between these two. */
+/* Thread-local storage: each thread gets a copy of what the linker sorts between these markers. */
 __attribute__((section(".tls"))) static char first_local;
 __attribute__((section(".tls$ZZZ"))) static char last_local;
 ULONG _tls_index;

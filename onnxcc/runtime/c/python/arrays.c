@@ -1,6 +1,6 @@
-/* Runs the model on a dict of NumPy arrays in one call, as each step through ctypes costs more than
- * a small model does. The caller hands over the few functions that this needs, so the library does
- * not depend on Python. runtime/arrays.py fills these structs. */
+/* The fast path from Python: runs the model on a dict of NumPy arrays in one call, since each call
+ * through ctypes costs more than a small model does. The caller supplies the Python and NumPy
+ * functions, so the library does not link to Python. runtime/arrays.py fills these structs. */
 #include <string.h>
 
 #include "../core/context.h"
@@ -8,7 +8,7 @@
 enum {
   C_CONTIGUOUS = 1,
   EQUALS = 2,
-  LARGEST_COPIED_OUTPUT = 1 << 14, /* up to here, a copy costs less than an owner */
+  LARGEST_COPIED_OUTPUT = 1 << 14, /* up to here, copying is cheaper than wrapping */
 };
 
 typedef struct object object;
@@ -45,7 +45,7 @@ struct plan {
   onnxcc_context *context;
   onnxcc_value *inputs, *outputs;
   object *const *input_names, *const *input_dtypes, *const *output_dtypes;
-  object **held; /* the inputs of the run, which another thread may drop from the dict */
+  object **held; /* keeps the inputs alive, since another thread may drop them from the dict */
   object *owner; /* given an output's address, makes an object that frees the output in the end */
   const struct interrupts *interrupts;
   const onnxcc_run_options *options;

@@ -1,6 +1,6 @@
-/* A run for Python. It gives up the GIL, and on the main thread takes it back now and then to call
- * the handlers of signals that have arrived. So no handler is replaced, and one that raises, as that
- * of Ctrl-C does, stops the run. runtime/interrupts.py fills the table. */
+/* A run that Python can interrupt. It releases the GIL, and on the main thread retakes it
+ * periodically to call the handlers of pending signals. No handler is replaced, and one that
+ * raises, such as Ctrl-C's, stops the run. runtime/interrupts.py fills the table. */
 #include "../core/context.h"
 
 enum { RAISED = -1 };

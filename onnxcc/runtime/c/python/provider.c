@@ -1,3 +1,4 @@
+/* Implements provider.h: calls from generated code into Python. */
 #include <string.h>
 
 #include "../core/context.h"

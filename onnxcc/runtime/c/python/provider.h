@@ -1,5 +1,5 @@
-/* How generated code reaches the `python` provider. This is no part of the C API: only a library
- * that InferenceSession compiled exports `onnxcc_python`, which leads to `onnxcc_rt_connect`. */
+/* How generated code calls the `python` provider. This is outside the C API: only a library that
+ * InferenceSession compiled exports `onnxcc_python`, which points to `onnxcc_rt_connect`. */
 #pragma once
 
 #include "../onnxcc.h"
@@ -11,13 +11,13 @@ struct request_to_python {
   const onnxcc_value *results; /* live until the thread's next call */
 };
 
-/* A signal's exception can end a ctypes callback early, and its result is then undefined. So this
- * has none, and has failed unless it sets `results`. */
+/* The callback returns nothing, because a signal's exception can end a ctypes callback early and
+ * leave its result undefined. A call has failed unless it sets `results`. */
 typedef void python_call(struct request_to_python *request);
 
 struct python {
   python_call *call;           /* for the thread that began the run */
-  python_call *call_from_pool; /* for the others of a parallel run, several at once */
+  python_call *call_from_pool; /* for pool threads in a parallel run, several at once */
   const onnxcc_value *results;
   const char *node;
 };
@@ -32,6 +32,6 @@ void onnxcc_rt_call(onnxcc_context *context, const char *node, const char *funct
                     const char *attributes, const onnxcc_value *arguments, int64_t count);
 int64_t onnxcc_rt_result_size(onnxcc_context *context, int64_t index, int64_t axis);
 
-/* The data of a result. The run fails unless that has this type and shape. */
+/* The data of a result. Fails the run unless the result has this type and shape. */
 const void *onnxcc_rt_result(onnxcc_context *context, int64_t index, int64_t type, int64_t rank,
                              const int64_t *shape);

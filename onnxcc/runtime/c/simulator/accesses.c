@@ -8,7 +8,7 @@
 
 #include "simulator.h"
 
-/* In place of the stamp of a write. */
+/* Stands for a write's stamp while an asynchronous copy has yet to land. */
 #define IN_FLIGHT UINT64_MAX
 
 static void require_aligned(struct block *block, const char *access, uintptr_t address,
@@ -105,7 +105,7 @@ uintptr_t onnxcc_simulator_shared(struct block *block) {
   return start_of(SHARED_REGION);
 }
 
-/* Gives the place to load from. A lane that is off asks for no bytes. */
+/* Returns the address to load from. An inactive lane asks for no bytes. */
 const void *onnxcc_simulator_load(struct block *block, uintptr_t address, int64_t bytes,
                                   int64_t alignment) {
   static const uint64_t zero;
@@ -129,10 +129,10 @@ void onnxcc_simulator_store(struct block *block, uintptr_t address, int64_t byte
 
 /* Asynchronous copies */
 
-static void start_copy(struct block *block, uintptr_t target, uintptr_t source, int64_t bytes,
+static void start_copy(struct block *block, uintptr_t destination, uintptr_t source, int64_t bytes,
                        uint32_t valid) {
   struct thread *thread = running_thread(block);
-  int64_t offset = shared_offset(block, "copy", target, bytes, bytes);
+  int64_t offset = shared_offset(block, "copy", destination, bytes, bytes);
   struct copy copy = {.offset = offset, .bytes = bytes, .group = thread->groups};
   if (valid > bytes) fault(block, "a copy of %" PRId64 " bytes reads %u", bytes, valid);
   require_aligned(block, "copy", source, bytes);
@@ -164,9 +164,9 @@ static void land_copies(struct block *block, int64_t groups) {
 
 #define COPY(cache, bytes)                                                                         \
   void onnxcc_simulator_cp_async_##cache##_shared_global_##bytes##_s(                              \
-      struct block *block, int32_t site, uintptr_t target, uintptr_t source, uint32_t valid) {     \
+      struct block *block, int32_t site, uintptr_t shared, uintptr_t source, uint32_t valid) {     \
     (void)site;                                                                                    \
-    start_copy(block, target, source, bytes, valid);                                               \
+    start_copy(block, shared, source, bytes, valid);                                               \
   }
 COPY(ca, 4)
 COPY(ca, 8)

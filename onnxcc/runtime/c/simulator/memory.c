@@ -1,5 +1,5 @@
-/* The device's global memory. An address holds the number of an allocation and a place in it, so
- * checking it takes no search. No processor maps such an address, so the host cannot touch it. */
+/* The device's global memory. An address holds an allocation's number and an offset, so checking it
+ * takes no search. No processor maps such an address, so the host cannot touch it. */
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@ enum {
 };
 
 #define DEVICE_SPACE ((uintptr_t)REGIONS << REGION_BITS)
-/* The bytes start in the middle of their region, so that an access before them is blamed on it. */
+/* An allocation starts in the middle of its region, so that an underrun is attributed to it. */
 #define REGION_START (INT64_C(1) << (REGION_BITS - 1))
 
 static struct allocation {
@@ -25,7 +25,7 @@ static struct allocation {
 
 static pthread_mutex_t allocating = PTHREAD_MUTEX_INITIALIZER;
 
-/* At least `REGIONS` if the address is not the device's. */
+/* The region of an address, or at least `REGIONS` if the address is not the device's. */
 static uintptr_t region_of(uintptr_t address) { return (address - DEVICE_SPACE) >> REGION_BITS; }
 
 static uintptr_t start_of(uintptr_t region) {
@@ -48,7 +48,7 @@ static uint8_t *find_global(uintptr_t address, int64_t bytes) {
   return found->data && fits(offset, bytes, found->size) ? found->data + offset : NULL;
 }
 
-/* Why `find_global` gave NULL. */
+/* Explains why `find_global` returned NULL. */
 static const char *explain_global(const char *access, uintptr_t address, int64_t bytes) {
   uintptr_t region = region_of(address);
   if (region >= REGIONS || region == SHARED_REGION)

@@ -6,12 +6,12 @@
 
 #include "../core/model.h"
 #include "memory.c"
-/* These build on the one above, and on each other. */
+/* These files depend on the one above, and on each other. */
 #include "accesses.c"
 #include "threads.c"
 #include "warps.c"
 
-/* The parameters of all its launches follow the commands. */
+/* A graph's commands, followed by the parameters of all its launches. */
 struct graph {
   int64_t count;
   struct command commands[];
@@ -28,8 +28,8 @@ static const char *complain(const char *format, ...) {
   return message;
 }
 
-static const char *load(const struct device_code *code, int64_t card, void **module) {
-  if (card < 0) return complain("there is no simulated GPU %" PRId64, card);
+static const char *load(const struct device_code *code, int64_t device_id, void **module) {
+  if (device_id < 0) return complain("there is no simulated GPU %" PRId64, device_id);
   if (code->kernel_count && !code->simulated_kernels)
     return "the library was not compiled for the simulator";
   *module = (void *)code;
@@ -65,30 +65,30 @@ static const char *require_sides(const char *access, const void *device, const v
   return explain_global(access, (uintptr_t)device, bytes);
 }
 
-static const char *upload(void *queue, void *target, const void *source, int64_t bytes) {
+static const char *upload(void *queue, void *destination, const void *source, int64_t bytes) {
   (void)queue;
   const char *error = NULL;
-  if (!bytes || (error = require_sides("upload", target, source, bytes))) return error;
-  memcpy(find_global((uintptr_t)target, bytes), source, bytes);
+  if (!bytes || (error = require_sides("upload", destination, source, bytes))) return error;
+  memcpy(find_global((uintptr_t)destination, bytes), source, bytes);
   return NULL;
 }
 
-static const char *download(void *queue, void *target, const void *source, int64_t bytes) {
+static const char *download(void *queue, void *destination, const void *source, int64_t bytes) {
   (void)queue;
   const char *error = NULL;
-  if (!bytes || (error = require_sides("download", source, target, bytes))) return error;
-  memcpy(target, find_global((uintptr_t)source, bytes), bytes);
+  if (!bytes || (error = require_sides("download", source, destination, bytes))) return error;
+  memcpy(destination, find_global((uintptr_t)source, bytes), bytes);
   return NULL;
 }
 
-static const char *copy(void *queue, void *target, const void *source, int64_t bytes) {
+static const char *copy(void *queue, void *destination, const void *source, int64_t bytes) {
   (void)queue;
   if (!bytes) return NULL;
-  uintptr_t to = (uintptr_t)target, from = (uintptr_t)source;
+  uintptr_t to = (uintptr_t)destination, from = (uintptr_t)source;
   if (!find_global(to, bytes)) return explain_global("copy", to, bytes);
   if (!find_global(from, bytes)) return explain_global("copy", from, bytes);
   if (to != from && to < from + bytes && from < to + bytes)
-    return "a copy's target overlaps its source";
+    return "a copy's destination overlaps its source";
   memmove(find_global(to, bytes), find_global(from, bytes), bytes);
   return NULL;
 }
@@ -145,7 +145,7 @@ static const char *replay(void *queue, void *built) {
   const char *error = NULL;
   for (int64_t i = 0; i < graph->count && !error; i++) {
     const struct command *next = &graph->commands[i];
-    error = next->is_copy ? copy(queue, next->target, next->source, next->bytes)
+    error = next->is_copy ? copy(queue, next->destination, next->source, next->bytes)
                           : launch(queue, &next->launch);
   }
   return error;

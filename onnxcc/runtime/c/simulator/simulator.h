@@ -6,7 +6,7 @@
 
 #include "../gpu/launcher.h"
 
-/* What every card from sm_80 on allows. */
+/* The limits that every GPU from sm_80 on allows. */
 enum {
   WARP = 32,
   MOST_THREADS = 1024,
@@ -91,7 +91,7 @@ struct block {
   bool has_ended;
   const char *error;
 
-  /* The clock advances by `MOST_THREADS` at each barrier. The others say when the last one was. */
+  /* The clock advances by `MOST_THREADS` at each barrier. The rest time the latest barriers. */
   stamp clock, block_met, warp_met[MOST_THREADS / WARP];
 
   void *scheduler; /* its stack pointer while a thread runs */
@@ -108,10 +108,10 @@ static inline struct thread *running_thread(struct block *block) {
 
 #define FORMATS(position) __attribute__((format(printf, position, position + 1)))
 
-/* The text stays valid until the host thread's next one. */
+/* Formats an error message, which stays valid until the host thread's next one. */
 FORMATS(1) static const char *complain(const char *format, ...);
 
-/* These two are for the running thread. The first ends the launch with an error. */
+/* Both act on the running thread. The first ends the launch with an error. */
 FORMATS(2) static _Noreturn void fault(struct block *block, const char *format, ...);
 static void stop_at(struct block *block, struct stop stop);
 

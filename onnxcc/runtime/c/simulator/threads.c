@@ -91,7 +91,7 @@ static bool is_on_own_stack(const struct block *block, uintptr_t address, int64_
   return fits((int64_t)(address - stack), bytes, STACK_BYTES);
 }
 
-/* The last one freed, so that threads that never wait all use the same. */
+/* Takes the stack that was freed last, so that threads that never wait all share one. */
 static char *take_stack(struct block *block) {
   if (block->free_stack_count) return block->free_stacks[--block->free_stack_count];
   char *stack = block->stacks + (size_t)block->stack_count * STACK_STRIDE + GUARD_BYTES;

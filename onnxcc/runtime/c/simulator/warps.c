@@ -118,9 +118,8 @@ static inline float element_of(enum factor kind, uint32_t word, int place) {
   return kind == F16 ? widen_half(half) : float_of((uint32_t)half << 16);
 }
 
-/* The depth is 8 words. Thread 4g + t holds words t and t + 4 of the right's column g, and of the
- * left's rows g and g + 8, where the row changes first. Its sums are columns 2t and 2t + 1 of the
- * same two rows.
+/* K spans 8 words. Thread 4g + t holds words t and t + 4 of B's column g, and of A's rows g and g +
+ * 8, where the row changes first. Its accumulators are columns 2t and 2t + 1 of the same two rows.
  *
  * The manual leaves the order and the rounding of the additions open. Here they are in double. */
 static inline void multiply(struct thread *warp, enum factor kind) {

@@ -1,11 +1,11 @@
-/* Runs a kernel's items in bites, between which a run can stop. Each thread starts on its own
- * stretch of the items, so that it meets the same data from one kernel to the next, and then helps
- * with the others'. */
+/* The parallel for loop behind a kernel launch, with work stealing. Each thread starts on its own
+ * range of the work items, so that it meets the same data from one kernel to the next, and then
+ * steals from the other ranges. Items run in chunks, between which a run can be cancelled. */
 #include "../core/services.h"
 
 enum {
-  BITES_PER_STRETCH = 16,
-  MOST_GRAINS_PER_BITE = 64,
+  CHUNKS_PER_RANGE = 16,
+  MOST_GRAINS_PER_CHUNK = 64,
   NANOSECONDS_PER_POLL = 100000000,
 };
 
@@ -15,7 +15,7 @@ struct shared_launch {
   const void *arguments;
   char *scratch;
   int64_t scratch_bytes; /* of each member */
-  int64_t bite;
+  int64_t chunk;
   int members;
 };
 
@@ -35,7 +35,7 @@ static bool must_stop(onnxcc_context *context) {
     return false;
   if (watch->due) {
     int64_t process = system_process();
-    if (watch->objects(watch))
+    if (watch->wants_stop(watch))
       fail(context, ONNXCC_CANCELLED, "the run was interrupted");
     if (system_process() != process)
       fail(context, ONNXCC_CANCELLED, "a run cannot go on in the child of a fork");
@@ -47,16 +47,16 @@ static bool must_stop(onnxcc_context *context) {
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static void take_bites(void *state, int32_t member) {
+static void run_chunks(void *state, int32_t member) {
   const struct shared_launch launch = *(const struct shared_launch *)state;
   char *scratch = launch.scratch + member * launch.scratch_bytes;
   for (int turn = 0; turn < launch.members; turn++) {
-    struct stretch *stretch = &launch.context->stretches[(member + turn) % launch.members];
-    while (atomic_load_explicit(&stretch->next, memory_order_relaxed) < stretch->end) {
+    struct range *range = &launch.context->ranges[(member + turn) % launch.members];
+    while (atomic_load_explicit(&range->next, memory_order_relaxed) < range->end) {
       if (member == 0 ? must_stop(launch.context) : is_stopped(launch.context))
         return;
-      int64_t first = atomic_fetch_add_explicit(&stretch->next, launch.bite, memory_order_relaxed);
-      int64_t end = least(first + launch.bite, stretch->end);
+      int64_t first = atomic_fetch_add_explicit(&range->next, launch.chunk, memory_order_relaxed);
+      int64_t end = least(first + launch.chunk, range->end);
       if (first < end)
         launch.kernel(launch.context, scratch, first, end, launch.arguments);
     }
@@ -67,11 +67,11 @@ static void share(struct shared_launch *launch, int64_t items) {
   onnxcc_context *context = launch->context;
   int64_t each = items / launch->members, extra = items % launch->members, first = 0;
   for (int i = 0; i < launch->members; i++) {
-    atomic_store_explicit(&context->stretches[i].next, first, memory_order_relaxed);
-    context->stretches[i].end = first += each + (i < extra);
+    atomic_store_explicit(&context->ranges[i].next, first, memory_order_relaxed);
+    context->ranges[i].end = first += each + (i < extra);
   }
   onnxcc_pool *pool = atomic_load(&context->pool);
-  pool->run(pool, take_bites, launch, launch->members);
+  pool->run(pool, run_chunks, launch, launch->members);
 }
 
 void onnxcc_rt_launch(onnxcc_context *context, int64_t items, int64_t grain, int64_t scratch_bytes,
@@ -87,15 +87,15 @@ void onnxcc_rt_launch(onnxcc_context *context, int64_t items, int64_t grain, int
   char *scratch = grow(context, &context->scratch, scratch_bytes * members, 0);
   if (!scratch)
     return;
-  /* A grain of several items takes some microseconds, but a single item may take any time. */
-  int64_t bite = grain > 1 ? grain * least(items / grain, MOST_GRAINS_PER_BITE) : 1;
+  /* A grain of several work items takes microseconds, but a single item may take any time. */
+  int64_t chunk = grain > 1 ? grain * least(items / grain, MOST_GRAINS_PER_CHUNK) : 1;
   if (members == 1) {
-    for (int64_t first = 0; first < items && !must_stop(context); first += bite)
-      kernel(context, scratch, first, least(first + bite, items), arguments);
+    for (int64_t first = 0; first < items && !must_stop(context); first += chunk)
+      kernel(context, scratch, first, least(first + chunk, items), arguments);
     return;
   }
-  bite = least(bite, items / members / BITES_PER_STRETCH);
+  chunk = least(chunk, items / members / CHUNKS_PER_RANGE);
   share(&(struct shared_launch){kernel, context, arguments, scratch, scratch_bytes,
-                                bite > grain ? bite : grain, members},
+                                chunk > grain ? chunk : grain, members},
         items);
 }

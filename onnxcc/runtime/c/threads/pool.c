@@ -1,6 +1,6 @@
-/* The threads behind `onnxcc_pool_create`. Any number of callers may have a job at once: each offers
- * its seats to the workers that are free, and works itself. In the end it withdraws the offers that
- * were not taken, so a worker that is asleep, descheduled or lost in a fork delays nobody. */
+/* The fork-join pool behind `onnxcc_pool_create`. A caller dispatches a slot of its job to each
+ * idle worker, and runs member 0 itself. It then cancels the unclaimed slots, so it never waits for
+ * a worker that is asleep, descheduled or lost in a fork. Several callers may run jobs at once. */
 #include <stdalign.h>
 #include <stdlib.h>
 
@@ -12,61 +12,61 @@ enum {
   WAKES_EACH = 4,
 };
 
-/* A worker's `offer` is one of the first two, or a seat's address, to which it adds TAKEN. */
-enum { FREE = 0, DISMISSED = 2, TAKEN = 1 };
+/* A worker's `dispatch` is FREE, SHUT_DOWN or a slot's address, plus TAKEN once it claims that. */
+enum { FREE = 0, SHUT_DOWN = 2, TAKEN = 1 };
 
 struct worker {
-  alignas(CACHE_LINE) _Atomic uintptr_t offer;
-  atomic_bool is_asleep, is_hired;
+  alignas(CACHE_LINE) _Atomic uintptr_t dispatch;
+  atomic_bool is_asleep, is_started;
   bool has_thread;
   system_thread thread;
-  system_bell bell;
+  system_condition condition;
 };
 
 /* A pool's workers in one process. */
-struct crew {
+struct worker_set {
   int64_t process;
-  struct crew *inherited; /* that of the parent of a fork, whose threads are not here */
+  struct worker_set *inherited; /* the set of a fork's parent, whose threads do not exist here */
   atomic_int callers;
-  atomic_bool was_absent; /* from the last job, as it would be after a fork */
+  atomic_bool nobody_came; /* to the last job, which hints at a fork */
   struct worker workers[];
 };
 
 struct own_pool {
-  onnxcc_pool shown;
-  struct crew *_Atomic crew;
+  onnxcc_pool api;
+  struct worker_set *_Atomic set;
 };
 
 struct job {
   onnxcc_task *task;
   void *state;
-  struct seat *seats;
-  atomic_int unroused; /* the seats before this one may have a worker that sleeps */
+  struct job_slot *slots;
+  atomic_int unwoken; /* the slots before this one may have a sleeping worker */
 };
 
-struct seat {
+struct job_slot {
   struct job *job;
   struct worker *worker;
 };
 
-static void rouse(struct worker *worker) {
+static void wake(struct worker *worker) {
   if (atomic_exchange(&worker->is_asleep, false))
-    system_wake(&worker->bell);
+    system_wake(&worker->condition);
 }
 
-/* Waking takes a system call, so those who are woken share that work. */
-static void rouse_some(struct job *job) {
-  for (int woken = 0; woken < WAKES_EACH && atomic_load(&job->unroused) > 0;) {
-    int seat = atomic_fetch_sub(&job->unroused, 1) - 1;
-    if (seat >= 0 && atomic_load(&job->seats[seat].worker->is_asleep))
-      rouse(job->seats[seat].worker), woken++;
+/* Waking takes a system call, so each thread wakes only a few workers, and those wake the rest. */
+static void wake_some(struct job *job) {
+  for (int woken = 0; woken < WAKES_EACH && atomic_load(&job->unwoken) > 0;) {
+    int slot = atomic_fetch_sub(&job->unwoken, 1) - 1;
+    if (slot >= 0 && atomic_load(&job->slots[slot].worker->is_asleep))
+      wake(job->slots[slot].worker), woken++;
   }
 }
 
-static uintptr_t await_offer(struct worker *worker) {
-  uintptr_t offer;
+static uintptr_t await_dispatch(struct worker *worker) {
+  uintptr_t dispatch;
   int64_t deadline = 0;
-  for (unsigned spins = 1; (offer = atomic_load(&worker->offer)) == FREE; spins++) {
+  for (unsigned spins = 1; (dispatch = atomic_load(&worker->dispatch)) == FREE; spins++) {
     spin_hint();
     if (spins % SPINS_PER_YIELD != 0)
       continue;
@@ -76,82 +76,85 @@ static uintptr_t await_offer(struct worker *worker) {
     if (system_clock() < deadline)
       continue;
     atomic_store(&worker->is_asleep, true);
-    if (atomic_load(&worker->offer) == FREE)
-      system_sleep(&worker->bell);
+    if (atomic_load(&worker->dispatch) == FREE)
+      system_sleep(&worker->condition);
     atomic_store(&worker->is_asleep, false);
     deadline = 0;
   }
-  return offer;
+  return dispatch;
 }
 
-static void *serve(void *argument) {
+static void *worker_loop(void *argument) {
   struct worker *worker = argument;
-  for (uintptr_t offer; (offer = await_offer(worker)) != DISMISSED;) {
-    if (!atomic_compare_exchange_strong(&worker->offer, &offer, offer + TAKEN))
+  for (uintptr_t dispatch; (dispatch = await_dispatch(worker)) != SHUT_DOWN;) {
+    if (!atomic_compare_exchange_strong(&worker->dispatch, &dispatch, dispatch + TAKEN))
       continue;
-    const struct seat *seat = (const struct seat *)offer;
-    rouse_some(seat->job);
-    seat->job->task(seat->job->state, (int32_t)(seat - seat->job->seats) + 1);
-    atomic_store(&worker->offer, FREE);
+    const struct job_slot *slot = (const struct job_slot *)dispatch;
+    wake_some(slot->job);
+    slot->job->task(slot->job->state, (int32_t)(slot - slot->job->slots) + 1);
+    atomic_store(&worker->dispatch, FREE);
   }
   return NULL;
 }
 
-static bool is_present(const struct crew *crew) { return crew->process == system_process(); }
+static bool is_local(const struct worker_set *set) { return set->process == system_process(); }
 
-/* NULL if there is no memory. */
-static struct crew *crew_of(struct own_pool *pool) {
-  struct crew *known = atomic_load(&pool->crew);
-  if (known && (!atomic_load_explicit(&known->was_absent, memory_order_relaxed) || is_present(known)))
+/* The pool's workers, created on first use and again after a fork. NULL if out of memory. */
+static struct worker_set *workers_of(struct own_pool *pool) {
+  struct worker_set *known = atomic_load(&pool->set);
+  if (known &&
+      (!atomic_load_explicit(&known->nobody_came, memory_order_relaxed) || is_local(known)))
     return known;
-  int count = pool->shown.threads - 1;
-  struct crew *crew = system_allocate(sizeof *crew + (size_t)count * sizeof *crew->workers);
-  if (!crew)
+  int count = pool->api.threads - 1;
+  struct worker_set *set = system_allocate(sizeof *set + (size_t)count * sizeof *set->workers);
+  if (!set)
     return NULL;
-  *crew = (struct crew){.process = system_process(), .inherited = known};
+  *set = (struct worker_set){.process = system_process(), .inherited = known};
   for (int i = 0; i < count; i++)
-    crew->workers[i] = (struct worker){.bell = SYSTEM_BELL_INIT};
-  if (atomic_compare_exchange_strong(&pool->crew, &known, crew))
-    return crew;
-  system_free(crew);
+    set->workers[i] = (struct worker){.condition = SYSTEM_CONDITION_INIT};
+  if (atomic_compare_exchange_strong(&pool->set, &known, set))
+    return set;
+  system_free(set);
   return known;
 }
 
-/* Offers up to `wanted` seats to the first `workers`, and gives their number. */
-static int offer_seats(struct crew *crew, int workers, struct job *job, int wanted) {
-  int offered = 0;
+/* Dispatches up to `wanted` slots to idle workers among the first `count`. Returns how many. */
+static int dispatch_slots(struct worker_set *set, int count, struct job *job, int wanted) {
+  int dispatched = 0;
   bool are_all_awake = true;
-  for (int i = 0; i < workers && offered < wanted; i++) {
-    struct worker *worker = &crew->workers[i];
-    uintptr_t offer = FREE;
-    job->seats[offered] = (struct seat){job, worker};
-    if (!atomic_compare_exchange_strong(&worker->offer, &offer, (uintptr_t)&job->seats[offered]))
+  for (int i = 0; i < count && dispatched < wanted; i++) {
+    struct worker *worker = &set->workers[i];
+    uintptr_t dispatch = FREE;
+    job->slots[dispatched] = (struct job_slot){job, worker};
+    if (!atomic_compare_exchange_strong(&worker->dispatch, &dispatch,
+                                        (uintptr_t)&job->slots[dispatched]))
       continue;
-    offered++;
-    are_all_awake &= atomic_load(&worker->is_hired) && !atomic_load(&worker->is_asleep);
+    dispatched++;
+    are_all_awake &= atomic_load(&worker->is_started) && !atomic_load(&worker->is_asleep);
   }
-  if (are_all_awake || !is_present(crew)) /* a fork may have caught a bell locked */
-    return offered;
-  atomic_store(&job->unroused, offered);
-  rouse_some(job);
-  for (int i = 0; i < offered; i++) {
-    struct worker *worker = job->seats[i].worker;
-    if (!atomic_load(&worker->is_hired) && !atomic_exchange(&worker->is_hired, true))
-      worker->has_thread = system_start_thread(&worker->thread, serve, worker);
+  if (are_all_awake || !is_local(set)) /* a fork may have left a condition locked */
+    return dispatched;
+  atomic_store(&job->unwoken, dispatched);
+  wake_some(job);
+  for (int i = 0; i < dispatched; i++) {
+    struct worker *worker = job->slots[i].worker;
+    if (!atomic_load(&worker->is_started) && !atomic_exchange(&worker->is_started, true))
+      worker->has_thread = system_start_thread(&worker->thread, worker_loop, worker);
   }
-  return offered;
+  return dispatched;
 }
 
-/* Withdraws the offer, or else waits for its worker. Tells whether that came. */
-static bool clear_seat(const struct crew *crew, const struct seat *seat) {
-  uintptr_t offer = (uintptr_t)seat;
-  if (atomic_compare_exchange_strong(&seat->worker->offer, &offer, FREE))
+/* Cancels an unclaimed slot, or else waits for its worker. Returns whether the worker ran it. */
+static bool cancel_or_join(const struct worker_set *set, const struct job_slot *slot) {
+  uintptr_t dispatch = (uintptr_t)slot;
+  if (atomic_compare_exchange_strong(&slot->worker->dispatch, &dispatch, FREE))
     return false;
-  for (unsigned spins = 1; atomic_load(&seat->worker->offer) == (uintptr_t)seat + TAKEN; spins++) {
+  for (unsigned spins = 1; atomic_load(&slot->worker->dispatch) == (uintptr_t)slot + TAKEN;
+       spins++) {
     spin_hint();
     if (spins % SPINS_PER_YIELD != 0)
       continue;
-    if (!is_present(crew)) /* the task itself has forked */
+    if (!is_local(set)) /* the task itself has forked */
       return false;
     system_yield();
   }
@@ -159,22 +162,22 @@ static bool clear_seat(const struct crew *crew, const struct seat *seat) {
 }
 
 static void run_on_pool(onnxcc_pool *pool, onnxcc_task *task, void *state, int32_t members) {
-  struct crew *crew = members > 1 ? crew_of((struct own_pool *)pool) : NULL;
-  if (!crew) {
+  struct worker_set *set = members > 1 ? workers_of((struct own_pool *)pool) : NULL;
+  if (!set) {
     task(state, 0);
     return;
   }
-  struct seat seats[members - 1];
-  struct job job = {.task = task, .state = state, .seats = seats};
+  struct job_slot slots[members - 1];
+  struct job job = {.task = task, .state = state, .slots = slots};
   /* Each caller takes up one of the pool's CPUs. */
-  int workers = pool->threads - (atomic_fetch_add(&crew->callers, 1) + 1);
-  int offered = offer_seats(crew, workers, &job, members - 1);
+  int count = pool->threads - (atomic_fetch_add(&set->callers, 1) + 1);
+  int dispatched = dispatch_slots(set, count, &job, members - 1);
   task(state, 0);
-  bool was_absent = true;
-  for (int i = 0; i < offered; i++)
-    was_absent &= !clear_seat(crew, &seats[i]);
-  atomic_store_explicit(&crew->was_absent, was_absent, memory_order_relaxed);
-  atomic_fetch_sub(&crew->callers, 1);
+  bool nobody_came = true;
+  for (int i = 0; i < dispatched; i++)
+    nobody_came &= !cancel_or_join(set, &slots[i]);
+  atomic_store_explicit(&set->nobody_came, nobody_came, memory_order_relaxed);
+  atomic_fetch_sub(&set->callers, 1);
 }
 
 static int default_threads(void) {
@@ -186,14 +189,14 @@ onnxcc_pool *onnxcc_pool_create(int32_t threads) {
   struct own_pool *pool = 0 <= threads && threads <= MAX_THREADS ? calloc(1, sizeof *pool) : NULL;
   if (!pool)
     return NULL;
-  pool->shown = (onnxcc_pool){sizeof pool->shown, threads ? threads : default_threads(), run_on_pool};
-  return &pool->shown;
+  pool->api = (onnxcc_pool){sizeof pool->api, threads ? threads : default_threads(), run_on_pool};
+  return &pool->api;
 }
 
-static void dismiss(struct worker *workers, int count) {
+static void shut_down(struct worker *workers, int count) {
   for (int i = 0; i < count; i++) {
-    atomic_store(&workers[i].offer, DISMISSED);
-    rouse(&workers[i]);
+    atomic_store(&workers[i].dispatch, SHUT_DOWN);
+    wake(&workers[i]);
   }
   for (int i = 0; i < count; i++)
     if (workers[i].has_thread)
@@ -203,12 +206,12 @@ static void dismiss(struct worker *workers, int count) {
 void onnxcc_pool_free(onnxcc_pool *pool) {
   if (!pool)
     return;
-  struct crew *crew = atomic_load(&((struct own_pool *)pool)->crew);
-  if (crew && is_present(crew))
-    dismiss(crew->workers, pool->threads - 1);
-  for (struct crew *inherited; crew; crew = inherited) {
-    inherited = crew->inherited;
-    system_free(crew);
+  struct worker_set *set = atomic_load(&((struct own_pool *)pool)->set);
+  if (set && is_local(set))
+    shut_down(set->workers, pool->threads - 1);
+  for (struct worker_set *inherited; set; set = inherited) {
+    inherited = set->inherited;
+    system_free(set);
   }
   free(pool);
 }

@@ -1,5 +1,6 @@
-/* What the host program of a parallel build calls, beside core/services.h. It records a segment of tasks,
- * numbered from 0, and then has them run. Each waits for the earlier ones that `awaited` numbers. */
+/* The services for the host program of a parallel build, beside core/services.h. The program
+ * records a task-graph segment, with tasks numbered from 0, and then runs it. `awaited` lists the
+ * earlier tasks that a task depends on. */
 #pragma once
 
 #include "../core/services.h"
@@ -17,11 +18,11 @@ void onnxcc_rt_record_call(onnxcc_context *context, const char *node, const char
 /* As `onnxcc_rt_reserve`, but if the slot grows, its old memory stays until the segment has run. */
 void *onnxcc_rt_reserve_in_segment(onnxcc_context *context, int64_t slot, int64_t bytes);
 
-/* Runs the segment, beside what has been launched on a GPU. If the host program has failed since it
- * recorded the tasks they run all the same, since a failure of theirs comes first. */
+/* Runs the segment, concurrently with the work launched on a GPU. The tasks run even if the host
+ * program has failed since it recorded them, because a task's failure takes precedence. */
 void onnxcc_rt_run_segment(onnxcc_context *context);
 
-/* Makes a task of the segment that has just run the last call, whose results can then be read. */
+/* Selects a call of the segment that has just run, so that `onnxcc_rt_result` reads its results. */
 void onnxcc_rt_collect(onnxcc_context *context, int64_t task);
 
 /* The rest is shared by tasks.c, which records a segment, and task_scheduler.c, which runs it. */
@@ -35,8 +36,8 @@ struct list {
 enum { NO_TASK = -1 };
 
 struct task {
-  alignas(CACHE_LINE) _Atomic int64_t waiting; /* for so many others */
-  int64_t last_follower;                       /* among `segment.followers`, or NO_TASK */
+  alignas(CACHE_LINE) _Atomic int64_t waiting; /* the number of unfinished predecessors */
+  int64_t last_successor;                       /* among `segment.successors`, or NO_TASK */
   int64_t arguments;                           /* where they start in `segment.arguments` */
   kernel_entry *kernel;                        /* NULL for a call */
   union {
@@ -46,50 +47,50 @@ struct task {
     struct {
       const char *node, *function, *attributes;
       int64_t count, result_count;
-      struct lane *lane; /* that holds the results, `results` bytes into its own */
+      struct runner *runner; /* holds the call's results, at the offset `results` */
       int64_t results;
     };
   };
 };
 
-struct follower {
+struct successor {
   int64_t task, previous;
 };
 
-/* One thread's part in running a segment. Kernels and calls run in its context as they would in the
- * caller's, with scratch memory, a failure and a pool of its own. That pool is the idle lanes. */
-struct lane {
+/* One thread's state while it runs a segment. Kernels and calls run in its private context, which
+ * has its own scratch memory, status and pool. That pool's workers are the idle runners. */
+struct runner {
   alignas(CACHE_LINE) onnxcc_pool pool;
   struct segment *segment;
   onnxcc_task *job;
   void *job_state;
-  atomic_int open_seats, helpers;
+  atomic_int open_slots, helpers;
   atomic_bool wants_caller, is_asleep;
-  system_bell bell;
+  system_condition condition;
   alignas(CACHE_LINE) onnxcc_context context;
   struct list results;
 };
 
 struct segment {
   onnxcc_context *context;
-  struct list tasks, followers, arguments;
-  struct list retired; /* slots */
+  struct list tasks, successors, arguments;
+  struct list retired; /* outgrown slots that recorded tasks still use */
   int64_t first, end;  /* the tasks that have yet to run */
   int64_t demand;      /* how many threads they could keep busy, at most */
   bool has_branches, has_run;
 
-  /* While it runs. Each task is put among the `ready` at most once, as its number plus 1. */
-  int lane_count;
+  /* The state of a running segment. A task enters `ready` at most once, as its number plus 1. */
+  int runner_count;
   int64_t process;
   struct slot ready;
   alignas(CACHE_LINE) _Atomic int64_t ready_first;
   _Atomic int64_t ready_end, unfinished;
-  alignas(CACHE_LINE) _Atomic int64_t failed_task; /* the first; NO_TASK if the run was stopped */
+  alignas(CACHE_LINE) _Atomic int64_t failed_task; /* the lowest; NO_TASK if the run was stopped */
   atomic_int sleepers;
   system_mutex failing;
   onnxcc_status status;
   char error[MAX_ERROR_LENGTH];
-  struct lane lanes[]; /* one for each thread; the first is the caller's */
+  struct runner runners[]; /* one for each thread; the first is the caller's */
 };
 
 static inline struct task *task_at(const struct segment *segment, int64_t number) {
@@ -97,7 +98,7 @@ static inline struct task *task_at(const struct segment *segment, int64_t number
 }
 
 /* tasks.c */
-static void run_task(struct lane *lane, struct task *task);
+static void run_task(struct runner *runner, struct task *task);
 
 /* task_scheduler.c. A failure ends up in the segment's context. */
 static void run_pending(struct segment *segment);

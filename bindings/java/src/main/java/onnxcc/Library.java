@@ -55,7 +55,7 @@ final class Library implements AutoCloseable {
     return opened;
   }
 
-  /** The role is "input" or "output". */
+  /** Reads the ports. The role is "input" or "output". */
   List<Port> ports(String role) {
     List<Port> ports = new ArrayList<>();
     long count = function(role + "_count").invokeLong(arguments());
@@ -90,7 +90,7 @@ final class Library implements AutoCloseable {
     check(function("run").invokeInt(arguments), context);
   }
 
-  /** The kind is "pool", "context" or "value". */
+  /** Frees an object. The kind is "pool", "context" or "value". */
   void free(String kind, Pointer pointer) {
     function(kind + "_free").invokeVoid(arguments(pointer));
   }

@@ -6,7 +6,7 @@ import java.io.RandomAccessFile;
 import java.nio.file.Path;
 import java.util.concurrent.ThreadLocalRandom;
 
-/** What the loader on Linux does not do by itself. */
+/** Workarounds for Linux's loader: truncated files, and stale libraries. */
 final class LibraryFile {
   private static final long ELF_MARK = 0x464c457f;
 
@@ -14,7 +14,7 @@ final class LibraryFile {
 
   /**
    * Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
-   * touching its end. Those of macOS and Windows check for themselves.
+   * touching its end. The loaders of macOS and Windows check for themselves.
    */
   static boolean isTruncated(Path path) throws IOException {
     try (RandomAccessFile file = new RandomAccessFile(path.toFile(), "r")) {
@@ -36,11 +36,11 @@ final class LibraryFile {
    * it has, though the file was compiled again.
    */
   static String newName(Path path) {
-    StringBuilder detour = new StringBuilder();
+    StringBuilder padding = new StringBuilder();
     for (int step = 0; Platform.isLinux() && step < 48; step++) {
-      detour.append(ThreadLocalRandom.current().nextBoolean() ? "/." : "//.");
+      padding.append(ThreadLocalRandom.current().nextBoolean() ? "/." : "//.");
     }
-    return detour.toString() + path.toAbsolutePath();
+    return padding.toString() + path.toAbsolutePath();
   }
 
   /** A little-endian number. Bytes past the file's end count as 0. */

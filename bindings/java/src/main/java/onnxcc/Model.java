@@ -115,7 +115,7 @@ public final class Model implements AutoCloseable {
     }
   }
 
-  /** Apart from the model, so that one that is never closed can be released once it is garbage. */
+  /** Native state, kept apart so that a model that is never closed is freed when collected. */
   private static final class Resources {
     final Library library;
     final int threads;

@@ -4,7 +4,7 @@ package onnxcc;
 public final class OnnxccException extends RuntimeException {
   private static final long serialVersionUID = 1L;
 
-  /** After the first, the statuses of the C API in its order. */
+  /** A failure to load, and then the statuses of the C API in its order. */
   public enum Status {
     LOAD_FAILED,
     INVALID_ARGUMENT,

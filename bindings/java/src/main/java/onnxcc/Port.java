@@ -3,7 +3,7 @@ package onnxcc;
 import java.util.List;
 
 /**
- * An input or an output. Of a sequence, the type and shape describe the items.
+ * An input or an output. For a sequence, the type and shape describe the items.
  *
  * @param shape has -1 for an open size, and is null if the rank may vary
  * @param axisNames has "" for an axis without a name

@@ -1,4 +1,4 @@
-"""The course of a check: compare, and on a mismatch find the node and the pass."""
+"""The driver of a check: compares answers, and on a mismatch finds the node and the pass."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from onnxcc.devtools.check import steadying
-from onnxcc.devtools.check.blame import IMPORT, blame
+from onnxcc.devtools.check import determinism
 from onnxcc.devtools.check.cases import Case, Values
 from onnxcc.devtools.check.differences import difference, holds_nan
-from onnxcc.devtools.check.judging import Finding, Judge
 from onnxcc.devtools.check.nans import explain_nan
+from onnxcc.devtools.check.pass_bisection import IMPORT, find_culprit
 from onnxcc.devtools.check.reduction import reduce
 from onnxcc.devtools.check.runners import PeerError, available_peers, run_compiled, without
+from onnxcc.devtools.check.tolerance import Finding, Oracle
 from onnxcc.devtools.check.trials import Trials
 from onnxcc.errors import CompileError, RunError
 from onnxcc.frontend.ordering import describe
@@ -27,20 +27,20 @@ LOOSEST_TELLING = 0.5
 
 
 @dataclass
-class Inquiry:
+class Driver:
     options: Options
     tolerance: float | None
     say: Callable[[str], None]
-    """Is told each line of the report, as soon as it is known."""
+    """Called with each line of the report, as soon as it is known."""
     progress: Callable[[str], None]
     minimal: Case | None = field(default=None, init=False)
     """After a mismatch, the smallest case found that shows it."""
 
     def check_model(self, case: Case) -> bool:
         """Whether the compiled model agrees with the peer."""
-        trials, judge = self._consult_peer(case, fixes_draws=True)
-        assert judge.case is not None
-        case = judge.case
+        trials, oracle = self._consult_peer(case, fixes_draws=True)
+        assert oracle.case is not None
+        case = oracle.case
         self.progress("compiling")
         try:
             answers = run_compiled(case, self.options)
@@ -49,8 +49,8 @@ class Inquiry:
                 raise
             self.say(f"{trials.peer.name} runs the model, but onnxcc fails: {error}")
             return self._locate(case, trials)
-        findings = self._compare(answers, judge, trials.peer.name)
-        self._trace_nan(case, answers, judge, trials)
+        findings = self._compare(answers, oracle, trials.peer.name)
+        self._trace_nan(case, answers, oracle, trials)
         if any(each.is_wrong for each in findings):
             return self._locate(case, trials)
         return not any(each.is_sensitive for each in findings) or self._check_layers(case, trials)
@@ -62,26 +62,28 @@ class Inquiry:
         answers = run()
         if stored is None:
             assert case is not None
-            trials, judge = self._consult_peer(case, fixes_draws=False)
+            trials, oracle = self._consult_peer(case, fixes_draws=False)
             source = trials.peer.name
         else:
             trials, source = self._trials()[0], "the expected outputs"
             uses_tf32 = self.options.uses_tf32
-            judge = Judge(stored, case, trials.peer, self.tolerance, uses_tf32, is_stored=True)
-        if case is not None and (drawn := steadying.random_outputs(case) & judge.expected.keys()):
+            oracle = Oracle(stored, case, trials.peer, self.tolerance, uses_tf32, is_stored=True)
+        if case is not None and (
+            drawn := determinism.random_outputs(case) & oracle.expected.keys()
+        ):
             # Where the model's inputs turn the noise off, its outputs can be compared after all.
             again = run()
-            judge = self._skipping(
-                judge, [name for name in drawn if difference(again[name], answers[name]).error]
+            oracle = self._skipping(
+                oracle, [name for name in drawn if difference(again[name], answers[name]).error]
             )
-        is_right = not any(each.is_wrong for each in self._compare(answers, judge, source))
+        is_right = not any(each.is_wrong for each in self._compare(answers, oracle, source))
         if case is None:
             if any(map(holds_nan, answers.values())):
                 self.say("An output holds NaN. To find where it appears, name the --model.")
             if not is_right:
                 self.say("To find the cause, name the library's model with --model.")
         elif is_right:
-            self._trace_nan(case, answers, judge, trials)
+            self._trace_nan(case, answers, oracle, trials)
         else:
             self.say("Compiling the model afresh, to find the cause.")
             with contextlib.suppress(PeerError):
@@ -94,16 +96,16 @@ class Inquiry:
         options, tolerance = self.options, self.tolerance
         return [Trials(peer, options, tolerance, self.progress) for peer in available_peers()]
 
-    def _consult_peer(self, case: Case, fixes_draws: bool) -> tuple[Trials, Judge]:
-        """The first peer that can run the case."""
+    def _consult_peer(self, case: Case, fixes_draws: bool) -> tuple[Trials, Oracle]:
+        """The trials and the oracle of the first peer that can run the case."""
         refusals: list[str] = []
         for trials in self._trials():
             self.progress(f"running {trials.peer.name}")
             try:
-                steady, draws = (
-                    steadying.with_fixed_draws(case, trials.peer) if fixes_draws else (case, 0)
+                fixed, draws = (
+                    determinism.with_fixed_draws(case, trials.peer) if fixes_draws else (case, 0)
                 )
-                judge = trials.judge(steady)
+                oracle = trials.oracle(fixed)
             except PeerError as error:
                 refusals.append(str(error))
                 continue
@@ -112,22 +114,22 @@ class Inquiry:
             if draws:
                 self.say(f"Both sides use the same numbers for {_count(draws, 'random node')}.")
             if fixes_draws:
-                judge = self._skipping(judge, steadying.random_outputs(steady))
-            return trials, judge
+                oracle = self._skipping(oracle, determinism.random_outputs(fixed))
+            return trials, oracle
         run_compiled(case, self.options)  # where the inputs are at fault, this says so better
         raise PeerError(f"there is nothing to compare with: {'; '.join(refusals)}")
 
-    def _skipping(self, judge: Judge, random: Collection[str]) -> Judge:
+    def _skipping(self, oracle: Oracle, random: Collection[str]) -> Oracle:
         if not random:
-            return judge
+            return oracle
         self.say(f"Not compared, being random: {', '.join(map(repr, sorted(random)))}.")
-        if not (rest := {k: v for k, v in judge.expected.items() if k not in random}):
+        if not (rest := {k: v for k, v in oracle.expected.items() if k not in random}):
             raise RunError("every output is random, so there is nothing to compare")
-        return replace(judge, expected=rest, case=judge.case and judge.case.cut(rest))
+        return replace(oracle, expected=rest, case=oracle.case and oracle.case.cut(rest))
 
-    def _compare(self, answers: Values, judge: Judge, source: str) -> list[Finding]:
+    def _compare(self, answers: Values, oracle: Oracle, source: str) -> list[Finding]:
         self.progress("comparing")
-        findings = judge.findings(answers)
+        findings = oracle.findings(answers)
         wrong = sum(each.is_wrong for each in findings)
         verb = "differs from" if wrong else "agrees with"
         share = f"{wrong} of " * (0 < wrong < len(findings)) + _count(len(findings), "output")
@@ -152,12 +154,12 @@ class Inquiry:
         if len(findings) > MOST_LISTED:
             self.say(f"  and {len(findings) - MOST_LISTED} more")
 
-    def _trace_nan(self, case: Case, answers: Values, judge: Judge, trials: Trials) -> None:
-        if not (names := [name for name in judge.expected if holds_nan(answers[name])]):
+    def _trace_nan(self, case: Case, answers: Values, oracle: Oracle, trials: Trials) -> None:
+        if not (names := [name for name in oracle.expected if holds_nan(answers[name])]):
             return
         self.progress("tracing a NaN")
-        is_shared = judge.accepts({**judge.expected, names[0]: answers[names[0]]})
-        asks_peer = is_shared and not judge.is_stored  # that saves a compilation
+        is_shared = oracle.accepts({**oracle.expected, names[0]: answers[names[0]]})
+        asks_peer = is_shared and not oracle.is_stored  # that saves a compilation
         run = trials.peer.run if asks_peer else partial(run_compiled, options=self.options)
         with contextlib.suppress(RunError, CompileError):
             for line in explain_nan(case, names[0], run):
@@ -168,14 +170,14 @@ class Inquiry:
     def _check_layers(self, case: Case, trials: Trials) -> bool:
         self.progress("comparing each quantised layer")
         try:
-            if (severed := steadying.severed_at_quantizers(case, trials.peer)) is None:
+            if (severed := determinism.severed_at_quantizers(case, trials.peer)) is None:
                 return True
-            judge = trials.judge(severed)
+            oracle = trials.oracle(severed)
             answers = run_compiled(severed, self.options)
         except (PeerError, CompileError):
             self.say("The quantised layers cannot be compared one by one.")
             return True
-        if wrong := [each for each in judge.findings(answers) if each.is_wrong]:
+        if wrong := [each for each in oracle.findings(answers) if each.is_wrong]:
             self.say("But a quantised layer differs, on the same inputs:")
             self._list(wrong)
             return self._locate(severed, trials)
@@ -184,7 +186,7 @@ class Inquiry:
 
     def _locate(self, case: Case, trials: Trials) -> bool:
         """Reports the cause of a mismatch, and gives False."""
-        if random := steadying.random_outputs(case):
+        if random := determinism.random_outputs(case):
             case = case.cut(name for name in case.outputs if name not in random)
         self.minimal = case
         if case.nodes:
@@ -192,7 +194,7 @@ class Inquiry:
                 self.minimal = reduce(case, trials)
             self._show(self.minimal, len(case.graph.node), trials)
         self.minimal = self.minimal.declaring(trials.peer.run(self.minimal))
-        found = blame(self.minimal, trials)
+        found = find_culprit(self.minimal, trials)
         culprit = "the import" if found.step == IMPORT else f"the pass '{found.step}'"
         if found.step == IMPORT and (ally := self._ally(self.minimal, trials)):
             self.say(f"There, {ally} agrees with onnxcc: {trials.peer.name} may be at fault.")
@@ -217,7 +219,7 @@ class Inquiry:
     def _show(self, minimal: Case, total: int, trials: Trials) -> None:
         self.say(f"First node that differs: {describe(minimal.steps[-1])}")
         with contextlib.suppress(RunError):
-            findings = trials.judge(minimal).findings(run_compiled(minimal, self.options))
+            findings = trials.oracle(minimal).findings(run_compiled(minimal, self.options))
             self._list([each for each in findings if each.is_wrong])
         names = [describe(node) for node in minimal.steps[-MOST_LISTED:]]
         listed = "..., " * (len(minimal.steps) > MOST_LISTED) + ", ".join(names)

@@ -1,4 +1,4 @@
-"""Tells a wrong answer from rounding.
+"""Tolerances that tell a wrong answer from rounding.
 
 Each type has a tolerance, but a model can amplify rounding without bound: a quantiser turns the
 last bit into a whole step. So where an answer is outside the tolerance, the peer runs again with
@@ -46,14 +46,14 @@ class Finding:
 
 
 @dataclass
-class Judge:
-    """Of the answers to one case."""
+class Oracle:
+    """Decides whether the answers to one case are within tolerance of the expected ones."""
 
     expected: Values
     case: Case | None = None
     peer: Peer | None = None
     tolerance: float | None = None
-    """In place of all that would be worked out."""
+    """The user's tolerance, which replaces those that would be derived."""
     uses_tf32: bool = False
     is_stored: bool = False
     """Whether `expected` came from files, and not from the peer."""
@@ -99,7 +99,7 @@ class Judge:
 
     @cached_property
     def _inner_tolerance(self) -> float:
-        """That of the coarsest floats that the model computes with."""
+        """The tolerance of the least precise float type that the model computes with."""
         names = {"float16"} if self.uses_tf32 else set()
         if self.case is not None:
             codes = set(_element_types(self.case)) & onnx.helper.get_all_tensor_dtypes()
@@ -108,7 +108,7 @@ class Judge:
 
     @cached_property
     def _peers_answers(self) -> list[Values]:
-        """Plain, then after two opposite nudges, so that one crosses any threshold that is near."""
+        """The peer's answers: as is, then with two opposite nudges to cross any near threshold."""
         if self.case is None or self.peer is None:
             return []
         try:

@@ -17,14 +17,14 @@ from onnxcc.errors import RunError
 from onnxcc.runtime.library import Port
 
 ATTEMPTS = 5
-"""At one piece of work. An input that kills each worker, as for lack of memory, then fails."""
+"""The tries at one piece of work. An input that kills every worker then fails."""
 
 # A stage reserves no CPU, or a pipeline with more stages than CPUs would wait for ever.
 # Ray places such an actor at random, unless its affinity for a node is hard.
 _Actor: Any = ray.remote(num_cpus=0)(Worker)
 
 
-class Crew:
+class Workers:
     def __init__(self, recipes: Sequence[Stored], wirings: Sequence[Wiring], threads: int) -> None:
         self.recipes, self.wirings, self.threads = recipes, wirings, threads
         self.shelf = Shelf()
@@ -46,7 +46,7 @@ class Crew:
             self._fill()
             return [self.actors[index] for index in range(len(self.wirings))]
 
-    def dismiss_dead(self) -> None:
+    def drop_dead(self) -> None:
         with self.lock:
             for index, actor in list(self.actors.items()):
                 try:
@@ -64,14 +64,14 @@ class Crew:
         for attempts_left in reversed(range(ATTEMPTS)):
             try:
                 if vacant := [i for i in range(len(self.wirings)) if i not in self.actors]:
-                    self._hire(vacant)
+                    self._start(vacant)
                 return
             except RayError as error:
                 if not attempts_left:
                     raise RunError(f"the pipeline's workers cannot start: {error}") from error
 
-    def _hire(self, vacant: Sequence[int]) -> None:
-        """If this fails, the new actors end with their handles."""
+    def _start(self, vacant: Sequence[int]) -> None:
+        """Start actors for the vacant stages. If this fails, they end with their handles."""
         places = self._places(vacant)
         actors = {
             index: _Actor.options(

@@ -1,4 +1,4 @@
-"""Takes out of a model what no two runtimes agree on: random numbers, and flipped roundings."""
+"""Makes a case deterministic across runtimes: fixes its random numbers and its roundings."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def with_fixed_draws(case: Case, peer: Peer) -> tuple[Case, int]:
 
 
 def random_outputs(case: Case) -> set[str]:
-    """Those that depend on a random number, wherever it is drawn."""
+    """The outputs that depend on a random number, wherever it is drawn."""
     functions = {(each.domain, each.name): each for each in case.model.proto.functions}
 
     def holds_draw(node: onnx.NodeProto) -> bool:
@@ -48,7 +48,7 @@ def random_outputs(case: Case) -> set[str]:
 
 
 def severed_at_quantizers(case: Case, peer: Peer) -> Case | None:
-    """Each quantiser's result is an output, and the nodes after it read the peer's instead.
+    """Make each quantiser's result an output, and feed later nodes the peer's value instead.
 
     A flipped rounding then goes no further, so each layer can be held to a tight tolerance.
     """

@@ -40,9 +40,9 @@ def loaded(request):
     return request.getfixturevalue(request.param)
 
 
-def run_into(loaded, x, **targets):
-    outputs = dict(zip(EXPECTED, loaded._run_in_order({"x": x}, targets=targets), strict=True))
-    assert all(outputs[name] is target for name, target in targets.items())
+def run_into(loaded, x, **buffers):
+    outputs = dict(zip(EXPECTED, loaded._run_in_order({"x": x}, buffers=buffers), strict=True))
+    assert all(outputs[name] is buffer for name, buffer in buffers.items())
     return outputs
 
 
@@ -96,7 +96,7 @@ def test_an_empty_output_takes_an_empty_buffer(loaded):
 
 
 @pytest.mark.parametrize(
-    ("targets", "message"),
+    ("buffers", "message"),
     [
         ({"y": np.empty((36, 8), np.float32)}, r"shape \[37, 8\], but its buffer has \[36, 8\]"),
         ({"z": np.empty((37, 9), np.float32)}, "buffer for output 'z' must have size 8, but has 9"),
@@ -108,7 +108,7 @@ def test_an_empty_output_takes_an_empty_buffer(loaded):
         ({"w": X}, "no output 'w'"),
     ],
 )
-def test_a_wrong_buffer_is_refused(loaded, targets, message):
+def test_a_wrong_buffer_is_refused(loaded, buffers, message):
     with pytest.raises(onnxcc.InputError, match=message):
-        run_into(loaded, X, **targets)
+        run_into(loaded, X, **buffers)
     assert_right(loaded.run({"x": X}))

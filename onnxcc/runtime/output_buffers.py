@@ -14,43 +14,43 @@ from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.gpu.inputs import Borrowed
 from onnxcc.runtime.library import Kind, Port
 
-Targets: TypeAlias = Mapping[str, Any]
-"""By the names of outputs, arrays on the host or the GPU that a run writes in place."""
+OutputBuffers: TypeAlias = Mapping[str, Any]
+"""The arrays, on the host or the GPU, that a run writes in place, by output name."""
 
 
-def accept_targets(
-    ports: Sequence[Port], targets: Targets, borrow: Borrow
+def accept_buffers(
+    ports: Sequence[Port], buffers: OutputBuffers, borrow: Borrow
 ) -> dict[str, NDArray[Any] | Borrowed]:
     by_name = {port.name: port for port in ports}
-    if unknown := targets.keys() - by_name.keys():
+    if unknown := buffers.keys() - by_name.keys():
         known = ", ".join(map(repr, by_name))
         raise InputError(f"the model has no output {unknown.pop()!r}; its outputs are {known}")
     accepted = {}
-    for name, target in targets.items():
+    for name, buffer in buffers.items():
         try:
-            accepted[name] = _accept(by_name[name], target, borrow)
+            accepted[name] = _accept(by_name[name], buffer, borrow)
         except (BufferError, RuntimeError, TypeError) as error:  # its producer's too
             raise InputError(f"the buffer for output {name!r} cannot be used: {error}") from None
     return accepted
 
 
-def _accept(port: Port, target: Any, borrow: Borrow) -> NDArray[Any] | Borrowed:
+def _accept(port: Port, buffer: Any, borrow: Borrow) -> NDArray[Any] | Borrowed:
     if port.kind is not Kind.TENSOR or port.optional or port.dtype.hasobject:
         raise BufferError(f"the output is {port.type}, not a tensor of numbers")
-    if isinstance(target, np.ndarray):
-        if not target.flags.writeable:
+    if isinstance(buffer, np.ndarray):
+        if not buffer.flags.writeable:
             raise BufferError("it is read-only")
-        if not target.flags.c_contiguous:
+        if not buffer.flags.c_contiguous:
             raise BufferError("it is not contiguous in row-major order")
-        buffer: NDArray[Any] | Borrowed = target
-    elif isinstance(borrowed := borrow(target), Borrowed):
-        buffer = borrowed
-    elif isinstance(target, DeviceArray):
+        checked: NDArray[Any] | Borrowed = buffer
+    elif isinstance(borrowed := borrow(buffer), Borrowed):
+        checked = borrowed
+    elif isinstance(buffer, DeviceArray):
         raise BufferError("it is not in the memory of this model's GPU")
     else:
-        raise BufferError(f"it is a {type(target).__name__}, not an array")
-    if buffer.dtype != port.dtype:
-        raise BufferError(f"it must be {port.dtype}, but is {buffer.dtype}")
-    if port.has_rank and buffer.ndim != len(port.shape):
-        raise BufferError(f"it must have rank {len(port.shape)}, but has rank {buffer.ndim}")
-    return buffer
+        raise BufferError(f"it is a {type(buffer).__name__}, not an array")
+    if checked.dtype != port.dtype:
+        raise BufferError(f"it must be {port.dtype}, but is {checked.dtype}")
+    if port.has_rank and checked.ndim != len(port.shape):
+        raise BufferError(f"it must have rank {len(port.shape)}, but has rank {checked.ndim}")
+    return checked

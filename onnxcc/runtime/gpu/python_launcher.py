@@ -29,20 +29,23 @@ class _Request(ctypes.Structure):
 
 class _ThreadState(threading.local):
     problem = b""
-    """Kept for the library to read."""
+    """The last error's text, kept alive for the library to read."""
     interruption: BaseException | None = None
 
 
-class Relay:
-    """No exception can pass through a library, so one becomes the text of a problem."""
+class PythonLauncher:
+    """Serves a library's launcher calls with CuPy.
+
+    No exception can pass through a library, so each becomes the text of an error.
+    """
 
     def __init__(self, launcher: CupyLauncher) -> None:
-        self._launcher, self._state = launcher, _ThreadState()
+        self._cupy, self._state = launcher, _ThreadState()
         self._method = functools.cache(self._find_method)
         self.callback = ctypes.CFUNCTYPE(None, POINTER(_Request))(self._answer)
 
     def _find_method(self, name: bytes) -> tuple[Callable[..., int | None], int]:
-        method = getattr(self._launcher, name.decode())
+        method = getattr(self._cupy, name.decode())
         return method, method.__code__.co_argcount - 1
 
     def _answer(self, pointer: Any) -> None:
@@ -64,25 +67,25 @@ class Relay:
             raise interruption from None
 
 
-def chosen_relay() -> Relay | None:
-    """CuPy's, if that works here. With None, a library calls the driver itself."""
+def chosen_launcher() -> PythonLauncher | None:
+    """The launcher on CuPy if that works here. With None, a library calls the driver itself."""
     choice = os.environ.get(VARIABLE, "")
     if choice not in ("", "cupy", "driver"):
         raise LoadError(f"{VARIABLE} must be cupy or driver, not {choice!r}")
     if choice == "driver":
         return None
     with _lock:
-        relay = _cupy_relay()
-    if choice and not relay:
+        launcher = _cupy_launcher()
+    if choice and not launcher:
         raise LoadError(f"{VARIABLE} asks for CuPy, which is not installed or finds no GPU")
-    return relay
+    return launcher
 
 
 _lock = threading.Lock()
 
 
 def _renew_lock() -> None:
-    """The thread that held it at a fork is not in the child."""
+    """Replace the lock after a fork, since the thread that held it is not in the child."""
     global _lock
     _lock = threading.Lock()
 
@@ -91,9 +94,9 @@ after_fork(_renew_lock)
 
 
 @functools.cache
-def _cupy_relay() -> Relay | None:
+def _cupy_launcher() -> PythonLauncher | None:
     try:
         cupy = importlib.import_module("cupy")
-        return Relay(CupyLauncher(cupy)) if cupy.cuda.is_available() else None
+        return PythonLauncher(CupyLauncher(cupy)) if cupy.cuda.is_available() else None
     except (ImportError, OSError, RuntimeError):
         return None
