@@ -45,6 +45,7 @@ from onnxcc.lowering.host.description import add_description, add_partitions
 from onnxcc.lowering.partition.copies import place_copies
 from onnxcc.lowering.partition.partitioner import partition
 from onnxcc.lowering.provider import Provider
+from onnxcc.lowering.scheduling import choose_schedules
 from onnxcc.options import (
     PYTHON,
     Options,
@@ -126,6 +127,9 @@ def pipeline(
             ),
             Pass("expand-structured", Level.ON_REQUEST, expand_structured),
         ],
+        "scheduled": [
+            Pass("choose-schedules", Level.REQUIRED, lambda m: choose_schedules(m, providers)),
+        ],
         "kernel": [
             Pass(
                 "schedule",
@@ -156,7 +160,7 @@ def chosen_passes(options: Options, target: Target) -> list[tuple[str, Pass]]:
     ]
 
 
-IR_STAGES = ("graph", "optimized", "partitioned", "loop", "kernel")
+IR_STAGES = ("graph", "optimized", "partitioned", "loop", "scheduled", "kernel")
 STAGES = (*IR_STAGES, "llvm", "asm", "ptx")
 
 
@@ -361,7 +365,8 @@ def emit(
 ) -> str:
     """The text of one stage of compiling a model. The other arguments are those of `compile`.
 
-    `stage` is "graph", "optimized", "partitioned", "loop", "kernel", "llvm", "asm" or "ptx".
+    `stage` is "graph", "optimized", "partitioned", "loop", "scheduled", "kernel", "llvm", "asm" or
+    "ptx".
     """
     if stage not in STAGES:
         raise CompileError(f"there is no stage {stage!r}: choose from {', '.join(STAGES)}")

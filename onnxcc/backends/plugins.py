@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Self
 
-from onnxcc.backends.common.accesses import Analysis, has_uniform_loops
-from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.accesses import has_uniform_loops
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import items
 from onnxcc.backends.cpu.provider import CpuProvider
 from onnxcc.backends.targets.processors import Target
@@ -14,9 +16,7 @@ from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.builders.kernels import for_range
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.expansion import expanded
 from onnxcc.dialects.passes import Level, Pass
-from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.provider import Frame, Work
 from onnxcc.options import Options
 from onnxcc.plugins import catalog
@@ -25,7 +25,46 @@ from onnxcc.rewrites import custom
 from onnxcc.rewrites.driver import Patterns
 
 
+@dataclass(frozen=True)
+class _GuestSubject(Subject):
+    provider: PluginProvider = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class Custom(Schedule):
+    """The loops that the plug-in's own `schedule` method builds."""
+
+    name = "plugin.custom"
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        try:
+            cls._ask_guest(subject, _Probe(subject))
+        except _Taken:
+            return cls()
+        raise OtherKind("the plug-in leaves it to the CPU's schedules")
+
+    def check(self, subject: Subject) -> None:
+        """It has no parameters."""
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        assert isinstance(subject, _GuestSubject)
+        self._ask_guest(subject, kernel := _Kernel(subject, frame))
+        with catalog.attributed_to(subject.provider.name):
+            if kernel.work is None or not kernel.has_body:
+                raise ValueError("the schedule never calls kernel.body")
+        return kernel.work
+
+    @staticmethod
+    def _ask_guest(subject: Subject, kernel: _Probe) -> None:
+        assert isinstance(subject, _GuestSubject)
+        with catalog.attributed_to(subject.provider.name):
+            subject.provider.guest.schedule(kernel)
+
+
 class PluginProvider(CpuProvider):
+    schedules = (Custom, *CpuProvider.schedules)
+
     def __init__(self, plugin: catalog.Plugin, target: Target, options: Options) -> None:
         super().__init__(target, options)
         self.name = plugin.name
@@ -46,30 +85,42 @@ class PluginProvider(CpuProvider):
         rewrite = self.own_pass(self.name, Level.REQUIRED, Patterns([pattern], once=True).apply)
         return [rewrite, *super().passes(tidy)]
 
-    def prepare(self, op: loop.KernelOp) -> None:
-        """The guest may take any kernel whole, so none leaves work to a later one."""
-
-    def _schedule(self, op: loop.KernelOp, frame: Frame) -> Work:
-        nest, own_frame = op, frame
-        if isinstance(op, StructuredOp):
-            nest, own_frame = (expansion := expanded(op)).nest, frame.of(expansion)
-        assert isinstance(nest, loop.NestOp)
-        kernel = _Kernel(nest, BodyBuilder(own_frame, self.target, Analysis(nest)))
-        with catalog.attributed_to(self.name):
-            self.guest.schedule(kernel)
-            if kernel.work is not None and not kernel.has_body:
-                raise ValueError("the schedule never calls kernel.body")
-        return kernel.work or super()._schedule(op, frame)
+    def subject(self, op: loop.KernelOp) -> Subject:
+        return _GuestSubject(op, self.target, provider=self)
 
 
-class _Kernel:
-    """A `Kernel` of the public interface."""
+class _Taken(BaseException):
+    """Ends a guest's schedule at its first loop. It passes the guest's own `except Exception`."""
 
-    def __init__(self, nest: loop.NestOp, builder: BodyBuilder) -> None:
-        self._block, self._builder = nest.body.block, builder
-        self.extents = tuple(builder.analysis.merged_extents(nest))
-        has_vectors = builder.analysis.axes(nest) and has_uniform_loops(nest)
-        self.lanes = builder.target.lanes() if has_vectors else 1
+
+class _Probe:
+    """A `Kernel` of the public interface that only finds out whether the guest builds loops."""
+
+    def __init__(self, subject: Subject) -> None:
+        nest, analysis = subject.nest, subject.nest_analysis
+        self.extents = tuple(analysis.merged_extents(nest))
+        has_vectors = analysis.axes(nest) and has_uniform_loops(nest)
+        self.lanes = subject.target.lanes() if has_vectors else 1
+
+    def shared(self, counts: Sequence[Dim], grain: Dim = 1) -> AbstractContextManager[Shape]:
+        raise _Taken
+
+    def loop(self, count: Dim) -> AbstractContextManager[Dim]:
+        raise _Taken
+
+    def vector_loop(self, count: Dim, step: Callable[[Dim], object]) -> None:
+        raise _Taken
+
+    def body(self, *index: Dim) -> None:
+        raise _Taken
+
+
+class _Kernel(_Probe):
+    """The `Kernel` that builds them."""
+
+    def __init__(self, subject: Subject, frame: Frame) -> None:
+        super().__init__(subject)
+        self._block, self._builder = subject.nest.body.block, subject.nest_builder(frame)
         self.work: Work | None = None
         self.has_body = self._is_open = False
 

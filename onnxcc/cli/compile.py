@@ -35,6 +35,7 @@ class Stage(StrEnum):
     OPTIMIZED = "optimized"
     PARTITIONED = "partitioned"
     LOOP = "loop"
+    SCHEDULED = "scheduled"
     KERNEL = "kernel"
     LLVM = "llvm"
     ASM = "asm"

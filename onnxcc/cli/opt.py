@@ -75,7 +75,7 @@ def run_passes(
         with compiler.within_memory():
             for part in _parts(text) if split_input_file else [text]:
                 watch.start("parse")
-                watch.observe(module := read_module(part, file_name))
+                watch.observe(module := read_module(part, file_name).module)
                 for name in names:
                     watch.start(name)
                     opt.run_pass(module, name, options)

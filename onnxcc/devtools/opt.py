@@ -54,7 +54,8 @@ SUMMARIES = {
     "fuse": "Turns ops into as few loop nests as pays",
     "make-loops": "Turns each op into a loop nest of its own",
     "expand-structured": "Replaces contractions and attention by plain loop nests",
-    "schedule": "Vectorises the nests and writes the host program",
+    "choose-schedules": "Gives each kernel a schedule, or checks the one that it has",
+    "schedule": "Carries out the schedules and writes the host program",
 }
 """What each pass does, for `onnxcc opt --list`."""
 
@@ -98,6 +99,8 @@ def run_pass(module: ModuleOp, name: str, options: Options) -> None:
         return
     if (obstacle := _obstacle(module, name, entry.stage)) is not None:
         raise CompileError(f"'{name}' cannot run on this IR: {obstacle}")
+    if entry.stage == "kernel":
+        run_pass(module, "choose-schedules", options)
     for each in entry.passes:
         each.run(module)
 
@@ -126,7 +129,7 @@ def _obstacle(module: ModuleOp, name: str, stage: str) -> str | None:
         if any(isinstance(op, graph.TensorOp) for op in block.ops)
     ]
     is_partitioned = all(isinstance(op, program.PartitionOp) for op in holders)
-    if stage == "kernel" and holders:
+    if stage in ("scheduled", "kernel") and holders:
         return f"put {'' if is_partitioned else 'partition,'}fuse before it"
     loose = (op for block in tensor_blocks(module) for op in block.ops if _is_loose_nest(op))
     if stage not in ("graph", "optimized") and (nest := next(loose, None)):

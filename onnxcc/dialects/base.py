@@ -31,6 +31,7 @@ from onnxcc.dialects.attributes import (
     quote,
 )
 from onnxcc.dialects.dims import Atom, Dim, Shape, Slot
+from onnxcc.dialects.schedules import ScheduleAttr
 
 INDICES, EXTENTS = "indices", "extents"
 """The two properties whose expressions may contain a `Slot`, which refers to a trailing operand."""
@@ -77,6 +78,8 @@ def dims_in(op: Operation) -> Iterator[Dim]:
             yield from attribute.data
         elif isinstance(attribute, DimAttr):
             yield attribute.data
+        elif isinstance(attribute, ScheduleAttr):
+            yield from (variant.condition for variant in attribute.data)
 
 
 @cache

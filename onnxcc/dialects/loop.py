@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import i64
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -19,6 +20,7 @@ from xdsl.traits import NoTerminator
 
 from onnxcc.dialects.attributes import DimsAttr, TensorType, dtype_of, shape_of
 from onnxcc.dialects.base import Op, expect
+from onnxcc.dialects.schedules import ScheduleAttr, Variant
 
 
 @irdl_op_definition
@@ -33,6 +35,11 @@ class KernelOp(Op):
     """An op that is launched as one kernel when it stands in a partition."""
 
     extents = prop_def(DimsAttr)
+    schedule = opt_prop_def(ScheduleAttr)
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return () if self.schedule is None else self.schedule.data
 
     @property
     def is_empty(self) -> bool:

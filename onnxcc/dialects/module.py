@@ -21,6 +21,7 @@ from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.kernel import KERNEL
 from onnxcc.dialects.names import NamingPrinter, name_as_printed
 from onnxcc.dialects.scalar import SCALAR
+from onnxcc.dialects.schedules import ScheduleAttr
 
 GRAPH = Dialect(
     "graph",
@@ -39,7 +40,7 @@ GRAPH = Dialect(
         attributes.WeightsAttr,
     ],
 )
-LOOP = Dialect("loop", [*loop.OPS, *structured.OPS])
+LOOP = Dialect("loop", [*loop.OPS, *structured.OPS], [ScheduleAttr])
 
 
 def to_text(op: Operation) -> str:
@@ -138,6 +139,8 @@ def change_sizes(root: Operation, change: Callable[[dims.Dim], dims.Dim]) -> Non
                 op.properties[name] = attributes.DimsAttr(tuple(map(change, given.data)))
             elif isinstance(given, attributes.DimAttr):
                 op.properties[name] = attributes.DimAttr(change(given.data))
+            elif isinstance(given, ScheduleAttr):
+                op.properties[name] = given.with_sizes(change)
         if isinstance(op, Op) and slots:
             _drop_unused_slots(op, slots)
 

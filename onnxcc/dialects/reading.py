@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
@@ -15,6 +19,38 @@ _PLAIN_FAULTS = (VerifyException, CompileError)
 """Errors whose messages are meant for users. Any other error means that an op is malformed."""
 _QUOTES = re.compile(r'//.*|"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*"|"')
 """Matches comments, strings and stray quotes. A stray quote costs xDSL's lexer exponential time."""
+
+
+class OpError(CompileError):
+    """A fault that a pass finds in one op. `Source.placing_faults` adds its place."""
+
+    def __init__(self, op: Operation, problem: str) -> None:
+        super().__init__(f"{op.name}: {problem}")
+        self.op = op
+
+
+@dataclass(frozen=True)
+class Source:
+    """A module, and the text that it was read from."""
+
+    module: ModuleOp
+    text: str
+    file_name: str
+    starts: Mapping[Operation, int]
+
+    @contextmanager
+    def placing_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OpError as error:
+            if error.op not in self.starts:  # a pass made it
+                raise
+            raise _fault(self.text, self.file_name, self.starts[error.op], str(error)) from None
+
+
+def _fault(text: str, file_name: str, offset: int, cause: str) -> CompileError:
+    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+    return CompileError(f"{file_name}:{line}:{column}: {cause}")
 
 
 class _Reader(ModuleParser):
@@ -34,11 +70,8 @@ class _Reader(ModuleParser):
         return op
 
 
-def read_module(text: str, file_name: str) -> ModuleOp:
-    def fault(offset: int, cause: str) -> CompileError:
-        line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-        return CompileError(f"{file_name}:{line}:{column}: {cause}")
-
+def read_module(text: str, file_name: str) -> Source:
+    fault = partial(_fault, text, file_name)
     for token in _QUOTES.finditer(text):
         if token[0] == '"':
             raise fault(token.start(), "this string has no closing quote, or an unknown escape")
@@ -52,7 +85,7 @@ def read_module(text: str, file_name: str) -> ModuleOp:
         raise CompileError(f"{file_name}: it is nested too deeply") from None
     if (found := find_fault(module)) is not None:
         raise fault(reader.starts.get(found[0], 0), f"{found[0].name}: {found[1]}")
-    return module
+    return Source(module, text, file_name, reader.starts)
 
 
 def find_fault(module: ModuleOp) -> tuple[Operation, str] | None:

@@ -17,6 +17,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.expansion import Expansion
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.passes import Level, Pass
+from onnxcc.dialects.schedules import Variant
 
 
 class _ThreadCount(dims.Symbol):
@@ -43,7 +44,7 @@ class Frame:
     """The text of each `scalar.check`. It names a node, so equal kernels are passed their own."""
 
     def of(self, expansion: Expansion) -> Frame:
-        """The same parameters, for the nest that a structured op expands into."""
+        """These parameters, for the nest that a structured op expands into."""
         buffers = {stand_in: self.buffers[value] for value, stand_in in expansion.buffers.items()}
         messages = {copy: self.messages[check] for copy, check in expansion.checks.items()}
         return replace(self, buffers=buffers, messages=messages)
@@ -60,7 +61,7 @@ class Work:
 
 @dataclass(frozen=True)
 class GridWork:
-    """The same for a GPU. See `grid.LaunchGridOp`."""
+    """How to launch a kernel on a GPU. See `grid.LaunchGridOp`."""
 
     items: Dim
     threads: int
@@ -71,9 +72,6 @@ class GridWork:
 class Unsuitable(Exception):
     """Says why a schedule cannot run an op."""
 
-
-Schedule = Callable[[Frame], Work | GridWork]
-"""Builds the body of a kernel."""
 
 HOST = "cpu"
 
@@ -88,7 +86,7 @@ class Provider(ABC):
     takes_any_island: bool = False
     """Whether it takes ops even where their work does not pay for the copies."""
     suffix: str = ""
-    """What ends the names of its kernels, if they are another's for a better processor."""
+    """What ends the names of its kernels, if it makes an ISA variant of another's."""
 
     @abstractmethod
     def refusal(self, op: graph.TensorOp) -> str | None:
@@ -118,13 +116,29 @@ class Provider(ABC):
 
         return Pass(name, level, run)
 
+    @property
+    def isa(self) -> str | None:
+        """The ISA variant that it makes, or None for the baseline."""
+        return self.suffix.removeprefix(".") or None
+
     def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
-        """Who schedules `op`, by the least number of upgrades that the processor must run."""
+        """Who schedules `op`, by the least number of ISA variants that the processor must run."""
         return {0: self}
+
+    @abstractmethod
+    def default_schedule(self, op: loop.KernelOp) -> Sequence[Variant]:
+        """The best variants for `op`. The last has no condition."""
+
+    @abstractmethod
+    def checked(self, op: loop.KernelOp, variant: Variant) -> Variant:
+        """`variant` with all its parameters. Raises `Unsuitable` if it cannot run `op`."""
+
+    def check_together(self, op: loop.KernelOp, variants: Sequence[Variant]) -> None:  # noqa: B027
+        """Raises `Unsuitable` if `prepare` could not serve all the variants at once."""
 
     def prepare(self, op: loop.KernelOp) -> None:  # noqa: B027 (most providers add nothing)
         """Add the buffers and the further kernels that the schedule of `op` needs."""
 
     @abstractmethod
-    def schedules(self, op: loop.KernelOp) -> Sequence[Schedule]:
-        """The kernels that run `op`. Each suits other sizes, and has no items at the rest."""
+    def build_kernel(self, op: loop.KernelOp, variant: Variant, frame: Frame) -> Work | GridWork:
+        """Carry out one variant of the op's schedule."""

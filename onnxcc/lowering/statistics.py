@@ -11,6 +11,7 @@ from onnxcc.dialects import dims, grid, kernel, program
 from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.origins import nodes_of
 from onnxcc.lowering.host.memory import plan_memory
+from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.partition.copies import find_devices
 from onnxcc.lowering.partition.estimates import TYPICAL_SIZE
 from onnxcc.lowering.provider import Provider
@@ -55,9 +56,15 @@ def count_launches(module: ModuleOp) -> Counter[str]:
 
 def note_kernels(contents: Contents, module: ModuleOp, gpu: str, simulates: bool) -> None:
     launches = count_launches(module)
-    on_gpu = grid.kernels_of(module)
+    on_gpu, schedules = grid.kernels_of(module), kernel_schedules(module)
     contents.kernels = [
-        {"name": name, "provider": "cuda" if name in on_gpu else "cpu", "launches": count}
+        {
+            "name": name,
+            "provider": "cuda" if name in on_gpu else "cpu",
+            "launches": count,
+            "schedule": schedules[name].label,
+            "why": schedules[name].why or None,
+        }
         for name, count in launches.items()
     ]
     weights = (op.value.data.array for op in module.ops if isinstance(op, kernel.WeightsOp))

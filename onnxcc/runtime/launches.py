@@ -21,6 +21,10 @@ class Site(NamedTuple):
 
     kernel: str
     nodes: list[str]
+    schedule: str = ""
+    """Empty in a library that onnxcc 0.1.0 wrote."""
+    why: str = ""
+    """For a generic schedule: why the kernel has no other."""
 
 
 class Launch(NamedTuple):

@@ -8,8 +8,9 @@ import onnx
 import pytest
 from hypothesis import given, settings
 
+import onnxcc
 from onnxcc.backends.common import memory
-from onnxcc.backends.cpu import provider
+from onnxcc.backends.cpu import gemm
 from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.dialects.builders.kernels import Pointer
 from onnxcc.dialects.evaluator.modules import evaluate
@@ -36,7 +37,7 @@ CASES = {
         "float[n, 301] x, float[n, m] a, float[m, n] b, double[n, 9] precise",
         "float y, float short, float z, double d",
         "y = MatMul(x, w) short = MatMul(x, eighths) z = MatMul(a, b) d = MatMul(precise, doubles)",
-        "Gemm",
+        "cpu.gemm",
         w=random(301, 37) / 16,
         eighths=np.round(random(301, 71) * 8) / 8,
         doubles=random(9, 7, dtype=np.float64),
@@ -45,7 +46,7 @@ CASES = {
         "float[n, m, 7] x, float[n, m, 33] skip",
         "float y",
         "p = MatMul(x, w) y = Add(p, skip)",
-        "SmallKGemm",
+        "cpu.small_k_gemm",
         w=random(7, 33),
     ),
     "decoding": case(
@@ -53,7 +54,7 @@ CASES = {
         "float y, float z",
         """y = com.microsoft.MatMulNBits <K = 96, N = 37, bits = 4, block_size = 32> (x, codes, s)
         w = DequantizeLinear(bytes, steps) z = MatMul(x, w)""",
-        "DequantizingGemm",
+        "cpu.dequantizing_gemm",
         codes=small(37, 3, 16).view(np.uint8),
         s=random(37 * 3) / 8,
         bytes=small(96, 51),
@@ -95,7 +96,7 @@ CASES = {
         most = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2]> (sums)
         y = Transpose <perm = [0, 2, 3, 1]> (most)
         mean = AveragePool <kernel_shape = [2, 3], pads = [1, 1, 1, 1]> (planes)""",
-        "Slider",
+        "cpu.window",
         w=random(19, 1, 3, 3),
     ),
     "scatters": case(
@@ -103,13 +104,13 @@ CASES = {
         "float y, float z",
         """y = ScatterND <reduction = "add"> (x, rows, updates)
         z = ScatterElements <reduction = "max"> (x, places, updates)""",
-        "schedule_series",
+        "cpu.scatter",
     ),
     "attention": case(
         "float[1, 4, n, 13] q, float[1, 2, m, 13] k, float[1, 2, m, 19] v",
         "float y, float z",
         "y = Attention <is_causal = 1> (q, k, v) z = Attention(k, k, k)",
-        "FlashAttention",
+        "cpu.flash_attention",
     ),
     "tails": case(
         "float[n, m] x, float16[m] half, int8[n, m] bytes",
@@ -117,7 +118,7 @@ CASES = {
         """soft = Softmax(x) sums = ReduceSum(x, first) h = Abs(half) t = Transpose(bytes)
         flags = Less(x, soft) run = CumSum(x, one) back = Slice(x, last, far, second, step)
         at = ArgMax <axis = 1> (x)""",
-        "schedule_loops",
+        "cpu.generic",
         first=[0],
         one=1,
         second=[1],
@@ -186,8 +187,8 @@ def assert_stays_inside(proto, feeds, guards, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["products", "decoding", "integers"])
-def test_a_tile_that_spans_two_panels_stays_inside(name, guards, monkeypatch):
-    test_each_schedule_stays_inside(name, "spanning", guards, monkeypatch)
+def test_a_tile_that_spans_two_panels_stays_inside(name, guards):
+    test_each_schedule_stays_inside(name, "spanning", guards)
 
 
 @on_targets("sse2", "wide")
@@ -195,15 +196,12 @@ def test_a_tile_that_spans_two_panels_stays_inside(name, guards, monkeypatch):
     "name",
     [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
 )
-def test_each_schedule_stays_inside(name, target, guards, monkeypatch):
-    (proto, schedule), uses = CASES[name], []
-    if schedule:
-        real = getattr(provider, schedule)
-        monkeypatch.setattr(provider, schedule, lambda *a: uses.append(1) or real(*a))
+def test_each_schedule_stays_inside(name, target, guards):
+    proto, schedule = CASES[name]
     sizes = [(n, m) for n, m in SIZES if n or name not in ("convolutions", "winograd", "windows")]
     sizes += [(1, 300), (150, 300)] if name == "attention" else []  # split and skipped keys
     assert_stays_inside(proto, (feed_for(proto, *each) for each in sizes), guards, target=target)
-    assert uses or not schedule
+    assert not schedule or f"#{schedule}<" in onnxcc.emit(proto, "scheduled", target=target)
 
 
 def test_the_winograd_case_takes_that_route():
@@ -243,12 +241,12 @@ def test_a_read_before_a_weight_is_caught(guards, monkeypatch):
 
 
 def test_a_write_before_a_piece_of_scratch_is_caught(guards, monkeypatch):
-    real = provider.Gemm.__init__
+    real = gemm.GemmBuilder.__init__
 
     def shifted(self, *arguments):
         real(self, *arguments)
         self.table += -1
 
-    monkeypatch.setattr(provider.Gemm, "__init__", shifted)
+    monkeypatch.setattr(gemm.GemmBuilder, "__init__", shifted)
     proto = model("(float[n, 301] x) => (float y) { y = MatMul(x, w) }", w=random(301, 5))
     assert faults(proto, guards) == ["low"]

@@ -108,13 +108,13 @@ def corrupt(root, *functions):
 
 @pytest.mark.parametrize("functions", [["tanh"], ["neg", "exp"]], ids=["alone", "fused"])
 def test_a_faulty_schedule_is_found(command, monkeypatch, functions):
-    schedule = provider.CpuProvider._schedule
+    schedule = provider.CpuProvider.build_kernel
 
-    def faulty(self, nest, frame):
+    def faulty(self, nest, variant, frame):
         corrupt(nest, *functions)
-        return schedule(self, nest, frame)
+        return schedule(self, nest, variant, frame)
 
-    monkeypatch.setattr(provider.CpuProvider, "_schedule", faulty)
+    monkeypatch.setattr(provider.CpuProvider, "build_kernel", faulty)
     onnx.save(model(SHORT), "short.onnx")
     status, out, _ = command("check short.onnx")
     assert status == 1 and "Caused by the pass 'schedule'" in out

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxcc.backends.cuda import schedules
+from onnxcc.backends.cuda import gemm
 from onnxcc.dialects import graph, grid, loop
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import maximum
@@ -30,7 +30,7 @@ def whole(*shape, dtype=F32, seed=0):
 
 @pytest.fixture
 def large_tiles(monkeypatch):
-    monkeypatch.setattr(schedules, "FEWEST_LARGE_TILES", 1)
+    monkeypatch.setattr(gemm, "FEWEST_LARGE_TILES", 1)
 
 
 def count(proto, stage, kind, **options):

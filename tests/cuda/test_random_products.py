@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxcc.backends.cuda import schedules
+from onnxcc.backends.cuda import gemm
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.dtypes import DType
 from tests.cuda.devices import agree
@@ -42,5 +42,5 @@ def test_products_of_views(seed):
     proto = program(build, a=(dtype, "batch", side, side), b=(dtype, "batch", side, side))
     feed = {name: whole(2, side, side, dtype=dtype, seed=ord(name)) for name in "ab"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedules, "FEWEST_LARGE_TILES", 1)
+        patch.setattr(gemm, "FEWEST_LARGE_TILES", 1)
         agree(proto, feed, options={"uses_tf32": choose([False, True])}, **EXACT)

@@ -8,10 +8,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from onnxcc.backends.common import accesses
 from onnxcc.backends.common.bodies import BodyBuilder
-from onnxcc.backends.cpu.gemm import MAX_ROWS, Gemm, Item, Share
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
+from onnxcc.backends.cpu.gemm import (
+    KC_RANGE,
+    MC_RANGE,
+    PANELS,
+    ROWS,
+    Blocking,
+    GemmBuilder,
+    Item,
+    Share,
+    check_nc,
+    find_gemm,
+)
 from onnxcc.backends.cpu.microkernel import PanelProduct, Tile, multiply_panel
 from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.dialects import scalar
@@ -20,6 +34,7 @@ from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+from onnxcc.lowering.provider import Frame, Work
 
 UNROLL = 8
 """So many 4-bit codes share a word, which is then loaded once and shifted by constants."""
@@ -29,12 +44,35 @@ ROW_PANELS = 2
 """Enough sums to hide the latency of adding, and few enough to leave registers for decoding."""
 
 
-class DequantizingGemm(Gemm):
-    def __init__(self, operands: GemmOperands, body: BodyBuilder, tile: Tile) -> None:
-        super().__init__(operands, body, tile)
+@dataclass(frozen=True)
+class DequantizingGemm(Blocking, Schedule):
+    name = "cpu.dequantizing_gemm"
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        operands, tile = find_gemm(subject)
+        if not operands.is_dequantized:
+            raise OtherKind("the rhs is read as it is stored, which needs #cpu.gemm")
+        return cls(ROWS, PANELS * tile.columns, SLICE_BYTES // (tile.columns * tile.dtype.bytes))
+
+    def check(self, subject: Subject) -> None:
+        self.require("mc", MC_RANGE)
+        check_nc(self, find_gemm(subject)[1])
+        self.require("kc", range(UNROLL, KC_RANGE.stop, UNROLL))
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        operands, tile = find_gemm(subject)
+        return DequantizingBuilder(operands, subject.builder(frame), tile, self).share()
+
+
+class DequantizingBuilder(GemmBuilder):
+    def __init__(
+        self, operands: GemmOperands, body: BodyBuilder, tile: Tile, blocking: Blocking
+    ) -> None:
+        super().__init__(operands, body, tile, blocking)
         self.unroll = math.gcd(self.run, UNROLL) if isinstance(self.run, int) else 1
         self.steps = self.run // self.unroll
-        most_steps = SLICE_BYTES // (self.unroll * tile.columns * tile.dtype.bytes)
+        most_steps = blocking.kc // self.unroll
         self.slices = maximum(ceildiv(self.steps, most_steps), 1)
         self.slice_size = most_steps * self.unroll * tile.panel
         self.decoded = body.scratch.take(tile.dtype, self.slice_size * tile.span)
@@ -95,7 +133,7 @@ class DequantizingGemm(Gemm):
                     )
             product = PanelProduct(
                 table=self.table,
-                table_stride=MAX_ROWS,
+                table_stride=self.mc,
                 rows=item.rows.count,
                 taps=1,
                 start=steps.start * self.unroll,

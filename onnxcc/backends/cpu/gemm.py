@@ -1,9 +1,9 @@
-"""The schedule for matrix products and convolutions.
+"""The GEMM schedule, for matmuls and convolutions. Its block sizes are named as in BLIS.
 
-An item is a block of rows and columns. Its sums are gathered in scratch memory, a slice of the
-depth at a time so that the inputs stay in the second-level cache and a panel in the first. Then
-the epilogue takes them, row by row. A convolution is the same, with an address for each tap of
-each row: no patch is ever copied.
+A work item is a block of mc rows and nc columns. It accumulates in scratch memory, kc steps of k
+at a time, so that the lhs stays in the second-level cache and a panel in the first. Then the
+epilogue takes the block row by row. A convolution is an indirect GEMM, with an address for each tap
+of each row: no patch is ever copied.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
 from onnxcc.backends.common.accesses import is_direct
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE, Buffer
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import grain
 from onnxcc.backends.cpu.microkernel import (
     ROW_PANELS,
@@ -27,23 +29,24 @@ from onnxcc.backends.cpu.microkernel import (
 )
 from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.dialects import dims, scalar
-from onnxcc.dialects.attributes import TensorType
+from onnxcc.dialects.attributes import TensorType, dtype_of
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.structured import RESULT
-from onnxcc.lowering.provider import THREADS, Work
+from onnxcc.dialects.structured import RESULT, ContractOp
+from onnxcc.lowering.provider import THREADS, Frame, Unsuitable, Work
 
-MAX_ROWS = 144
-MAX_PANELS = 2 * ROW_PANELS
+ROWS, PANELS = 144, 2 * ROW_PANELS
+"""The default size of a block."""
+MC_RANGE, KC_RANGE = range(1, 1025), range(1, 65537)
 ITEMS_PER_THREAD = 4
 """Enough that a thread which is held up can be helped out."""
 ROWS_AHEAD = 6
 """How far the epilogue prefetches."""
 REQUANTISING_VECTORS = 4
-"""The epilogue of integer sums is one long chain: several vectors at once hide its latency."""
+"""Requantising is a long dependency chain, so several vectors at once hide its latency."""
 
 
 @dataclass(frozen=True)
@@ -72,35 +75,86 @@ class Item:
     panels: Share
 
 
-class Gemm:
-    def __init__(self, operands: GemmOperands, body: BodyBuilder, tile: Tile) -> None:
+def find_gemm(subject: Subject) -> tuple[GemmOperands, Tile]:
+    """Raises `Unsuitable` if the micro-kernel cannot run the op."""
+    if not isinstance(op := subject.op, ContractOp):
+        raise OtherKind("it is no loop.contract")
+    operands = GemmOperands.of(op, subject.analysis)
+    stored = op.dtype if operands.is_dequantized else dtype_of(operands.weights.result)
+    tile = Tile(subject.target, op.dtype, stored, op.term.data)
+    if operands.panel_width != tile.panel:
+        raise Unsuitable(f"the rhs is not packed in panels of {tile.panel} columns")
+    return operands, tile
+
+
+def check_nc(schedule: Schedule, tile: Tile) -> None:
+    schedule.require("nc", range(tile.columns, 4097, tile.columns))
+
+
+@dataclass(frozen=True)
+class Blocking:
+    mc: int
+    """The most rows of a work item."""
+    nc: int
+    """The most columns of a work item."""
+    kc: int
+    """The length of a slice of k. Slices are made equal, and may be a quarter longer."""
+
+
+@dataclass(frozen=True)
+class Gemm(Blocking, Schedule):
+    name = "cpu.gemm"
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        operands, tile = find_gemm(subject)
+        if operands.is_dequantized:
+            raise Unsuitable("the rhs is computed, which needs #cpu.dequantizing_gemm")
+        kc = subject.target.l2_bytes // 2 // (ROWS * tile.dtype.bytes)
+        return cls(ROWS, PANELS * tile.columns, kc)
+
+    def check(self, subject: Subject) -> None:
+        self.require("mc", MC_RANGE)
+        check_nc(self, find_gemm(subject)[1])
+        self.require("kc", KC_RANGE)
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        operands, tile = find_gemm(subject)
+        return GemmBuilder(operands, subject.builder(frame), tile, self).share()
+
+
+class GemmBuilder:
+    def __init__(
+        self, operands: GemmOperands, body: BodyBuilder, tile: Tile, blocking: Blocking
+    ) -> None:
         self.operands, self.body, self.tile = operands, body, tile
+        self.mc, self.most_panels = blocking.mc, blocking.nc // tile.columns
         self.op = operands.op
         self.extents, self.row_shape = self.op.sizes(*RESULT), self.op.sizes("m")
         self.taps, self.run = math.prod(operands.taps), operands.run
 
-        # A slice of the depth is several whole taps, or a part of one.
-        depth = body.target.l2_bytes // 2 // (MAX_ROWS * tile.dtype.bytes)
-        taps_per_slice = max(depth // max(self.run, 1), 1) if isinstance(self.run, int) else 1
+        # A slice of k is several whole taps, or a part of one.
+        kc = blocking.kc
+        taps_per_slice = max(kc // max(self.run, 1), 1) if isinstance(self.run, int) else 1
         self.tap_slices = ceildiv(self.taps, taps_per_slice)
-        self.run_slices = maximum(ceildiv(self.run, depth + depth // 4), 1)
+        self.run_slices = maximum(ceildiv(self.run, kc + kc // 4), 1)
 
-        # One panel too many, so that the rows do not all fall into the same sets of the cache.
-        self.stride = (MAX_PANELS + 1) * tile.columns
-        self.sums = body.scratch.take(tile.dtype, MAX_ROWS * self.stride)
-        self.table = body.scratch.take(DType.ADDRESS, self.taps * MAX_ROWS)
+        # GEMV stores `ROW_PANELS` at a time. One more spreads the rows over the cache's sets.
+        self.stride = (math.ceil(self.most_panels / ROW_PANELS) * ROW_PANELS + 1) * tile.columns
+        self.sums = body.scratch.take(tile.dtype, self.mc * self.stride)
+        self.table = body.scratch.take(DType.ADDRESS, self.taps * self.mc)
         self.zeros = body.scratch.take(tile.dtype, self.run if operands.guard else 0)
 
     @property
     def rows(self) -> Dim:
-        return dims.product(self.row_shape)
+        return self.operands.rows
 
     @property
     def panels(self) -> Dim:
         return ceildiv(self.extents[-1], self.tile.columns)
 
     def stored_panels(self, item: Item, first: Dim) -> Dim:
-        """How many the weights have from the item's `first` panel to its end.
+        """How many stored panels lie between the item's `first` panel and its end.
 
         `Item` counts by the tile's width, which may span two of those that are stored.
         """
@@ -117,9 +171,12 @@ class Gemm:
 
     def blocks(self, wanted: Dim) -> list[Dim]:
         """How many items there are along the batch's axes, the rows and the columns."""
-        others = [*self.op.sizes("batch"), ceildiv(self.rows, MAX_ROWS)]
+        others = [*self.op.sizes("batch"), ceildiv(self.rows, self.mc)]
         columns = ceildiv(wanted, maximum(dims.product(others), 1))
-        return [*others, minimum(maximum(ceildiv(self.panels, MAX_PANELS), columns), self.panels)]
+        return [
+            *others,
+            minimum(maximum(ceildiv(self.panels, self.most_panels), columns), self.panels),
+        ]
 
     def share(self) -> Work:
         """Build a whole kernel, whose items the threads share."""
@@ -176,7 +233,7 @@ class Gemm:
         with for_range(0, item.rows.count) as row, ExitStack() as loops:
             tap = [loops.enter_context(for_range(0, extent)) for extent in operands.taps]
             address = self.input_run(item, row, tap).address
-            self.table.store(address, dims.linearize(tap, operands.taps) * MAX_ROWS + row)
+            self.table.store(address, dims.linearize(tap, operands.taps) * self.mc + row)
 
     def next_inputs(self, item: Item) -> tuple[Pointer, Dim]:
         """Where the next block of rows is likely to read, and how many elements to fetch there."""
@@ -188,13 +245,15 @@ class Gemm:
         return self.address(source), is_last * maximum(opaque(self.position(source)) - first, 0)
 
     def multiply(self, item: Item) -> None:
-        if isinstance(self.rows, int):
-            (self.multiply_row if self.rows == 1 else self.multiply_rows)(item)
-            return
-        with when(equal(integer(item.rows.count), 1)):
+        if self.rows == 1 or self.mc == 1:
             self.multiply_row(item)
-        with otherwise():
+        elif isinstance(self.rows, int):
             self.multiply_rows(item)
+        else:
+            with when(equal(integer(item.rows.count), 1)):
+                self.multiply_row(item)
+            with otherwise():
+                self.multiply_rows(item)
 
     def multiply_row(self, item: Item) -> None:
         self.enter(item, 0)
@@ -202,7 +261,7 @@ class Gemm:
         with for_range(0, item.panels.count, ROW_PANELS) as panel:
             first = weights + panel * self.taps * self.run * width
             left, sums = self.stored_panels(item, panel), self.sums + panel * width
-            product = RowProduct(self.table, MAX_ROWS, self.taps, self.run, first, left, sums)
+            product = RowProduct(self.table, self.mc, self.taps, self.run, first, left, sums)
             multiply_row(self.body.frame.unit, self.tile, product)
 
     def multiply_rows(self, item: Item) -> None:
@@ -226,8 +285,8 @@ class Gemm:
                 here = panel * panel_size + done
                 following = select(integer(panel + 1) < panels, here + panel_size, afterwards)
                 product = PanelProduct(
-                    table=self.table + taps.start * MAX_ROWS,
-                    table_stride=MAX_ROWS,
+                    table=self.table + taps.start * self.mc,
+                    table_stride=self.mc,
                     rows=item.rows.count,
                     taps=taps.count,
                     start=run.start,
@@ -261,7 +320,7 @@ class Gemm:
 
     def finish(self, item: Item) -> None:
         body, width = self.body, self.tile.columns
-        sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [MAX_ROWS, self.stride]))
+        sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [self.mc, self.stride]))
         columns = item.panels.count * width
         if self.extents[-1] % width != 0:
             columns = opaque(dims.clamp(self.extents[-1] - item.panels.start * width, 0, columns))

@@ -1,25 +1,28 @@
-"""The schedule for any nest: threads share its outer axes, and one axis fills the vectors."""
+"""The generic schedule: threads share its outer axes, and one axis fills the vectors."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 from xdsl.traits import Pure
 
 from onnxcc.backends.common.accesses import IndependentLoop, cost, has_uniform_loops, loops_in
 from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.schedules import Fallback, Subject
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders.kernels import for_range, opaque
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.provider import Frame, Work
+from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 LEAST_SHARED_COST = 1 << 15
-"""Work of a lower `cost` than this is done sooner than another thread could start on it."""
+"""Work of a lower `cost` ends before another thread could start on it."""
 CARRYING_VECTORS = 4
-"""How many vectors share one inner loop, its tests and its wait for the step before."""
+"""Several accumulators hide the latency of a short sum, and share its loop's overhead."""
 SHORT_BODY = 8
 
 
@@ -36,7 +39,7 @@ def items(frame: Frame, counts: Sequence[Dim]) -> Iterator[Shape]:
 
 @contextmanager
 def items_by_rows(frame: Frame, counts: Sequence[Dim]) -> Iterator[Shape]:
-    """The same, for items so brief that it pays to work out the outer axes once for each row."""
+    """Like `items`, but finds the outer axes once a row, which pays if an item is little work."""
     outer, length = counts[:-1], dims.maximum(counts[-1], 1)
     first, end = frame.first_item, frame.end_item
     with for_range(opaque(first // length), opaque(dims.ceildiv(end, length))) as row:
@@ -49,18 +52,41 @@ def items_by_rows(frame: Frame, counts: Sequence[Dim]) -> Iterator[Shape]:
             yield *index, last
 
 
-def schedule_loops(nest: loop.NestOp, body: BodyBuilder) -> Work:
+@dataclass(frozen=True)
+class Generic(Fallback):
+    name = "cpu.generic"
+
+    vectors: int
+    """How many vectors of the last axis run at once. With 0, the inner loops are vectorised."""
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        if not _vectorises_last_axis(subject):
+            return cls(cls.ASKED_FOR, vectors=0)
+        return cls(cls.ASKED_FOR, CARRYING_VECTORS if _is_one_short_sum(subject.nest) else 1)
+
+    def check(self, subject: Subject) -> None:
+        self.require("vectors", (0, 1, 2, 4, 8))
+        if self.vectors and not subject.nest.body.block.args:
+            raise Unsuitable("it has no axis to vectorise, so vectors must be 0")
+        if self.vectors and not has_uniform_loops(subject.nest):
+            raise Unsuitable("its inner loops vary in length, so vectors must be 0")
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        return _build_loops(subject.nest, subject.nest_builder(frame), self.vectors)
+
+
+def _build_loops(nest: loop.NestOp, body: BodyBuilder, vectors: int) -> Work:
     frame, block = body.frame, nest.body.block
     extents = body.analysis.merged_extents(nest)
     step_cost = dims.maximum(cost(list(block.ops)), 1)
-    if not _vectorises_last_axis(nest, body):
+    if not vectors:
         with items(frame, extents) as place:
             body.run(block, *place)
         return Work(dims.product(extents), grain(step_cost), body.scratch.bytes)
 
     # An item is a piece of the last axis, so that one long row can be shared too.
     *outer, length = extents
-    vectors = CARRYING_VECTORS if _is_one_short_sum(nest) else 1
     width = body.target.lanes(_lane_type(nest)) * vectors
     piece = width * (
         max(LEAST_SHARED_COST // (step_cost * width), 1) if isinstance(step_cost, int) else 8
@@ -83,7 +109,7 @@ def _lane_type(nest: loop.NestOp) -> DType:
 
 
 def _is_one_short_sum(nest: loop.NestOp) -> bool:
-    """As in pooling and depthwise convolution: few enough values to keep them all in registers."""
+    """Whether the only loop is a reduction with few live values, as in pooling."""
     loops = list(loops_in(nest))
     if len(loops) != 1 or not isinstance(loops[0], scalar.ReduceOp):
         return False
@@ -96,9 +122,9 @@ def _piece_length(length: Dim, piece: int, number: Dim, width: int) -> Dim:
     return unit * opaque(dims.clamp((length - number * piece) // unit, 0, piece // unit))
 
 
-def _vectorises_last_axis(nest: loop.NestOp, body: BodyBuilder) -> bool:
+def _vectorises_last_axis(subject: Subject) -> bool:
     """Whether the nest's last axis suits vectors better than the loops inside do."""
-    analysis, lanes = body.analysis, body.target.lanes()
+    nest, analysis, lanes = subject.nest, subject.nest_analysis, subject.target.lanes()
     axes = analysis.axes(nest)
     if not axes or not has_uniform_loops(nest):
         return False

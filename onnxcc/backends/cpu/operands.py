@@ -64,6 +64,10 @@ class GemmOperands:
         return GemmOperands(op, source, guard, fixed_taps, run, loads[0], not is_stored)
 
     @property
+    def rows(self) -> Dim:
+        return dims.product(self.op.sizes("m"))
+
+    @property
     def epilogue(self) -> list[Operation]:
         return steps(self.op.epilogue)
 

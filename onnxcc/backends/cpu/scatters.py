@@ -1,4 +1,4 @@
-"""The schedule for a nest whose every iteration makes a series of stores, in order.
+"""The schedule for scatters: each iteration of the nest makes a series of stores, in order.
 
 Where the nest's last axis runs along memory, a piece of it goes through the series together, so
 that rows are read and written whole.
@@ -6,32 +6,65 @@ that rows are read and written whole.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Self
+
 from xdsl.traits import Pure
 
 from onnxcc.backends.common.accesses import Analysis, cost, has_uniform_loops
 from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import grain, items
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.builders.kernels import for_range, opaque
 from onnxcc.dialects.dims import Dim, Variable
-from onnxcc.lowering.provider import Work
+from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 PIECE = 128
 
 
-def match_series(nest: loop.NestOp) -> scalar.ForOp | None:
-    """The loop that is all that the nest does, if it carries no values."""
-    match [op for op in nest.body.block.ops if not op.has_trait(Pure)]:
-        case [scalar.ForOp() as series] if not series.results and nest.body.block.args:
-            return series if has_uniform_loops(nest) else None
-    return None
+@dataclass(frozen=True)
+class Scatter(Schedule):
+    name = "cpu.scatter"
+
+    piece: int
+    """How many steps of the last axis go through the series together."""
+    vectors: int
+    """1 to vectorise the piece, and 0 not to."""
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        series, analysis = _series_of(subject.op), subject.analysis
+        last = analysis.axes(subject.nest)[-1]
+        if analysis.contiguous_accesses(series, last) <= 0:
+            return cls(piece=1, vectors=0)
+        return cls(PIECE, vectors=int(_stores_rows(series, last, analysis)))
+
+    def check(self, subject: Subject) -> None:
+        self.require("piece", range(1, 65537))
+        self.require("vectors", (0, 1) if self.piece > 1 else (0,))
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        width = subject.target.lanes() if self.vectors else 1
+        return _build_series(subject.nest, subject.builder(frame), self.piece, width)
 
 
-def schedule_series(nest: loop.NestOp, series: scalar.ForOp, body: BodyBuilder) -> Work:
-    analysis, block = body.analysis, nest.body.block
-    (*outer, length), last = analysis.merged_extents(nest), analysis.axes(nest)[-1]
-    piece = PIECE if analysis.contiguous_accesses(series, last) > 0 else 1
-    width = body.target.lanes() if piece > 1 and _stores_rows(series, last, analysis) else 1
+def _series_of(nest: loop.KernelOp) -> scalar.ForOp:
+    """The loop that is all that the nest does. It must carry no values."""
+    if isinstance(nest, loop.NestOp):
+        match [op for op in nest.body.block.ops if not op.has_trait(Pure)]:
+            case [scalar.ForOp() as series] if not series.results:
+                if not nest.body.block.args:
+                    raise Unsuitable("its stores have no independent axis")
+                if not has_uniform_loops(nest):
+                    raise Unsuitable("its inner loops vary in length")
+                return series
+    raise OtherKind("it is no series of stores")
+
+
+def _build_series(nest: loop.NestOp, body: BodyBuilder, piece: int, width: int) -> Work:
+    series, block = _series_of(nest), nest.body.block
+    *outer, length = body.analysis.merged_extents(nest)
     counts = [*outer, dims.ceildiv(length, piece)]
 
     def one_step(step: Dim, *index: Dim) -> None:
@@ -51,7 +84,7 @@ def schedule_series(nest: loop.NestOp, series: scalar.ForOp, body: BodyBuilder) 
 
 
 def _stores_rows(series: scalar.ForOp, axis: Variable, analysis: Analysis) -> bool:
-    """Whether the positions from data are the same all along `axis`. Else vectors only cost."""
+    """Whether the stores' indices from data do not vary along `axis`, so that vectors pay."""
     stores = (op for op in series.walk() if isinstance(op, loop.StoreOp))
     variables = {value for op in stores for value in op.variables} - {axis.value}
     return not any(axis in analysis.dependencies(value) for value in variables)

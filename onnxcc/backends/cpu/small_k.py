@@ -7,12 +7,25 @@ the next tile's arithmetic. The terms come in the micro-kernel's order, so the b
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
 
 from onnxcc.backends.common.accesses import cost, is_direct
+from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE
-from onnxcc.backends.cpu.gemm import Gemm, Item
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
+from onnxcc.backends.cpu.gemm import (
+    MC_RANGE,
+    PANELS,
+    ROWS,
+    Blocking,
+    GemmBuilder,
+    Item,
+    check_nc,
+    find_gemm,
+)
 from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.dialects import dims, loop
@@ -20,6 +33,7 @@ from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim
+from onnxcc.lowering.provider import Frame, Work
 
 MOST_DEPTH = 64
 MOST_NARROW_DEPTH = 256
@@ -31,35 +45,72 @@ LEAST_ROWS = 32
 TILES_AHEAD = 2
 
 
-def has_small_k(operands: GemmOperands, tile: Tile) -> bool:
-    run, columns = operands.run, operands.op.sizes("n")[0]
-    if not isinstance(run, int) or not isinstance(columns, int):
-        return False
-    most_depth = MOST_NARROW_DEPTH if _is_narrow(columns, tile) else MOST_DEPTH
-    return (
-        0 < run * math.prod(operands.taps) <= most_depth
-        and tile.dtype.is_float
-        and tile.stored is tile.dtype
-        and dims.surely_le(cost(operands.epilogue), MOST_EPILOGUE_COST)
-    )
+@dataclass(frozen=True)
+class SmallKGemm(Schedule):
+    name = "cpu.small_k_gemm"
+
+    mc: int
+    nc: int
+    min_rows: int
+    """With fewer rows, the kernel calls the micro-kernel, as `#cpu.gemm` does."""
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        operands, tile = find_gemm(subject)
+        k, [n] = operands.run * math.prod(operands.taps), operands.op.sizes("n")
+        if not (isinstance(k, int) and isinstance(n, int) and 0 < k <= MOST_NARROW_DEPTH):
+            raise OtherKind(f"it needs a fixed n, and a fixed k from 1 to {MOST_NARROW_DEPTH}")
+        if operands.is_dequantized or not tile.dtype.is_float or tile.stored is not tile.dtype:
+            raise OtherKind("it needs an rhs of floats, stored in the type of the result")
+        return cls(ROWS, PANELS * tile.columns, LEAST_ROWS)
+
+    @classmethod
+    def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
+        schedule, (operands, tile) = cls.default(subject), find_gemm(subject)
+        k, [n] = operands.run * math.prod(operands.taps), operands.op.sizes("n")
+        if (
+            (_is_narrow(n, tile) or dims.surely_le(k, MOST_DEPTH))
+            and dims.surely_le(cost(operands.epilogue), MOST_EPILOGUE_COST)
+            and not dims.surely_le(operands.rows, LEAST_ROWS - 1)
+        ):
+            yield 1, schedule
+
+    def check(self, subject: Subject) -> None:
+        """Each block must hold a whole tile, and may have only half of `mc` rows."""
+        tile = find_gemm(subject)[1]
+        self.require("mc", range(2 * tile.rows, MC_RANGE.stop))
+        check_nc(self, tile)
+        self.require("min_rows", range(tile.rows, dims.MAX_SIZE + 1))
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        operands, tile = find_gemm(subject)
+        return _SmallKBuilder(operands, subject.builder(frame), tile, self).share()
 
 
 def _is_narrow(columns: Dim, tile: Tile) -> bool:
     return dims.ceildiv(columns, tile.lanes) == 3
 
 
-class SmallKGemm(Gemm):
+class _SmallKBuilder(GemmBuilder):
+    def __init__(
+        self, operands: GemmOperands, body: BodyBuilder, tile: Tile, schedule: SmallKGemm
+    ) -> None:
+        blocking = Blocking(schedule.mc, schedule.nc, MOST_NARROW_DEPTH)
+        super().__init__(operands, body, tile, blocking)
+        self.min_rows = schedule.min_rows
+
     def blocks(self, wanted: Dim) -> list[Dim]:
         *others, columns = super().blocks(wanted)
-        return [*others, 1 if _is_narrow(self.extents[-1], self.tile) else columns]
+        is_one_tile = _is_narrow(self.extents[-1], self.tile) and self.most_panels > 1
+        return [*others, 1 if is_one_tile else columns]
 
     def build_item(self, item: Item) -> None:
-        if math.prod(n for n in self.row_shape if isinstance(n, int)) >= LEAST_ROWS:
+        if math.prod(n for n in self.row_shape if isinstance(n, int)) >= self.min_rows:
             self.build_tiles(item)
-        elif dims.surely_le(self.rows, LEAST_ROWS - 1):
+        elif dims.surely_le(self.rows, self.min_rows - 1):
             super().build_item(item)
         else:
-            with when(integer(self.rows) >= LEAST_ROWS):
+            with when(integer(self.rows) >= self.min_rows):
                 self.build_tiles(item)
             with otherwise():
                 super().build_item(item)

@@ -11,13 +11,15 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from xdsl.ir import Operation
 from xdsl.traits import Pure
 
-from onnxcc.backends.common.accesses import Analysis, cost, is_direct, loops_in, steps
+from onnxcc.backends.common.accesses import cost, is_direct, loops_in, steps
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE, Buffer
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import grain, items_by_rows
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import TensorType, dtype_of
@@ -27,17 +29,41 @@ from onnxcc.dialects.builders.kernels import Pointer, for_range, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim, Shape
 from onnxcc.dialects.functions import identity
-from onnxcc.lowering.provider import Work
+from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 VECTORS = 2
 MOST_PIXELS = 4
-"""Their sums leave half of sixteen registers to the inputs and the weights."""
+"""Their accumulators leave half of sixteen registers to the inputs and the weights."""
 MOST_TAPS = 49
-"""It bounds the size of the code."""
+"""The window is unrolled, so this bounds the size of the code."""
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Schedule):
+    name = "cpu.window"
+
+    pixels: int
+    """How many neighbours share their loads."""
+    vectors: int
+    """How many vectors of channels each pixel takes at once."""
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        pixels = _match(subject).nest.extents.data[-2]
+        if not isinstance(pixels, int) or pixels <= 0:
+            return cls(MOST_PIXELS, VECTORS)
+        return cls(math.ceil(pixels / math.ceil(pixels / MOST_PIXELS)), VECTORS)
+
+    def check(self, subject: Subject) -> None:
+        self.require("pixels", range(1, 9))
+        self.require("vectors", (1, 2, 4))
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        return _Slider(self, _match(subject), subject.nest_builder(frame)).share()
+
+
+@dataclass(frozen=True)
+class _Match:
     """A nest over `[..., pixel, channel]` that starts with a small reduction over one image."""
 
     nest: loop.NestOp
@@ -48,31 +74,33 @@ class Window:
     """Gives the image's element, or else a constant."""
 
 
-def match_window(nest: loop.NestOp, analysis: Analysis) -> Window | None:
+def _match(subject: Subject) -> _Match:
+    nest, analysis = subject.nest, subject.nest_analysis
     total = next((op for op in nest.body.block.ops if not op.has_trait(Pure)), None)
     axes = analysis.axes(nest)
     if len(axes) < 2 or not isinstance(total, scalar.ReduceOp) or list(loops_in(nest)) != [total]:
-        return None
-    taps = [extent for extent in total.extents.data if isinstance(extent, int)]
-    if len(taps) < len(total.extents.data) or not 1 < math.prod(taps) <= MOST_TAPS:
-        return None
+        raise OtherKind("it is not one reduction for each pixel and channel")
     reads = [op for op in steps(total.body) if not op.has_trait(Pure)]
     if not reads or not all(isinstance(op, scalar.LoadOp) for op in reads[1:]):
-        return None
+        raise OtherKind("its reduction does not read one image")
     *_, pixel, channel = axes
     image = reads[0]
     guard = image if isinstance(image, scalar.IfOp) else None
     if guard is not None:
         if not _is_padded_load(guard) or channel in analysis.dependencies(guard.condition):
-            return None
+            raise Unsuitable("its reduction has a branch other than the padding of whole pixels")
         image = steps(guard.then)[0]
-    if not isinstance(image, scalar.LoadOp):
-        return None
+    if not isinstance(image, scalar.LoadOp) or not analysis.axes(total):
+        raise OtherKind("its reduction does not read one image")
     address = analysis.address(image)
-    slides = {pixel, analysis.axes(total)[-1]} <= dims.leaves(address)
-    if not is_direct(image) or not slides or dims.stride(address, channel) != 1:
-        return None
-    return Window(nest, total, taps, image, guard)
+    if not is_direct(image) or not {pixel, analysis.axes(total)[-1]} <= dims.leaves(address):
+        raise OtherKind("its reduction does not slide over pixels")
+    taps = [extent for extent in total.extents.data if isinstance(extent, int)]
+    if len(taps) < len(total.extents.data) or not 1 < math.prod(taps) <= MOST_TAPS:
+        raise Unsuitable(f"its reduction is no fixed window of 2 to {MOST_TAPS} taps")
+    if dims.stride(address, channel) != 1:
+        raise Unsuitable("its reduction does not read rows of contiguous channels")
+    return _Match(nest, total, taps, image, guard)
 
 
 def _is_padded_load(op: scalar.IfOp) -> bool:
@@ -84,20 +112,15 @@ def _is_padded_load(op: scalar.IfOp) -> bool:
     )
 
 
-class Slider:
-    def __init__(self, window: Window, body: BodyBuilder) -> None:
-        self.window, self.body = window, body
+class _Slider:
+    def __init__(self, schedule: Window, window: _Match, body: BodyBuilder) -> None:
+        self.schedule, self.window, self.body = schedule, window, body
         *self.outer, self.pixels, self.channels = body.resolve(window.nest)
         self.row_type = TensorType.of(dtype_of(window.image.result), [self.channels])
         self.padding = body.scratch.take(self.row_type.dtype, self.channels if window.guard else 0)
 
-    def block_size(self) -> int:
-        if not isinstance(pixels := self.pixels, int) or pixels <= 0:
-            return MOST_PIXELS
-        return math.ceil(pixels / math.ceil(pixels / MOST_PIXELS))
-
     def share(self) -> Work:
-        body, size = self.body, self.block_size()
+        body, size = self.body, self.schedule.pixels
         self.fill_padding()
         counts = [*self.outer, dims.ceildiv(self.pixels, size)]
         with items_by_rows(body.frame, counts) as (*outer, block):
@@ -156,7 +179,7 @@ class Slider:
                 for op in after:
                     body.step(op)
 
-        body.vector_loop(self.channels, VECTORS * body.target.lanes(), build)
+        body.vector_loop(self.channels, self.schedule.vectors * body.target.lanes(), build)
 
     def build_term(
         self, pixel: Shape, channel: Dim, tap: Shape, loaded: dict[Hashable, Scalar]

@@ -17,7 +17,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.grid import ALIGNMENT
 
 SHARED_BYTES = 96 << 10
-"""Every card from sm_80 on gives a block this much."""
+"""Every device from sm_80 on gives a block this much."""
 
 
 def padded(size: Dim) -> Dim:
@@ -26,7 +26,7 @@ def padded(size: Dim) -> Dim:
 
 class DeviceBuffer(Buffer):
     def __init__(self, start: Pointer, type_: TensorType, spacing: Dim = 1) -> None:
-        """With `spacing`, that many threads' buffers are interleaved, so their accesses merge."""
+        """With `spacing`, that many threads' buffers are interleaved, so accesses coalesce."""
         super().__init__(start.address, type_)
         self.pointer, self.spacing = start.holding(stored_as(type_.dtype)), spacing
 

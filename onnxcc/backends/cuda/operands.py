@@ -40,7 +40,7 @@ class Operand:
     """The iterator that only this operand has: m or n."""
     exact_type: DType
     """The narrowest type that is known to hold it."""
-    runs_along_depth: bool
+    runs_along_k: bool
     """Whether its neighbours in memory are terms of one sum."""
     copy: Copy | None
 

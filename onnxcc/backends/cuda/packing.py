@@ -1,4 +1,4 @@
-"""Stores the operands of products as a GPU reads them best."""
+"""Stores the operands of contractions as a GPU reads them best."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def widen_where_read(op: graph.CastOp) -> Tensor | None:
 
 
 def keep_halves(partition: Operation) -> None:
-    """Store in 16 bits the factors that the model has in 16 bits, for the tensor cores."""
+    """Store in 16 bits the operands that the model has in 16 bits, for the tensor cores."""
     Patterns([widen_where_read]).apply(partition)
     block = partition.regions[0].block
     for op in list(block.ops):

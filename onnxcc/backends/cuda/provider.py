@@ -7,24 +7,29 @@ from dataclasses import replace
 
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import split_reduction
+from onnxcc.backends.common.schedules import SchedulingProvider, Subject
+from onnxcc.backends.cuda.attention import Attention
+from onnxcc.backends.cuda.gemm import Gemm
+from onnxcc.backends.cuda.loops import Gemv, Generic, Rows
 from onnxcc.backends.cuda.packing import keep_halves, transpose_weights
-from onnxcc.backends.cuda.schedules import Scheduler
 from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
-from onnxcc.lowering.provider import Provider, Schedule
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
 
 LONGEST_SORTED_ROW = 1024
 
 
-class CudaProvider(Provider):
+class CudaProvider(SchedulingProvider):
     name = device = "cuda"
     computes_attention_operands = False  # only a plain load can be copied asynchronously
+    schedules = (Attention, Gemv, Gemm, Rows)
+    fallback = Generic
+    NO_NEAR_MISS = "it has no inner loop for threads to share"
 
     def __init__(self, target: Target, options: Options) -> None:
         self.uses_tf32, self.takes_any_island = options.uses_tf32, options.simulates
@@ -53,5 +58,5 @@ class CudaProvider(Provider):
             self.own_pass("narrow-weights", Level.EXTENDED, narrowing.apply),
         ]
 
-    def schedules(self, op: loop.KernelOp) -> Sequence[Schedule]:
-        return Scheduler(op, self.target, self.uses_tf32).schedules()
+    def subject(self, op: loop.KernelOp) -> Subject:
+        return Subject(op, self.target, self.uses_tf32)

@@ -14,6 +14,7 @@ from onnxcc.backends.common.accesses import (
     buffer_of,
     has_uniform_loops,
 )
+from onnxcc.backends.common.schedules import OtherKind
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import Op, yielded
@@ -21,9 +22,10 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.functions import COMBINERS
 from onnxcc.dialects.grid import ALIGNMENT, WARP
 from onnxcc.dialects.structured import ContractOp
+from onnxcc.lowering.provider import Unsuitable
 
 BLOCK = 256
-"""The threads of every kernel's blocks."""
+"""How many threads a block has, in every kernel."""
 SHORT_ROW = 16
 """A warp that shared fewer steps than this would be mostly idle."""
 
@@ -50,22 +52,35 @@ def loaded_buffers(op: Operation) -> set[SSAValue]:
     return {inner.source for inner in op.walk() if isinstance(inner, scalar.LoadOp)}
 
 
-def team_row(op: IndependentLoop, analysis: Analysis) -> Dim | None:
-    """The steps that a team would share in an iteration of `op`, if it beats one thread there."""
-    inner = [each for each in op.body.block.ops if isinstance(each, Loop)]
-    shareable = [each for each in inner if isinstance(each, IndependentLoop) or scan_step(each)]
-    if len(shareable) < len(inner) or not all(each.expressions for each in shareable):
-        return None
-    lengths = [dims.product(each.expressions) for each in shareable if not each.slots()]
-    if not lengths or dims.surely_le(length := dims.maximum(*lengths), SHORT_ROW - 1):
-        return None
+def _inner_loops(op: IndependentLoop) -> list[Loop]:
+    return [each for each in op.body.block.ops if isinstance(each, Loop)]
+
+
+def shared_row(op: IndependentLoop) -> Dim:
+    """The most steps that a team can share in an iteration of `op`. Raises `Unsuitable` if none."""
+    if not (inner := _inner_loops(op)):
+        raise OtherKind("it has no inner loop for threads to share")
+    if not all((isinstance(x, IndependentLoop) or scan_step(x)) and x.expressions for x in inner):
+        raise Unsuitable("one of its inner loops must run in order")
+    if not (lengths := [dims.product(each.expressions) for each in inner if not each.slots()]):
+        raise Unsuitable("its inner loops vary in length")
+    return dims.maximum(*lengths)
+
+
+def team_row(op: IndependentLoop, analysis: Analysis) -> Dim:
+    """The `shared_row`. Raises `Unsuitable` too if one thread for each iteration is faster."""
+    length, shareable = shared_row(op), _inner_loops(op)
+    if dims.surely_le(length, SHORT_ROW - 1):
+        raise Unsuitable(f"its inner loops have fewer than {SHORT_ROW} steps")
     if dims.surely_le(dims.product(analysis.resolve(op)), WARP):
         return length
     across = analysis.axes(op)[-1]
     steps = [each.body.block.args[len(each.expressions) - 1] for each in shareable]
     inside = sum(map(analysis.contiguous_accesses, shareable, map(analysis.variable, steps)))
     outside = sum(analysis.contiguous_accesses(each, across) for each in shareable)
-    return length if inside > outside else None
+    if inside <= outside:
+        raise Unsuitable("its outer axis is the contiguous one")
+    return length
 
 
 def vector_width(

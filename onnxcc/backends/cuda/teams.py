@@ -1,14 +1,14 @@
-"""The schedule for any nest: teams of threads share its iterations.
+"""Builds any nest so that teams of threads share its iterations.
 
 A team is one thread, a warp or a block. Its threads all run an iteration's scalar code, and share
-the loops inside: neighbours take neighbouring vectors, so that their accesses merge.
+the loops inside: neighbours take neighbouring vectors, so that their accesses coalesce.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -31,7 +31,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity
 from onnxcc.dialects.grid import ALIGNMENT, WARP
 from onnxcc.dialects.structured import ContractOp
-from onnxcc.lowering.provider import Frame, GridWork
+from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
 
 _DISTANCES = (1, 2, 4, 8, 16)
 
@@ -52,7 +52,7 @@ class Team:
 
     @property
     def rank(self) -> Dim:
-        """This thread's place in its team."""
+        """This thread's id within its team."""
         return grids.thread_id(BLOCK) % self.size
 
     def barrier(self) -> None:
@@ -67,7 +67,7 @@ class TeamBuilder(BodyBuilder):
         self.nest, self.team, self.arena = nest, Team.of(BLOCK), Arena(frame.scratch, reserved)
         self.scheduled: dict[Operation, Callable[[], None]] = {}
         """Builds each contraction inside the nest."""
-        self.exchanged = shapes.stored_buffers(nest) & shapes.loaded_buffers(nest)
+        self.reloaded = shapes.stored_buffers(nest) & shapes.loaded_buffers(nest)
         for value, address in frame.buffers.items():
             start = Pointer(address, DType.U8, ALIGNMENT)
             self.buffers[value] = DeviceBuffer(start, tensor_type(value))
@@ -177,16 +177,19 @@ class TeamBuilder(BodyBuilder):
     @contextmanager
     def _apart(self, op: Operation) -> Iterator[None]:
         """Keeps the stores of `op` apart from the loads of the team's other threads."""
-        is_exchange = not self.exchanged.isdisjoint(shapes.stored_buffers(op))
-        if is_exchange:
+        needs_barriers = not self.reloaded.isdisjoint(shapes.stored_buffers(op))
+        if needs_barriers:
             self.team.barrier()
         yield
-        if is_exchange:
+        if needs_barriers:
             self.team.barrier()
 
     def _share(self, op: loop.EachOp) -> None:
-        has_rows = self.team.size > WARP and shapes.team_row(op, self.analysis) is not None
-        size = WARP if has_rows else 1
+        size = 1
+        if self.team.size > WARP:
+            with suppress(Unsuitable):
+                shapes.team_row(op, self.analysis)
+                size = WARP
         first, step = self.team.rank // size, self.team.size // size
         self._spread(op, Team.of(size), first, step, self._runner(op))
 

@@ -1,7 +1,7 @@
 """Multiplies two tiles in shared memory: with FMAs, or on the tensor cores.
 
 The layouts of `ldmatrix` and `mma.sync` are those of the PTX manual. In a warp, thread t holds
-row t // 4 of each 8 rows, and a quarter of its depth or its columns.
+row t // 4 of each 8 rows, and a quarter of its k or its columns.
 """
 
 from __future__ import annotations
@@ -25,39 +25,39 @@ from onnxcc.dialects.grid import ALIGNMENT, WARP
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's sums. With `splits`, that many groups of threads each take a part of the depth."""
+    """A block's tile. With split-K, each of `split_k` groups of threads takes a part of `kc`."""
 
-    rows: int
-    columns: int
-    depth: int
-    splits: int
+    mc: int
+    nc: int
+    kc: int
+    split_k: int
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A factor's tile in shared memory. Its lines run as they do in global memory."""
+    """An operand's tile in shared memory. Its lines run as they do in global memory."""
 
     dtype: DType
     extent: int
-    depth: int
-    runs_along_depth: bool
+    kc: int
+    runs_along_k: bool
 
     @property
     def lines(self) -> tuple[int, int]:
-        """How many there are, and their length."""
-        return (self.extent, self.depth) if self.runs_along_depth else (self.depth, self.extent)
+        """How many lines the tile has, and their length."""
+        return (self.extent, self.kc) if self.runs_along_k else (self.kc, self.extent)
 
     @property
     def stride(self) -> int:
         """The padding puts what a warp reads at once into different banks."""
-        return self.lines[1] + (ALIGNMENT // self.dtype.bytes if self.runs_along_depth else 8)
+        return self.lines[1] + (ALIGNMENT // self.dtype.bytes if self.runs_along_k else 8)
 
     @property
     def bytes(self) -> int:
         return self.lines[0] * self.stride * self.dtype.bytes
 
     def position(self, own: Dim, k: Dim) -> Dim:
-        return own * self.stride + k if self.runs_along_depth else k * self.stride + own
+        return own * self.stride + k if self.runs_along_k else k * self.stride + own
 
 
 @dataclass(frozen=True)
@@ -70,26 +70,26 @@ class Tile:
         return storage.decode(bits, self.layout.dtype, target)
 
 
-class Engine(ABC):
-    """Keeps a thread's share of the sums in registers."""
+class RegisterTile(ABC):
+    """Keeps a thread's share of the accumulators in registers."""
 
     def __init__(self, tiling: Tiling, target: Target) -> None:
-        self.tiling, self.target, self.threads = tiling, target, BLOCK // tiling.splits
+        self.tiling, self.target, self.threads = tiling, target, BLOCK // tiling.split_k
         thread = grids.thread_id(BLOCK)
         self.split, self.rank = thread // self.threads, thread % self.threads
-        self.depth = tiling.depth // tiling.splits
+        self.kc = tiling.kc // tiling.split_k
 
     @abstractmethod
     def multiply(self, left: Tile, right: Tile) -> None:
-        """Add the product over this thread's part of the depth."""
+        """Add the product over this thread's part of the slice of k."""
 
     @abstractmethod
-    def sums(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
-        """Vectors of sums, each with its row and its first column."""
+    def accumulators(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
+        """Vectors of accumulators, each with its row and its first column."""
 
 
-class FmaEngine(Engine):
-    """The threads form a square, and each has a few rows and columns of the sums."""
+class FmaTile(RegisterTile):
+    """The threads form a square, and each has a few rows and columns of the tile."""
 
     STEP = 4
 
@@ -97,19 +97,19 @@ class FmaEngine(Engine):
         super().__init__(tiling, target)
         self.side = math.isqrt(self.threads)
         self.down, self.across = self.rank // self.side, self.rank % self.side
-        zero, columns = Scalar.literal(0, dtype), tiling.columns // self.side
-        self.cells = [Cell.holding(zero, columns) for _ in range(tiling.rows // self.side)]
+        zero, columns = Scalar.literal(0, dtype), tiling.nc // self.side
+        self.cells = [Cell.holding(zero, columns) for _ in range(tiling.mc // self.side)]
 
     def _runs(self, layout: Layout, place: Dim) -> tuple[list[Dim], int]:
         """Where a thread's runs of rows or of columns start, and their length."""
         count = layout.extent // self.side
-        run = 1 if layout.runs_along_depth else min(count, self.STEP)
+        run = 1 if layout.runs_along_k else min(count, self.STEP)
         return [(i * self.side + place) * run for i in range(count // run)], run
 
     def _values(self, tile: Tile, place: Dim, k: Dim) -> list[list[Scalar]]:
-        """For each of the next steps of the depth, the elements of a thread's rows or columns."""
+        """For each of the next steps of k, the elements of a thread's rows or columns."""
         (starts, run), steps = self._runs(tile.layout, place), range(self.STEP)
-        if tile.layout.runs_along_depth:
+        if tile.layout.runs_along_k:
             vectors = [tile.read(start, k, self.STEP, self.target) for start in starts]
             return [[kernels.lane(vector, step) for vector in vectors] for step in steps]
         lines = (
@@ -118,8 +118,8 @@ class FmaEngine(Engine):
         return [[kernels.lane(vector, i) for vector in line for i in range(run)] for line in lines]
 
     def multiply(self, left: Tile, right: Tile) -> None:
-        with for_range(0, self.depth // self.STEP) as step:
-            k, totals = self.split * self.depth + step * self.STEP, [x.get() for x in self.cells]
+        with for_range(0, self.kc // self.STEP) as step:
+            k, totals = self.split * self.kc + step * self.STEP, [x.get() for x in self.cells]
             pairs = self._values(left, self.down, k), self._values(right, self.across, k)
             for rows, columns in zip(*pairs, strict=True):
                 vector = kernels.shuffle(columns, range(len(columns)))
@@ -127,7 +127,7 @@ class FmaEngine(Engine):
             for cell, total in zip(self.cells, totals, strict=True):
                 cell.set(total)
 
-    def sums(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
+    def accumulators(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
         (tops, height), (starts, run) = self._runs(left, self.down), self._runs(right, self.across)
         rows = [top + i for top in tops for i in range(height)]
         for row, cell in zip(rows, self.cells, strict=True):
@@ -136,14 +136,19 @@ class FmaEngine(Engine):
                 yield row, start, kernels.shuffle([total], range(i * run, (i + 1) * run))
 
 
-class MmaEngine(Engine):
-    """The warps form two rows, and each has a rectangle of the sums, in pieces of 16 by 8."""
+class MmaTile(RegisterTile):
+    """The warps form two rows, and each has a rectangle of the tile, in pieces of 16 by 8."""
 
-    def __init__(self, tiling: Tiling, target: Target, kind: str) -> None:
+    @staticmethod
+    def step_of(instruction: str) -> int:
+        """The k of one instruction."""
+        return 8 if instruction == "mma.tf32" else 16
+
+    def __init__(self, tiling: Tiling, target: Target, instruction: str) -> None:
         super().__init__(tiling, target)
-        self.kind, self.step = kind, 8 if kind == "tf32" else 16
+        self.kind, self.step = instruction.removeprefix("mma."), self.step_of(instruction)
         warp, self.lane, across = self.rank // WARP, self.rank % WARP, self.threads // WARP // 2
-        self.height, self.width = tiling.rows // 2, tiling.columns // across
+        self.height, self.width = tiling.mc // 2, tiling.nc // across
         self.top, self.start = warp // across * self.height, warp % across * self.width
         self.cells = {
             (row, column): Cell.holding(Scalar.literal(0, DType.F32), 4)
@@ -152,7 +157,7 @@ class MmaEngine(Engine):
         }
 
     def _fragment(self, tile: Tile, own: Dim, k: Dim) -> Scalar:
-        """Of 16 rows or columns. Its words are the upper and lower 8, for each half of the step."""
+        """Load 16 rows or columns. The words hold the upper and lower 8, for each half of k."""
         lane, layout = self.lane, tile.layout
         if self.kind == "tf32":
             corners = ((own + i % 2 * 8, k + i // 2 * 4) for i in range(4))
@@ -160,18 +165,18 @@ class MmaEngine(Engine):
             return kernels.shuffle(words, range(4)).bitcast(DType.I32)
         corner = layout.position(own + lane // 8 % 2 * 8, k + lane // 16 * 8)
         line = tile.start + corner + lane % 8 * layout.stride
-        return grids.load_matrices(line, transposed=not layout.runs_along_depth)
+        return grids.load_matrices(line, transposed=not layout.runs_along_k)
 
     def multiply(self, left: Tile, right: Tile) -> None:
-        for step in range(0, self.depth, self.step):
-            k = self.split * self.depth + step
+        for step in range(0, self.kc, self.step):
+            k = self.split * self.kc + step
             rows = [self._fragment(left, self.top + i, k) for i in range(0, self.height, 16)]
             pairs = [self._fragment(right, self.start + i, k) for i in range(0, self.width, 16)]
             columns = [kernels.shuffle([pair], [i, i + 2]) for pair in pairs for i in (0, 1)]
             for (row, column), cell in self.cells.items():
                 cell.set(grids.mma(self.kind, rows[row // 16], columns[column // 8], cell.get()))
 
-    def sums(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
+    def accumulators(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
         top, start = self.top + self.lane // 4, self.start + self.lane % 4 * 2
         for (row, column), cell in self.cells.items():
             total = cell.get()

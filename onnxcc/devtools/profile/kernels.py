@@ -25,6 +25,8 @@ class Entry:
     seconds: float
     operations: int
     bytes: int
+    schedule: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,15 @@ class Profile:
             _seconds(launches),
             sum(launch.operations for launch in launches),
             sum(launch.bytes for launch in launches),
+            sites[0].schedule,
+            sites[0].why,
         )
 
     def trace(self) -> dict[str, Any]:
         """The run in Chrome's trace event format, which counts in microseconds."""
 
         def event(launch: Launch) -> dict[str, Any]:
-            kernel, nodes = self.sites[launch.site]
+            kernel, nodes, schedule, why = self.sites[launch.site]
             return {
                 "name": kernel,
                 "ph": "X",
@@ -64,7 +68,13 @@ class Profile:
                 "tid": 0,
                 "ts": (launch.start_ns - self.launches[0].start_ns) / 1e3,
                 "dur": (launch.end_ns - launch.start_ns) / 1e3,
-                "args": {"nodes": nodes, "operations": launch.operations, "bytes": launch.bytes},
+                "args": {
+                    "nodes": nodes,
+                    "schedule": schedule or None,
+                    "why": why or None,
+                    "operations": launch.operations,
+                    "bytes": launch.bytes,
+                },
             }
 
         return {"traceEvents": list(map(event, self.launches))}

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp, i1, i64
-from xdsl.ir import Block, Operation, Region
+from xdsl.ir import Attribute, Block, Operation, Region
 
 from onnxcc.dialects import dims, kernel
 from onnxcc.dialects.attributes import PointerType, scalar_type
@@ -38,7 +38,7 @@ class Unit:
 
     @contextmanager
     def function(
-        self, name: str, parameters: Sequence[DType], public: bool = False
+        self, name: str, parameters: Sequence[DType], public: bool = False, **notes: Attribute
     ) -> Iterator[list[Scalar]]:
         self.names.add(name)
         block = Block(arg_types=[scalar_type(dtype) for dtype in parameters])
@@ -47,7 +47,9 @@ class Unit:
             yield [Scalar(argument) for argument in block.args]
             emit(func.ReturnOp())
         visibility = None if public else "private"
-        self.add(func.FuncOp(name, (block.arg_types, ()), Region(block), visibility))
+        function = func.FuncOp(name, (block.arg_types, ()), Region(block), visibility)
+        function.attributes.update(notes)
+        self.add(function)
 
     def call(self, name: str, *arguments: Scalar | Dim, gives: DType | None = None) -> list[Scalar]:
         """Call a function of this module, or else declare and call one from outside."""

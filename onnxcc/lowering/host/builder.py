@@ -18,7 +18,6 @@ from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Symbol
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.program import Part
 from onnxcc.lowering.host import services
@@ -26,12 +25,14 @@ from onnxcc.lowering.host.aliasing import overwritable_inputs
 from onnxcc.lowering.host.axes import InputAxes, place_of
 from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTable, describe
 from onnxcc.lowering.host.memory import plan_memory
-from onnxcc.lowering.host.outlining import Outliner, tie_condition
+from onnxcc.lowering.host.outlining import Call, Outliner
 from onnxcc.lowering.host.profiling import Reporter
 from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import HOST, THREADS, Provider
+from onnxcc.lowering.scheduling import prepare_kernels
+from onnxcc.lowering.versions import tie_condition
 from onnxcc.runtime.values import VALUE_SIZE
 
 
@@ -70,14 +71,6 @@ def lower_to_kernels(
             op.properties.clear()  # the new module alone keeps the arrays alive
     module.body.detach_block(0)
     unit.module.body.move_blocks(module.body)
-
-
-def prepare_kernels(module: ModuleOp, providers: Sequence[Provider]) -> None:
-    by_name = {provider.name: provider for provider in providers}
-    for block in tensor_blocks(module):
-        if isinstance(partition := block.parent_op(), program.PartitionOp):
-            for op in [op for op in block.ops if isinstance(op, loop.KernelOp)]:
-                by_name[partition.provider.data].prepare(op)
 
 
 def _is_read_in_place(value: SSAValue) -> bool:
@@ -153,10 +146,10 @@ class _Host:
     def run_segment(self) -> None:
         self.runtime.call("run_segment")
         segment, self.segment = self.segment, Segment(self.order)
-        for op, numbers in segment.numbers.items():
+        for op, number in segment.numbers.items():
             if isinstance(op, program.CallOp):
                 with located(op.location):
-                    self.runtime.call("collect", numbers.start)
+                    self.runtime.call("collect", number)
                     self.take_results(op)
 
     def step(self, op: Operation) -> None:
@@ -296,17 +289,19 @@ class _Host:
             self.launch_with(versions[0], nest, tied)
 
     def launch_with(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
-        calls = self.outliner.outline(nest, provider, tied)
-        after = self.segment.record(nest, len(calls))
-        for call in calls:
-            addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
-            op = call.launch(self.runtime.context, addresses, after)
-            with (
-                self.reporter.timing(nest, call, provider.device)
-                if self.reporter
-                else nullcontext()
-            ):
-                emit_located(op)
+        *conditional, last = self.outliner.outline(nest, provider, tied)
+        with ExitStack() as alternatives:
+            for call in conditional:
+                with kernels.when(not_equal(integer(call.variant.condition), 0)):
+                    self.launch_call(provider, nest, call)
+                alternatives.enter_context(kernels.otherwise())
+            self.launch_call(provider, nest, last)
+
+    def launch_call(self, provider: Provider, nest: loop.KernelOp, call: Call) -> None:
+        addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
+        op = call.launch(self.runtime.context, addresses, self.segment.record(nest))
+        with self.reporter.timing(nest, call, provider.device) if self.reporter else nullcontext():
+            emit_located(op)
 
     def call(self, op: program.CallOp) -> None:
         arguments = kernels.stack(DType.I64, VALUE_SIZE // 8 * max(len(op.arguments), 1)).address

@@ -28,13 +28,13 @@ class Reporter:
     def timing(self, nest: loop.KernelOp, call: Call, device: str) -> Iterator[None]:
         """Unless something observes the library, the clock gives 0 and does not wait for a GPU."""
         plain = expanded(nest).nest if isinstance(nest, StructuredOp) else nest
-        # Of a nest's kernels for a device, only the one that suits the sizes has items.
+        # A grid without blocks is never launched.
         with nullcontext() if device == HOST else kernels.when(integer(call.work.items) > 0):
             start, costs = self.runtime.integer("clock"), (operations(plain), traffic(plain))
             yield
             with kernels.when(start > 0) if dims.symbols(*costs) else nullcontext():
                 self.runtime.call("launched", len(self.sites), start, *costs)
-        self.sites.append(Site(call.kernel, nodes_of(nest)))
+        self.sites.append(Site(call.kernel, nodes_of(nest), call.variant.label, call.variant.why))
 
     def record(self) -> kernel.RecordOp:
         fields = json.dumps(self.sites), kernel.Address("onnxcc_rt_observe")

@@ -59,20 +59,19 @@ class Segment:
 
     def __init__(self, order: Order) -> None:
         self.order, self.count = order, 0
-        self.numbers: dict[Operation, range] = {}
+        self.numbers: dict[Operation, int] = {}
 
-    def record(self, op: Operation, count: int = 1) -> tuple[int, ...] | None:
-        """Number the op's tasks, and give those that they wait for. None if it runs at once.
+    def record(self, op: Operation) -> tuple[int, ...] | None:
+        """Number the op's task, and give those that it waits for. None if it runs at once.
 
         An op comes again for each version of its kernels, of which a run takes one.
         """
         if op not in self.order.awaited:
             return None
         if op not in self.numbers:
-            self.numbers[op] = range(self.count, self.count + count)
-            self.count += count
-        assert len(self.numbers[op]) == count, "the versions differ in their number of kernels"
-        return tuple(number for task in self.order.awaited[op] for number in self.numbers[task])
+            self.numbers[op] = self.count
+            self.count += 1
+        return tuple(self.numbers[task] for task in self.order.awaited[op])
 
 
 def parallel_order(block: Block, providers: Sequence[Provider]) -> Order:

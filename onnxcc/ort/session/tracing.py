@@ -65,11 +65,12 @@ class Trace:
         finally:
             _thread.launches = None
         for launch in launches:
-            kernel, nodes = sites[launch.site]
+            kernel, nodes, schedule, _ = sites[launch.site]
             operator, _, name = (nodes[0] if nodes else kernel).partition(" ")
             details = {
                 "op_name": operator,
                 "kernel": kernel,
+                "schedule": schedule,
                 "nodes": nodes,
                 "operations": launch.operations,
                 "bytes": launch.bytes,

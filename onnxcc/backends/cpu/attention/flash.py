@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.operations import lower_function
+from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.attention import softmax, split_keys
 from onnxcc.backends.cpu.attention.blocks import Blocks, Item
 from onnxcc.backends.cpu.attention.hidden import is_hidden
 from onnxcc.backends.cpu.gemm import Share
 from onnxcc.backends.cpu.loops import grain, items
+from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import equal, select
@@ -24,26 +28,69 @@ from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim, ceildiv
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import AttentionOp
-from onnxcc.lowering.provider import THREADS, Work
+from onnxcc.lowering.provider import THREADS, Frame, Unsuitable, Work
 
-BLOCK_ROWS, BLOCK_KEYS = 144, 128
+BLOCK_ROWS, BLOCK_KEYS, KEYS_PER_PART = 144, 128, 256
 FEWEST_SHARED_ROWS = 32
 """Each block of rows packs the keys again, so more threads get no smaller blocks than this."""
 ASSUMED_PEAK = -4096.0
 """A row's highest score is assumed to reach this, so that keys before a window can be skipped."""
 
 
-class FlashAttention(Blocks):
-    def __init__(
-        self, op: AttentionOp, body: BodyBuilder, mc: int = BLOCK_ROWS, kc: int = BLOCK_KEYS
-    ) -> None:
-        """A probability region that needs the final probabilities takes all keys as one block."""
+@dataclass(frozen=True)
+class FlashAttention(Schedule):
+    name = "cpu.flash_attention"
+
+    mc: int
+    """The most rows of a work item."""
+    kc: int
+    """How many keys it takes at a time, or 0 for all at once."""
+    keys_per_part: int
+    """The most keys of a work item, if there are few rows. With 0 the keys are never split."""
+
+    @classmethod
+    def default(cls, subject: Subject) -> Self:
+        if not isinstance(op := subject.op, AttentionOp):
+            raise OtherKind("it is no loop.attention")
+        if not softmax.is_online(op):
+            return cls(BLOCK_ROWS, kc=0, keys_per_part=0)
+        return cls(BLOCK_ROWS, BLOCK_KEYS, KEYS_PER_PART)
+
+    def check(self, subject: Subject) -> None:
+        op = subject.op
+        assert isinstance(op, AttentionOp)
+        self.require("mc", range(1, 1025))
+        self.require("kc", range(0, 4097, Tile(subject.target, op.dtype, op.dtype).columns))
+        self.require("keys_per_part", range(2**20 + 1))
+        if (self.kc or self.keys_per_part) and not softmax.is_online(op):
+            raise Unsuitable("it uses its final probabilities, so kc and keys_per_part must be 0")
+        if op.workspace:
+            raise Unsuitable("it has a workspace, which only carrying out a schedule may add")
+
+    def build(self, subject: Subject, frame: Frame) -> Work:
+        assert isinstance(subject.op, AttentionOp)
+        return FlashBuilder(self, subject.op, subject.builder(frame)).share()
+
+
+def common_split(op: AttentionOp, variants: Sequence[Variant]) -> int:
+    """The keys per part, or 0 if no run splits them. All variants share one merging kernel."""
+    sizes = {int(dict(variant.parameters).get("keys_per_part", 0)) for variant in variants}
+    sizes = {0 if split_keys.is_split(op, size) == 0 else size for size in sizes}
+    if len(sizes) > 1:
+        raise Unsuitable("its variants must have one keys_per_part, which is 0 for #cpu.generic")
+    return max(sizes, default=0)
+
+
+class FlashBuilder(Blocks):
+    def __init__(self, schedule: FlashAttention, op: AttentionOp, body: BodyBuilder) -> None:
         [keys], self.is_online = op.sizes("key"), softmax.is_online(op)
-        is_one_block = not self.is_online or dims.surely_le(keys, kc)
-        super().__init__(op, body, mc, keys if is_one_block else kc)
+        is_one_block = not schedule.kc or dims.surely_le(keys, schedule.kc)
+        super().__init__(op, body, schedule.mc, keys if is_one_block else schedule.kc)
         self.skips_blocks = not is_one_block and softmax.can_hide_keys(op)
-        self.is_split = split_keys.is_split(op) if op.workspace else 0
+        self.keys_per_part = schedule.keys_per_part
+        self.is_split = split_keys.is_split(op, self.keys_per_part) if op.workspace else 0
 
     def share(self) -> Work:
         """Build the kernel, whose items the threads share."""
@@ -51,7 +98,7 @@ class FlashAttention(Blocks):
         for_threads = ceildiv(2 * THREADS.dim, dims.maximum(dims.product(batch), 1))
         for_threads = dims.minimum(for_threads, op.rows // FEWEST_SHARED_ROWS)
         blocks = dims.maximum(ceildiv(op.rows, self.mc), for_threads)
-        parts = dims.select(self.is_split, ceildiv(self.keys, split_keys.KEYS_PER_PART), 1)
+        parts = dims.select(self.is_split, ceildiv(self.keys, self.keys_per_part), 1)
         with items(self.body.frame, [*batch, opaque(blocks), opaque(parts)]) as (
             *outer,
             block,

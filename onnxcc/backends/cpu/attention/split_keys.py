@@ -6,7 +6,7 @@ second kernel merges the parts. The sizes alone decide the parts, so threads cha
 
 from __future__ import annotations
 
-from onnxcc.backends.cpu.attention.softmax import is_online, normalized, rescaling
+from onnxcc.backends.cpu.attention.softmax import normalized, rescaling
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.insertion import building, located
@@ -17,19 +17,19 @@ from onnxcc.dialects.structured import AttentionOp
 
 MOST_ROWS = 16
 """With more, as in prefill, the blocks of rows give the threads enough to share."""
-KEYS_PER_PART = 256
 
 
-def is_split(op: AttentionOp) -> Dim:
-    return dims.le(op.rows, MOST_ROWS) * dims.lt(KEYS_PER_PART, op.sizes("key")[0])
+def is_split(op: AttentionOp, keys_per_part: int) -> Dim:
+    if not keys_per_part:
+        return 0
+    return dims.le(op.rows, MOST_ROWS) * dims.lt(keys_per_part, op.sizes("key")[0])
 
 
-def split_keys(op: AttentionOp) -> None:
+def split_keys(op: AttentionOp, keys_per_part: int) -> None:
     """Give `op` its workspace [*batch, part, row, n + 2], and add the kernel that merges it."""
-    if not is_online(op) or is_split(op) == 0 or op.parent is None:
-        return
+    assert op.parent is not None
     (columns, keys), batch = op.sizes("n", "key"), op.sizes("batch")
-    parts, rows = dims.ceildiv(keys, KEYS_PER_PART), is_split(op) * op.rows
+    parts, rows = dims.ceildiv(keys, keys_per_part), is_split(op, keys_per_part) * op.rows
     with building(op.parent, before=op):
         partials = scalars.allocate(op.dtype, [*batch, parts, rows, columns + 2])
     op.operands = [partials]

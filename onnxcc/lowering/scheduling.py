@@ -1,0 +1,104 @@
+"""Gives each kernel op its `schedule`. `host/outlining.py` carries that out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from xdsl.dialects.builtin import ModuleOp
+
+from onnxcc.dialects import loop, program
+from onnxcc.dialects.module import tensor_blocks
+from onnxcc.dialects.reading import OpError
+from onnxcc.dialects.schedules import ScheduleAttr, Variant, reached
+from onnxcc.lowering.provider import Provider, Unsuitable
+from onnxcc.lowering.versions import Renamed, kernel_key, tie_condition
+
+
+def kernel_ops(
+    module: ModuleOp, providers: Sequence[Provider]
+) -> Iterator[tuple[loop.KernelOp, Provider]]:
+    by_name = {provider.name: provider for provider in providers}
+    for block in tensor_blocks(module):
+        if isinstance(partition := block.parent_op(), program.PartitionOp):
+            for op in [op for op in block.ops if isinstance(op, loop.KernelOp)]:
+                yield op, by_name[partition.provider.data]
+
+
+def choose_schedules(module: ModuleOp, providers: Sequence[Provider]) -> None:
+    """A schedule that an op has already is checked and kept. Defaults fill in what it omits."""
+    chooser = _Chooser()
+    for op, provider in kernel_ops(module, providers):
+        chooser.attach(op, provider)
+
+
+def prepare_kernels(module: ModuleOp, providers: Sequence[Provider]) -> None:
+    """Add the buffers and kernels that the schedules need, and give such kernels theirs."""
+    for op, provider in kernel_ops(module, providers):
+        provider.prepare(op)
+    chooser = _Chooser()
+    for op, provider in kernel_ops(module, providers):
+        if op.schedule is None:
+            chooser.attach(op, provider)
+
+
+class _Chooser:
+    """Chooses once for all equal ops."""
+
+    def __init__(self) -> None:
+        self.chosen: dict[Hashable, ScheduleAttr] = {}
+
+    def attach(self, op: loop.KernelOp, provider: Provider) -> None:
+        if op.is_empty:  # it is never launched
+            return
+        if (key := (provider, kernel_key(op))) not in self.chosen:
+            try:
+                self.chosen[key] = ScheduleAttr(_for_all_versions(op, provider))
+            except Unsuitable as reason:
+                raise OpError(op, str(reason)) from None
+        op.schedule = self.chosen[key]
+
+
+def _for_all_versions(op: loop.KernelOp, provider: Provider) -> tuple[Variant, ...]:
+    """A version gets variants of its own only if those of the more general ones would differ."""
+    versions = list(provider.versions(op).values())
+    ties = [False] if tie_condition(op) is None else [False, True]
+    _require_reached(op.variants, [version.isa for version in versions], ties)
+    renamed = {tied: Renamed.of(op, tied) for tied in ties}
+    listed: list[Variant] = []
+    for version in versions:
+        for tied in ties:
+            own = _for_version(op.variants, renamed[tied], version, tied)
+            if own != [_untagged(each) for each in reached(listed, version.isa, tied)]:
+                listed[:0] = (replace(each, isa=version.isa, tied=tied) for each in own)
+    provider.check_together(op, listed)
+    return tuple(listed)
+
+
+def _for_version(
+    given: Sequence[Variant], renamed: Renamed, version: Provider, tied: bool
+) -> list[Variant]:
+    """The variants that were given, and then the default for any sizes that they leave out."""
+    own = [version.checked(renamed.op, _untagged(x)) for x in reached(given, version.isa, tied)]
+    if not own or own[-1].condition != 1:
+        defaults = version.default_schedule(renamed.op)
+        own += (replace(each, condition=renamed.restore(each.condition)) for each in defaults)
+    return own
+
+
+def _untagged(variant: Variant) -> Variant:
+    return replace(variant, isa=None, tied=False)
+
+
+def _require_reached(
+    variants: Sequence[Variant], isas: Sequence[str | None], ties: Sequence[bool]
+) -> None:
+    tried = {id(each) for isa in isas for tied in ties for each in reached(variants, isa, tied)}
+    for variant in (each for each in variants if id(each) not in tried):
+        if variant.isa not in isas:
+            others = ", ".join(filter(None, isas))
+            advice = f"choose from {others}" if others else "name a portable --target, or drop `on`"
+            raise Unsuitable(f"it has no ISA variant '{variant.isa}': {advice}")
+        if variant.tied not in ties:
+            raise Unsuitable("it has no kernel for tied axes: drop `tied`")
+        raise Unsuitable(f"#{variant.name} would never run: a variant before it has no condition")
