@@ -187,6 +187,13 @@ def test_scores_that_are_reshaped_by_the_masks_sizes_are_fused_where_those_agree
     assert library.workspace_bytes > scores_bytes
 
 
+def test_a_float16_cache_of_grouped_heads_is_read_where_it_lies():
+    ports = "float16[1, 4, m, 8] q, float16[1, 2, n, 8] k, float16[1, 2, n, 8] v"
+    proto = model(f"({ports}) => (float16 y) {{ y = Attention<is_causal = 1>(q, k, v) }}", 23)
+    buffers = [tensor_type(op.result) for op in ops_of(proto, "loop", "loop.alloc")]
+    assert [each.shape[1] for each in buffers if each.dtype.is_float] == [4]  # only the output
+
+
 def test_no_keys_give_zeros():
     proto = SPELLINGS["plain"]
     assert_same(compiled(proto).run(feed(proto, 1, 3, 0))["y"], np.zeros((1, 4, 3, 20), np.float32))

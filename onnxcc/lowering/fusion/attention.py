@@ -30,6 +30,8 @@ def build_attention(attention: Attention, elements: Elements, finish: Finish) ->
 
     def padded(value: SSAValue, place: Shape, key_axis: int) -> Scalar:
         """A sink has no key and no value, so zeros stand for them."""
+        if dims.surely_within(place[key_axis], shape_of(value)[key_axis]):
+            return elements.read(value, place)
         is_inside = scalars.within([place[key_axis]], [shape_of(value)[key_axis]])
         zero = Scalar.literal(0, output.dtype)
         return scalars.guarded(is_inside, lambda: elements.read(value, place), zero)

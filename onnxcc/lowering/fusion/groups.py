@@ -202,10 +202,18 @@ def _reads(
         if isinstance(op, graph.ElementwiseOp | graph.CastOp | graph.WidenOp):
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)
         else:
-            repeats = isinstance(op, REPEATING) or (
-                isinstance(op, graph.ContractionOp) and not is_packed_inside
-            )
+            repeats = isinstance(op, REPEATING) and not _shares_heads(op, reader)
+            repeats |= isinstance(op, graph.ContractionOp) and not is_packed_inside
             yield value, reader.through(op, repeats)
+
+
+def _shares_heads(op: graph.TensorOp, reader: _Access) -> bool:
+    """Whether `op` only repeats keys or values for grouped heads. Attention reads those once."""
+    is_operand = (
+        reader.group.attention and reader.path[:1] and isinstance(reader.path[0], graph.MatmulOp)
+    )
+    is_broadcast = isinstance(op, graph.BroadcastOp) and shape_of(op.input)[-2:] == op.shape[-2:]
+    return bool(is_operand and is_broadcast)
 
 
 def _has_contiguous_rows(value: SSAValue) -> bool:

@@ -17,7 +17,7 @@ from onnxcc.backends.common.operations import lower_function
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.attention import softmax, split_keys
 from onnxcc.backends.cpu.attention.blocks import Blocks, Item
-from onnxcc.backends.cpu.attention.hidden import is_hidden
+from onnxcc.backends.cpu.attention.hidden import is_hidden, query_bound
 from onnxcc.backends.cpu.gemm import Share
 from onnxcc.backends.cpu.loops import grain, items
 from onnxcc.backends.cpu.microkernel import Tile
@@ -127,13 +127,13 @@ class FlashBuilder(Blocks):
         if not self.skips_blocks:
             self.over_blocks(item, lambda keys: self.fold_block(item, keys))
             return
-        assumed = Cell.holding(self.number(ASSUMED_PEAK))
+        reach, assumed = query_bound(self, item), Cell.holding(self.number(ASSUMED_PEAK))
         is_pending = Cell.holding(Scalar.literal(True, DType.BOOL))
         with kernels.while_true(is_pending.get):
             has_skipped = Cell.holding(Scalar.literal(False, DType.BOOL))
 
             def fold_unless_hidden(keys: Share) -> None:
-                with when(is_hidden(self, item, keys, assumed.get())):
+                with when(is_hidden(self, item, keys, reach, assumed.get())):
                     has_skipped.set(assumed.get() > -math.inf)
                 with kernels.otherwise():
                     self.fold_block(item, keys)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 from xdsl.ir import Region
@@ -23,49 +24,70 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 
 
-def is_hidden(blocks: Blocks, item: Item, keys: Share, assumed: Scalar) -> Scalar:
+def query_bound(blocks: Blocks, item: Item) -> Scalar:
+    """A bound on the item's dot products, for keys of magnitude 1."""
+    largest = _Magnitude(blocks)
+    with for_range(0, item.rows.count) as row:
+        blocks.along(
+            blocks.depth, lambda d: largest.add(blocks.queries.load([row, d], blocks.body.lanes))
+        )
+    return largest.get() * (2 * blocks.depth)  # twice, to cover rounding
+
+
+def is_hidden(blocks: Blocks, item: Item, keys: Share, reach: Scalar, assumed: Scalar) -> Scalar:
     """Whether no score of the block can come near its row's highest, and every value is finite.
 
-    Two corners are tried first. Under a causal mask or a window, one is in sight if any key is.
+    `reach` is the item's `query_bound`. Two corners are tried first: under a causal mask or a wide
+    window, one of them is in sight if any key is.
     """
     margin = math.log(np.finfo(blocks.op.dtype.numpy).smallest_subnormal) - 8
     verdict = Cell.holding(integer(item.rows.count) > split_keys.MOST_ROWS)
 
-    def is_negligible(row: Dim, key: Dim, product: Scalar) -> Scalar:
-        [score] = blocks.run(blocks.op.score, item, row, product, key=keys.start + key)
+    def negligibility(row: Dim) -> Callable[[Dim, Scalar], Scalar]:
         peak = softmax.higher(assumed, blocks.highest.load([row], None))
-        return (score - peak < margin) | equal(score, -math.inf)
+
+        def is_negligible(key: Dim, product: Scalar) -> Scalar:
+            [score] = blocks.run(blocks.op.score, item, row, product, key=keys.start + key)
+            return (score - peak < margin) | equal(score, -math.inf)
+
+        return is_negligible
 
     with when(verdict.get()), for_range(0, 2) as corner:
         row, key = corner * (item.rows.count - 1), (1 - corner) * (keys.count - 1)
-        verdict.set(verdict.get() & is_negligible(opaque(row), opaque(key), blocks.number(0)))
+        verdict.set(verdict.get() & negligibility(opaque(row))(opaque(key), blocks.number(0)))
     with when(verdict.get()):
-        largest_key = _magnitude(blocks, blocks.op.key, "depth", item, keys)
-        verdict.set(_magnitude(blocks, blocks.op.value, "n", item, keys) < math.inf)
-        hidden_lanes = Cell.holding(Scalar.literal(True, DType.BOOL), blocks.lanes)
+        bound = reach * _magnitude(blocks, blocks.op.key, "depth", item, keys)
+        is_finite = _magnitude(blocks, blocks.op.value, "n", item, keys) < math.inf
+        visible = Cell.holding(Scalar.literal(0, DType.I32), blocks.lanes)
         with for_range(0, item.rows.count) as row:
-            norm = Cell.holding(blocks.number(0), blocks.lanes)
-            load = lambda d: abs(blocks.queries.load([row, d], blocks.body.lanes))  # noqa: E731
-            blocks.folded(blocks.depth, operator.add, norm, load)
-            bound = 2 * largest_key * kernels.combine_lanes(norm.get(), operator.add)
-            blocks.folded(
-                keys.count,
-                operator.and_,
-                hidden_lanes,
-                lambda key: is_negligible(row, key, bound) & is_negligible(row, key, -bound),
-            )
-        verdict.set(verdict.get() & ~kernels.any_lane(~hidden_lanes.get()))
+            test = negligibility(row)
+
+            def is_visible(key: Dim) -> Scalar:
+                return (~(test(key, bound) & test(key, -bound))).cast(DType.I32)
+
+            blocks.folded(keys.count, operator.or_, visible, is_visible)
+        verdict.set(is_finite & ~kernels.any_lane(visible.get() > 0))
     return verdict.get()
 
 
+class _Magnitude:
+    """The largest absolute value so far, or NaN. Comparing bits as integers is the fastest way."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.body, self.dtype = blocks.body, blocks.op.dtype
+        bits = DType.I32 if self.dtype.bytes == 4 else DType.I64
+        self.largest = Cell.holding(Scalar.literal(0, bits), blocks.lanes)
+
+    def add(self, elements: Scalar) -> None:
+        bits, lanes = abs(elements).bitcast(self.largest.dtype), self.body.lanes
+        bits = bits if lanes is None or lanes.mask is None else select(lanes.mask, bits, 0)
+        self.largest.set(maximum(self.largest.get(), bits))
+
+    def get(self) -> Scalar:
+        return kernels.combine_lanes(self.largest.get(), maximum).bitcast(self.dtype)
+
+
 def _magnitude(blocks: Blocks, region: Region, kind: str, item: Item, keys: Share) -> Scalar:
-    """The largest among the block's keys or values, or NaN."""
-    largest = Cell.holding(blocks.number(0), blocks.lanes)
-
-    def visit(key: Dim, other: Dim, element: Scalar) -> None:
-        mask = blocks.body.lanes.mask if blocks.body.lanes else None
-        size = abs(element) if mask is None else select(mask, abs(element), 0)
-        largest.set(maximum(largest.get(), size))
-
-    blocks.visit(region, kind, item, keys, visit)
-    return kernels.combine_lanes(largest.get(), maximum)
+    largest = _Magnitude(blocks)
+    blocks.visit(region, kind, item, keys, lambda key, other, elements: largest.add(elements))
+    return largest.get()
