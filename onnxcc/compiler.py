@@ -80,7 +80,7 @@ def pipeline(
     cse = Pass("cse", Level.BASIC, rewrites.eliminate_common_subexpressions)
     canonicalize = Pass("canonicalize", Level.BASIC, rewrites.canonicalize)
 
-    features = [each.features for each in (target, *target.upgrades)]
+    features = [each.features for each in (target, *target.isa_variants)]
 
     def prefers_floats(op: graph.ContractionOp) -> bool:
         return next((each.prefers_floats(op) for each in providers if each.takes(op)), True)

@@ -67,34 +67,46 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-DOTS = {"dot2": 2, "dot4": 4, "udot4": 4}
-"""The dot-product functions, each with the number of signed integers that an int32 packs.
+@dataclass(frozen=True)
+class Dot:
+    """The exact dot product of the narrow integers that two int32 words hold, the first lowest."""
 
-The first operand of `udot4` is unsigned, and the sum of each pair of products saturates at 16 bits,
-as in `vpmaddubsw`. Weights up to `LARGEST_UDOT4_WEIGHT` never saturate.
-"""
-LARGEST_UDOT4_WEIGHT = 64
+    lhs: DType
+    rhs: DType
+    rhs_limit: int | None = None
+    """A promise that no rhs value has a larger magnitude. It allows instructions that saturate."""
+
+    @property
+    def count(self) -> int:
+        return 32 // self.lhs.bits
+
+    @property
+    def rhs_range(self) -> tuple[int, int]:
+        low, high = (-self.rhs_limit, self.rhs_limit) if self.rhs_limit else self.rhs.limits
+        return int(low), int(high)
+
+    def operands(self, a: Array, b: Array) -> list[tuple[Array, Array]]:
+        """The pairs of narrow integers that are multiplied, as int32."""
+        return [
+            (_field(a, shift, self.lhs), _field(b, shift, self.rhs))
+            for shift in range(0, 32, self.lhs.bits)
+        ]
+
+    def __call__(self, a: Array, b: Array) -> Any:
+        return sum(x * y for x, y in self.operands(a, b))
 
 
-def parts(x: Array, count: int) -> list[Array]:
-    """Unpack each int32 into `count` signed integers, the lowest bits first."""
-    bits = 32 // count
-    return [x << (32 - end) >> (32 - bits) for end in range(bits, 33, bits)]
+def _field(words: Array, shift: int, dtype: DType) -> Array:
+    return DType.I32.convert(dtype.convert(words >> shift))
 
 
-def dot_operands(name: str, a: Array, b: Array) -> list[tuple[Array, Array]]:
-    left, right = parts(a, DOTS[name]), parts(b, DOTS[name])
-    return list(zip([x & 0xFF for x in left] if name == "udot4" else left, right, strict=True))
-
-
-def _dot(name: str) -> Callable[[Array, Array], Any]:
-    def dot(a: Array, b: Array) -> Any:
-        terms = [x * y for x, y in dot_operands(name, a, b)]
-        if name == "udot4":
-            terms = [np.clip(terms[i] + terms[i + 1], -(2**15), 2**15 - 1) for i in (0, 2)]
-        return sum(terms)
-
-    return dot
+DOTS = {
+    "udot4_7bit": Dot(DType.U8, DType.I8, rhs_limit=64),
+    "udot4": Dot(DType.U8, DType.I8),
+    "dot4": Dot(DType.I8, DType.I8),
+    "dot2": Dot(DType.I16, DType.I16),
+}
+"""The int8x4 and int16x2 dot products. Where several would do, the first is the fastest."""
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -134,7 +146,7 @@ FUNCTIONS = {
         Function("sub", 2, Domain.NUMBER, np.subtract),
         Function("mul", 2, Domain.NUMBER, np.multiply),
         Function("fma", 3, Domain.NUMBER, _fma),  # rounds once where the target can
-        *(Function(name, 2, Domain.INTEGER, _dot(name)) for name in DOTS),
+        *(Function(name, 2, Domain.INTEGER, dot) for name, dot in DOTS.items()),
         Function("div", 2, Domain.NUMBER, _divide),  # integers: truncates; x / 0 is 0
         Function("rem", 2, Domain.NUMBER, np.fmod),  # has the dividend's sign
         Function("pow", 2, Domain.FLOAT, np.power),

@@ -232,6 +232,22 @@ class ShuffleOp(Op):
 
 
 @irdl_op_definition
+class MultiplyAccumulateOp(Op):
+    """One of the target's matrix instructions, on vectors of words in the layouts that it wants."""
+
+    name = "kernel.multiply_accumulate"
+    instruction = prop_def(TextAttr)
+    lhs = operand_def()
+    rhs = operand_def()
+    accumulator = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        expect(self.result.type == self.accumulator.type, "the result differs from the accumulator")
+
+
+@irdl_op_definition
 class AnyOp(Op):
     """Whether any lane of a mask is active."""
 
@@ -286,6 +302,7 @@ KERNEL = Dialect(
         PrefetchOp,
         IotaOp,
         ShuffleOp,
+        MultiplyAccumulateOp,
         AnyOp,
         FailOp,
         LaunchOp,

@@ -12,8 +12,9 @@ from onnxcc.dialects.attributes import dtype_of, tensor_type
 from onnxcc.dialects.base import EXTENTS, Op
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.functions import DOTS
 
-_OPERATIONS = {"select": 0, "fma": 2, "dot2": 3, "dot4": 7, "udot4": 7}
+_OPERATIONS = {"select": 0, "fma": 2, **{name: 2 * x.count - 1 for name, x in DOTS.items()}}
 """For the functions that are not one operation."""
 
 

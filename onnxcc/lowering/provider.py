@@ -122,7 +122,7 @@ class Provider(ABC):
         return self.suffix.removeprefix(".") or None
 
     def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
-        """Who schedules `op`, by the least number of ISA variants that the processor must run."""
+        """Who schedules `op`, by the number of the ISA variant. The baseline is 0."""
         return {0: self}
 
     @abstractmethod

@@ -52,7 +52,8 @@ def test_a_row_gives_the_same_bits_alone_as_among_others():
 
 
 def is_paired(proto):
-    ops = ops_of(proto, "partitioned", "graph.matmul") + ops_of(proto, "partitioned", "graph.conv")
+    module = Compilation(proto, Options(target="avx2")).lower("partitioned")
+    ops = [op for op in module.walk() if op.name in ("graph.matmul", "graph.conv")]
     return [op.term for op in ops] == ["dot2"]
 
 
@@ -104,7 +105,7 @@ def test_wider_integers_and_odd_depths_are_not_paired(dtype, depth):
 
 @pytest.mark.parametrize(
     ("largest", "pad", "zero", "term"),
-    [(64, 0, 7, "udot4"), (64, 1, 0, "udot4"), (65, 0, 7, "dot2"), (64, 1, 7, "dot2")],
+    [(64, 0, 7, "udot4_7bit"), (64, 1, 0, "udot4_7bit"), (65, 0, 7, "dot2"), (64, 1, 7, "dot2")],
 )
 def test_unsigned_bytes_go_in_fours_only_where_nothing_saturates(largest, pad, zero, term):
     weights = np.clip(random(20, 16, 3, dtype=np.int8), -largest, largest)

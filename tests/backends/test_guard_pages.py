@@ -149,8 +149,9 @@ def guards(tmp_path_factory):
 def wide_target():
     """The tiles of AVX-512, with the instructions at hand."""
     wide = TARGETS["avx512"]
-    tiles = {"vector_bytes": wide.vector_bytes, "tile_rows": wide.tile_rows}
-    stand_in = replace(find_target(), **tiles, dot4_intrinsic=None, udot4_intrinsic=None)
+    tiles = {"vector_bytes": wide.vector_bytes, "tile_rows": wide.tile_rows, "vector_registers": 32}
+    expansions = tuple(replace(row, intrinsic=None) for row in TARGETS["avx512vnni"].instructions)
+    stand_in = replace(find_target(), **tiles, instructions=expansions)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(TARGETS, "wide", stand_in)
         patch.setitem(TARGETS, "spanning", replace(stand_in, panel_bytes=wide.vector_bytes))

@@ -1,14 +1,11 @@
 """Targets that the machine may lack: run under an emulator where one can, and read otherwise."""
 
-import platform
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from onnxcc.backends.targets import processors
 from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.compiler import Compilation
 from onnxcc.dialects.evaluator.modules import evaluate
@@ -99,6 +96,7 @@ def test_emulated_processors_agree_with_the_evaluator(broad, target, cpus, tmp_p
     [
         ("x86_64-linux", "pmaddwd_ymm", ["Nehalem", "SandyBridge", "max,-fma"], "Haswell"),
         ("aarch64-linux", "sdot", ["cortex-a53"], "neoverse-n1"),
+        ("aarch64-linux", "smmla", ["neoverse-n1"], "max"),
     ],
 )
 def test_a_portable_library_runs_the_best_kernels(target, instruction, older, newer, tmp_path):
@@ -122,11 +120,19 @@ def test_an_arm_library_holds_weights_beyond_the_reach_of_a_branch(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_arm_without_dot_products_is_told_so(tmp_path):
-    library = Emulated(model("(float[n] x) => (float y) { y = Neg(x) }"), "neon-dot", tmp_path)
-    result = library.start("cortex-a53", {"x": random(3)})
+@pytest.mark.parametrize(
+    ("target", "cpu", "feature"),
+    [
+        ("neon-dot", "cortex-a53", "dotprod"),
+        ("neon-i8mm", "neoverse-n1", "i8mm"),
+        ("avxvnni", "Haswell", "avxvnni"),
+    ],
+)
+def test_a_processor_without_the_dot_products_is_told_so(target, cpu, feature, tmp_path):
+    library = Emulated(model("(float[n] x) => (float y) { y = Neg(x) }"), target, tmp_path)
+    result = library.start(cpu, {"x": random(3)})
     assert result.returncode == UNSUPPORTED_CPU
-    assert b"with dotprod instructions, which this one lacks" in result.stderr
+    assert f"with {feature} instructions, which this one lacks" in result.stderr.decode()
 
 
 @pytest.mark.slow
@@ -135,14 +141,16 @@ def test_the_tiles_of_avx512_are_right_with_the_instructions_at_hand(
     broad, panel_bytes, monkeypatch
 ):
     wide, host = TARGETS["avx512"], find_target()
-    stand_in = replace(host, vector_bytes=wide.vector_bytes, tile_rows=wide.tile_rows)
-    stand_in = replace(stand_in, panel_bytes=panel_bytes, udot4_intrinsic=None)
+    stand_in = replace(wide, features=host.features, architecture=host.architecture)
+    expansions = tuple(replace(row, intrinsic=None) for row in wide.instructions)
+    stand_in = replace(stand_in, panel_bytes=panel_bytes, instructions=expansions)
     monkeypatch.setitem(TARGETS, "wide", stand_in)
     agree(broad, *feeds(), target="wide", **TOLERANCES)
 
 
 FLOATS = model("(float[64, 256] x) => (float y) { y = MatMul(x, w) }", w=random(256, 64))
 BYTES = model("(int8[64, 256] x) => (int32 y) { y = MatMulInteger(x, w) }", w=random_bytes(256, 64))
+PAIRS = model("(int8[64, 254] x) => (int32 y) { y = MatMulInteger(x, w) }", w=random_bytes(254, 64))
 
 
 def inner_loops(assembly):
@@ -160,7 +168,11 @@ def inner_loops(assembly):
         ("avx2", BYTES, r"vpmaddwd.*ymm"),
         ("avx512", FLOATS, r"vfmadd\d+ps.*zmm"),
         ("avx512", BYTES, r"vpmaddwd.*zmm"),
-        ("avx512vnni", BYTES, r"vpdpwssd.*zmm"),
+        ("avxvnni", BYTES, r"\{vex\}\s+vpdpbusd.*ymm"),
+        ("avxvnni", PAIRS, r"\{vex\}\s+vpdpwssd.*ymm"),
+        ("avx512vnni", BYTES, r"vpdpbusd.*zmm"),
+        ("avx512vnni", PAIRS, r"vpdpwssd.*zmm"),
+        ("neon-i8mm", BYTES, r"smmla\s+v\d+\.4s"),
         ("neon", FLOATS, r"fmla\s+v\d+\.4s, v\d+\.4s, v\d+\.s\[\d\]"),
         ("neon-dot", BYTES, r"sdot\s+v\d+\.4s, v\d+\.16b, v\d+\.4b\[\d\]"),
     ],
@@ -189,7 +201,8 @@ def test_a_portable_library_has_each_instruction_set_over_one_copy_of_the_weight
         Compilation(proto, Options(target=name)) for name in ("x86_64-linux", "avx2")
     )
     loops = "".join(inner_loops(portable.emit("asm")))
-    for instruction in (r"\tmulps", r"vfmadd.*ymm", r"vfmadd.*zmm", r"vpmaddubsw.*zmm", "vpdpwssd"):
+    floats = r"\tmulps", r"vfmadd.*ymm", r"vfmadd.*zmm"
+    for instruction in (*floats, r"vpmaddubsw.*zmm", r"vpdpbusd.*ymm", r"vpdpbusd.*zmm"):
         assert re.search(instruction, loops), instruction
     plain.lower("kernel")
     assert portable.contents.weight_bytes == plain.contents.weight_bytes
@@ -203,12 +216,12 @@ def test_a_portable_library_has_each_instruction_set_over_one_copy_of_the_weight
         (np.uint8, np.int8, "", "dot4"),
         (np.int8, np.int8, ", one", "dot4"),
         (np.uint8, np.int8, ", one", "dot4"),
-        (np.uint8, np.int8, ", each_row", "dot2"),
+        (np.uint8, np.int8, ", each_row", "dot4"),
         (np.int8, np.int8, ", one, one", "dot2"),
         (np.uint8, np.uint8, "", "dot2"),
     ],
 )
-def test_bytes_are_multiplied_in_fours_only_where_that_is_exact(inputs, weights, zero_points, term):
+def test_few_columns_go_in_fours_unless_rows_must_be_summed(inputs, weights, zero_points, term):
     name = np.dtype(inputs).name
     proto = model(
         f"""({name}[2, 5, 24] x, {name} one, {name}[5] each_row) => (int32 y) {{
@@ -224,11 +237,3 @@ def test_bytes_are_multiplied_in_fours_only_where_that_is_exact(inputs, weights,
         x[0, 0], x[0, 1] = limits.min, limits.max
         feed = {"x": x, "one": np.array(zero, inputs), "each_row": x[1, :, 0]}
         assert not differences(evaluate(module, feed), evaluate(lowered(proto, "graph"), feed))
-
-
-@pytest.mark.parametrize(("capabilities", "name"), [(0xFF, "neon"), (0x1000FF, "neon-dot")])
-def test_an_arm_machine_compiles_for_itself(monkeypatch, capabilities, name):
-    libc = SimpleNamespace(getauxval=lambda kind: capabilities)
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(processors.ctypes, "CDLL", lambda path: libc)
-    assert find_target().name == name

@@ -134,7 +134,8 @@ def test_a_zero_point_of_zero_lets_a_padded_convolution_take_bytes_in_fours():
         zero=np.uint8(0),
     )
     module = Compilation(proto, Options(target="avx2")).lower("partitioned")
-    assert [op.term for op in module.walk() if isinstance(op, graph.ContractionOp)] == ["udot4"]
+    [conv] = [op for op in module.walk() if isinstance(op, graph.ContractionOp)]
+    assert conv.term == "udot4_7bit"
     check(proto, {"x": codes(1, 64, 5, 5)})
 
 
@@ -171,8 +172,11 @@ def test_nothing_runs_between_two_integer_products():
         t=np.float32(1),
         zero=np.uint8(128),
     )
-    stored = [dtype_of(op.result) for op in ops_of(proto, "loop", "loop.alloc")]
-    assert stored == [DType.I16, DType.I16, DType.F32]  # each product reads its pairs in place
+    # Each product reads its pairs or its bytes in place.
+    for target, types in [("avx2", [DType.I16] * 2), ("avxvnni", [DType.U8])]:
+        module = Compilation(proto, Options(target=target)).lower("loop")
+        stored = [dtype_of(op.result) for op in module.walk() if op.name == "loop.alloc"]
+        assert stored == [*types, DType.F32]
     check(proto, {"x": codes(5, 320)})
 
 
@@ -204,9 +208,9 @@ def test_the_first_of_two_added_products_is_stored_as_bytes():
 @pytest.mark.parametrize(
     ("dtype", "zero", "channels", "largest", "term"),
     [
-        (np.uint8, 114, 3, 64, "udot4"),
+        (np.uint8, 114, 3, 64, "udot4_7bit"),
         (np.int8, -5, 7, 127, "dot2"),
-        (np.int8, -128, 16, 64, "udot4"),
+        (np.int8, -128, 16, 64, "udot4_7bit"),
     ],
 )
 def test_the_padding_of_bytes_stands_for_zero(dtype, zero, channels, largest, term):

@@ -1,7 +1,7 @@
-"""The schedule for products whose weights are computed, as from codes and scales.
+"""The GEMM schedule for weights that are dequantised on the fly, as from codes and scales.
 
-Several rows share the work of decoding: a slice of a panel is written to scratch memory for the
-micro-kernel. One row decodes in registers. Both take the terms in the same order.
+Several rows share that work: a slice of a panel is dequantised into scratch memory for the
+micro-kernel. A GEMV dequantises in registers. Both take the terms in the same order.
 """
 
 from __future__ import annotations
@@ -26,22 +26,23 @@ from onnxcc.backends.cpu.gemm import (
     check_nc,
     find_gemm,
 )
-from onnxcc.backends.cpu.microkernel import PanelProduct, Tile, multiply_panel
+from onnxcc.backends.cpu.microkernel import PanelProduct, multiply_panel
 from onnxcc.backends.cpu.operands import GemmOperands
+from onnxcc.backends.cpu.tiles import Accumulators, Tile
 from onnxcc.dialects import scalar
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque
+from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
 from onnxcc.lowering.provider import Frame, Work
 
 UNROLL = 8
-"""So many 4-bit codes share a word, which is then loaded once and shifted by constants."""
+"""Eight 4-bit codes share a word, which is then loaded once and shifted by constants."""
 SLICE_BYTES = 16 << 10
-"""A decoded slice stays in the first-level cache."""
+"""A dequantised slice stays in the first-level cache."""
 ROW_PANELS = 2
-"""Enough sums to hide the latency of adding, and few enough to leave registers for decoding."""
+"""Enough accumulators to hide the latency of adding, yet registers are left for dequantising."""
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,14 @@ class DequantizingBuilder(GemmBuilder):
         most_steps = blocking.kc // self.unroll
         self.slices = maximum(ceildiv(self.steps, most_steps), 1)
         self.slice_size = most_steps * self.unroll * tile.panel
-        self.decoded = body.scratch.take(tile.dtype, self.slice_size * tile.span)
+        self.dequantized = body.scratch.take(tile.dtype, self.slice_size * tile.span)
 
-    def decoder(self, item: Item, panel: Dim) -> Callable[[Dim], Scalar]:
+    def dequantizer(self, item: Item, panel: Dim) -> Callable[[Dim], Scalar]:
         """Gives row k of a stored panel as one vector. What several rows read is loaded once."""
         body, width = self.body, self.tile.panel
         loaded: dict[tuple[scalar.LoadOp, Shape], Scalar] = {}
 
-        def decode(k: Dim) -> Scalar:
+        def dequantize(k: Dim) -> Scalar:
             def build(lane: Dim) -> None:
                 self.enter(item, 0, panel * width + lane, [k])
                 for op in accesses.steps(self.op.rhs):
@@ -96,7 +97,7 @@ class DequantizingBuilder(GemmBuilder):
             body.vector_loop(width, width, build)
             return kernels.splat(body.value(yielded(self.op.rhs)[0]), width)
 
-        return decode
+        return dequantize
 
     def multiply_row(self, item: Item) -> None:
         count, together = self.stored_panels(item, 0), ROW_PANELS * self.tile.span
@@ -109,15 +110,17 @@ class DequantizingBuilder(GemmBuilder):
     def sum_panels(self, item: Item, panels: Sequence[Dim]) -> None:
         tile, width = self.tile, self.tile.panel
         source = Pointer(self.table.load(0), tile.dtype)
-        sums = [Cell.holding(Scalar.literal(0, tile.dtype), width) for _ in panels]
+        blocks = [Accumulators(tile, 1, width) for _ in panels]
         with for_range(0, self.steps) as step:
-            decoders = [self.decoder(item, panel) for panel in panels]
+            dequantizers = [self.dequantizer(item, panel) for panel in panels]
             for k in (step * self.unroll + i for i in range(self.unroll)):
-                value = kernels.splat(source.load(k), width)
-                for cell, decode in zip(sums, decoders, strict=True):
-                    cell.set(tile.accumulate(cell.get(), value, decode(k)))
-        for cell, panel in zip(sums, panels, strict=True):
-            self.sums.store(cell.get(), panel * width)
+                lhs = [source.load(k)]
+                for block, dequantize in zip(blocks, dequantizers, strict=True):
+                    block.add_product(lhs, [dequantize(k)])
+        for block, panel in zip(blocks, panels, strict=True):
+            [results] = block.get_rows()
+            for number, vector in enumerate(results):
+                self.sums.store(vector, panel * width + number * tile.lanes)
 
     def multiply_rows(self, item: Item) -> None:
         width, span = self.tile.panel, self.tile.span
@@ -125,10 +128,13 @@ class DequantizingBuilder(GemmBuilder):
             steps = Share.of(self.steps, self.slices, number)
             parts = 1 if span == 1 else minimum(self.stored_panels(item, panel), span)
             with for_range(0, parts) as part, for_range(0, steps.count) as step:
-                decode, first = self.decoder(item, panel * span + part), opaque(steps.start + step)
+                dequantize, first = (
+                    self.dequantizer(item, panel * span + part),
+                    opaque(steps.start + step),
+                )
                 for i in range(self.unroll):
-                    row = decode(first * self.unroll + i)
-                    self.decoded.store(
+                    row = dequantize(first * self.unroll + i)
+                    self.dequantized.store(
                         row, part * self.slice_size + (step * self.unroll + i) * width
                     )
             product = PanelProduct(
@@ -138,9 +144,9 @@ class DequantizingBuilder(GemmBuilder):
                 taps=1,
                 start=steps.start * self.unroll,
                 run=steps.count * self.unroll,
-                panel=self.decoded,
-                next_panel=self.decoded,
-                next_inputs=self.decoded,
+                panel=self.dequantized,
+                next_panel=self.dequantized,
+                next_inputs=self.dequantized,
                 next_input_bytes=0,
                 sums=self.sums + panel * self.tile.columns,
                 sums_stride=self.stride,

@@ -23,13 +23,13 @@ from onnxcc.backends.cpu.microkernel import (
     ROW_PANELS,
     PanelProduct,
     RowProduct,
-    Tile,
     multiply_panel,
     multiply_row,
 )
 from onnxcc.backends.cpu.operands import GemmOperands
+from onnxcc.backends.cpu.tiles import Tile
 from onnxcc.dialects import dims, scalar
-from onnxcc.dialects.attributes import TensorType, dtype_of
+from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
@@ -80,11 +80,7 @@ def find_gemm(subject: Subject) -> tuple[GemmOperands, Tile]:
     if not isinstance(op := subject.op, ContractOp):
         raise OtherKind("it is no loop.contract")
     operands = GemmOperands.of(op, subject.analysis)
-    stored = op.dtype if operands.is_dequantized else dtype_of(operands.weights.result)
-    tile = Tile(subject.target, op.dtype, stored, op.term.data)
-    if operands.panel_width != tile.panel:
-        raise Unsuitable(f"the rhs is not packed in panels of {tile.panel} columns")
-    return operands, tile
+    return operands, operands.tiles(subject.target)[0]
 
 
 def check_nc(schedule: Schedule, tile: Tile) -> None:
@@ -273,10 +269,9 @@ class GemmBuilder:
         weights, panel_size = self.address(self.operands.weights), self.taps * self.run * width
         panel_end = self.taps * self.run * self.tile.panel
         with for_range(0, self.tap_slices) as i, for_range(0, self.run_slices) as j:
-            taps, run = (
-                Share.of(self.taps, self.tap_slices, i),
-                Share.of(self.run, self.run_slices, j),
-            )
+            taps = Share.of(self.taps, self.tap_slices, i)
+            steps = Share.of(self.run // self.tile.step, self.run_slices, j)
+            run = Share(steps.start * self.tile.step, steps.count * self.tile.step)
             done = (taps.start * self.run + run.start) * self.tile.panel
             # After the last panel comes the next slice of the first, or else the next item.
             next_slice = integer(done + taps.count * run.count * self.tile.panel)

@@ -1,39 +1,34 @@
-"""Multiplies small integers two at a time, as every x86 can without saturating."""
+"""Multiplies small integers as int16x2 dot products, which never saturate."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from xdsl.ir import SSAValue
 
 from onnxcc.dialects import graph
-from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 
 LOOKBACK = 8
 """How many ops back a value's range is traced."""
 
 
-def pair_small_integers(op: graph.ContractionOp) -> Tensor | None:
-    """A product of int32 values that fit in 16 bits -> one of half the depth, on pairs."""
-    depth = depth_of(op)
-    if op.dtype is not DType.I32 or op.term != "mul" or depth % 2 != 0 or depth == 0:
-        return None
+def use_int16x2(op: graph.ContractionOp, term: str) -> Tensor | None:
+    """A contraction of int32 values that fit in 16 bits -> one of half the K, on pairs."""
     if any(magnitude(value) >= 2**15 for value in op.operands):
         return None
-    return as_dot_product(op, "dot2", Tensor(op.input).cast(DType.I16))
+    return as_dot_product(op, term, Tensor(op.input).cast(DType.I16), Tensor(op.weights))
 
 
-def depth_of(op: graph.ContractionOp) -> Dim:
-    """How many consecutive inputs a sum takes."""
-    return shape_of(op.input)[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
-
-
-def as_dot_product(op: graph.ContractionOp, term: str, codes: Tensor) -> Tensor:
-    """`op` with these narrow integers for its input, which `term` takes a word at a time."""
-    operands = [words(codes), joined_rows(Tensor(op.weights), codes.dtype.bits)]
-    return tensors.rebuild(op, operands, op.shape, multiplier=term)
+def as_dot_product(
+    op: graph.ContractionOp, term: str, lhs: Tensor, rhs: Tensor, **changes: Any
+) -> Tensor:
+    """`op` on a narrow `lhs` and an `rhs` that fits as few bits, which `term` takes in words."""
+    operands = [words(lhs), joined_rows(rhs, lhs.dtype.bits)]
+    return tensors.rebuild(op, operands, op.shape, multiplier=term, **changes)
 
 
 def words(codes: Tensor) -> Tensor:
@@ -55,19 +50,20 @@ def joined_rows(weights: Tensor, bits: int) -> Tensor:
 
 def magnitude(value: SSAValue) -> int:
     """A bound on the absolute value of an integer tensor's elements."""
-    low, high = _range(value, LOOKBACK)
+    low, high = value_range(value)
     return max(-low, high)
 
 
-def _range(value: SSAValue, steps: int) -> tuple[int, int]:
+def value_range(value: SSAValue, steps: int = LOOKBACK) -> tuple[int, int]:
+    """Bounds on an integer tensor's elements."""
     op, dtype = value.owner, dtype_of(value)
     if (known := Tensor(value).known) is not None and known.dtype != object:
         wide = dtype.widened.convert(known)
         return int(wide.min(initial=0)), int(wide.max(initial=0))
     low, high = least, most = int(dtype.limits[0]), int(dtype.limits[1])
     if steps and isinstance(op, graph.ViewOp | graph.CastOp) and not dtype_of(op.input).is_float:
-        low, high = _range(op.input, steps - 1)
+        low, high = value_range(op.input, steps - 1)
     elif steps and isinstance(op, graph.ElementwiseOp) and op.function.data in ("add", "sub"):
-        (a, b), (c, d) = (_range(operand, steps - 1) for operand in op.inputs)
+        (a, b), (c, d) = (value_range(operand, steps - 1) for operand in op.inputs)
         low, high = (a + c, b + d) if op.function.data == "add" else (a - d, b - c)
     return (low, high) if least <= low and high <= most else (least, most)  # or else it may wrap

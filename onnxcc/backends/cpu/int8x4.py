@@ -1,4 +1,9 @@
-"""Multiplies bytes four at a time, on targets that have an instruction for it."""
+"""Multiplies bytes as int8x4 dot products.
+
+An operand need not have the instruction's type. With zero points or the other sign it is
+`x = a + c` or `w = b + d`, where a and b are bytes of the right types, and c and d do not change
+along K. Then `x @ w = a @ b + c * sum(w) + sum(a) * d`, exactly, also where int32 wraps.
+"""
 
 from __future__ import annotations
 
@@ -8,108 +13,185 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.ir import SSAValue
 
-from onnxcc.backends.cpu.int16x2 import LOOKBACK, as_dot_product, depth_of
-from onnxcc.backends.cpu.packing import has_few_channels, padded_image
-from onnxcc.dialects import graph
+from onnxcc.backends.cpu.int16x2 import LOOKBACK, as_dot_product, value_range
+from onnxcc.backends.cpu.packing import contiguous_k, padded_image
+from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.functions import LARGEST_UDOT4_WEIGHT
+from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.functions import DOTS, Dot
+from onnxcc.rewrites.matching import varies_with
+
+FEWEST_COLUMNS = 16
+"""With a smaller N, a pass that sums the lhs costs more than int8x4 saves over int16x2."""
 
 _CENTRES = {DType.I8: 0, DType.U8: 128}
 
 
 @dataclass(frozen=True)
 class _Bytes:
-    """Of a value for which `value + sum(zero_points) - middle` surely fits in an int8."""
+    """A proof that `value + sum(zero_points) - middle` fits in an int8."""
 
+    value: Tensor
     middle: int
-    zero_points: tuple[SSAValue, ...] = ()
-    """The scalars that only a run knows. The others are part of `middle`."""
+    zero_points: tuple[Tensor, ...] = ()
+    """They broadcast to the value, and have a K of 1. One known number is part of `middle`."""
     codes: Tensor | None = None
-    """Bytes of the value's shape that it differs from by one number, if there are such."""
+    """Bytes in memory that differ from the value only by `middle` and the zero points, if any."""
+
+    def needs_offset(self, dtype: DType) -> bool:
+        return self.middle != _CENTRES[dtype] or bool(self.zero_points)
+
+    def offset(self, dtype: DType) -> Tensor:
+        """What the value exceeds `narrowed(dtype)` by."""
+        offset = Tensor.literal(self.middle - _CENTRES[dtype], DType.I32)
+        for zero_point in self.zero_points:
+            offset -= zero_point
+        return offset
+
+    def narrowed(self, dtype: DType) -> Tensor:
+        if self.codes is not None and self.codes.dtype is dtype:
+            return self.codes
+        return (self.value - _spread(self.offset(dtype), self.value.shape)).cast(dtype)
+
+    def zero(self, dtype: DType) -> Tensor | None:
+        """The narrowed form of 0, which a convolution pads with, if it surely fits in `dtype`."""
+        low = high = _CENTRES[dtype] - self.middle
+        for least, most in (value_range(each.value) for each in self.zero_points):
+            low, high = low + least, high + most
+        fits = dtype.limits[0] <= low and high <= dtype.limits[1]
+        return (-self.offset(dtype)).cast(dtype) if fits else None
 
 
-def join_bytes(op: graph.ContractionOp) -> Tensor | None:
-    """A product of int32 values that fit in a byte -> one of a quarter of the depth."""
-    weights = _as_bytes(op.weights, LOOKBACK)
-    is_signed = weights is not None and (weights.middle, weights.zero_points) == (0, ())
-    return _in_fours(op, "dot4", DType.I8) if is_signed else None
+def use_int8x4(op: graph.ContractionOp, term: str, allows_passes: bool) -> Tensor | None:
+    """A contraction of int32 values that span a byte -> one of a quarter of the K.
 
-
-def join_unsigned_bytes(op: graph.ContractionOp) -> Tensor | None:
-    """The same with unsigned inputs, for weights of 7 bits, as quantisers' `reduce_range` gives."""
-    weights = Tensor(op.weights).known
-    if op.dtype is not DType.I32 or weights is None or weights.dtype == object:
+    Without `allows_passes`, it declines where the lhs would have to be summed or padded first.
+    """
+    dot, weights = DOTS[term], Tensor(op.weights)
+    lhs = _as_bytes(op.input, -1 if isinstance(op, graph.MatmulOp) else None)
+    if lhs is None or (rhs := _split_weights(weights, dot)) is None:
         return None
-    is_small = max(weights.max(initial=0), -int(weights.min(initial=0))) <= LARGEST_UDOT4_WEIGHT
-    return _in_fours(op, "udot4", DType.U8) if is_small else None
-
-
-def lacks_one_channel(op: graph.ContractionOp) -> bool:
-    """As a colour image does, for its pixels to be whole words."""
-    return isinstance(op, graph.ConvOp) and has_few_channels(op) and depth_of(op) % 4 == 3
-
-
-def add_channel(op: graph.ConvOp) -> Tensor | None:
-    """Give such an image of bytes that channel, and its padding with it."""
-    if op.dtype is not DType.I32 or op.term != "mul" or not lacks_one_channel(op):
+    rhs_codes, rhs_offset = rhs
+    columns = weights.shape[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
+    if rhs_offset is not None and not (allows_passes and dims.bounds(columns)[1] >= FEWEST_COLUMNS):
         return None
-    found, known = _as_bytes(op.input, LOOKBACK), Tensor(op.weights).known
-    if known is None or known.dtype == object or found is None or found.zero_points:
+    lhs_codes, changes = None, {}
+    if isinstance(op, graph.ConvOp) and not op.is_unpadded and lhs.needs_offset(dot.lhs):
+        if not allows_passes or (zero := lhs.zero(dot.lhs)) is None:
+            return None
+        lhs_codes = padded_image(op, lhs.narrowed(dot.lhs), lhs.value.shape[-1], zero)
+        changes = {"pads": (0,) * len(op.pads.data)}
+    lhs_codes = lhs.narrowed(dot.lhs) if lhs_codes is None else lhs_codes
+
+    result = as_dot_product(op, term, lhs_codes, rhs_codes, **changes)
+    if lhs.needs_offset(dot.lhs):
+        result += _spread(_summed(weights, -2), op.shape) * _spread(lhs.offset(dot.lhs), op.shape)
+    if rhs_offset is not None:
+        result += _lhs_totals(op, lhs_codes, changes) * _spread(rhs_offset, op.shape)
+    return result
+
+
+def add_channel(op: graph.ConvOp, dtype: DType) -> Tensor | None:
+    """Store an image as `dtype` with its padding and one more channel, whose weights are zero."""
+    found, known = _as_bytes(op.input, None), Tensor(op.weights).known
+    if known is None or known.dtype == object or found is None:
         return None
-    if not 0 <= (zero := _CENTRES[DType.U8] - found.middle) < 256:
+    if (zero := found.zero(dtype)) is None:
         return None
-    depth, filters = depth_of(op), known.shape[1]
-    image = padded_image(op, (Tensor(op.input) + zero).cast(DType.U8), depth + 1, zero)
+    image = padded_image(op, found.narrowed(dtype), contiguous_k(op) + 1, zero)
+    filters = known.shape[1]
     by_tap = known.reshape(math.prod(op.window.data), -1, filters)
     weights = tensors.constant(np.pad(by_tap, [(0, 0), (0, 1), (0, 0)]).reshape(-1, filters))
-    pads = (0,) * len(op.pads.data)
-    return tensors.rebuild(op, [image.cast(op.dtype) - zero, weights], op.shape, pads=pads)
+    operands = [image.cast(op.dtype) - zero.cast(op.dtype), weights]
+    return tensors.rebuild(op, operands, op.shape, pads=(0,) * len(op.pads.data))
 
 
-def _in_fours(op: graph.ContractionOp, term: str, dtype: DType) -> Tensor | None:
-    """The input may lie around another centre than `dtype`: x @ w = (x - c) @ w + c * sum(w).
-
-    That of a convolution with padding may not, since the padding would not move with it.
-    """
-    if op.dtype is not DType.I32 or op.term != "mul" or depth_of(op) % 4 != 0 or depth_of(op) == 0:
-        return None
-    if (found := _as_bytes(op.input, LOOKBACK)) is None:
-        return None
-    is_centred = (found.middle, found.zero_points) == (_CENTRES[dtype], ())
-    if not is_centred and isinstance(op, graph.ConvOp) and not op.is_unpadded:
-        return None
-    centre = Tensor.literal(found.middle - _CENTRES[dtype], op.dtype)
-    for zero_point in found.zero_points:
-        centre -= Tensor(zero_point)
-    if (codes := found.codes) is None or codes.dtype is not dtype:
-        codes = (Tensor(op.input) - centre).cast(dtype)
-    product, weights = as_dot_product(op, term, codes), Tensor(op.weights)
-    if is_centred:
-        return product
-    totals = tensors.reduce("add", weights, [weights.rank - 2])
-    return product + tensors.reshape(totals, tensors.replaced(weights.shape, -2, 1)) * centre
-
-
-def _as_bytes(value: SSAValue, steps: int) -> _Bytes | None:
-    op, x = value.owner, Tensor(value)
-    if (known := x.known) is not None and known.dtype != object:
-        wide = x.dtype.widened.convert(known)
-        if wide.min(initial=0) >= -128 and wide.max(initial=0) < 128:
-            return _Bytes(0)
-    if x.dtype in _CENTRES:
-        return _Bytes(_CENTRES[x.dtype], codes=x)
-    if not steps or x.dtype is not DType.I32:
-        return None
-    if isinstance(op, graph.ViewOp | graph.CastOp) and Tensor(op.input).dtype.is_integer:
-        found = _as_bytes(op.input, steps - 1)
-        return replace(found, codes=None) if found and isinstance(op, graph.ViewOp) else found
-    if isinstance(op, graph.ElementwiseOp) and op.function.data == "sub":
-        minuend, zero_point = op.inputs
-        if Tensor(zero_point).rank or not (found := _as_bytes(minuend, steps - 1)):
+def _split_weights(weights: Tensor, dot: Dot) -> tuple[Tensor, Tensor | None] | None:
+    """Values that `dot` takes, and what the weights of each column exceed them by, if anything."""
+    if (known := weights.known) is not None and known.dtype != object and known.size:
+        if (excess := _excess(known, *dot.rhs_range)) is None:
             return None
-        if isinstance(number := Tensor(zero_point).splat, int) and abs(number) < 2**8:
-            return replace(found, middle=found.middle - number)
-        return replace(found, zero_points=(*found.zero_points, zero_point))
-    return None
+        if not excess.any():
+            return weights, None
+        # Weights that need an offset are no 7-bit weights, whatever their span.
+        offset = tensors.constant(excess, weights.dtype)
+        return None if dot.rhs_limit else (tensors.constant(known - excess, weights.dtype), offset)
+    if dot.rhs_limit or (found := _as_bytes(weights.value, -2)) is None:
+        return None
+    if not found.needs_offset(dot.rhs):
+        return weights, None
+    return found.narrowed(dot.rhs), found.offset(dot.rhs)
+
+
+def _excess(weights: Array, low: int, high: int) -> Array | None:
+    """For each column, the least shift that brings it between `low` and `high`, if all have one."""
+    above = weights.max(axis=-2, keepdims=True).astype(np.int64) - high
+    below = weights.min(axis=-2, keepdims=True).astype(np.int64) - low
+    return None if (above > below).any() else np.clip(0, above, below).astype(weights.dtype)
+
+
+def _summed(x: Tensor, axis: int) -> Tensor:
+    total = tensors.reduce("add", x, [axis % x.rank])
+    return tensors.reshape(total, tensors.replaced(x.shape, axis, 1))
+
+
+def _spread(x: Tensor, shape: dims.Shape) -> Tensor:
+    return tensors.broadcast_to(x, shape) if x.rank else x
+
+
+def _lhs_totals(op: graph.ContractionOp, codes: Tensor, changes: dict[str, dims.Shape]) -> Tensor:
+    """For each element of the result, the sum of the `codes` that it multiplies."""
+    wide = codes.cast(op.dtype)
+    if not isinstance(op, graph.ConvOp):
+        return _spread(_summed(wide, -1), op.shape)
+    groups, pixels = op.groups.data, op.shape[:-1]
+    by_group = tensors.reshape(wide, (*wide.shape[:-1], groups, contiguous_k(op)))
+    by_pixel = tensors.reshape(_summed(by_group, -1), by_group.shape[:-1])
+    ones = tensors.constant(np.ones((math.prod(op.window.data), groups), np.int32))
+    by_window = tensors.rebuild(op, [by_pixel, ones], (*pixels, groups), None, **changes)
+    filters = (*pixels, groups, op.shape[-1] // groups)
+    return tensors.reshape(_spread(tensors.unsqueeze(by_window, by_window.rank), filters), op.shape)
+
+
+def _as_bytes(value: SSAValue, k_axis: int | None, steps: int = LOOKBACK) -> _Bytes | None:
+    """Zero points may vary along all axes but `k_axis`. Without one, they must be scalars."""
+    op, x = value.owner, Tensor(value)
+    if x.dtype in _CENTRES:
+        return _Bytes(x, _CENTRES[x.dtype], codes=x)
+    if x.dtype is not DType.I32 or not steps:
+        return None
+    if (known := x.known) is not None and known.dtype != object:
+        low, high = value_range(value)
+        return _Bytes(x, max(high - 127, min(low + 128, 0))) if high - low < 256 else None
+    if isinstance(op, graph.CastOp):
+        found = _as_bytes(op.input, k_axis, steps - 1)
+        return replace(found, value=x) if found else None
+    if isinstance(op, graph.ViewOp):
+        found = _as_bytes(op.input, k_axis if _only_adds_batch_axes(op) else None, steps - 1)
+        return replace(found, value=x, codes=None) if found else None
+    if not isinstance(op, graph.ElementwiseOp) or op.function.data != "sub":
+        return None
+    minuend, zero_point = map(Tensor, op.inputs)
+    if minuend.shape != x.shape or not (found := _as_bytes(minuend.value, k_axis, steps - 1)):
+        return None
+    if isinstance(number := zero_point.splat, int) and abs(number) < 2**8:
+        return replace(found, value=x, middle=found.middle - number)
+    if zero_point.rank:
+        if k_axis is None or _varies_along(zero_point, k_axis):
+            return None
+        zero_point = tensors.narrow(zero_point, k_axis, 0, 1)
+    return replace(found, value=x, zero_points=(*found.zero_points, zero_point))
+
+
+def _only_adds_batch_axes(op: graph.ViewOp) -> bool:
+    source = Tensor(op.input)
+    keeps_order = isinstance(op, graph.ReshapeOp | graph.BroadcastOp)
+    return keeps_order and source.rank >= 2 and op.shape[-source.rank :] == source.shape
+
+
+def _varies_along(x: Tensor, axis: int) -> bool:
+    """It counts as varying if the axis may be empty, since its first element is then no value."""
+    axes = [dims.Variable(None, size) for size in x.shape]
+    is_filled = dims.surely_le(1, x.shape[axis])
+    return not is_filled or varies_with(axes[axis], x.value, [each.dim for each in axes])

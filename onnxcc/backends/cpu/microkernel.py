@@ -1,112 +1,25 @@
-"""The functions behind every matrix product: rows times a panel, and one row times several.
+"""The GEMM micro-kernel, which multiplies rows by a panel, and the GEMV kernel for a lone row.
 
-A tile of sums stays in registers while the panel streams past. Rows are read in place through a
-table of addresses, which is how one function serves matrices, views and convolutions alike. Each
-sum takes its terms in order, so no choice of blocks changes a result.
+A tile of accumulators stays in registers while the panel streams past. Rows are read in place
+through a table of addresses, which is how one function serves matrices, views and convolutions
+alike. Each accumulator takes its terms in order, so no choice of blocks changes a result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from onnxcc.backends.common import storage
 from onnxcc.backends.common.memory import CACHE_LINE
-from onnxcc.backends.targets.processors import Target
-from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.arithmetic import apply, equal, fma, not_equal, select
+from onnxcc.backends.cpu.tiles import Accumulators, Tile
+from onnxcc.dialects.builders.arithmetic import equal, not_equal, select
 from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit, for_range, opaque, when
-from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dims import MAX_SIZE, Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 
 ROW_PANELS = 4
-
-
-@dataclass(frozen=True)
-class Tile:
-    """Rows of two vectors of sums, for one kind of product."""
-
-    target: Target
-    dtype: DType
-    stored: DType
-    """The type of the weights."""
-    term: str = "mul"
-
-    @property
-    def rows(self) -> int:
-        """`udot4` needs a register more, for the ones that it widens by."""
-        return self.target.tile_rows - (self.term == "udot4")
-
-    @property
-    def lanes(self) -> int:
-        return max(self.target.lanes(self.dtype), self.panel // 2)
-
-    @property
-    def panel(self) -> int:
-        """How many columns the weights are packed by."""
-        return (self.target.panel_bytes or 2 * self.target.vector_bytes) // self.dtype.bytes
-
-    @property
-    def span(self) -> int:
-        """How many panels it takes at once: two if each is only a vector wide."""
-        return self.columns // self.panel
-
-    @property
-    def columns(self) -> int:
-        return 2 * self.lanes
-
-    @property
-    def unroll(self) -> int:
-        """Registers run out where several steps are regrouped: LLVM does that to integer sums,
-        and V8 moves every load ahead of all arithmetic."""
-        stays_in_order = self.dtype.is_float or self.term == "dot4"
-        return 4 if stays_in_order and not self.target.architecture.is_virtual else 1
-
-    @property
-    def is_dealt(self) -> bool:
-        """Whether one vector has the even columns and one the odd: so bfloat16 widens fastest."""
-        return self.stored is DType.BF16 and self.span == 1
-
-    def load_inputs(self, rows: Sequence[Pointer]) -> Iterator[Iterator[Scalar]]:
-        """For each of `unroll` steps, an element of each row. Each is loaded when it is needed."""
-        count = min(self.lanes, self.unroll) if self.target.multiplies_by_lane else 1
-        for start in range(0, self.unroll, count):
-            if count == 1:
-                yield (row.load(start) for row in rows)
-                continue
-            vectors = [row.load(start, count) for row in rows]
-            for lane in range(count):
-                yield (kernels.lane(vector, lane) for vector in vectors)
-
-    def load_weights(self, row: Pointer, gap: Dim | None) -> list[Scalar]:
-        """`gap` is how far on the second panel lies, if the tile spans two."""
-        if self.is_dealt:
-            pairs = Pointer(row.address, DType.U32).load(0, self.lanes)
-            return [half.bitcast(self.dtype) for half in (pairs << 16, pairs & 0xFFFF0000)]
-        starts = 0, self.lanes if gap is None else gap
-        vectors = (row.load(start, self.lanes) for start in starts)
-        return [storage.decode(vector, self.stored, self.target) for vector in vectors]
-
-    def load_sums(self, row: Pointer) -> list[Scalar]:
-        pair = [row.load(start, self.lanes) for start in (0, self.lanes)]
-        if not self.is_dealt:
-            return pair
-        return [kernels.shuffle(pair, range(parity, self.columns, 2)) for parity in (0, 1)]
-
-    def store_sums(self, pair: Sequence[Scalar], row: Pointer) -> None:
-        order = [i % 2 * self.lanes + i // 2 for i in range(self.columns)]
-        for start, vector in zip((0, self.lanes), pair, strict=True):
-            lanes = order[start : start + self.lanes]
-            row.store(kernels.shuffle(pair, lanes) if self.is_dealt else vector, start)
-
-    def accumulate(self, total: Scalar, value: Scalar, weight: Scalar) -> Scalar:
-        return (
-            fma(value, weight, total)
-            if self.term == "mul"
-            else total + apply(self.term, value, weight)
-        )
 
 
 @dataclass(frozen=True)
@@ -121,16 +34,16 @@ class PanelProduct:
     run: Dim
     panel: Pointer
     next_panel: Pointer
-    """That of the next call. It is fetched into the cache meanwhile, a little with each step."""
+    """The next call's panel. It is fetched into the cache meanwhile, a little with each step."""
     next_inputs: Pointer
     next_input_bytes: Dim
-    """So is this much of the inputs of a later call."""
+    """How much of a later call's lhs is fetched likewise."""
     sums: Pointer
     sums_stride: Dim
     resumes: Dim
     """0 to start the sums from zero."""
     gap: Dim | None
-    """See `Tile.load_weights`."""
+    """See `Tile.load_rhs`."""
 
 
 @dataclass(frozen=True)
@@ -150,18 +63,19 @@ Arguments = TypeVar("Arguments", PanelProduct, RowProduct)
 
 
 def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
-    _call(unit, "panel", _build_panel, tile, product)
+    _call(unit, "gemm", _build_panel, tile, product)
 
 
 def multiply_row(unit: Unit, tile: Tile, product: RowProduct) -> None:
-    _call(unit, "row", _build_row, tile, product)
+    _call(unit, "gemv", _build_row, tile.for_gemv(), product)
 
 
 def _call(
     unit: Unit, kind: str, build: Callable[[Tile, Arguments], None], tile: Tile, product: Arguments
 ) -> None:
     """Call the function that `build` writes. A module has one of each kind for each tile."""
-    name = f"{tile.term}_{kind}_{tile.stored.spelling}{tile.target.suffix}"
+    layout = f"{tile.term}_{tile.stored.spelling}x{tile.interleave}"
+    name = f"{kind}_{tile.name.replace('.', '_')}_{layout}{tile.target.suffix}"
     given = {field: value for field, value in vars(product).items() if value is not None}
     arguments = given.values()
     if name not in unit.names:
@@ -179,8 +93,7 @@ def _call(
 
 def _build_row(tile: Tile, product: RowProduct) -> None:
     """One row is bound by memory, which is fastest with several streams and no prefetching."""
-    zero = Scalar.literal(0, tile.dtype)
-    sums = [[Cell.holding(zero, tile.lanes) for _ in range(2)] for _ in range(ROW_PANELS)]
+    blocks = [Accumulators(tile, 1, tile.columns) for _ in range(ROW_PANELS)]
     size = product.taps * product.run * tile.panel
     # Where there are fewer panels, the last is read again.
     starts = [minimum(i, product.panels - 1) * size for i in range(ROW_PANELS * tile.span)]
@@ -190,14 +103,14 @@ def _build_row(tile: Tile, product: RowProduct) -> None:
         gaps = [opaque(b - a) for a, b in zip(starts[::2], starts[1::2], strict=True)]
     with for_range(0, product.taps) as tap:
         source = Pointer(product.table.load(tap * product.table_stride), tile.dtype)
-        with for_range(0, product.run) as k:
-            value = kernels.splat(source.load(k), tile.lanes)
-            for cells, panel, gap in zip(sums, panels, gaps, strict=True):
-                row = tile.load_weights(panel + (tap * product.run + k) * tile.panel, gap)
-                for cell, weight in zip(cells, row, strict=True):
-                    cell.set(tile.accumulate(cell.get(), value, weight))
-    for number, cells in enumerate(sums):
-        tile.store_sums([cell.get() for cell in cells], product.sums + number * tile.columns)
+        with for_range(0, product.run, tile.step) as k:
+            lhs = [source.load(k, tile.step)]
+            for block, panel, gap in zip(blocks, panels, gaps, strict=True):
+                row = panel + (tap * product.run + k) * tile.panel
+                block.add_product(lhs, tile.load_rhs(row, gap))
+    for number, block in enumerate(blocks):
+        [results] = block.get_rows()
+        tile.store_accumulators(results, product.sums + number * tile.columns)
 
 
 class _Stream:
@@ -238,34 +151,29 @@ def _build_panel(tile: Tile, product: PanelProduct) -> None:
 def _build_tile(
     tile: Tile, product: PanelProduct, first_row: Dim, height: int, fetches: Sequence[_Stream]
 ) -> None:
-    zero = Scalar.literal(0, tile.dtype)
-    sums = [[Cell.holding(zero, tile.lanes) for _ in range(2)] for _ in range(height)]
+    block = Accumulators(tile, height, tile.columns)
     corner = product.sums + first_row * product.sums_stride
-    places = [(cells, corner + row * product.sums_stride) for row, cells in enumerate(sums)]
+    places = [corner + row * product.sums_stride for row in range(height)]
     with when(not_equal(integer(product.resumes), 0)):
-        for cells, place in places:
-            for cell, vector in zip(cells, tile.load_sums(place), strict=True):
-                cell.set(vector)
-
-    def step(factors: Iterable[Scalar], weights: Pointer) -> None:
-        row = tile.load_weights(weights, product.gap)
-        for factor, cells in zip(factors, sums, strict=True):
-            value = kernels.splat(factor, tile.lanes)
-            for cell, weight in zip(cells, row, strict=True):
-                cell.set(tile.accumulate(cell.get(), value, weight))
+        block.set_rows(map(tile.load_accumulators, places))
 
     with for_range(0, product.taps) as tap:
         addresses = product.table + (tap * product.table_stride + first_row)
         inputs = [Pointer(addresses.load(r), tile.dtype) + product.start for r in range(height)]
         panel = product.panel + tap * product.run * tile.panel
+
+        def multiply(start: Dim, end: Dim, words: int, streams: Sequence[_Stream]) -> None:
+            with for_range(start, end, words) as k:
+                steps = tile.load_lhs([source + k for source in inputs], words)
+                for offset, lhs in zip(range(0, words, tile.step), steps, strict=True):
+                    for stream in streams[offset : offset + tile.step]:
+                        stream.fetch()
+                    row = panel + (k + offset) * tile.panel
+                    block.add_product(lhs, tile.load_rhs(row, product.gap))
+
         unrolled = opaque(product.run // tile.unroll * tile.unroll)
-        with for_range(0, unrolled, tile.unroll) as k:
-            columns = tile.load_inputs([source + k for source in inputs])
-            for offset, factors in enumerate(columns):
-                if offset < len(fetches):
-                    fetches[offset].fetch()
-                step(factors, panel + (k + offset) * tile.panel)
-        with for_range(unrolled, product.run) as k:
-            step((source.load(k) for source in inputs), panel + k * tile.panel)
-    for cells, place in places:
-        tile.store_sums([cell.get() for cell in cells], place)
+        multiply(0, unrolled, tile.unroll, fetches)
+        if tile.unroll > tile.step:
+            multiply(unrolled, product.run, tile.step, ())
+    for results, place in zip(block.get_rows(), places, strict=True):
+        tile.store_accumulators(results, place)

@@ -10,7 +10,10 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.traits import Pure
 
 from onnxcc.backends.common.accesses import Analysis, is_direct, steps, unguarded
-from onnxcc.dialects import dims, scalar
+from onnxcc.backends.cpu.tiles import Tile
+from onnxcc.backends.targets.matrix_instructions import MATRIX_INSTRUCTIONS
+from onnxcc.backends.targets.processors import Target
+from onnxcc.dialects import dims, graph, scalar
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.dims import Atom, Dim, Variable
@@ -36,13 +39,16 @@ class GemmOperands:
     """The first load of the rhs."""
     is_dequantized: bool
     """Whether the rhs is computed from what the panels hold, as from codes and scales."""
+    interleave: int
+    """How many consecutive words of a column lie side by side in a panel. See `graph.PackOp`."""
 
     @staticmethod
     def of(op: ContractOp, analysis: Analysis) -> GemmOperands:
         """Raises `Unsuitable` if the micro-kernel cannot read them."""
         summed = [analysis.iterators[op][axis] for axis in op.axes("k")]
         source, guard = _lhs_load(op)
-        loads = _rhs_loads(op, summed, analysis)
+        k = dims.linearize([axis.dim for axis in summed], op.sizes("k"))
+        loads, interleave = _rhs_loads(op, summed, k, analysis)
         guarded: set[Atom] = set() if guard is None else analysis.dependencies(guard)
         run: Dim = 1
         taps = list(op.sizes("k"))
@@ -55,13 +61,23 @@ class GemmOperands:
             raise Unsuitable("the lhs is not contiguous along a k axis of unknown size")
         is_stored = (
             _only_loads(steps(op.rhs))
-            and analysis.resolve(loads[0])[-2]
-            == dims.linearize([axis.dim for axis in summed], op.sizes("k"))
-            and shape_of(loads[0].source)[-2] == dims.product(op.sizes("k"))
+            and analysis.resolve(loads[0])[-2] == k // interleave
+            and shape_of(loads[0].source)[-2] * interleave == dims.product(op.sizes("k"))
         )
         if not is_stored and (len(summed) > 1 or math.prod(fixed_taps) != 1):
             raise Unsuitable("the rhs is computed, and there is more than one run along k")
-        return GemmOperands(op, source, guard, fixed_taps, run, loads[0], not is_stored)
+        return GemmOperands(op, source, guard, fixed_taps, run, loads[0], not is_stored, interleave)
+
+    def tiles(self, target: Target) -> list[Tile]:
+        """The register tiles that can multiply these operands, the best first."""
+        dtype, term = self.op.dtype, self.op.term.data
+        if self.panel_width != (width := target.panel_columns(dtype)):
+            raise Unsuitable(f"the rhs is not packed in panels of {width} columns")
+        # A computed rhs comes one word at a time.
+        stored, k = (dtype, 1) if self.is_dequantized else (dtype_of(self.weights.result), self.run)
+        if not (tiles := Tile.choices(target, dtype, stored, term, k, self.interleave)):
+            raise Unsuitable(f"no instruction takes the rhs interleaved by {self.interleave}")
+        return tiles
 
     @property
     def rows(self) -> Dim:
@@ -73,7 +89,7 @@ class GemmOperands:
 
     @property
     def panel_width(self) -> Dim:
-        return shape_of(self.weights.source)[-1]
+        return shape_of(self.weights.source)[-1] // self.interleave
 
 
 def _lhs_load(op: ContractOp) -> tuple[scalar.LoadOp, SSAValue | None]:
@@ -87,28 +103,31 @@ def _lhs_load(op: ContractOp) -> tuple[scalar.LoadOp, SSAValue | None]:
 
 
 def _rhs_loads(
-    op: ContractOp, summed: Sequence[Variable], analysis: Analysis
-) -> list[scalar.LoadOp]:
+    op: ContractOp, summed: Sequence[Variable], k: Dim, analysis: Analysis
+) -> tuple[list[scalar.LoadOp], int]:
+    """The loads from panels, and by how much those are interleaved."""
     if op.sizes("n") == (1,):
         raise Unsuitable("n is 1")
     effects = [each for each in steps(op.rhs) if not each.has_trait(Pure)]
     loads = [each for each in effects if isinstance(each, scalar.LoadOp) and is_direct(each)]
     column = analysis.axes(op)[-1]
 
-    def reads_panels(load: scalar.LoadOp) -> bool:
+    def reads_panels(load: scalar.LoadOp, interleave: int) -> bool:
         if len(index := analysis.resolve(load)) < 3:
             return False
-        (*matrix, panel, k, lane), width = index, shape_of(loads[0].source)[-1]
+        (*matrix, panel, row, lane), length = index, shape_of(loads[0].source)[-1]
         return (
-            (panel, lane) == (column.dim // width, column.dim % width)
-            and shape_of(load.source)[-1] == width
-            and column not in dims.leaves(k)
+            length % interleave == 0
+            and (panel, lane) == graph.panel_index(k, column.dim, length, interleave)[::2]
+            and shape_of(load.source)[-1] == length
+            and column not in dims.leaves(row)
             and dims.leaves(*matrix).isdisjoint([column, *summed])
         )
 
-    if not loads or len(loads) < len(effects) or not all(map(reads_panels, loads)):
-        raise Unsuitable(f"the rhs, of {op.dtype}, is not packed in panels")
-    return loads
+    for interleave in sorted({each.k_words for each in MATRIX_INSTRUCTIONS}):
+        if loads and loads == effects and all(reads_panels(x, interleave) for x in loads):
+            return loads, interleave
+    raise Unsuitable(f"the rhs, of {op.dtype}, is not packed in panels")
 
 
 def _only_loads(ops: Sequence[Operation]) -> bool:

@@ -1,10 +1,13 @@
-"""Lays out the operands of products as the micro-kernel reads them."""
+"""Lays out the operands of contractions as the micro-kernel reads them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from xdsl.ir import Operation, SSAValue
 
-from onnxcc.backends.cpu.microkernel import Tile
+from onnxcc.backends.cpu.tiles import Tile
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import contractions, scalars, tensors
@@ -21,6 +24,9 @@ FEW_CHANNELS = 16
 MOST_COPIES = 64
 
 
+Packer = Callable[[Tensor], Tensor]
+
+
 def pack_operands(target: Target, partition: Operation) -> None:
     packed_by_their_kernel = attention_matmuls(partition)
 
@@ -33,38 +39,50 @@ def pack_operands(target: Target, partition: Operation) -> None:
             return None
         if op in packed_by_their_kernel:
             return None
-        width = Tile(target, op.dtype, op.dtype).panel
+        pack = _packer(target, op)
         if (coded := _dequantization(op.weights)) is not None and coded.shape == weights.shape[-2:]:
-            tables = [_packed(x, width) if x.rank else x for x in map(Tensor, coded.operands)]
+            tables = [_packed(x, pack) if x.rank else x for x in map(Tensor, coded.operands)]
             packed = tensors.reshape(tensors.rebuild(coded, tables, coded.shape), weights.shape)
         elif groups == 1:
-            packed = _packed_once(weights, width)
+            packed = _packed_once(weights, pack)
         else:
             matrices = tensors.reshape(weights, [weights.shape[0], groups, columns])
-            matrices = contractions.packed(tensors.move_axis(matrices, 1, 0), width)
+            matrices = pack(tensors.move_axis(matrices, 1, 0))
             packed = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
         return tensors.rebuild(op, [Tensor(op.input), packed], op.shape)
 
     Patterns([pad_few_channels, pack_weights]).apply(partition)
 
 
-def _packed(matrices: Tensor, width: int) -> Tensor:
+def _packer(target: Target, op: graph.ContractionOp) -> Packer:
+    """Panels are interleaved as the best instruction reads them, unless ISA variants share them."""
+    tile = Tile.choices(target, op.dtype, op.dtype, op.term, contiguous_k(op))[0]
+    interleave = 1 if target.isa_variants else tile.step
+    return partial(contractions.packed, width=tile.panel, interleave=interleave)
+
+
+def contiguous_k(op: graph.ContractionOp) -> Dim:
+    """How many consecutive elements of the lhs each result sums over: K, or a group's channels."""
+    return Tensor(op.input).shape[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
+
+
+def _packed(matrices: Tensor, pack: Packer) -> Tensor:
     """A matrix that a run picks from a constant stack, such as an expert's, is packed with it."""
     picked = _unreshaped(matrices.value).owner
     if isinstance(picked, graph.SliceOp) and (stack := Tensor(picked.input)).known is not None:
         is_whole = stack.shape[-2:] == picked.shape[-2:] == matrices.shape[-2:]
         if is_whole and picked.steps.data[-2:] == (1, 1):
-            panels = tensors.rebuild(picked, [contractions.packed(stack, width)], picked.shape)
+            panels = tensors.rebuild(picked, [pack(stack)], picked.shape)
             return tensors.reshape(panels, matrices.shape)
-    return contractions.packed(matrices, width)
+    return pack(matrices)
 
 
-def _packed_once(weights: Tensor, width: int) -> Tensor:
+def _packed_once(weights: Tensor, pack: Packer) -> Tensor:
     """Matrices that repeat along the last batch axis, as grouped heads' keys do, share panels."""
     count = weights.shape[-3] if weights.rank > 2 else 1
     if not isinstance(count, int) or (copies := _copies(weights, count)) == 1:
-        return _packed(weights, width)
-    distinct = contractions.packed(tensors.narrow(weights, -3, 0, count // copies, copies), width)
+        return _packed(weights, pack)
+    distinct = pack(tensors.narrow(weights, -3, 0, count // copies, copies))
     spread = tensors.unsqueeze(distinct, weights.rank - 2)
     spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
     return tensors.reshape(spread, weights.shape)
@@ -107,7 +125,7 @@ def pad_few_channels(op: graph.ConvOp) -> Tensor | None:
         return None
     if all(pad == 0 for pad in pads) and not all(isinstance(size, int) for size in op.reach):
         return None  # nothing shows that a window leaves the image
-    padded = padded_image(op, x, x.shape[-1], 0)
+    padded = padded_image(op, x, x.shape[-1], Tensor.literal(0, x.dtype))
     return tensors.rebuild(op, [padded, Tensor(op.weights)], op.shape, pads=(0,) * len(pads))
 
 
@@ -115,13 +133,13 @@ def has_few_channels(op: graph.ConvOp) -> bool:
     return op.groups.data == 1 and dims.surely_le(Tensor(op.input).shape[-1], FEW_CHANNELS - 1)
 
 
-def padded_image(op: graph.ConvOp, x: Tensor, channels: Dim, fill: int) -> Tensor:
-    """All that the windows of `op` reach in and around `x`, with this many channels."""
+def padded_image(op: graph.ConvOp, x: Tensor, channels: Dim, fill: Tensor) -> Tensor:
+    """`x` with `fill` wherever the windows of `op` leave it, and in any further `channels`."""
 
     def element(image: Dim, *index: Dim) -> Scalar:
         place = [at - pad for at, pad in zip(index, (*op.pads.data, 0), strict=True)]
         inside = scalars.within(place, x.shape[1:])
-        return scalars.guarded(inside, lambda: x[image, *place], Scalar.literal(fill, x.dtype))
+        return scalars.guarded(inside, lambda: x[image, *place], fill[()])
 
     spatial = (dims.maximum(size, 0) for size in op.reach)
     return tensors.compute([x.shape[0], *spatial, channels], element)

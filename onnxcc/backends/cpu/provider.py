@@ -14,19 +14,13 @@ from onnxcc.backends.cpu.attention.split_keys import split_keys
 from onnxcc.backends.cpu.dequantizing import DequantizingGemm
 from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.gemv import Gemv
-from onnxcc.backends.cpu.int8x4 import (
-    add_channel,
-    join_bytes,
-    join_unsigned_bytes,
-    lacks_one_channel,
-)
-from onnxcc.backends.cpu.int16x2 import depth_of, pair_small_integers
+from onnxcc.backends.cpu.integers import IntegerRewrites
 from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
 from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
 from onnxcc.backends.cpu.windows import Window
-from onnxcc.backends.cpu.winograd import approximate_winograd, use_integer_winograd, use_winograd
+from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import graph, loop
 from onnxcc.dialects.passes import Level, Pass
@@ -53,41 +47,37 @@ class CpuProvider(SchedulingProvider):
 
     def __init__(self, target: Target, options: Options) -> None:
         self.target, self.suffix = target, target.suffix
-        self.upgrades = [CpuProvider(each, options) for each in target.upgrades]
+        self.isa_variants = [CpuProvider(each, options) for each in target.isa_variants]
+        self.integers = IntegerRewrites(target)
 
     def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
         used = {op.term.data} if isinstance(op, ContractOp) else set()
         return {
-            level: each
-            for level, each in enumerate([self, *self.upgrades])
-            if not (level and each.target.only_speeds and used.isdisjoint(each.target.only_speeds))
+            number: each
+            for number, each in enumerate([self, *self.isa_variants])
+            if not (number and (ops := each.target.accelerated_ops) and used.isdisjoint(ops))
         }
 
     def refusal(self, op: graph.TensorOp) -> str | None:
         return None
 
     def prefers_floats(self, op: graph.ContractionOp) -> bool:
-        """Integers gain only in pairs."""
-        return depth_of(op) % 2 != 0 and not lacks_one_channel(op)
+        return not self.integers.fills_words(op)
 
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
         def applying(name: str, level: Level, *patterns: Pattern) -> Pass:
             return self.own_pass(name, level, Patterns(patterns).apply)
 
-        best = (self.target, *self.target.upgrades)[-1]
-        dots = [join_bytes] if best.dot4_intrinsic else []
-        dots += [join_unsigned_bytes] if best.udot4_intrinsic else []
-        # Where one instruction takes four products, Winograd's pairs gain nothing.
-        tiles = [] if best.dot4_intrinsic else [use_integer_winograd]
+        best, integers = (self.target, *self.target.isa_variants)[-1], self.integers
         return [
             applying("split-reductions", Level.EXTENDED, split_reduction),
             applying("approximate-winograd", Level.ON_REQUEST, approximate_winograd),
-            applying("winograd", Level.ALL, use_winograd, *tiles),
-            applying("add-channel", Level.EXTENDED, add_channel),
+            applying("winograd", Level.ALL, use_winograd, integers.use_winograd),
+            applying("add-channel", Level.EXTENDED, integers.add_channel),
             *tidy,
-            applying("pair-integers", Level.EXTENDED, *dots, pair_small_integers),
+            applying("pair-integers", Level.EXTENDED, integers.use_dot_products),
             *tidy,
-            self.own_pass("pack", Level.BASIC, partial(pack_operands, best)),
+            self.own_pass("pack", Level.BASIC, partial(pack_operands, self.target)),
             *tidy,
             applying("narrow-weights", Level.EXTENDED, *narrowing_patterns(best)),
         ]

@@ -1,7 +1,7 @@
-"""The schedule for products of little depth, which spend much of their time on the results.
+"""The GEMM schedule for a small K, where much of the time goes to storing the results.
 
-Each tile of sums goes from its registers straight through the epilogue, whose stores then overlap
-the next tile's arithmetic. The terms come in the micro-kernel's order, so the bits are the same.
+Each tile goes from its registers straight through the epilogue, whose stores then overlap the next
+tile's arithmetic. The terms come in the micro-kernel's order, so the bits are the same.
 """
 
 from __future__ import annotations
@@ -26,22 +26,22 @@ from onnxcc.backends.cpu.gemm import (
     check_nc,
     find_gemm,
 )
-from onnxcc.backends.cpu.microkernel import Tile
 from onnxcc.backends.cpu.operands import GemmOperands
+from onnxcc.backends.cpu.tiles import Accumulators, Tile
 from onnxcc.dialects import dims, loop
 from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.kernels import Cell, Pointer, for_range, opaque, otherwise, when
+from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim
 from onnxcc.lowering.provider import Frame, Work
 
-MOST_DEPTH = 64
-MOST_NARROW_DEPTH = 256
-"""For rows of three vectors, of whose two panels a quarter is padding."""
+MOST_K = 64
+MOST_NARROW_K = 256
+"""The largest K if N is three vectors, where the micro-kernel would multiply padding."""
 MOST_EPILOGUE_COST = 12
 """An epilogue is built once for each row of a tile."""
 LEAST_ROWS = 32
-"""With fewer, too much of the last tile is wasted."""
+"""With fewer rows, too much of the last tile is wasted."""
 TILES_AHEAD = 2
 
 
@@ -58,8 +58,8 @@ class SmallKGemm(Schedule):
     def default(cls, subject: Subject) -> Self:
         operands, tile = find_gemm(subject)
         k, [n] = operands.run * math.prod(operands.taps), operands.op.sizes("n")
-        if not (isinstance(k, int) and isinstance(n, int) and 0 < k <= MOST_NARROW_DEPTH):
-            raise OtherKind(f"it needs a fixed n, and a fixed k from 1 to {MOST_NARROW_DEPTH}")
+        if not (isinstance(k, int) and isinstance(n, int) and 0 < k <= MOST_NARROW_K):
+            raise OtherKind(f"it needs a fixed n, and a fixed k from 1 to {MOST_NARROW_K}")
         if operands.is_dequantized or not tile.dtype.is_float or tile.stored is not tile.dtype:
             raise OtherKind("it needs an rhs of floats, stored in the type of the result")
         return cls(ROWS, PANELS * tile.columns, LEAST_ROWS)
@@ -69,7 +69,7 @@ class SmallKGemm(Schedule):
         schedule, (operands, tile) = cls.default(subject), find_gemm(subject)
         k, [n] = operands.run * math.prod(operands.taps), operands.op.sizes("n")
         if (
-            (_is_narrow(n, tile) or dims.surely_le(k, MOST_DEPTH))
+            (_is_narrow(n, tile) or dims.surely_le(k, MOST_K))
             and dims.surely_le(cost(operands.epilogue), MOST_EPILOGUE_COST)
             and not dims.surely_le(operands.rows, LEAST_ROWS - 1)
         ):
@@ -95,7 +95,7 @@ class _SmallKBuilder(GemmBuilder):
     def __init__(
         self, operands: GemmOperands, body: BodyBuilder, tile: Tile, schedule: SmallKGemm
     ) -> None:
-        blocking = Blocking(schedule.mc, schedule.nc, MOST_NARROW_DEPTH)
+        blocking = Blocking(schedule.mc, schedule.nc, MOST_NARROW_K)
         super().__init__(operands, body, tile, blocking)
         self.min_rows = schedule.min_rows
 
@@ -159,8 +159,7 @@ class _SmallKBuilder(GemmBuilder):
         for column in range(0, columns, tile.lanes):
             self.enter(item, 0, first + column)
             weights.append(self.address(self.operands.weights))
-        zero = Scalar.literal(0, tile.dtype)
-        sums = [[Cell.holding(zero, tile.lanes) for _ in weights] for _ in rows]
+        block = Accumulators(tile, len(rows), len(weights) * tile.lanes)
         with ExitStack() as loops:
             tap = [loops.enter_context(for_range(0, extent)) for extent in taps]
             inputs = [self.input_run(item, row, tap) for row in rows]
@@ -168,14 +167,11 @@ class _SmallKBuilder(GemmBuilder):
             for k in (start + i for i in range(unroll)):
                 depth = dims.linearize(tap, taps) * run + k
                 vectors = [panel.load(depth * tile.panel, tile.lanes) for panel in weights]
-                for cells, source in zip(sums, inputs, strict=True):
-                    value = kernels.splat(source.load(k), tile.lanes)
-                    for cell, weight in zip(cells, vectors, strict=True):
-                        cell.set(tile.accumulate(cell.get(), value, weight))
-        return [[cell.get() for cell in cells] for cells in sums]
+                block.add_product((source.load(k) for source in inputs), vectors)
+        return list(block.get_rows())
 
     def prefetch_inputs(self, item: Item, rows: Sequence[Dim]) -> None:
-        """All at once: inside the loop over the depth, prefetches make LLVM spill the sums."""
+        """All at once: inside the loop over K, prefetches make LLVM spill the accumulators."""
         assert isinstance(self.run, int)
         for row in rows:
             source = self.input_run(item, row, ())

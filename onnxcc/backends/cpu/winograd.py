@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxcc.backends.cpu.int16x2 import depth_of, joined_rows, magnitude, words
+from onnxcc.backends.cpu.int16x2 import joined_rows, magnitude, words
+from onnxcc.backends.cpu.packing import contiguous_k
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import contractions, scalars, tensors
@@ -138,7 +139,7 @@ def use_integer_winograd(op: graph.ConvOp) -> Tensor | None:
     are scaled back modulo 2**32, where only a power of two cannot be divided out until the end.
     """
     tile = 4
-    if op.dtype is not DType.I32 or not _suits(op) or depth_of(op) % 2 != 0:
+    if op.dtype is not DType.I32 or not _suits(op) or contiguous_k(op) % 2 != 0:
         return None
     if (weights := Tensor(op.weights).known) is None or weights.dtype == object:
         return None

@@ -85,6 +85,9 @@ class FunctionWriter(Instructions):
                 return self.stack(op.bytes.data)
             case kernel.ShuffleOp():
                 return self.shuffled(inputs, list(op.lanes.data))
+            case kernel.MultiplyAccumulateOp():
+                row = self.target.find_instruction(op.instruction.data, dtype)
+                return self.multiply_accumulate(row, *inputs)
             case kernel.IotaOp():
                 numbers = ", ".join(str(Value.of(lane, dtype)) for lane in range(lanes))
                 return Value(f"<{numbers}>", dtype, lanes)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
-from functools import partial, reduce
 
+from onnxcc.backends.targets.matrix_instructions import MatrixInstruction
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects.dtypes import DType, Number
 from onnxcc.dialects.functions import DOTS
@@ -155,60 +155,65 @@ class Instructions:
                 return a if _sign(a) == "u" else self.intrinsic("abs", a, Value.of(0, DType.BOOL))
             case "not":
                 return self.binary("xor", a, a.like(1 if a.dtype is DType.BOOL else -1))
-            case "dot4" if self.target.dot4_intrinsic and a.lanes == self.target.lanes():
-                return self._native_dot4(a, *rest)
-            case "dot2" if self.target.dot2_intrinsic and a.lanes == self.target.lanes():
-                name, halves = self.target.dot2_intrinsic, (self._parts(x, 2) for x in (a, *rest))
-                call = self.declared_call(a.type, f"llvm.{name}", *halves)
-                return self.define(call, a.dtype, a.lanes)
-            case "dot2" | "dot4":
-                return self._dot(DOTS[function], a, *rest)
-            case "udot4":
-                pairs = self._byte_pairs(a, *rest)
-                return self._dot(2, pairs, pairs.like(0x10001))
+            case _ if function in DOTS:
+                return self._dot(function, a, *rest)
             case "div" | "rem":
                 return self._divide(function, a, *rest)
             case "shl" | "shr":
                 return self._shift(function, a, *rest)
         return self.binary(function, a, *rest)
 
-    def _parts(self, x: Value, count: int) -> Value:
-        dtype, lanes = {2: DType.I16, 4: DType.I8}[count], count * x.lanes
+    def multiply_accumulate(
+        self, row: MatrixInstruction, lhs: Value, rhs: Value, accumulator: Value | None = None
+    ) -> Value:
+        """Call the intrinsic of a row of the table, on vectors of words."""
+        dtype, lanes = row.accumulator, row.m * row.n
+        operands = {
+            "lhs": self._reinterpret(lhs, row.types[0]),
+            "rhs": self._reinterpret(rhs, row.types[1]),
+            "accumulator": accumulator or Value.of(0, dtype, lanes),
+        }
+        given = row.partial_sums or dtype
+        count = lanes * dtype.bits // given.bits
+        arguments = (operands[name] for name in row.arguments)
+        call = self.declared_call(type_name(given, count), f"llvm.{row.intrinsic}", *arguments)
+        result = self.define(call, given, count)
+        if given is not dtype:
+            ones = Value.of(0x10001, dtype, lanes)
+            result = self._dot("dot2", self._reinterpret(result, dtype), ones)
+        if accumulator is None or row.accumulates:
+            return result
+        return self.binary("add", accumulator, result)
+
+    def _reinterpret(self, x: Value, dtype: DType) -> Value:
+        lanes = x.lanes * x.dtype.bits // dtype.bits
         return self.define(f"bitcast {x} to {type_name(dtype, lanes)}", dtype, lanes)
 
-    def _dot(self, count: int, a: Value, b: Value) -> Value:
-        """Written as LLVM needs it to choose pmaddwd, or with VNNI to fuse the next addition."""
-        products = self.binary(
-            "mul", *(self.convert("sext", self._parts(x, count), a.dtype) for x in (a, b))
-        )
+    def _dot(self, function: str, a: Value, b: Value) -> Value:
+        """A dot product in each lane: by an instruction that does just that, or else expanded."""
+        for row in self.target.instructions_for(function, a.dtype):
+            is_lanewise = (row.m, row.n, row.k_words) == (1, a.lanes, 1)
+            if is_lanewise and row.intrinsic and not row.rhs_limit:
+                return self.multiply_accumulate(row, a, b)
+        if (dot := DOTS[function]).count == 4:
+            halves = zip(self._bytes(a, dot.lhs), self._bytes(b, dot.rhs), strict=True)
+            return self.binary("add", *(self._dot("dot2", *pair) for pair in halves))
+        wide = (self.convert("sext", self._reinterpret(x, DType.I16), a.dtype) for x in (a, b))
+        products = self.binary("mul", *wide)
         terms = (
             self.define(f"extractelement {products}, i32 {i}", a.dtype)
             if a.lanes == 1
-            else self.shuffle(products, products, [*range(i, products.lanes, count)])
-            for i in range(count)
+            else self.shuffle(products, products, [*range(i, products.lanes, 2)])
+            for i in (0, 1)
         )
-        return reduce(partial(self.binary, "add"), terms)
+        return self.binary("add", *terms)
 
-    def _byte_pairs(self, a: Value, b: Value) -> Value:
-        """Two saturated 16-bit sums in each lane, each of two unsigned bytes times signed ones."""
-        x, y, count = self._parts(a, 4), self._parts(b, 4), 2 * a.lanes
-        if self.target.udot4_intrinsic and a.lanes == self.target.lanes():
-            name = f"llvm.{self.target.udot4_intrinsic}"
-            call = self.declared_call(type_name(DType.I16, count), name, x, y)
-            sums = self.define(call, DType.I16, count)
-        else:
-            wide = self.convert("zext", x, DType.I16), self.convert("sext", y, DType.I16)
-            products = self.binary("mul", *wide)
-            terms = (self.shuffle(products, products, [*range(i, x.lanes, 2)]) for i in (0, 1))
-            sums = self.intrinsic("sadd.sat", *terms)
-        return self.define(f"bitcast {sums} to {a.type}", a.dtype, a.lanes)
-
-    def _native_dot4(self, a: Value, b: Value) -> Value:
-        """It adds to zero, in place of which LLVM puts the operand of the next addition."""
-        x, y = self._parts(b, 4), self._parts(a, 4)  # only the second can be a register's lane
-        types = ".".join(mangled(each.dtype, each.lanes) for each in (a, x))
-        name = f"llvm.{self.target.dot4_intrinsic}.{types}"
-        return self.define(self.declared_call(a.type, name, a.like(0), x, y), a.dtype, a.lanes)
+    def _bytes(self, words: Value, dtype: DType) -> list[Value]:
+        """The even bytes and the odd bytes, each widened to a word of two 16-bit integers."""
+        pairs = self._reinterpret(words, DType.I16)
+        eight, shift = pairs.like(8), "lshr" if dtype.is_unsigned else "ashr"
+        in_high_byte = self.binary("shl", pairs, eight), pairs
+        return [self._reinterpret(self.binary(shift, x, eight), words.dtype) for x in in_high_byte]
 
     def _divide(self, function: str, a: Value, b: Value) -> Value:
         """Dividing by 0, or the lowest value by -1, would trap."""

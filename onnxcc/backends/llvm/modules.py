@@ -77,7 +77,7 @@ def _attributes(target: Target) -> str:
 class ModuleWriter:
     def __init__(self, target: Target, grid_kernels: Mapping[str, int]) -> None:
         self.target, self.grid_kernels = target, grid_kernels
-        self.targets = (target, *target.upgrades)
+        self.targets = (target, *target.isa_variants)
         self.definitions: dict[str, str] = {}
         self.declarations: dict[str, str] = {}
         self.constants: dict[str, str] = {}

@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 
 from onnxcc import system
 from onnxcc.backends.targets.architectures import AARCH64, NVPTX, WASM32, X86_64, Architecture
+from onnxcc.backends.targets.matrix_instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
 from onnxcc.backends.targets.platforms import PLATFORMS, Platform
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -23,29 +24,23 @@ class Target:
     """In LLVM's spelling. A library checks for each before it runs any generated code."""
     vector_bytes: int
     tile_rows: int
-    """Of a product's sums. Each takes two registers, and the weights and inputs need the rest."""
-    has_fma: bool = True
+    """The most rows of accumulators that a GEMM micro-kernel holds. Each takes two vectors."""
+    vector_registers: int = 16
     converts_float16: bool = True
-    multiplies_by_lane: bool = False
-    """Whether a factor can be one lane of a register, so that one load serves several steps."""
-    dot2_intrinsic: str | None = None
-    """LLVM's name for the instruction that adds two products of halves, if it needs telling."""
-    dot4_intrinsic: str | None = None
-    """LLVM's name for the instruction that adds four products of signed bytes to each lane."""
-    udot4_intrinsic: str | None = None
-    """And for the one that multiplies unsigned by signed bytes, and adds pairs in 16 bits."""
+    instructions: tuple[MatrixInstruction, ...] = ()
+    """The rows of the table that its features allow, and that fill its vectors."""
     tuning: str = "generic"
     """The processor whose timings LLVM schedules for. It adds no instructions."""
     l2_bytes: int = 512 << 10
     system: str = "linux"
     panel_bytes: int | None = None
-    """Of a row of packed weights, if they serve other targets too. Otherwise it is two vectors."""
-    upgrades: tuple[Target, ...] = ()
+    """The length of a row of packed weights that serve other targets too. Otherwise two vectors."""
+    isa_variants: tuple[Target, ...] = ()
     """Further versions of the kernels, the best last. A library runs the best that it can."""
     suffix: str = ""
-    """What ends the names of an upgrade's functions."""
-    only_speeds: tuple[str, ...] = ()
-    """If given, a kernel without these functions gains nothing over the upgrade before."""
+    """What ends the names of an ISA variant's functions."""
+    accelerated_ops: tuple[str, ...] = ()
+    """Build a variant for this ISA only for contractions with one of these terms, if any."""
 
     @property
     def platform(self) -> Platform:
@@ -59,80 +54,117 @@ class Target:
     def runs_here(self) -> bool:
         return self.platform.is_native and _host_features().issuperset(self.features)
 
+    @property
+    def has_fma(self) -> bool:
+        return self.architecture is NVPTX or bool(self.instructions_for("mul", DType.F32))
+
     def lanes(self, dtype: DType = DType.F32) -> int:
         return self.vector_bytes // dtype.bytes
 
+    def panel_columns(self, dtype: DType) -> int:
+        return (self.panel_bytes or 2 * self.vector_bytes) // dtype.bytes
 
-def _extended(base: Target, name: str, *features: str) -> Target:
-    return replace(base, name=name, features=(*base.features, *features))
+    def instructions_for(self, term: str, dtype: DType) -> list[MatrixInstruction]:
+        """The instructions that add this term of a contraction to `dtype`, the best first."""
+        return [x for x in self.instructions if x.accumulator is dtype and term in x.terms]
+
+    def find_instruction(self, name: str, dtype: DType) -> MatrixInstruction:
+        for each in self.instructions:
+            if (each.name, each.accumulator) == (name, dtype) and each.intrinsic:
+                return each
+        raise CompileError(f"the target {self.name} has no instruction '{name}' for {dtype}")
 
 
-_SSE2 = Target("sse2", X86_64, (), 16, tile_rows=6, has_fma=False, converts_float16=False)
+def _with_instructions(target: Target) -> Target:
+    rows = (
+        each
+        for each in MATRIX_INSTRUCTIONS
+        if (each.architecture, each.vector_bytes) == (target.architecture, target.vector_bytes)
+        and set(each.features) <= set(target.features)
+    )
+    return replace(target, instructions=tuple(rows))
+
+
+def _extension(base: Target, name: str, feature: str) -> Target:
+    """`base` with a feature that only adds matrix instructions."""
+    target = _with_instructions(replace(base, name=name, features=(*base.features, feature)))
+    added = (each for each in target.instructions if feature in each.features)
+    return replace(target, accelerated_ops=tuple(term for each in added for term in each.terms))
+
+
+_SSE2 = Target("sse2", X86_64, (), 16, tile_rows=6, converts_float16=False)
 _AVX2 = Target(
     "avx2",
     X86_64,
     ("sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"),
     vector_bytes=32,
-    udot4_intrinsic="x86.avx2.pmadd.ub.sw",
     tile_rows=6,
 )
-_AVX512 = replace(
-    _extended(_AVX2, "avx512", "avx512f", "avx512dq", "avx512bw", "avx512vl"),
+_AVX512 = Target(
+    "avx512",
+    X86_64,
+    (*_AVX2.features, "avx512f", "avx512dq", "avx512bw", "avx512vl"),
     vector_bytes=64,
-    udot4_intrinsic=None,
     tile_rows=8,
+    vector_registers=32,
     l2_bytes=1 << 20,
 )
-_AVX512_VNNI = replace(
-    _extended(_AVX512, "avx512vnni", "avx512vnni"), only_speeds=("dot2", "udot4")
-)
-_NEON = Target("neon", AARCH64, ("neon",), 16, tile_rows=8, multiplies_by_lane=True)
-_NEON_DOT = replace(
-    _extended(_NEON, "neon-dot", "dotprod"),
-    dot4_intrinsic="aarch64.neon.sdot",
-    only_speeds=("dot4",),
-)
+_NEON = Target("neon", AARCH64, ("neon",), 16, tile_rows=8, vector_registers=32)
+_NEON_DOT = _extension(_NEON, "neon-dot", "dotprod")
 _SIMD128 = Target(
     "wasm32",
     WASM32,
     ("simd128",),
     vector_bytes=16,
     tile_rows=4,  # V8 holds an input of every row at once, and on x86-64 a fifth row spills
-    has_fma=False,
     converts_float16=False,
-    dot2_intrinsic="wasm.dot",
     system="",
 )
 
 TARGETS = {
-    each.name: each for each in (_AVX512_VNNI, _AVX512, _AVX2, _SSE2, _NEON_DOT, _NEON, _SIMD128)
+    each.name: _with_instructions(each)
+    for each in (
+        _extension(_AVX512, "avx512vnni", "avx512vnni"),
+        _AVX512,
+        _extension(_AVX2, "avxvnni", "avxvnni"),
+        _AVX2,
+        _SSE2,
+        _extension(_NEON_DOT, "neon-i8mm", "i8mm"),
+        _NEON_DOT,
+        _NEON,
+        _SIMD128,
+    )
 }
 """The best of each architecture first."""
 
-_WIDE_IN_FAMILY = {"panel_bytes": 64, "udot4_intrinsic": "x86.avx512.pmaddubs.w.512"}
 _IN_FAMILY: dict[str, dict[str, Any]] = {
     "sse2": {"panel_bytes": 64, "tile_rows": 2},
     "avx2": {"tuning": "znver3"},
-    "avx512": _WIDE_IN_FAMILY,
-    "avx512vnni": _WIDE_IN_FAMILY,
+    "avxvnni": {"tuning": "alderlake"},
+    "avx512": {"panel_bytes": 64},
+    "avx512vnni": {"panel_bytes": 64},
 }
 """What changes in a portable library, whose weights are laid out for AVX2."""
 
 GPU = Target("sm_80", NVPTX, ("ptx70",), 16, tile_rows=8, tuning="sm_80")
-"""The driver compiles its PTX for any later card too. A vector is a thread's widest access."""
+"""The driver compiles its PTX for any later device too. A vector is a thread's widest access."""
 
-_AT_HWCAP = 16
-_HWCAP_BITS = {"neon": 1, "dotprod": 20}
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_HWCAP_BITS = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 
 
 def _host_features() -> set[str]:
+    """On Arm, ask the kernel, as the library itself will (`cpu.c`)."""
     if system.name() == "aarch64-macos":
-        return set(_HWCAP_BITS)  # every Mac has them
-    if system.name() != "aarch64-linux":
-        return {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
-    # Ask the kernel, as the library itself will.
-    capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
-    return {name for name, bit in _HWCAP_BITS.items() if capabilities >> bit & 1}
+        has_i8mm = ctypes.c_int(0)
+        size = ctypes.c_size_t(ctypes.sizeof(has_i8mm))
+        reply = ctypes.pointer(has_i8mm), ctypes.pointer(size), None, ctypes.c_size_t(0)
+        ctypes.CDLL(None).sysctlbyname(b"hw.optional.arm.FEAT_I8MM", *reply)
+        return {"neon", "dotprod", "i8mm"} if has_i8mm.value else {"neon", "dotprod"}
+    if system.name() == "aarch64-linux":
+        ask = ctypes.CDLL(None).getauxval
+        return {x for x, (word, bit) in _HWCAP_BITS.items() if ask(ctypes.c_ulong(word)) >> bit & 1}
+    return {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
 
 
 def find_target(name: str | None = None) -> Target:
@@ -157,11 +189,11 @@ def find_target(name: str | None = None) -> Target:
 
 
 def _portable(platform: Platform) -> Target:
-    """The baseline, with all other instruction sets as upgrades over the same weights."""
+    """The baseline, with all other instruction sets as ISA variants over the same weights."""
     family = [replace(each, **_IN_FAMILY.get(each.name, {})) for each in _targets_of(platform)]
     *better, baseline = family
-    upgrades = tuple(replace(each, suffix=f".{each.name}") for each in reversed(better))
-    return replace(baseline, name=platform.name, upgrades=upgrades)
+    variants = tuple(replace(each, suffix=f".{each.name}") for each in reversed(better))
+    return replace(baseline, name=platform.name, isa_variants=variants)
 
 
 def _targets_of(platform: Platform) -> list[Target]:

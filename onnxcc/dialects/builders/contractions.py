@@ -65,8 +65,9 @@ def conv(
     ).cast(x.dtype)
 
 
-def packed(matrices: Tensor, width: int) -> Tensor:
-    """A view of `matrices` that is stored as panels of `width` columns, for a GEMM to read."""
-    shape = graph.packed_shape(matrices.shape, width)
-    panels = build(graph.PackOp, [matrices], matrices.dtype, shape)
-    return build(graph.UnpackOp, [panels], matrices.dtype, matrices.shape)
+def packed(matrices: Tensor, width: int, interleave: int = 1) -> Tensor:
+    """`matrices`, kept in memory as panels of `width` columns. See `graph.PackOp`."""
+    shape = graph.packed_shape(matrices.shape, width, interleave)
+    layout = {"interleave": interleave} if interleave > 1 else {}
+    panels = build(graph.PackOp, [matrices], matrices.dtype, shape, **layout)
+    return build(graph.UnpackOp, [panels], matrices.dtype, matrices.shape, **layout)

@@ -214,6 +214,11 @@ def transpose(rows: Sequence[Scalar]) -> list[Scalar]:
     return vectors
 
 
+def multiply_accumulate(instruction: str, lhs: Scalar, rhs: Scalar, accumulator: Scalar) -> Scalar:
+    operands, type_ = [lhs.value, rhs.value, accumulator.value], accumulator.value.type
+    return Scalar(emit_pure(kernel.MultiplyAccumulateOp, operands, type_, instruction=instruction))
+
+
 def any_lane(mask: Scalar) -> Scalar:
     return mask if mask.lanes == 1 else Scalar(emit_pure(kernel.AnyOp, [mask.value], i1))
 

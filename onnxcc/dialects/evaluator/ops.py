@@ -13,7 +13,7 @@ from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.bodies import evaluate_compute
 from onnxcc.dialects.evaluator.state import State, wrapped_positions
-from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, dot_operands, identity
+from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, identity
 
 
 def evaluate_op(op: graph.TensorOp, state: State) -> Array:
@@ -75,18 +75,23 @@ def _slice(op: graph.SliceOp, state: State, x: Array) -> Any:
 
 @_evaluate.register
 def _pack(op: graph.PackOp, state: State, x: Array) -> Array:
-    panels = np.zeros(state.shape(op.shape), x.dtype)
-    width = panels.shape[-1]
-    for panel in range(panels.shape[-3]):
-        columns = x[..., panel * width : (panel + 1) * width]
-        panels[..., panel, :, : columns.shape[-1]] = columns
-    return panels
+    *batch, count, rows, length = state.shape(op.shape)
+    interleave = graph.interleave_of(op)
+    panels = np.zeros((*batch, count, rows, width := length // interleave, interleave), x.dtype)
+    runs = x.reshape(*batch, rows, interleave, x.shape[-1]).swapaxes(-1, -2)
+    for panel in range(count):
+        columns = runs[..., panel * width : (panel + 1) * width, :]
+        panels[..., panel, :, : columns.shape[-2], :] = columns
+    return panels.reshape(*batch, count, rows, length)
 
 
 @_evaluate.register
 def _unpack(op: graph.UnpackOp, state: State, panels: Array) -> Array:
-    *batch, count, rows, width = panels.shape
-    padded = panels.swapaxes(-2, -3).reshape(*batch, rows, count * width)
+    *batch, count, rows, length = panels.shape
+    interleave = graph.interleave_of(op)
+    width = length // interleave
+    runs = panels.swapaxes(-2, -3).reshape(*batch, rows, count * width, interleave)
+    padded = runs.swapaxes(-1, -2).reshape(*batch, rows * interleave, count * width)
     return op.dtype.convert(padded[..., : state.size(op.shape[-1])])
 
 
@@ -179,7 +184,7 @@ def _matmul(op: graph.MatmulOp, state: State, a: Array, b: Array) -> Any:
 def _operand_pairs(
     op: graph.ContractionOp, x: Array, weights: Array
 ) -> Iterable[tuple[Array, Array]]:
-    return dot_operands(op.term, x, weights) if op.term in DOTS else [(x, weights)]
+    return DOTS[op.term].operands(x, weights) if op.term in DOTS else [(x, weights)]
 
 
 @_evaluate.register

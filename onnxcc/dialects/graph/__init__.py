@@ -13,7 +13,9 @@ from onnxcc.dialects.graph.contractions import (
     PackOp,
     UnpackOp,
     WordsOp,
+    interleave_of,
     packed_shape,
+    panel_index,
 )
 from onnxcc.dialects.graph.elements import (
     CastOp,
@@ -65,7 +67,9 @@ __all__ = [
     "ViewOp",
     "WidenOp",
     "WordsOp",
+    "interleave_of",
     "packed_shape",
+    "panel_index",
     "reduced_shape",
 ]
 

@@ -33,14 +33,18 @@ from onnxcc.dialects.scalar import verify_combiner, verify_function
 
 @irdl_op_definition
 class PackOp(TensorOp):
-    """Cuts matrices [..., k, n] into panels [..., ceil(n / width), k, width], padded with zeros."""
+    """Cuts matrices [..., k, n] into panels [..., ceil(n / width), k, width], padded with zeros.
+
+    With `interleave`, that many consecutive rows become one, each column's values side by side.
+    """
 
     name = "graph.pack"
+    interleave = opt_prop_def(IntAttr)
     input = operand_def(TensorType)
 
     def verify_(self) -> None:
         expect(len(self.shape) == len(shape_of(self.input)) + 1 >= 3, "it takes matrices")
-        self.expect_result(self.input, packed_shape(shape_of(self.input), self.shape[-1]))
+        self.expect_result(self.input, _expected_panels(self, shape_of(self.input), self.shape))
 
 
 @irdl_op_definition
@@ -51,22 +55,39 @@ class UnpackOp(ViewOp):
     """
 
     name = "graph.unpack"
+    interleave = opt_prop_def(IntAttr)
 
     def source_index(self, index: Sequence[Dim]) -> Shape:
         *batch, row, column = index
-        width = shape_of(self.input)[-1]
-        return *batch, column // width, row, column % width
+        return *batch, *panel_index(row, column, shape_of(self.input)[-1], interleave_of(self))
 
     def verify_(self) -> None:
         source, stored = shape_of(self.input), dtype_of(self.input)
         expect(self.dtype in (stored, stored.widened), "the element types differ")
         expect(len(source) == len(self.shape) + 1 >= 3, "it gives matrices")
-        expect(source == packed_shape(self.shape, source[-1]), "the panels do not fit the result")
+        expected = _expected_panels(self, self.shape, source)
+        expect(source == expected, "the panels do not fit the result")
 
 
-def packed_shape(shape: Shape, width: Dim) -> Shape:
+def interleave_of(op: PackOp | UnpackOp) -> int:
+    return 1 if op.interleave is None else op.interleave.data
+
+
+def packed_shape(shape: Shape, width: Dim, interleave: int) -> Shape:
     *batch, rows, columns = shape
-    return *batch, dims.ceildiv(columns, width), rows, width
+    return *batch, dims.ceildiv(columns, width), rows // interleave, width * interleave
+
+
+def panel_index(row: Dim, column: Dim, length: Dim, interleave: int) -> Shape:
+    """Where an element of a matrix lies in panels whose last axis has this `length`."""
+    width = length // interleave
+    return column // width, row // interleave, column % width * interleave + row % interleave
+
+
+def _expected_panels(op: PackOp | UnpackOp, matrices: Shape, panels: Shape) -> Shape:
+    count = interleave_of(op)
+    expect(count > 0 and matrices[-2] % count == 0, "the interleave does not divide the rows")
+    return packed_shape(matrices, panels[-1] // count, count)
 
 
 @irdl_op_definition

@@ -104,7 +104,8 @@ class Elements:
 
     def _packed(self, op: graph.PackOp, index: Sequence[Dim]) -> Scalar:
         *batch, panel, row, lane = index
-        column = panel * op.shape[-1] + lane
+        count = graph.interleave_of(op)
+        row, column = row * count + lane % count, panel * (op.shape[-1] // count) + lane // count
         return scalars.guarded(
             scalars.within([column], shape_of(op.input)[-1:]),
             lambda: self.read(op.input, (*batch, row, column)),

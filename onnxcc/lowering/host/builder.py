@@ -46,7 +46,7 @@ def lower_to_kernels(
 ) -> None:
     """Replace a module of nests by one of functions.
 
-    `features` are those that its code needs, and then those of each upgrade to its kernels.
+    `features` are those that its code needs, and then those of each ISA variant of its kernels.
     """
     prepare_kernels(module, providers)
     unit = Unit()
@@ -268,23 +268,23 @@ class _Host:
         assert isinstance(partition, program.PartitionOp)
         provider = self.providers[partition.provider.data]
         if (are_equal := tie_condition(nest)) is None:
-            self.launch_upgraded(provider, nest, tied=False)
+            self.launch_best_variant(provider, nest, tied=False)
             return
         with kernels.when(not_equal(integer(are_equal), 0)):
-            self.launch_upgraded(provider, nest, tied=True)
+            self.launch_best_variant(provider, nest, tied=True)
         with kernels.otherwise():
-            self.launch_upgraded(provider, nest, tied=False)
+            self.launch_best_variant(provider, nest, tied=False)
 
-    def launch_upgraded(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
+    def launch_best_variant(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
         versions = provider.versions(nest)
         if len(versions) == 1:
             self.launch_with(provider, nest, tied)
             return
-        upgrades = self.runtime.integer("upgrades")
+        supported = self.runtime.integer("isa_variants")
         with ExitStack() as alternatives:
-            for least in sorted(versions, reverse=True)[:-1]:
-                with kernels.when(upgrades >= least):
-                    self.launch_with(versions[least], nest, tied)
+            for number in sorted(versions, reverse=True)[:-1]:
+                with kernels.when(not_equal(supported & (1 << number), 0)):
+                    self.launch_with(versions[number], nest, tied)
                 alternatives.enter_context(kernels.otherwise())
             self.launch_with(versions[0], nest, tied)
 

@@ -15,7 +15,8 @@ from xdsl.ir import Region
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import Buffer
 from onnxcc.backends.cpu.gemm import Share
-from onnxcc.backends.cpu.microkernel import PanelProduct, Tile, multiply_panel
+from onnxcc.backends.cpu.microkernel import PanelProduct, multiply_panel
+from onnxcc.backends.cpu.tiles import Tile
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders import kernels
@@ -38,7 +39,7 @@ class Blocks:
     """Holds `mc` rows, and `kc` keys at a time."""
 
     def __init__(self, op: AttentionOp, body: BodyBuilder, mc: int, kc: Dim) -> None:
-        self.op, self.body, self.tile = op, body, Tile(body.target, op.dtype, op.dtype)
+        self.op, self.body, self.tile = op, body, Tile.of(body.target, op.dtype)
         self.columns, self.keys, self.depth = op.sizes("n", "key", "depth")
         self.lanes, self.mc, self.kc = body.target.lanes(op.dtype), mc, self.padded(kc)
         depth, width = ceildiv(self.depth, self.lanes) * self.lanes, self.padded(self.columns)

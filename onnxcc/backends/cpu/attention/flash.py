@@ -20,7 +20,7 @@ from onnxcc.backends.cpu.attention.blocks import Blocks, Item
 from onnxcc.backends.cpu.attention.hidden import is_hidden, query_bound
 from onnxcc.backends.cpu.gemm import Share
 from onnxcc.backends.cpu.loops import grain, items
-from onnxcc.backends.cpu.microkernel import Tile
+from onnxcc.backends.cpu.tiles import Tile
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import equal, select
@@ -62,7 +62,7 @@ class FlashAttention(Schedule):
         op = subject.op
         assert isinstance(op, AttentionOp)
         self.require("mc", range(1, 1025))
-        self.require("kc", range(0, 4097, Tile(subject.target, op.dtype, op.dtype).columns))
+        self.require("kc", range(0, 4097, Tile.of(subject.target, op.dtype).columns))
         self.require("keys_per_part", range(2**20 + 1))
         if (self.kc or self.keys_per_part) and not softmax.is_online(op):
             raise Unsuitable("it uses its final probabilities, so kc and keys_per_part must be 0")

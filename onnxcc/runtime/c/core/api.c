@@ -61,9 +61,9 @@ static onnxcc_status set_up(onnxcc_context *context, const onnxcc_options *optio
                 "the model was compiled for a CPU with %s instructions, which this one lacks: "
                 "compile it on this machine, or for a portable target",
                 missing);
-  const char *const *const *upgrades = onnxcc_model.cpu_features + 1;
-  while (upgrades[context->upgrades] && !missing_cpu_feature(upgrades[context->upgrades]))
-    context->upgrades++;
+  for (int variant = 1; onnxcc_model.cpu_features[variant]; variant++)
+    if (!missing_cpu_feature(onnxcc_model.cpu_features[variant]))
+      context->isa_variants |= 1 << variant;
   context->slots = calloc((size_t)onnxcc_model.slot_count + 1, sizeof *context->slots);
   context->inputs = calloc(onnxcc_input_count() * PARTS + 1, sizeof *context->inputs);
   context->staging = calloc(onnxcc_output_count() + 1, sizeof *context->staging);

@@ -66,7 +66,7 @@ struct onnxcc_context {
   atomic_bool is_running;
   atomic_int status;
   char error[MAX_ERROR_LENGTH];
-  int upgrades; /* how many of the library's this processor runs */
+  int isa_variants; /* bit i: this processor has all of the model's cpu_features[i] */
   struct generator *generator, own_generator;
   bool follows_stream; /* onnxcc_follow_stream was called since the last run */
   onnxcc_run_options run;

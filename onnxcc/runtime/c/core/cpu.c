@@ -4,21 +4,30 @@
 
 #include "context.h"
 
-#if defined(__aarch64__) && defined(__APPLE__)
-/* Every Mac has each feature that the compiler uses. */
-static const char *missing_cpu_feature(const char *const *features) { return NULL; }
+#if defined(__aarch64__)
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
 
-static void spin_hint(void) { __asm__ volatile("yield"); }
+/* Every Mac has NEON and the dot products. The M1 lacks i8mm. */
+static bool has_feature(const char *name) {
+  int present = 0;
+  if (strcmp(name, "i8mm") != 0)
+    return true;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &(size_t){sizeof present}, NULL, 0);
+  return present;
+}
 
-#elif defined(__aarch64__)
+#else
 #include <sys/auxv.h>
 
 static bool has_feature(const char *name) {
-  unsigned long present = getauxval(AT_HWCAP);
-  enum { ASIMD = 1 << 1, ASIMD_DOT = 1 << 20 }; /* older headers lack the second */
-  return (strcmp(name, "neon") == 0 && (present & ASIMD)) ||
-         (strcmp(name, "dotprod") == 0 && (present & ASIMD_DOT));
+  /* Older headers lack most of these. */
+  enum { HWCAP = 16, HWCAP2 = 26, ASIMD = 1 << 1, ASIMD_DOT = 1 << 20, I8MM = 1 << 13 };
+  return (strcmp(name, "neon") == 0 && (getauxval(HWCAP) & ASIMD)) ||
+         (strcmp(name, "dotprod") == 0 && (getauxval(HWCAP) & ASIMD_DOT)) ||
+         (strcmp(name, "i8mm") == 0 && (getauxval(HWCAP2) & I8MM));
 }
+#endif
 
 static const char *missing_cpu_feature(const char *const *features) {
   while (*features && has_feature(*features))
@@ -41,42 +50,55 @@ static void spin_hint(void) {}
 #else
 #include <cpuid.h>
 
-enum { EBX = 1, ECX = 2, OSXSAVE_BIT = 27 };
+enum { EAX, EBX, ECX, EDX, OSXSAVE_BIT = 27 };
 
 /* The register state that the operating system must save, as bits of XCR0. */
 enum { NO_STATE = 0, YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
 
 static const struct feature {
   const char *name;
-  unsigned leaf, word, bit, state;
+  unsigned leaf, subleaf, word, bit, state;
 } FEATURES[] = {
-    {"sse3", 1, ECX, 0, NO_STATE},       {"ssse3", 1, ECX, 9, NO_STATE},
-    {"sse4.1", 1, ECX, 19, NO_STATE},    {"sse4.2", 1, ECX, 20, NO_STATE},
-    {"avx", 1, ECX, 28, YMM_STATE},      {"fma", 1, ECX, 12, YMM_STATE},
-    {"f16c", 1, ECX, 29, YMM_STATE},     {"avx2", 7, EBX, 5, YMM_STATE},
-    {"bmi", 7, EBX, 3, NO_STATE},        {"bmi2", 7, EBX, 8, NO_STATE},
-    {"avx512f", 7, EBX, 16, ZMM_STATE},  {"avx512dq", 7, EBX, 17, ZMM_STATE},
-    {"avx512bw", 7, EBX, 30, ZMM_STATE}, {"avx512vl", 7, EBX, 31, ZMM_STATE},
-    {"avx512vnni", 7, ECX, 11, ZMM_STATE},
+    {"sse3", 1, 0, ECX, 0, NO_STATE},         {"ssse3", 1, 0, ECX, 9, NO_STATE},
+    {"sse4.1", 1, 0, ECX, 19, NO_STATE},      {"sse4.2", 1, 0, ECX, 20, NO_STATE},
+    {"avx", 1, 0, ECX, 28, YMM_STATE},        {"fma", 1, 0, ECX, 12, YMM_STATE},
+    {"f16c", 1, 0, ECX, 29, YMM_STATE},       {"avx2", 7, 0, EBX, 5, YMM_STATE},
+    {"bmi", 7, 0, EBX, 3, NO_STATE},          {"bmi2", 7, 0, EBX, 8, NO_STATE},
+    {"avx512f", 7, 0, EBX, 16, ZMM_STATE},    {"avx512dq", 7, 0, EBX, 17, ZMM_STATE},
+    {"avx512bw", 7, 0, EBX, 30, ZMM_STATE},   {"avx512vl", 7, 0, EBX, 31, ZMM_STATE},
+    {"avx512vnni", 7, 0, ECX, 11, ZMM_STATE}, {"avxvnni", 7, 1, EAX, 4, YMM_STATE},
 };
 
-static bool has_feature(const char *name, unsigned (*leaves)[4], unsigned saved_state) {
+/* The answers of CPUID, which is slow in a virtual machine, by leaf, subleaf and register. */
+struct cpuid {
+  unsigned words[8][2][4], saved_state;
+};
+
+static void read_leaf(struct cpuid *cpu, unsigned leaf, unsigned subleaf) {
+  unsigned *words = cpu->words[leaf][subleaf];
+  __get_cpuid_count(leaf, subleaf, &words[EAX], &words[EBX], &words[ECX], &words[EDX]);
+}
+
+static bool has_feature(const char *name, const struct cpuid *cpu) {
   for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; i++) {
     const struct feature *feature = &FEATURES[i];
     if (strcmp(feature->name, name) == 0)
-      return (leaves[feature->leaf][feature->word] >> feature->bit & 1) &&
-             (saved_state & feature->state) == feature->state;
+      return (cpu->words[feature->leaf][feature->subleaf][feature->word] >> feature->bit & 1) &&
+             (cpu->saved_state & feature->state) == feature->state;
   }
   return false;
 }
 
 static const char *missing_cpu_feature(const char *const *features) {
-  unsigned leaves[8][4] = {{0}}, saved_state = 0, unused;
-  __get_cpuid(1, &leaves[1][0], &leaves[1][1], &leaves[1][2], &leaves[1][3]);
-  __get_cpuid_count(7, 0, &leaves[7][0], &leaves[7][1], &leaves[7][2], &leaves[7][3]);
-  if (leaves[1][ECX] >> OSXSAVE_BIT & 1)
-    __asm__ volatile("xgetbv" : "=a"(saved_state), "=d"(unused) : "c"(0));
-  while (*features && has_feature(*features, leaves, saved_state))
+  struct cpuid cpu = {0};
+  unsigned unused;
+  read_leaf(&cpu, 1, 0);
+  read_leaf(&cpu, 7, 0);
+  if (cpu.words[7][0][EAX] >= 1) /* the last subleaf that it has */
+    read_leaf(&cpu, 7, 1);
+  if (cpu.words[1][0][ECX] >> OSXSAVE_BIT & 1)
+    __asm__ volatile("xgetbv" : "=a"(cpu.saved_state), "=d"(unused) : "c"(0));
+  while (*features && has_feature(*features, &cpu))
     features++;
   return *features;
 }

@@ -14,7 +14,7 @@ struct port {
 struct model {
   void (*main)(onnxcc_context *context, const void *weights);
   const void *weights;
-  /* What the code needs, and then what each upgrade to its kernels does. All lists end with NULL. */
+  /* What the code needs, and then what each ISA variant needs. All lists end with NULL. */
   const char *const *const *cpu_features;
   int64_t slot_count;
   int64_t input_count;

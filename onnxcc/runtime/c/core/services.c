@@ -42,7 +42,7 @@ static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int
 
 int64_t onnxcc_rt_threads(onnxcc_context *context) { return context->options.threads; }
 
-int64_t onnxcc_rt_upgrades(onnxcc_context *context) { return context->upgrades; }
+int64_t onnxcc_rt_isa_variants(onnxcc_context *context) { return context->isa_variants; }
 
 const void *onnxcc_rt_input(onnxcc_context *context, int64_t index) {
   struct input *input = &context->inputs[index];

@@ -7,7 +7,7 @@ typedef void kernel_entry(onnxcc_context *context, void *scratch, int64_t first,
                           const void *arguments);
 
 int64_t onnxcc_rt_threads(onnxcc_context *context);
-int64_t onnxcc_rt_upgrades(onnxcc_context *context);
+int64_t onnxcc_rt_isa_variants(onnxcc_context *context);
 
 /* `index` counts the parts of all inputs. */
 const void *onnxcc_rt_input(onnxcc_context *context, int64_t index);
