@@ -61,6 +61,7 @@ def test_each_layout_of_the_gate_gives_the_same():
     proto = routed(
         [
             'MoE <k = 2, activation_type = "swiglu", swiglu_fusion = 2> ({}, halves, "", down)',
+            'MoE <k = 2, activation_type = "swiglu"> ({}, both, "", down)',
             'MoE <k = 2, activation_type = "swiglu"> ({}, gate, "", down, "", linear)',
             'MoE <k = 2, activation_type = "silu"> ({}, gate, "", down, "", linear)',
         ],
@@ -69,19 +70,60 @@ def test_each_layout_of_the_gate_gives_the_same():
         halves=np.concatenate([gate, linear], 1),
         **FLOATS,
     )
-    interleaved = routed([plain] * 3, **FLOATS)
+    interleaved = routed([plain] * 4, **FLOATS)
     check(proto, tokens(1, 4), oracle=lambda _, feed: onnxruntime_outputs(interleaved, feed))
+
+
+def best_expert(feed, activate, *layers):
+    """MoE with k = 1 and normalised weights. `layers` are fc2 and then those before it."""
+    chosen = feed["logits"].argmax(1)
+    x = feed["x"].reshape(-1, HIDDEN)
+    down, *ups = (weights[chosen] for weights in layers)
+    inner = activate(*(np.einsum("tnk,tk->tn", weights, x) for weights in ups))
+    return np.einsum("tnk,tk->tn", down, inner).reshape(feed["x"].shape).astype(np.float32)
+
+
+def untied_tokens():
+    return tokens(2, 3) | {"logits": random(6, EXPERTS)}
+
+
+def test_activations_that_only_onnxruntimes_cuda_kernel_has():
+    """The formulas are those of ONNX Runtime's operator docs. SwiGLU's numbers leave GEGLU be."""
+
+    def geglu(gate, linear):
+        return gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * linear
+
+    def late_limit(gate, linear):
+        return np.minimum(gate / (1 + np.exp(-1.702 * gate)), 1.5) * (linear.clip(-1.5, 1.5) + 1)
+
+    up, both, down = (FLOATS[name] for name in ("up", "both", "down"))
+    interleaved, consecutive = (both[:, ::2], both[:, 1::2]), np.split(both, 2, 1)
+    cases = {
+        'activation_type = "relu2"': ("up", lambda x: np.maximum(x, 0) ** 2, [up]),
+        SWIGLU.replace('"swiglu"', '"geglu"'): ("both", geglu, interleaved),
+        'activation_type = "geglu", swiglu_fusion = 2': ("both", geglu, consecutive),
+        f"{SWIGLU}, swiglu_limit_after_activation = 1": ("both", late_limit, interleaved),
+    }
+    nodes = [
+        f'MoE <normalize_routing_weights = 1, {attributes}> ({{}}, {fc1}, "", down)'
+        for attributes, (fc1, _, _) in cases.items()
+    ]
+
+    def oracle(_, feed):
+        return [best_expert(feed, activate, down, *ups) for _, activate, ups in cases.values()]
+
+    check(routed(nodes, **FLOATS), untied_tokens(), oracle=oracle)
 
 
 def quantized(bits, block, dtype=np.float32):
     """Weights, scales and zero points for SwiGLU, with a scale for each output if `block` is 0."""
     arrays = {}
-    for i, (width, depth) in enumerate([(2 * INNER, HIDDEN), (HIDDEN, INNER)], 1):
-        *outer, last = shape = (EXPERTS, width, depth // block) if block else (EXPERTS, width)
-        arrays[f"w{i}"] = codes(EXPERTS, width, depth * bits // 8)
+    for i, (n, k) in enumerate([(2 * INNER, HIDDEN), (HIDDEN, INNER)], 1):
+        *outer, last = shape = (EXPERTS, n, k // block) if block else (EXPERTS, n)
+        arrays[f"w{i}"] = codes(EXPERTS, n, k * bits // 8)
         arrays[f"s{i}"] = (abs(random(*shape)) / 2 ** (bits + 1)).astype(dtype)
         arrays[f"z{i}"] = codes(*outer, -(-last * bits // 8))
-        arrays[f"b{i}"] = random(EXPERTS, width, dtype=dtype)
+        arrays[f"b{i}"] = random(EXPERTS, n, dtype=dtype)
     return arrays
 
 
@@ -105,19 +147,40 @@ def test_quantized_experts(bits, block):
 
 
 @pytest.mark.parametrize("bits", [2, 8])
-def test_blocks_equal_their_decoded_weights(bits):
+def test_blocks_equal_their_dequantized_weights(bits):
     """For these, ONNX Runtime rounds the activations too."""
     arrays = quantized(bits, 16)
 
-    def decoded(i):
+    def dequantized(i):
         w, scales = fields(arrays[f"w{i}"], bits), arrays[f"s{i}"].repeat(16, 2)
         zeros = fields(arrays[f"z{i}"], bits).repeat(16, 2)[..., : w.shape[2]]
         return (w - zeros).astype(np.float32) * scales
 
     node = f"MoE <k = 2, normalize_routing_weights = 1, {SWIGLU}> ({{}}, up, b1, down, b2)"
-    floats = routed([node], up=decoded(1), down=decoded(2), **arrays)
+    floats = routed([node], up=dequantized(1), down=dequantized(2), **arrays)
     proto = routed([qmoe(bits, 16, inputs=', "", "", "", z1, z2')], **arrays)
     check(proto, tokens(1, 5), oracle=lambda _, feed: onnxruntime_outputs(floats, feed))
+
+
+def test_quantized_experts_with_a_separate_gate():
+    """ONNX Runtime's CPU kernel refuses fc3. Each layer here has its own number of bits."""
+    layers = {1: (INNER, HIDDEN, 4), 2: (HIDDEN, INNER, 8), 3: (INNER, HIDDEN, 2)}
+    arrays, weights = {}, {}
+    for i, (n, k, bits) in layers.items():
+        w, z = codes(EXPERTS, n, k * bits // 8), codes(EXPERTS, n, -(-k // 16 * bits // 8))
+        scales = abs(random(EXPERTS, n, k // 16, seed=i)) / 2 ** (bits + 1)
+        arrays |= {f"w{i}": w, f"s{i}": scales, f"z{i}": z}
+        zeros = fields(z, bits).repeat(16, 2)[..., :k]
+        weights[i] = (fields(w, bits) - zeros) * scales.repeat(16, 2)
+    node = """QMoE <activation_type = "silu", block_size = 16, fc2_expert_weight_bits = 8,
+        fc3_expert_weight_bits = 2> ({}, w1, s1, "", w2, s2, "", w3, s3, b3, z1, z2, z3)"""
+    bias, feed = random(EXPERTS, INNER), untied_tokens()
+
+    def activate(gate, linear):
+        return gate / (1 + np.exp(-gate)) * (linear + bias[feed["logits"].argmax(1)])
+
+    expected = best_expert(feed, activate, weights[2], weights[1], weights[3])
+    check(routed([node], b3=bias, **arrays), feed, oracle=lambda *_: [expected])
 
 
 @pytest.mark.parametrize("bits", [3, 4])
@@ -136,13 +199,15 @@ def test_experts_of_4_bit_floats(name, block, dtype):
     arrays |= {x: (arrays[x] * 8 + 0.1).astype(dtype) for x in ("s1", "s2")}
     whole = abs(random(EXPERTS)) / 4
 
-    def decoded(i):
+    def dequantized(i):
         values = fields(arrays[f"w{i}"], 4).astype(np.uint8).view(ml_dtypes.float4_e2m1fn)
         scales = arrays[f"s{i}"].astype(np.float32).repeat(block, 2) * whole[:, None, None]
         return values.astype(np.float32) * scales
 
     node = f"MoE <k = 2, {SWIGLU}> ({{}}, up, b1, down, b2)"
-    floats = routed([node], up=decoded(1), down=decoded(2), b1=arrays["b1"], b2=arrays["b2"])
+    floats = routed(
+        [node], up=dequantized(1), down=dequantized(2), b1=arrays["b1"], b2=arrays["b2"]
+    )
     if name == "nvfp4":  # its shapes are those of the transposed matrices
         arrays |= {x: arrays[x].reshape(EXPERTS, 2 * arrays[x].shape[2], -1) for x in ("w1", "w2")}
     attributes = f', quant_type = "{name}", weights_prepacked = 1'
@@ -163,10 +228,10 @@ MIXED = routed(
 
 
 def test_only_the_chosen_experts_are_read_and_none_is_copied():
-    """Each product is in the loop over the experts in use, on weights packed by the compiler."""
+    """Each matmul is in the loop over the experts in use, on weights packed by the compiler."""
     assert ops_of(MIXED, "partitioned", "graph.pack") == []
-    products = ops_of(MIXED, "partitioned", "graph.matmul")
-    assert [op.parent_op().parent_op().name for op in products] == ["graph.while"] * 4
+    matmuls = ops_of(MIXED, "partitioned", "graph.matmul")
+    assert [op.parent_op().parent_op().name for op in matmuls] == ["graph.while"] * 4
     assert len(ops_of(MIXED, "partitioned", "graph.dequantize")) == 2
 
 
@@ -179,7 +244,7 @@ def test_experts_on_a_gpu():
     [
         ('MoE <k = 6> ({}, up, "", down)', "cannot choose 6 of 5 experts"),
         ('MoE <activation_type = "tanh"> ({}, up, "", down)', "no activation 'tanh'"),
-        ('MoE <activation_type = "swiglu"> ({}, both, "", down)', "needs fc3, or a swiglu_fusion"),
+        ('MoE <activation_type = "geglu"> ({}, both, "", down)', "needs fc3, or a swiglu_fusion"),
         ('QMoE <weights_prepacked = 1> ({}, up, b1, "", down, b2)', "laid out for CUDA"),
     ],
 )
@@ -227,7 +292,7 @@ def test_matmul_on_bitsandbytes_weights(k, n, block):
     check(bnb4(k, n, block), *feeds, oracle=oracle)
 
 
-def test_bitsandbytes_weights_stay_coded():
+def test_bitsandbytes_weights_stay_quantized():
     proto = bnb4(64, 35, 32)
     del proto.graph.output[2]
     assert ops_of(proto, "partitioned", "graph.pack") == []

@@ -78,7 +78,8 @@ def _activation(
         raise CompileError(f"there is no activation '{activation_type}'")
 
     def split_fused(x: Tensor) -> list[Tensor]:
-        if swiglu_fusion not in (1, 2):
+        # Older exports, such as the published gpt-oss, interleave SwiGLU without saying so.
+        if swiglu_fusion not in ((0, 1, 2) if activation_type == "swiglu" else (1, 2)):
             raise CompileError(f"{activation_type} needs fc3, or a swiglu_fusion of 1 or 2")
         half = x.shape[1] // 2
         parts = split(x, 1, half, half)
