@@ -19,6 +19,12 @@ def require_rank(x: Tensor, rank: int, name: str) -> None:
         raise CompileError(f"{name} must have rank {rank}, not {x.rank}")
 
 
+def require_together(first: Tensor | None, second: Tensor | None, names: str) -> None:
+    """Refuse one of two optional inputs without the other, which would be silently ignored."""
+    if (first is None) != (second is None):
+        raise CompileError(f"it takes {names} together")
+
+
 def split_heads(x: Tensor, count: Dim) -> Tensor:
     """Split [batch, position, feature] into `count` heads."""
     require_rank(x, 3, "a query, key or value")

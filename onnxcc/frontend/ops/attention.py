@@ -14,7 +14,7 @@ from onnxcc.dialects.builders.tensors import Tensor, iota
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.heads import attend, merge_heads, require_rank, split_heads
+from onnxcc.frontend.heads import attend, merge_heads, require_rank, require_together, split_heads
 from onnxcc.frontend.registry import operator
 
 
@@ -61,11 +61,10 @@ def attention(
         require_rank(x, 4, "a query, key or value")
     batch, _, length, _ = query.shape
     positions = tensors.unsqueeze(iota(length), 1)
+    require_together(past_key, past_value, "a past key and a past value")
     if past_key is not None and past_value is not None:
         key, value = tensors.concat([past_key, key], 2), tensors.concat([past_value, value], 2)
         positions += past_key.shape[2]
-    elif past_key is not None or past_value is not None:
-        raise CompileError("it takes a past key and a past value together")
 
     columns, conditions, bias = iota(key.shape[2]), [], None
     if nonpad_kv_seqlen is not None:

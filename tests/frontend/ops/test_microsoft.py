@@ -347,6 +347,19 @@ def test_head_norms_equal_normalizing_first():
     check(grouped("", inputs, weights=weights), step(2, 3, 5), oracle=normalized_first)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "names"),
+    [
+        (f'qkv, k, "", {CACHE}', "a key and a value"),
+        ('q, k, v, past_k, "", ends, total', "a past key and a past value"),
+        (f"q, k, v, {CACHE}" + ', ""' * 7 + ", weights", "q_norm_weight and k_norm_weight"),
+    ],
+)
+def test_half_of_a_pair_of_inputs_is_refused(inputs, names):
+    with pytest.raises(CompileError, match=f"it takes {names} together"):
+        lowered(grouped("", inputs, weights=random(16)), "graph")
+
+
 def test_lengths_that_the_cache_cannot_hold_end_the_run():
     library = compiled(grouped("", f"q, k, v, {CACHE}"))
     with pytest.raises(RunError, match="need a past of 5, and it has 2"):
@@ -363,6 +376,7 @@ def test_lengths_that_the_cache_cannot_hold_end_the_run():
         ("ms.MultiHeadAttention <num_heads = 3> (x, x, x)", "cannot reshape"),
         ("ms.MultiHeadAttention <num_heads = 0> (x, x, x)", "0 heads"),
         ("ms.Attention <num_heads = 1, do_rotary = 1> (x, x)", "do_rotary"),
+        ("ms.GatedDeltaNet(x, x)", "a key and a value together"),
         ("ms.QLinearConcat <axis = 0> (x, x, x)", "a scale and a zero point"),
     ],
 )

@@ -15,7 +15,14 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator
-from onnxcc.frontend.heads import attend, merge_heads, require_rank, split, split_heads
+from onnxcc.frontend.heads import (
+    attend,
+    merge_heads,
+    require_rank,
+    require_together,
+    split,
+    split_heads,
+)
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.ops.microsoft.qlinear import matmul_integer_to_float
 from onnxcc.frontend.registry import Node
@@ -126,6 +133,7 @@ def multi_head_attention(
     batch, _, length, _ = query.shape
     past: Dim = 0
     present = [key, value]
+    require_together(past_key, past_value, "a past key and a past value")
     if past_key is not None and past_value is not None:
         if past_sequence_length is None:
             past = past_key.shape[2]
@@ -136,8 +144,6 @@ def multi_head_attention(
         key, value = (narrow(x, 2, 0, past + key.shape[2]) for x in present)
         if cache_indirection is not None:
             key, value = (_along_beams(x, cache_indirection, past) for x in (key, value))
-    elif past_key is not None or past_value is not None:
-        raise CompileError("it takes a past key and a past value together")
     total, padding, visible = key.shape[2], None, None
     causal = None
     if unidirectional:  # the last query is the newest position, however many keys there are

@@ -10,7 +10,14 @@ from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, reshape, unsq
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.heads import attend, merge_heads, require_rank, split, split_heads
+from onnxcc.frontend.heads import (
+    attend,
+    merge_heads,
+    require_rank,
+    require_together,
+    split,
+    split_heads,
+)
 from onnxcc.frontend.ops.microsoft import caches, microsoft
 from onnxcc.frontend.ops.microsoft.normalization import normalize
 from onnxcc.frontend.ops.microsoft.rotary import rotate
@@ -22,6 +29,7 @@ def _by_head(
     """Without a key and a value, the query holds all three."""
     if groups < 1 or count % groups:
         raise CompileError(f"{count} heads do not make {groups} groups")
+    require_together(key, value, "a key and a value")
     if key is None or value is None:
         return split(split_heads(query, count + 2 * groups), 1, count, groups, groups)
     query, key, value = split_heads(query, count), *(split_heads(x, groups) for x in (key, value))
@@ -90,6 +98,8 @@ def group_query_attention(
 
     A windowed cache is staged with the new positions after it, and only then loses its oldest.
     """
+    require_together(past_key, past_value, "a past key and a past value")
+    require_together(q_norm_weight, k_norm_weight, "q_norm_weight and k_norm_weight")
     if sliding_window_cache and (local_window_size < 1 or past_key is None or qk_output):
         raise CompileError("sliding_window_cache needs a past and a window, and has no qk_output")
     query, key, value = _by_head(query, key, value, num_heads, kv_num_heads)

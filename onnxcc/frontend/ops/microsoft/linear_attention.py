@@ -15,7 +15,7 @@ from onnxcc.dialects.builders.tensors import Tensor, reshape, squeeze, unsqueeze
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.heads import repeat_heads, require_rank, scaled, split
+from onnxcc.frontend.heads import repeat_heads, require_rank, require_together, scaled, split
 from onnxcc.frontend.ops.activations import softplus
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.ops.microsoft.ragged import Ragged, captured
@@ -188,6 +188,7 @@ def gated_delta_net(
     update_rule: str = "gated_delta",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens lie along one axis or two. The state is [batch, head, value feature, key feature]."""
+    require_together(key, value, "a key and a value")
     if key is None or value is None:
         query, key, value = _unpacked(query, initial_state)
     if query.rank not in (3, 4) or beta_activation not in ("none", "sigmoid"):
