@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with one position for each token or, for images, three."""
+"""ONNX Runtime's rotary embeddings, with one position for each token or, for images, three."""
 
 from __future__ import annotations
 
@@ -12,34 +12,9 @@ from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
-from onnxcc.frontend.heads import merge_heads, require_rank, split, split_heads
+from onnxcc.frontend.heads import merge_heads, require_rank, split_heads
 from onnxcc.frontend.ops.microsoft import microsoft
-from onnxcc.frontend.registry import operator
-
-
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Rotate pairs of features by angles of [batch, position, pair]. Further features stay."""
-    size, pairs = x.shape[3], cos.shape[2]
-    tensors.require(dims.le(2 * pairs, size), "a head of {} has no {} pairs", size, pairs)
-    cos, sin = (tensors.unsqueeze(angles.widen(), 1) for angles in (cos, sin))
-    turned, rest = split(x.widen(), 3, 2 * pairs, tensors.as_size(size - 2 * pairs))
-    side = 4 if interleaved else 3
-    paired = reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
-    real, imaginary = (tensors.squeeze(half, side) for half in split(paired, side, 1, 1))
-    parts = real * cos - imaginary * sin, real * sin + imaginary * cos
-    paired = tensors.concat([tensors.unsqueeze(part, side) for part in parts], side)
-    return tensors.concat([reshape(paired, turned.shape), rest], 3).cast(x.dtype)
-
-
-def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn pairs of each head's features by the angles of `positions`, which are [batch, position].
-
-    The tables have a row for each position and a column for each pair.
-    """
-    require_rank(cos, 2, "a table of angles")
-    rows = tensors.broadcast_to(positions, [x.shape[0], x.shape[2]])
-    cos, sin = (tensors.look_up(with_shape(table, cos.shape), rows) for table in (cos, sin))
-    return _turned(x, cos, sin, interleaved)
+from onnxcc.frontend.ops.rotary import rotate, rotate_by_angles
 
 
 def _by_head(x: Tensor, table: Tensor, num_heads: int) -> Tensor:
@@ -75,32 +50,6 @@ def rotary_embedding(
     if position_ids.rank < 2:  # only the first position is given
         position_ids = reshape(position_ids, ()) + iota(by_head.shape[2])
     y = rotate(by_head, position_ids, cos, sin, interleaved)
-    return y if x.rank == 4 else merge_heads(y)
-
-
-@operator("RotaryEmbedding", since=23)
-def standard_rotary_embedding(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    position_ids: Tensor | None = None,
-    *,
-    interleaved: bool = False,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Tensor:
-    """The standard's body would count a negative position from the end of the tables."""
-    if x.rank != 4 and num_heads < 1:
-        raise CompileError("an input without an axis of heads needs num_heads")
-    by_head = x if x.rank == 4 else split_heads(x, num_heads)
-    batch, _, length, size = by_head.shape
-    pairs = (rotary_embedding_dim or size) // 2
-    cos, sin = (with_shape(table, [*table.shape[:-1], pairs]) for table in (cos, sin))
-    if position_ids is None:
-        cos, sin = (tensors.broadcast_to(table, [batch, length, pairs]) for table in (cos, sin))
-        y = _turned(by_head, cos, sin, interleaved)
-    else:
-        y = rotate(by_head, position_ids, cos, sin, interleaved)
     return y if x.rank == 4 else merge_heads(y)
 
 
@@ -147,5 +96,5 @@ def multimodal_rotary_embedding(
 
         return tensors.compute([batch, length, pairs], element)
 
-    y = _turned(by_head, angles(cos), angles(sin), interleaved)
+    y = rotate_by_angles(by_head, angles(cos), angles(sin), interleaved)
     return y if x.rank == 4 else merge_heads(y)

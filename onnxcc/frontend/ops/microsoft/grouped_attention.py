@@ -20,7 +20,7 @@ from onnxcc.frontend.heads import (
 )
 from onnxcc.frontend.ops.microsoft import caches, microsoft
 from onnxcc.frontend.ops.microsoft.normalization import normalize
-from onnxcc.frontend.ops.microsoft.rotary import rotate
+from onnxcc.frontend.ops.rotary import rotate
 
 
 def _by_head(
