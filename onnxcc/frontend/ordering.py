@@ -29,9 +29,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     """The nodes of the node's subgraphs, at any depth."""
     for graph in subgraphs(node):
-        for inner in graph.node:
-            yield inner
-            yield from nested_nodes(inner)
+        yield from all_nodes(graph)
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:
@@ -87,5 +85,4 @@ def all_nodes(body: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     """The nodes of a graph and of all its subgraphs."""
     for node in body.node:
         yield node
-        for inner in subgraphs(node):
-            yield from all_nodes(inner)
+        yield from nested_nodes(node)

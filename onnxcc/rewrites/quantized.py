@@ -23,6 +23,7 @@ from onnxcc.dialects.evaluator.ops import evaluate_op
 from onnxcc.dialects.evaluator.state import State
 from onnxcc.rewrites.attention import attention_matmuls
 from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.matching import arguments
 
 SCALES = 2.0**-40, 2.0**40
 """The range of scales in which no order of multiplication overflows or underflows."""
@@ -79,7 +80,7 @@ def _dequantized(value: SSAValue) -> _Dequantized | None:
     while isinstance(value.owner, graph.ViewOp):
         views.insert(0, value.owner)
         value = value.owner.input
-    if not (factors := _operands(value, "mul")) or not (terms := _operands(factors[0], "sub")):
+    if not (factors := arguments(value, "mul")) or not (terms := arguments(factors[0], "sub")):
         return None
     cast = terms[0].owner
     if not isinstance(cast, graph.CastOp) or dtype_of(cast.input) not in (DType.U8, DType.I8):
@@ -94,11 +95,6 @@ def _dequantized(value: SSAValue) -> _Dequantized | None:
         return None
     magnitude = int(max(high - zero_points.min(), zero_points.max() - low))
     return _Dequantized(Tensor(cast.input), Tensor(terms[1]), views, scales, magnitude)
-
-
-def _operands(value: SSAValue, function: str) -> Sequence[SSAValue]:
-    op = value.owner
-    return op.inputs if isinstance(op, graph.ElementwiseOp) and op.function.data == function else ()
 
 
 def _known(value: SSAValue, views: Sequence[graph.TensorOp] = ()) -> Array | None:

@@ -16,6 +16,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.interpolation import FAR
+from onnxcc.frontend.ops.selection import true_positions
 from onnxcc.frontend.registry import Node, operator
 
 LONGEST_OVERHANG = 4096
@@ -225,14 +226,7 @@ def _ranked(scores: Tensor, threshold: Tensor | None) -> Tensor:
     """The positions of the scores above `threshold`, best first. Only those are sorted."""
     if threshold is None:
         return tensors.argsort(scores, descending=True)
-    is_above = scores > threshold
-    ones = is_above.cast(DType.I64)
-    count = tensors.bind(tensors.reduce("add", ones, [0]), signed=False)
-    slots = select(is_above, tensors.scan("add", ones, 0), 0)  # slot 0 takes all the others
-    above = tensors.scatter(
-        tensors.full([count + 1], 0, DType.I64), [slots], tensors.iota(scores.size)
-    )
-    above = narrow(above, 0, 1, count)
+    above = true_positions(scores > threshold)
     return tensors.gather(above, tensors.argsort(tensors.gather(scores, above), descending=True))
 
 

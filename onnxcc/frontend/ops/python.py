@@ -11,13 +11,13 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.ops.casts import cast
+from onnxcc.frontend.ops.ml.attributes import ML
 from onnxcc.frontend.python import call
 from onnxcc.frontend.registry import operator
 from onnxcc.frontend.values import Map
 from onnxcc.runtime.python import functions
 from onnxcc.runtime.python.patterns import compile_re2
 
-ML = "ai.onnx.ml"
 STRING = DType.STRING
 _MAP_TYPES = {"TO_FLOAT": DType.F32, "TO_INT64": DType.I64, "TO_STRING": STRING}
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import arithmetic, contractions, control, tensors
-from onnxcc.dialects.builders.arithmetic import apply, maximum, select, sigmoid, tanh
+from onnxcc.dialects.builders.arithmetic import maximum, select, sigmoid, tanh
 from onnxcc.dialects.builders.tensors import Tensor, entry, narrow, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_operator
+from onnxcc.frontend.ops.activations import elu, softplus, softsign
 from onnxcc.frontend.registry import Node, operator
 from onnxcc.frontend.values import flag
 
@@ -32,9 +33,9 @@ _ACTIVATIONS: Mapping[str, tuple[Callable[..., Tensor], Sequence[float]]] = {
     "thresholdedrelu": (lambda a, x: select(x > a, x, 0), (1,)),
     "scaledtanh": (lambda a, b, x: a * tanh(b * x), (1, 1)),
     "hardsigmoid": (lambda a, b, x: arithmetic.clip(a * x + b, 0, 1), (0.2, 0.5)),
-    "elu": (lambda a, x: select(x < 0, a * apply("expm1", x), x), (1,)),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: maximum(x, 0) + apply("log1p", apply("decay", x)), ()),
+    "elu": (lambda a, x: elu(x, alpha=a), (1,)),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
 }
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxcc.dialects.builders import contractions, tensors
-from onnxcc.dialects.builders.arithmetic import sigmoid
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.errors import CompileError
 from onnxcc.frontend.binding import call_standard
+from onnxcc.frontend.ops.activations import swish
 from onnxcc.frontend.ops.microsoft import microsoft
 from onnxcc.frontend.registry import Node
 
@@ -38,8 +38,7 @@ def gelu(x: Tensor, bias: Tensor | None = None, *, node: Node) -> Tensor:
 
 @microsoft("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    wide = x.widen()
-    return (wide * sigmoid(alpha * wide)).cast(x.dtype)
+    return swish(x, alpha=alpha)
 
 
 @microsoft("FusedMatMul", "TransposeMatMul")
