@@ -117,7 +117,7 @@ def test_normalizations():
     check(proto, *feeds([4, 3, 5], [1, 3, 5], [0, 3, 5]))
 
 
-def test_products():
+def test_contractions():
     proto = graph(
         "float[n, k] x, float[k] v, float[b, k, 3] w",
         "MatMul(x, v)",

@@ -21,10 +21,10 @@ from tests.lowering.programs import differences
 from tests.models import lowered, model, random
 
 
-class Card(CpuProvider):
+class FakeDevice(CpuProvider):
     """Takes all but Softmax. With `simulates`, it takes any island."""
 
-    name = device = "card"
+    name = device = "fake"
 
     def __init__(self, target, options):
         super().__init__(target, options)
@@ -35,14 +35,14 @@ class Card(CpuProvider):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def card():
+def fake_device():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(PROVIDERS, "card", Card)
+        patch.setitem(PROVIDERS, "fake", FakeDevice)
         yield
 
 
 def options(any_island=True):
-    return Options(providers=("card",), simulates=any_island)
+    return Options(providers=("fake",), simulates=any_island)
 
 
 def split(proto, *feeds, any_island=True):
@@ -81,12 +81,12 @@ def outline_of(proto, *feeds, **settings):
 
 def test_an_input_is_copied_once_and_a_weight_not_at_all():
     proto = model("(float[n, 4] x) => (float y) { a = MatMul(x, w) y = Add(a, x) }", w=random(4, 4))
-    assert outline_of(proto, {"x": random(3, 4)}, any_island=False) == [">card", "card"]
+    assert outline_of(proto, {"x": random(3, 4)}, any_island=False) == [">fake", "fake"]
 
 
 def test_copies_are_printed_and_parsed():
     text = to_text(split(model("(float[n] x) => (float y) { y = Exp(x) }")))
-    assert 'graph.copy(%x) <to = "card">' in text
+    assert 'graph.copy(%x) <to = "fake">' in text
     assert to_text(parse(text)) == text
 
 
@@ -95,12 +95,12 @@ def test_interleaved_branches_share_partitions():
         a = Exp(x) b = Softmax(a) c = Sin(x) d = Softmax(c) e = Cos(x) f = Softmax(x)
         y = Sum(b, d, e, f) }""")
     found = outline_of(proto, {"x": random(5)})
-    assert [each for each in found if each[0] != ">"] == ["cpu", "card", "cpu", "card"]
+    assert [each for each in found if each[0] != ">"] == ["cpu", "fake", "cpu", "fake"]
 
 
 def test_the_host_goes_first_so_that_the_device_has_one_partition():
     proto = model("(float[n] x) => (float y) { a = Exp(x) b = Softmax(x) y = Add(a, b) }")
-    assert outline_of(proto, {"x": random(5)}) == ["cpu", ">card", ">card", "card"]
+    assert outline_of(proto, {"x": random(5)}) == ["cpu", ">fake", ">fake", "fake"]
 
 
 def test_no_op_passes_a_check():
@@ -123,30 +123,30 @@ def test_size_arithmetic_stays_on_the_host():
     assert found.device_share == 1
     places = {node.name: (node.providers, node.reasons) for node in found.nodes}
     assert {places[name] for name in "fks"} == {(("cpu",), (placement.SIZE_ARITHMETIC,))}
-    assert places["y"] == (("card",), ())
+    assert places["y"] == (("fake",), ())
 
 
 def test_small_integers_that_are_an_output_are_tensor_work():
     proto = model("(int64[2] x) => (int64 y) { y = Add(x, x) }")
-    assert outline_of(proto, any_island=False) == [">card", "card"]
+    assert outline_of(proto, any_island=False) == [">fake", "fake"]
 
 
 def test_a_size_that_comes_from_a_large_tensor_is_computed_beside_it():
     proto = model("(float[n, 8] x) => (int64 y) { a = Relu(x) y = NonZero(a) }")
-    assert outline_of(proto, {"x": random(3, 8)}) == [">card", "card"]
+    assert outline_of(proto, {"x": random(3, 8)}) == [">fake", "fake"]
 
 
-@pytest.mark.parametrize(("size", "expected"), [(8, ["cpu"]), (512, ["cpu", "card", "cpu"])])
+@pytest.mark.parametrize(("size", "expected"), [(8, ["cpu"]), (512, ["cpu", "fake", "cpu"])])
 def test_an_island_must_pay_for_its_copies(size, expected):
     proto = model(
         f"""(float[{size}, {size}] x) => (float y) {{
         a = Softmax(x) b = MatMul(a, a) y = Softmax(b) }}"""
     )
     assert [each for each in outline_of(proto, any_island=False) if each[0] != ">"] == expected
-    assert "card" in outline_of(proto, any_island=True)
-    [_, product, last] = survey(proto, options(any_island=False)).nodes
-    assert product.reasons == (placement.SMALL_ISLAND,) * (size == 8)
-    assert last.reasons == ("card: no softmax",)
+    assert "fake" in outline_of(proto, any_island=True)
+    [_, matmul, last] = survey(proto, options(any_island=False)).nodes
+    assert matmul.reasons == (placement.SMALL_ISLAND,) * (size == 8)
+    assert last.reasons == ("fake: no softmax",)
 
 
 def test_a_large_island_of_light_work_does_not_pay():
@@ -176,18 +176,18 @@ LOOP_FEEDS = [{"x": random(4), "z": random(4, seed=1), "count": np.array(n)} for
 def test_a_recurrent_loop_copies_nothing_in_its_steps():
     found = outline_of(model(LOOP.format(body="s = Add(h, z) next = Tanh(s)")), *LOOP_FEEDS)
     [body] = [each for each in found if isinstance(each, list)]
-    assert body == ["card"]
-    assert found.count(">card") == 2 and ">cpu" not in found
+    assert body == ["fake"]
+    assert found.count(">fake") == 2 and ">cpu" not in found
 
 
 def test_a_loop_carries_on_the_host_what_it_computes_there():
     found = outline_of(model(LOOP.format(body="next = Softmax(h)")), *LOOP_FEEDS)
-    assert found[0] == ["cpu", ">card", "card"]
+    assert found[0] == ["cpu", ">fake", "fake"]
 
 
 def test_a_carried_value_that_never_changes_is_copied_once():
     found = outline_of(model(LOOP.format(body="next = Identity(h)")), *LOOP_FEEDS)
-    assert not any(">card" in each for each in found if isinstance(each, list))
+    assert not any(">fake" in each for each in found if isinstance(each, list))
 
 
 def test_the_arms_of_a_branch_agree():
@@ -195,7 +195,7 @@ def test_the_arms_of_a_branch_agree():
         then_branch = t () => (float a) { a = Exp(x) },
         else_branch = e () => (float b) { b = Softmax(x) }> }""")
     feeds = [{"x": random(4), "c": np.array(flag)} for flag in (True, False)]
-    assert outline_of(proto, *feeds) == [[">card", "card"], ["cpu", ">card"]]
+    assert outline_of(proto, *feeds) == [[">fake", "fake"], ["cpu", ">fake"]]
 
 
 def test_no_slot_serves_two_devices():

@@ -10,7 +10,7 @@
 graph.output(%by_w) <port = "by_w", axes = ["", ""]>
 graph.output(%by_unused) <port = "by_unused", axes = [""]>
 
-// The gradient by x is not asked for, so there is one new product.
+// The gradient by x is not asked for, so there is one new matmul.
 // CHECK: %product = graph.matmul
 // CHECK: graph.elementwise cos(%product)
 // CHECK: graph.transpose(%x)

@@ -12,7 +12,7 @@
 // CHECK-NEXT: %q = graph.slice([[BOTH]]) <starts = [0, 0]
 // CHECK-NEXT: %k = graph.slice([[BOTH]]) <starts = [0, 2]
 
-// Near miss: this product would lose its epilogue.
+// Near miss: this matmul would lose its epilogue.
 %v = graph.matmul(%x, %wv) : f32[n, 2]
 %active = graph.elementwise tanh(%v) : f32[n, 2]
 // CHECK-NEXT: %v = graph.matmul(%x, %wv)

@@ -111,7 +111,7 @@ PROJECTIONS = """a = MatMul(x, #8x8) q = Add(a, #8) b = MatMul(x, #8x8) k = Add(
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "products"),
+    ("old", "new", "matmuls"),
     [
         ("", "", 1),
         ("k = Add(#8, b)", "k = Add(#8x1, b)", 2),
@@ -123,9 +123,9 @@ PROJECTIONS = """a = MatMul(x, #8x8) q = Add(a, #8) b = MatMul(x, #8x8) k = Add(
         ("b = MatMul(x, #8x8)", "b = MatMul(q, #8x8)", 2),
     ],
 )
-def test_products_of_one_input_merge_unless_one_would_lose_its_epilogue(old, new, products):
+def test_matmuls_of_one_input_merge_unless_one_would_lose_its_epilogue(old, new, matmuls):
     proto = graph(CUBE, PROJECTIONS.replace(old, new))
-    assert count(proto, "graph.matmul") == products
+    assert count(proto, "graph.matmul") == matmuls
     assert_rewrites_keep_values(proto)
 
 

@@ -33,7 +33,7 @@ def test_gemm_on_integers():
     check(proto, {"a": a, "b": b, "c": c, "d": d}, oracle=lambda *_: expected)
 
 
-def test_grouped_products():
+def test_grouped_matmuls():
     proto = model(
         """(float[m, 5] x, int32[m, s] groups) => (float y) {
           y = GroupedMatMul <transB = 1> (x, w, groups, b)

@@ -42,7 +42,7 @@ def test_activations_and_normalizations():
     check(proto, *({"x": random(b, s, 6), "skip": random(s, 6)} for b, s in [(2, 3), (1, 1)]))
 
 
-def test_fused_products():
+def test_fused_contractions():
     proto = contrib(
         """(float[n, 3, 3, 3] x, float[3, 3] m) => (float a, float b, float c, float d, float e) {
             a = ms.FusedMatMul <transA = 1, alpha = 0.5> (x, m)
@@ -108,7 +108,7 @@ def test_qlinear_family(dtype):
     check(proto, {"x": x, "v": v, "which": random(4, 1) > 0})
 
 
-def test_integer_products_with_float_results():
+def test_integer_matmuls_with_float_results():
     proto = contrib(
         """(float[m, 5] x, uint8[m, 5] q) => (float a, float b, float c, uint8 d) {
             a = ms.DynamicQuantizeMatMul(x, w, scales, zeros, bias)

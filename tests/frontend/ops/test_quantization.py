@@ -74,7 +74,7 @@ def test_integer_sums_are_exact_beyond_float32():
     check(proto, feed, oracle=lambda *_: [expected])
 
 
-def test_products_with_a_scale_for_each_column_or_filter():
+def test_contractions_with_a_scale_for_each_column_or_filter():
     proto = model(
         """(uint8[n, 4, h, 7] x) => (uint8 product, uint8 image, int32 sums) {
             product = QLinearMatMul(x, s, z, b, scales, zeros, t, z)
