@@ -49,4 +49,4 @@ def test_faults_are_named(text, old, new, fault):
 def test_an_axis_has_one_extent_in_all_regions(text):
     before, epilogue = text.rsplit("epilogue over", 1)
     with pytest.raises(onnxcc.CompileError, match="an extent differs in epilogue"):
-        read_module(f"{before}epilogue over{epilogue.replace('< b', '< 7', 1)}", "edited.mlir")
+        read_module(f"{before}epilogue over{epilogue.replace('< ', '< 7*', 1)}", "edited.mlir")
