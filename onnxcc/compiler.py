@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -63,6 +65,7 @@ from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.runtime.model import Model, load_with
 from onnxcc.system.outputs import require_no_input, require_own
+from onnxcc.system.stamps import Stamp
 
 _log = logging.getLogger("onnxcc")
 
@@ -176,6 +179,9 @@ def within_memory() -> Iterator[None]:
 class Compilation:
     """One model on its way through the pipeline."""
 
+    _model: ModelFile | None = None
+    _mapped: Mapping[Path, Stamp] = MappingProxyType({})
+
     @within_memory()
     def __init__(
         self,
@@ -184,12 +190,7 @@ class Compilation:
         progress: Progress = lambda step: None,
         observe: Observer = lambda module: None,
     ) -> None:
-        self.progress, self.observe, self.target = progress, observe, find_target(options.target)
-        self.options, self.simulates = options, options.simulates
-        self.prefix = checked_prefix(options.prefix)
-        self.warnings: list[str] = []
-        if PYTHON not in options.providers:
-            options.require_no_engine()
+        self._configure(options, progress, observe)
         progress("read")
         model = source if isinstance(source, ModelFile) else read_model(source)
         model, self._mapped = with_fetched(model, options.fetched), model.mapped
@@ -197,13 +198,22 @@ class Compilation:
         with self._falling_back():
             self._import(model)
 
+    def _configure(self, options: Options, progress: Progress, observe: Observer) -> None:
+        self.progress, self.observe, self.target = progress, observe, find_target(options.target)
+        self.options, self.simulates = options, options.simulates
+        self.prefix = checked_prefix(options.prefix)
+        self.warnings: list[str] = []
+        if PYTHON not in options.providers:
+            options.require_no_engine()
+
     @contextmanager
     def _falling_back(self) -> Iterator[None]:
         """If a plug-in fails, start again without it."""
         try:
             yield
         except ProviderFailure as failure:
-            assert self._model is not None
+            if self._model is None:
+                raise
             self.warnings.append(str(failure))
             warn(str(failure))
             self.options = self.options.without(failure.provider)
@@ -304,15 +314,28 @@ def write_library(
     progress: Progress = lambda step: None,
     observe: Observer = lambda module: None,
 ) -> Summary:
+    start = partial(Compilation, source, progress=progress, observe=observe)
+    with _writing():
+        inputs = input_paths(source)
+    return write_compiled(start, output, options, inputs, is_private(source))
+
+
+def write_compiled(
+    start: Callable[[Options], Compilation],
+    output: Path,
+    options: Options,
+    inputs: Sequence[Path],
+    has_private_weights: bool = False,
+) -> Summary:
     """Write `output` and its header. If compiling fails, both stay as they were."""
     platform, is_static = find_target(options.target).platform, linker.is_static(output)
     has_imports = platform.system == "windows" and not is_static
     options = replace(options, profiles=True)  # its model may not be at hand for `onnxcc profile`
     with _writing():
-        _require_free(output, input_paths(source), has_imports)
+        _require_free(output, inputs, has_imports)
 
     def build(folder: Path) -> Summary:
-        compilation = Compilation(source, options, progress, observe)
+        compilation = start(options)
         library = folder / f"model{output.suffix if is_static else platform.suffix}"
         if platform.system == "macos" and not is_static:  # the library will hold its own name
             library = folder / "named" / output.name
@@ -329,7 +352,7 @@ def write_library(
             install(output.parent, files)
         return summary
 
-    if not is_private(source):
+    if not has_private_weights:
         return in_workspace(build)
     with _writing(output), workspace(output.parent) as folder:  # the one place for its weights
         return build(folder)

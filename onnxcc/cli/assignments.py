@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from onnxcc.options import PROVIDERS, Options, Sizes, with_providers
+from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers
 
 PROVIDER_OPTIONS = {"cuda": ("use_tf32", "simulate"), "cpu": ()}
 """The built-in providers' options that affect a library. A plug-in checks its own."""
@@ -48,6 +49,16 @@ EnabledPasses = Annotated[
     list[str] | None,
     typer.Option("--enable", metavar="PASS", help="Run a further pass, such as approximate-gelu."),
 ]
+Parallel = Annotated[
+    bool, typer.Option("--parallel", help="Run independent branches at the same time.")
+]
+
+
+def with_passes(
+    options: Options, level: int, disable: Sequence[str] | None, enable: Sequence[str] | None
+) -> Options:
+    disabled, enabled = pass_names(disable or ()), pass_names(enable or ())
+    return replace(options, level=level, disabled=disabled, enabled=enabled)
 
 
 def parse_options(shapes: Sequence[str], bind: Sequence[str]) -> Options:

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
@@ -16,18 +16,23 @@ from onnxcc.cli.assignments import (
     DisabledPasses,
     EnabledPasses,
     Level,
+    Parallel,
     Providers,
     Shapes,
     parse_options,
     parse_providers,
+    with_passes,
 )
 from onnxcc.cli.listings import show
 from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.watching import DumpFolder, TimesPasses, watching
-from onnxcc.options import Options, pass_names
+from onnxcc.options import Options
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.system.outputs import require_no_input, require_own
+
+if TYPE_CHECKING:
+    from onnxcc.backends.link.building import Summary
 
 
 class Stage(StrEnum):
@@ -71,17 +76,14 @@ def compile_model(
     level: Level = Options.level,
     disable: DisabledPasses = None,
     enable: EnabledPasses = None,
-    parallel: Annotated[
-        bool, typer.Option("--parallel", help="Run independent branches at the same time.")
-    ] = False,
+    parallel: Parallel = False,
     plugin: Plugins = None,
     dump_ir: DumpFolder = None,
     time_passes: TimesPasses = False,
 ) -> None:
     """Compile a model into a library, with a C header beside it."""
     start, options = time.perf_counter(), parse_options(shape or (), bind or ())
-    disabled, enabled = pass_names(disable or ()), pass_names(enable or ())
-    options = replace(options, level=level, disabled=disabled, enabled=enabled, target=target)
+    options = replace(with_passes(options, level, disable, enable), target=target)
     options = parse_providers(replace(options, prefix=prefix, parallel=parallel), provider or ())
     watched = watching(f"Compiling {model.name}", dump_ir, time_passes)
     if emit is not None:
@@ -101,6 +103,10 @@ def compile_model(
         if output is None:
             require_own(library, DESCRIPTION_SYMBOL.encode())
         summary = write_library(model, library, options, watch.start, watch.observe)
+    show_library(library, summary, options, time.perf_counter() - start)
+
+
+def show_library(library: Path, summary: Summary, options: Options, seconds: float) -> None:
     gpu = "a simulated GPU" if options.simulates else "the GPU"
     share = f" ({summary.gpu_kernels} on {gpu})" if summary.gpu_kernels else ""
     typer.echo(
@@ -108,5 +114,5 @@ def compile_model(
         f"{summary.kernels} kernel{'s' * (summary.kernels != 1)}{share} "
         f"for {summary.launches} launch{'es' * (summary.launches != 1)}, "
         f"{decimal(library.stat().st_size)} ({decimal(summary.weight_bytes)} of weights), "
-        f"in {time.perf_counter() - start:.1f} s"
+        f"in {seconds:.1f} s"
     )

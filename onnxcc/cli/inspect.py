@@ -13,7 +13,7 @@ import typer
 from rich.filesize import decimal
 
 from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, parse_providers
-from onnxcc.cli.measuring import ModelOrLibrary
+from onnxcc.cli.measuring import ModelOrLibrary, show_schedules
 from onnxcc.cli.terminal import one_line, printable, progress, some
 from onnxcc.errors import InputError
 from onnxcc.ort.session.variants import is_library
@@ -110,6 +110,7 @@ def _show_code(facts: Mapping[str, Any]) -> None:
     launches = _counted(sum(each["launches"] for each in kernels), "launch", "es")
     typer.echo(f"Kernels: {len(kernels)}, for {launches}")
     _show_counts(Counter(each["name"].partition("_")[2] for each in kernels).most_common())
+    show_schedules((each["name"], each.get("schedule"), each.get("why")) for each in kernels)
     typer.echo(f"Weights: {decimal(facts['weight_bytes'])}")
     memory = f"{decimal(workspace['bytes'])} in {_counted(workspace['buffers'], 'buffer')}"
     size = workspace["assumed_size"]

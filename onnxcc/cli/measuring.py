@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +54,20 @@ def describe_inputs(inputs: Mapping[str, object], made_up: Sequence[str]) -> Ite
     for title, names in (("Inputs", given), ("Made-up inputs", made_up)):
         if listed := [f"{name} {shape(inputs[name])}" for name in names]:
             yield f"{title}: {some(listed, INPUTS_SHOWN)}"
+
+
+def show_schedules(kernels: Iterable[tuple[str, str | None, str | None]]) -> None:
+    """Takes each kernel's name, its schedule if recorded, and the reason for a generic one."""
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, schedule, why in kernels:
+        if schedule:
+            groups[f"{schedule}, because {why}" if why else schedule][name] = None
+    if groups:
+        typer.echo("Schedules:")
+    for title, names in sorted(groups.items()):
+        typer.echo(printable(f"  {title}"))
+        for line in textwrap.wrap(printable(", ".join(names)), 96):
+            typer.echo(f"    {line}")
 
 
 def duration(seconds: float) -> str:

@@ -4,22 +4,46 @@ from __future__ import annotations
 
 import re
 import sys
+import time
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onnxcc.cli.assignments import Providers, parse_providers
+from onnxcc.cache.workspaces import in_workspace
+from onnxcc.cli.assignments import (
+    Bindings,
+    DisabledPasses,
+    EnabledPasses,
+    Level,
+    Parallel,
+    Providers,
+    Shapes,
+    parse_options,
+    parse_providers,
+    with_passes,
+)
+from onnxcc.cli.compile import show_library
 from onnxcc.cli.listings import show
+from onnxcc.cli.measuring import Threads
 from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
-from onnxcc.cli.watching import DumpFolder, TimesPasses, earlier_dump, watching
+from onnxcc.cli.run import run_model
+from onnxcc.cli.watching import DumpFolder, TimesPasses, Watch, earlier_dump, watching
 from onnxcc.errors import CompileError
 from onnxcc.options import Options
+from onnxcc.ort.session.variants import is_library
 from onnxcc.system.outputs import is_among
 
+if TYPE_CHECKING:
+    from onnxcc.backends.link.building import Summary
+    from onnxcc.devtools.opt import Job
+
 SEPARATOR = "// -----\n"
+LIBRARY_SUFFIXES = (".so", ".dylib", ".dll", ".wasm", ".a", ".lib")
 
 
 def run_passes(
@@ -34,7 +58,20 @@ def run_passes(
         typer.Option("--passes", "-p", metavar="PASS,PASS", help="The passes to run, in order."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the result to this file.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Write the IR to this file, a library to NAME.so, or the outputs of --run.",
+        ),
+    ] = None,
+    run: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUTS", help="Compile the IR, and run it as `onnxcc run` would."),
+    ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(help="The ONNX model that the IR is of, for the weights that it elides."),
     ] = None,
     lists: Annotated[bool, typer.Option("--list", help="List the passes, and stop.")] = False,
     provider: Providers = None,
@@ -50,40 +87,78 @@ def run_passes(
         bool,
         typer.Option("--split-input-file", help="Take each part between `// -----` on its own."),
     ] = False,
+    shape: Shapes = None,
+    bind: Bindings = None,
+    level: Level = Options.level,
+    disable: DisabledPasses = None,
+    enable: EnabledPasses = None,
+    parallel: Parallel = False,
+    threads: Threads = 0,
     plugin: Plugins = None,
     dump_ir: DumpFolder = None,
     time_passes: TimesPasses = False,
 ) -> None:
-    """Parse and verify IR, run the named passes on it, and print the result."""
-    options = parse_providers(Options(target=target), provider or ())
+    """Parse and verify IR, run the named passes on it, and print, compile or run the result."""
+    options = with_passes(parse_options(shape or (), bind or ()), level, disable, enable)
+    if model is None and options != Options():
+        flags = "--shape, --bind, -O, --disable and --enable"
+        raise typer.BadParameter(f"{flags} say how to compile a model", param_hint="--model")
+    options = parse_providers(replace(options, target=target, parallel=parallel), provider or ())
     if lists:
         _list_passes()
         return
     names = [name for listed in passes or () for name in listed.replace(",", " ").split()]
-    require_spare(output, files_read(None, others=[*filter(None, [file]), *(plugin or ())]))
+    library = output if output and output.suffix in LIBRARY_SUFFIXES else None
+    if split_input_file and (run or library or model):
+        raise typer.BadParameter("its parts can only be printed", param_hint="--split-input-file")
+    inputs = partial(files_read, model, run, bind, [*filter(None, [file]), *(plugin or ())])
+    require_spare(output, inputs())
     if file and dump_ir and is_among(file, earlier_dump(dump_ir)):
         raise CompileError(f"a new dump in {dump_ir} would destroy {file}: name another folder")
     file_name, text = _read(file)
-    results = []
-    with watching(f"Optimising {file_name}", dump_ir, time_passes) as watch:
-        from onnxcc import compiler
+    watched = partial(watching, f"Optimising {file_name}", dump_ir, time_passes)
+
+    def job(text: str, watch: Watch) -> Job:
         from onnxcc.devtools import opt
-        from onnxcc.dialects.module import to_text
-        from onnxcc.dialects.reading import read_module
 
         opt.require_passes(names, options)
-        with compiler.within_memory():
-            for part in _parts(text) if split_input_file else [text]:
-                watch.start("parse")
-                watch.observe(module := read_module(part, file_name).module)
-                for name in names:
-                    watch.start(name)
-                    opt.run_pass(module, name, options)
-                    watch.observe(module)
-                    opt.verify_after(name, module)
-                watch.start("print")
-                results.append(to_text(module))
-    show(SEPARATOR.join(results), output)
+        return opt.Job(text, file_name, names, model, watch.start, watch.observe)
+
+    def build(path: Path) -> Summary:
+        with watched() as watch:
+            from onnxcc.compiler import write_compiled
+
+            return write_compiled(job(text, watch).compile, path, options, list(inputs()))
+
+    def build_and_run(path: Path, results: Path | None) -> None:
+        build(path)
+        run_model(path, run, results, threads=threads)
+
+    if run:
+        name = _runnable_name(library, target)
+        if library:
+            build_and_run(library, None)
+        else:
+            in_workspace(lambda folder: build_and_run(folder / name, output))
+    elif library:
+        start = time.perf_counter()
+        show_library(library, build(library), options, time.perf_counter() - start)
+    else:
+        with watched() as watch:
+            parts = _parts(text) if split_input_file else [text]
+            results = [job(part, watch).print(options) for part in parts]
+        show(SEPARATOR.join(results), output)
+
+
+def _runnable_name(library: Path | None, target: str | None) -> str:
+    """A name for a library that `--run` can load. Fails if this machine could load none."""
+    from onnxcc.backends.targets.processors import find_target
+
+    if not (found := find_target(target)).runs_here:
+        raise CompileError(f"code for {target} cannot run here: leave out --run, and give -o")
+    if library and not is_library(library):
+        raise CompileError(f"--run cannot load {library}: name a {found.platform.suffix} file")
+    return f"model{found.platform.suffix}"
 
 
 def _read(file: Path | None) -> tuple[str, str]:
@@ -114,12 +189,12 @@ def _parts(text: str) -> Iterator[str]:
 
 def _list_passes() -> None:
     from onnxcc.devtools.opt import SUMMARIES, pass_table
-    from onnxcc.dialects.passes import Level
+    from onnxcc.dialects import passes
 
     table = pass_table()
     width = max(map(len, table))
     typer.echo(f"{'pass':{width}}  {'leads to':11}  level  what it does")
     for name, entry in table.items():
         first = entry.passes[0]
-        level = "-" if first.level is Level.ON_REQUEST else first.level.value
+        level = "-" if first.level is passes.Level.ON_REQUEST else first.level.value
         typer.echo(f"{name:{width}}  {entry.stage:11}  {level:<5}  {SUMMARIES[name]}".rstrip())

@@ -90,3 +90,4 @@ def _show(entries: Sequence[Entry], limits: Limits | None, rows: int) -> None:
         typer.echo(f"The other {len(rest)}, which --rows 0 shows, take {duration(seconds)}")
     launches = sum(entry.launches for entry in entries)
     typer.echo(f"{launches} launch{'es' * (launches != 1)} in {duration(total)}")
+    measuring.show_schedules((entry.kernel, entry.schedule, entry.why) for entry in shown)

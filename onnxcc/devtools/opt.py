@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -13,12 +14,14 @@ from xdsl.ir import Operation
 
 from onnxcc.backends.registry import PROVIDERS, create_providers
 from onnxcc.backends.targets.processors import find_target
-from onnxcc.compiler import pipeline
+from onnxcc.compiler import Compilation, Observer, Progress, pipeline, within_memory
+from onnxcc.devtools.resuming import Resumed, transfer_schedules
 from onnxcc.dialects import graph, loop, program
-from onnxcc.dialects.module import tensor_blocks
+from onnxcc.dialects.module import tensor_blocks, to_text
 from onnxcc.dialects.passes import Pass
-from onnxcc.dialects.reading import find_fault
+from onnxcc.dialects.reading import Source, find_fault, read_module
 from onnxcc.errors import CompileError
+from onnxcc.lowering.scheduling import check_schedules
 from onnxcc.options import Options
 
 log = logging.getLogger(__name__)
@@ -87,14 +90,93 @@ def require_passes(names: Sequence[str], options: Options) -> None:
             raise CompileError(f"there is no pass '{name}': {close}see `onnxcc opt --list`")
 
 
+def _with_providers_of(module: ModuleOp, options: Options) -> Options:
+    """Add the providers that the IR's partitions name. The CPU stays the last."""
+    *asked, cpu = options.providers
+    named = [op.provider.data for op in _partitions(module) if op.provider.data != cpu]
+    return replace(options, providers=tuple(dict.fromkeys([*asked, *named, cpu])))
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `onnxcc opt` is to do with one text."""
+
+    text: str
+    file_name: str
+    passes: Sequence[str]
+    model: Path | None
+    """The model that the text was emitted from, which has the elided weights."""
+    progress: Progress
+    observe: Observer
+
+    @within_memory()
+    def print(self, options: Options) -> str:
+        source, _ = self._read(options)
+        with source.placing_faults():
+            self._run(source.module, self.passes, options)
+            if not self.passes and any(_is_scheduled(op) for op in source.module.walk()):
+                options = _with_providers_of(source.module, options)
+                providers = create_providers(options, find_target(options.target))
+                check_schedules(source.module, providers)
+        self.progress("print")
+        return to_text(source.module)
+
+    @within_memory()
+    def compile(self, options: Options) -> Compilation:
+        """The compilation of the IR that the passes leave, as far as the `scheduled` stage."""
+        source, compilation = self._read(options)
+        with source.placing_faults():
+            module = source.module
+            self._run(module, [name for name in self.passes if name != "schedule"], options)
+            _require_loops(module, self.file_name)
+            options = _with_providers_of(module, options)
+            compilation = compilation or Resumed(module, options, self.progress, self.observe)
+            compilation.observe = self.observe
+            compilation.lower("scheduled")
+        return compilation
+
+    def _read(self, options: Options) -> tuple[Source, Compilation | None]:
+        self.progress("parse")
+        self.observe((source := read_module(self.text, self.file_name)).module)
+        if self.model is None:
+            return source, None
+        if _is_kernel_ir(source.module) or _obstacle(source.module, "schedule", "kernel"):
+            raise CompileError("--model goes with the IR of `--emit scheduled` or `--emit loop`")
+        options = _with_providers_of(source.module, options)
+        compilation = Compilation(self.model, options, self.progress)
+        with source.placing_faults():
+            return transfer_schedules(source, compilation.lower("loop"), self.model), compilation
+
+    def _run(self, module: ModuleOp, names: Sequence[str], options: Options) -> None:
+        for name in names:
+            self.progress(name)
+            run_pass(module, name, options)
+            self.observe(module)
+            verify_after(name, module)
+
+
+def _is_scheduled(op: Operation) -> bool:
+    return isinstance(op, loop.KernelOp) and op.schedule is not None
+
+
+def _is_kernel_ir(module: ModuleOp) -> bool:
+    return any(isinstance(op, FuncOp) for op in module.ops)
+
+
+def _require_loops(module: ModuleOp, file_name: str) -> None:
+    if _is_kernel_ir(module):
+        raise CompileError(f"{file_name} is kernel IR, which has no ports: use `--emit scheduled`")
+    if (obstacle := _obstacle(module, "schedule", "kernel")) is not None:
+        raise CompileError(f"'schedule' cannot run on this IR, to compile it: {obstacle}")
+
+
 def run_pass(module: ModuleOp, name: str, options: Options) -> None:
     """Run a pass whatever its level."""
-    named = [op.provider.data for op in _partitions(module)]
-    options = replace(options, providers=tuple(dict.fromkeys([*options.providers, *named])))
+    options = _with_providers_of(module, options)
     if (entry := pass_table(options).get(name)) is None:
         owner = next(each for each in PROVIDERS if name in pass_table(Options(providers=(each,))))
         raise CompileError(f"'{name}' is a pass of another provider: add --provider {owner}")
-    if any(isinstance(op, FuncOp) for op in module.ops):
+    if _is_kernel_ir(module):
         log.warning("'%s' has nothing to do in kernel IR", name)
         return
     if (obstacle := _obstacle(module, name, entry.stage)) is not None:

@@ -29,7 +29,15 @@ def choose_schedules(module: ModuleOp, providers: Sequence[Provider]) -> None:
     """A schedule that an op has already is checked and kept. Defaults fill in what it omits."""
     chooser = _Chooser()
     for op, provider in kernel_ops(module, providers):
-        chooser.attach(op, provider)
+        op.schedule = chooser.choose(op, provider)
+
+
+def check_schedules(module: ModuleOp, providers: Sequence[Provider]) -> None:
+    """Refuse what `choose_schedules` would, but change nothing."""
+    chooser = _Chooser()
+    for op, provider in kernel_ops(module, providers):
+        if op.schedule is not None:
+            chooser.choose(op, provider)
 
 
 def prepare_kernels(module: ModuleOp, providers: Sequence[Provider]) -> None:
@@ -39,7 +47,7 @@ def prepare_kernels(module: ModuleOp, providers: Sequence[Provider]) -> None:
     chooser = _Chooser()
     for op, provider in kernel_ops(module, providers):
         if op.schedule is None:
-            chooser.attach(op, provider)
+            op.schedule = chooser.choose(op, provider)
 
 
 class _Chooser:
@@ -48,15 +56,15 @@ class _Chooser:
     def __init__(self) -> None:
         self.chosen: dict[Hashable, ScheduleAttr] = {}
 
-    def attach(self, op: loop.KernelOp, provider: Provider) -> None:
+    def choose(self, op: loop.KernelOp, provider: Provider) -> ScheduleAttr | None:
         if op.is_empty:  # it is never launched
-            return
+            return None
         if (key := (provider, kernel_key(op))) not in self.chosen:
             try:
                 self.chosen[key] = ScheduleAttr(_for_all_versions(op, provider))
             except Unsuitable as reason:
                 raise OpError(op, str(reason)) from None
-        op.schedule = self.chosen[key]
+        return self.chosen[key]
 
 
 def _for_all_versions(op: loop.KernelOp, provider: Provider) -> tuple[Variant, ...]:

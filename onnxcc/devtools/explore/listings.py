@@ -19,6 +19,7 @@ from onnxcc.dialects.attributes import format_type
 from onnxcc.dialects.module import to_text, used_values
 from onnxcc.dialects.names import NamingPrinter
 from onnxcc.lowering.host.description import MAIN_SYMBOL
+from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.partition.copies import origin
 
 _LOCATION = re.compile(r' loc\((?:"(?:[^"\\]|\\.)*"(?:, )?)+\)')
@@ -46,6 +47,7 @@ def function_listings(module: ModuleOp, target: Target) -> dict[str, Any]:
     code = dict(_FUNCTION.findall(machine.to_text(hot, target, assembled=True)))
     if on_grid := grid.kernels_of(module):
         code |= {each[1]: each[0] for each in _ENTRY.finditer(machine.to_ptx(write_nvvm(module)))}
+    schedules = kernel_schedules(module)
     functions = {
         op.sym_name.data: op
         for op in module.ops
@@ -54,6 +56,7 @@ def function_listings(module: ModuleOp, target: Target) -> dict[str, Any]:
     return {
         name: {
             "ir": to_text(function),
+            "schedule": schedules[name].label if name in schedules else None,
             "code": code[name],
             "language": "PTX" if name in on_grid else "Assembly",
             "calls": [callee for callee in _callees(function) if callee in functions],

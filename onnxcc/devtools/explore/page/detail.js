@@ -88,6 +88,7 @@ function subtitle(report, step) {
   return [
     `step ${step.number}`,
     step.kernels.join(", "),
+    step.kernels.map((name) => report.functions[name].schedule.split("<")[0]).join(", "),
     sharers > 1 && `shared by ${sharers} launches`,
     step.nodes.length > 1 && `${step.nodes.length} nodes fused`,
     step.type,
