@@ -41,22 +41,21 @@ def guarded(proto, guards, **options):
         Scratch.buffer,
     )
 
-    def launch(self, nest):
+    def launch_call(self, provider, nest, call):
         nonlocal unit
         unit = self.runtime.unit
-        for call in self.outliner.outline(nest, self.providers["cpu"]):
-            places = [
-                unit.call(
-                    "guard_buffer",
-                    address(self, value),
-                    byte_count(tensor_type(origin(value))),
-                    gives=DType.ADDRESS,
-                )[0]
-                for value in call.buffers
-            ]
-            unit.call("guard_launch", call.work.scratch_bytes)
-            emit_located(call.launch(self.runtime.context, places, after=None))
-            unit.call("guard_finish")
+        places = [
+            unit.call(
+                "guard_buffer",
+                address(self, value),
+                byte_count(tensor_type(origin(value))),
+                gives=DType.ADDRESS,
+            )[0]
+            for value in call.buffers
+        ]
+        unit.call("guard_launch", call.work.scratch_bytes)
+        emit_located(call.launch(self.runtime.context, places, after=None))
+        unit.call("guard_finish")
 
     def piece(scratch, key, start, size):
         pieces = numbers.setdefault(scratch, {})
@@ -74,7 +73,7 @@ def guarded(proto, guards, **options):
         return Buffer(piece(scratch, value, scratch.buffers[value][0], size), type_, copies)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(builder._Host, "launch", launch)
+        patch.setattr(builder._Host, "launch_call", launch_call)
         patch.setattr(Scratch, "take", take)
         patch.setattr(Scratch, "buffer", own_buffer)
         patch.setattr(linker, "link", lambda objects, *rest: link([*objects, guards], *rest))

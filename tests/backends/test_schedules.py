@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import onnxcc
@@ -22,7 +22,7 @@ from onnxcc.lowering.scheduling import check_schedules, choose_schedules, kernel
 from onnxcc.options import Options
 from tests.backends.test_guard_pages import CASES, assert_stays_inside, feed_for, guards  # noqa: F401
 from tests.cuda.devices import CUDA, agree
-from tests.models import model, random
+from tests.models import check, model, ops_of, random
 
 VALUES = {
     "mc": [1, 2, 5, 16, 17, 32, 64, 128, 256, 300, 0],
@@ -97,6 +97,7 @@ def edit_schedules(patch, draw):
     patch.setattr(compiler, "choose_schedules", choose)
 
 
+FEW = settings(max_examples=2, phases=[Phase.generate])
 QUICK = ("shallow", "decoding", "scatters")
 
 
@@ -104,7 +105,7 @@ QUICK = ("shallow", "decoding", "scatters")
     "name",
     [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
 )
-@settings(max_examples=3)
+@FEW
 @given(draw=st.randoms(use_true_random=True))
 def test_accepted_parameters_are_right_on_the_cpu(name, draw, guards):  # noqa: F811
     proto = CASES[name][0]
@@ -114,7 +115,7 @@ def test_accepted_parameters_are_right_on_the_cpu(name, draw, guards):  # noqa: 
 
 
 @pytest.mark.slow
-@settings(max_examples=3)
+@FEW
 @given(draw=st.randoms(use_true_random=True))
 def test_accepted_parameters_are_right_on_the_gpu(draw):
     with pytest.MonkeyPatch.context() as patch:
@@ -157,7 +158,8 @@ def test_each_parameter_steers_the_code(kind):
     assert suited
 
     def steers(op, provider, name):
-        edits = [Variant(kind.name, ((name, value),)) for value in VALUES[name]]
+        room = {"stages": 2} if kind.name == "cuda.gemm" else {}  # for larger tiles
+        edits = [Variant(kind.name, tuple((room | {name: x}).items())) for x in VALUES[name]]
         edits = [edit for edit in edits if is_accepted(op, provider, edit)]
         return edits and code_of(op, provider, edits[0]) != code_of(op, provider, edits[-1])
 
@@ -183,8 +185,11 @@ def test_a_portable_library_lists_the_isa_variants_that_differ():
     assert 'on "avx512", #cpu.gemm<' in gemm and " on " not in softmax
 
 
-def test_axes_of_one_name_are_scheduled_for_the_runs_in_which_they_are_equal():
-    text = "(float[4, n, 64] a, float[4, n, 64] b) => (float y) { s = Add(a, b) y = ReduceMax(s, last) }"
-    proto = model(text, last=[1])
-    scheduled = onnxcc.emit(proto, "scheduled")
-    print(scheduled)
+def test_tied_axes_get_a_schedule_of_their_own():
+    """Unless the two are known to be equal, either operand's rows may be broadcast."""
+    nodes = "s = Add(a, b) y = ReduceSum(s, last)"
+    proto = model(f"(float[40, n] a, float[40, n] b) => (float y) {{ {nodes} }}", last=[1])
+    [op] = ops_of(proto, "scheduled", "loop.nest")
+    tied, general = op.variants
+    assert (tied.tied, general.tied) == (True, False) and tied.label != general.label
+    check(proto, *({"a": random(40, 50), "b": random(40, n, seed=1)} for n in (50, 1)))

@@ -38,13 +38,13 @@ def schedules_of(command, subject):
 
 
 def test_an_edit_reaches_the_library_and_its_reports(command):
-    edit("[#cpu.generic if le(n, 2), #cpu.gemm<mc = 3, kc = 7>]")
+    edit("[#cpu.generic<vectors = 2> if le(n, 2), #cpu.gemm<mc = 3, kc = 7>]")
     assert command("opt edited.mlir --model net.onnx -o net.so --parallel")[0] == 0
     assert Path("net.h").exists()
     for rows in (0, 2, 3, 5):
         assert_same(onnxcc.load("net.so").run({"x": X[:rows]})["y"], EXPECTED[:rows])
     generic, (gemm, why), _ = schedules_of(command, "net.so")
-    assert generic == ("cpu.generic<vectors = 4>", "the IR asks for it")
+    assert generic == ("cpu.generic<vectors = 2>", "the IR asks for it")
     assert re.match(r"cpu\.gemm<mc = 3, nc = \d+, kc = 7", gemm) and why is None
     printed = command("profile net.so in.npz --threads 1 --trace trace.json")[1]
     assert f"  {gemm}\n    kernel1_matmul\n" in printed and "the IR asks" not in printed

@@ -35,6 +35,11 @@ def test_the_library_is_inspected():
     assert "Target: x86_64-linux" in output_of(*inspect)
 
 
+def test_the_library_is_profiled_without_schedules():
+    printed = output_of(sys.executable, "-m", "onnxcc", "profile", LIBRARY, "--threads", "1")
+    assert "kernel0_" in printed and "Schedules" not in printed
+
+
 @runs_here
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_library_loads_and_runs(threads):

@@ -134,7 +134,8 @@ class Gemm(Schedule):
             )
         if (needed := Plan(operands, self).shared_bytes) > SHARED_BYTES:
             raise Unsuitable(
-                f"it needs {needed} bytes of shared memory, and a block has {SHARED_BYTES}"
+                f"it needs {needed} bytes of shared memory, and a block has {SHARED_BYTES}: "
+                "take fewer stages or smaller tiles"
             )
 
     def build(self, subject: Subject, frame: Frame) -> GridWork:
