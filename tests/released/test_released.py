@@ -35,6 +35,7 @@ def test_the_library_is_inspected():
     assert "Target: x86_64-linux" in output_of(*inspect)
 
 
+@runs_here
 def test_the_library_is_profiled_without_schedules():
     printed = output_of(sys.executable, "-m", "onnxcc", "profile", LIBRARY, "--threads", "1")
     assert "kernel0_" in printed and "Schedules" not in printed
