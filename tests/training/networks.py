@@ -44,7 +44,7 @@ def transformer(width=32, words=50):
 
 
 def exported(network, x):
-    """With its batch norms and the names of its parameters kept."""
+    """Export a network, keeping its batch norms and the names of its parameters."""
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

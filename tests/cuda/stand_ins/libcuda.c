@@ -24,7 +24,7 @@ struct CUevent_st { CUcontext context; CUstream stream; long position; };
 
 struct work {
   enum { UPLOAD, DOWNLOAD, COPY, LAUNCH, AWAIT } kind;
-  void *target;
+  void *destination;
   const void *source;
   int64_t bytes;
   struct launch launch;
@@ -258,10 +258,10 @@ static void run_until(CUstream stream, long position) {
     else if (work->kind == LAUNCH)
       problem = simulator->launch(twin_queue, &work->launch);
     else
-      problem = (work->kind == UPLOAD     ? simulator->upload
-                 : work->kind == DOWNLOAD ? simulator->download
-                                          : simulator->copy)(twin_queue, work->target, work->source,
-                                                             work->bytes);
+      problem = (work->kind == UPLOAD ? simulator->upload
+                 : work->kind == DOWNLOAD
+                     ? simulator->download
+                     : simulator->copy)(twin_queue, work->destination, work->source, work->bytes);
     if (problem)
       fprintf(stderr, "%s\n", problem), sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
   }
@@ -323,21 +323,25 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return append(stream, (struct work){AWAIT, .awaited = *event});
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t bytes, CUstream stream) {
+CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void *source, size_t bytes,
+                           CUstream stream) {
   ON(stream);
   *tally("uploaded bytes") += (long)bytes;
-  return append(stream, (struct work){UPLOAD, (void *)target, source, .bytes = (int64_t)bytes});
+  return append(stream,
+                (struct work){UPLOAD, (void *)destination, source, .bytes = (int64_t)bytes});
 }
 
-CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t bytes, CUstream stream) {
-  ON(stream);
-  return append(stream, (struct work){DOWNLOAD, target, (void *)source, .bytes = (int64_t)bytes});
-}
-
-CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+CUresult cuMemcpyDtoHAsync(void *destination, CUdeviceptr source, size_t bytes, CUstream stream) {
   ON(stream);
   return append(stream,
-                (struct work){COPY, (void *)target, (void *)source, .bytes = (int64_t)bytes});
+                (struct work){DOWNLOAD, destination, (void *)source, .bytes = (int64_t)bytes});
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr destination, CUdeviceptr source, size_t bytes,
+                           CUstream stream) {
+  ON(stream);
+  return append(stream,
+                (struct work){COPY, (void *)destination, (void *)source, .bytes = (int64_t)bytes});
 }
 
 static CUresult add_launch(CUgraph list, CUfunction function, unsigned blocks, unsigned blocks_y,

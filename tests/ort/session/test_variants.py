@@ -150,7 +150,7 @@ def test_a_merged_decoder_generates_with_one_library(builds):
 
 
 def merged_decoder():
-    """As optimum merges a decoder's first step with its later ones."""
+    """A decoder whose first step is merged with its later ones, as optimum exports it."""
 
     def branch(name, keys, source_keys):
         return f"""{name} () => (float[] {name}_y, float[] {name}_k, float[] {name}_s) {{
