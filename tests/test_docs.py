@@ -18,7 +18,7 @@ def outline(line):
 
 
 def test_architecture_shows_every_stage():
-    stages = ["graph", "optimized", "partitioned", "loop", "kernel", "llvm", "asm"]
+    stages = ["graph", "optimized", "partitioned", "loop", "scheduled", "kernel", "llvm", "asm"]
     assert list(dict.fromkeys(stage for stage, _ in LISTINGS)) == stages
 
 
