@@ -13,7 +13,7 @@ from onnxcc.backends.common.memory import Buffer, Scratch
 from onnxcc.backends.link import linker
 from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.builders.insertion import emit_located
-from onnxcc.dialects.builders.kernels import Pointer
+from onnxcc.dialects.builders.kernels import Pointer, Unit
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.host import builder
 from onnxcc.lowering.host.services import byte_count
@@ -33,7 +33,7 @@ def build_guards(folder):
 
 def guarded(proto, guards, **options):
     """The loaded model. `guards` is what `build_guards` gave."""
-    unit, numbers = None, {}
+    unit, numbers = Unit(), {}
     link, address, reserve, buffer = (
         linker.link,
         builder._Host.address,
@@ -42,8 +42,6 @@ def guarded(proto, guards, **options):
     )
 
     def launch_call(self, provider, nest, call):
-        nonlocal unit
-        unit = self.runtime.unit
         places = [
             unit.call(
                 "guard_buffer",
@@ -73,6 +71,7 @@ def guarded(proto, guards, **options):
         return Buffer(piece(scratch, value, scratch.buffers[value][0], size), type_, copies)
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "Unit", lambda: unit)
         patch.setattr(builder._Host, "launch_call", launch_call)
         patch.setattr(Scratch, "take", take)
         patch.setattr(Scratch, "buffer", own_buffer)
