@@ -168,7 +168,7 @@ def _without_initializers(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _keep_last_initializers(graph: onnx.GraphProto) -> None:
-    """Of several initializers with one name, keep the last, as ONNX Runtime does."""
+    """Keep the last of the initializers that share a name, as ONNX Runtime does."""
     last = {tensor.name: position for position, tensor in enumerate(graph.initializer)}
     for position in reversed(range(len(graph.initializer))):
         if last[graph.initializer[position].name] != position:

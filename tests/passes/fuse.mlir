@@ -1,6 +1,6 @@
 // RUN: onnxcc opt %s -p partition,fuse --split-input-file | filecheck %s
 
-// What follows a product becomes its epilogue, and the kernel names both nodes.
+// What follows a matmul becomes its epilogue, and the kernel names both nodes.
 %x = graph.input <port = "x", axes = ["", ""]> : f32[n, n]
 %product = graph.matmul(%x, %x) : f32[n, n] loc("MatMul 'product'")
 %y = graph.elementwise tanh(%product) : f32[n, n] loc("Tanh 'y'")
@@ -13,7 +13,7 @@ graph.output(%y) <port = "y", axes = ["", ""]>
 
 // -----
 
-// Near miss: a product reads each input many times, so what comes before it is stored.
+// Near miss: a matmul reads each input many times, so what comes before it is stored.
 %x = graph.input <port = "x", axes = ["", ""]> : f32[n, n]
 %powers = graph.elementwise exp(%x) : f32[n, n] loc("Exp 'powers'")
 %y = graph.matmul(%powers, %x) : f32[n, n] loc("MatMul 'y'")
@@ -25,7 +25,7 @@ graph.output(%y) <port = "y", axes = ["", ""]>
 
 // -----
 
-// Two products around a softmax are attention. Heads that share their keys become an m axis.
+// Two matmuls around a softmax are attention. Heads that share their keys become an m axis.
 %q = graph.input <port = "q", axes = ["", "", ""]> : f32[6, n, 8]
 %k = graph.input <port = "k", axes = ["", "", "", ""]> : f32[2, 1, 8, n]
 %spread = graph.broadcast(%k) : f32[2, 3, 8, n]

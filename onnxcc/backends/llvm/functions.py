@@ -15,7 +15,7 @@ from onnxcc.dialects.dtypes import DType
 
 I64, ADDRESS = DType.I64, DType.ADDRESS
 ARGUMENT_BYTES = 8
-"""Of each argument that a launch passes through memory."""
+"""The size of each argument that a launch passes through memory."""
 
 
 def entry_name(kernel_name: str) -> str:

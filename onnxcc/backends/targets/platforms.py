@@ -34,7 +34,7 @@ class Platform:
     zig_target: str
     object_format: ObjectFormat = field(repr=False)
     suffix: str
-    """Of a library that is loaded at run time."""
+    """The file suffix of a shared library."""
     link_flags: tuple[str, ...]
     """For `zig`, from its command on."""
     c_flags: tuple[str, ...] = ()

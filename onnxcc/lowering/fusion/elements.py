@@ -25,12 +25,12 @@ class Elements:
 
     def __init__(self) -> None:
         self.buffers: dict[SSAValue, SSAValue] = {}
-        """Where the block's own values are stored. One from outside is its own buffer."""
+        """The buffer of each value that is stored. A value from outside the block is a buffer."""
         self.given: dict[SSAValue, Scalar] = {}
 
     @contextmanager
     def giving(self, value: SSAValue, element: Scalar) -> Iterator[None]:
-        """Meanwhile, reading `value` gives `element`, as an epilogue reads its fusion root."""
+        """Within this context, `value` reads as `element`, as a fusion root does in its epilogue."""
         self.given[value] = element
         yield
         del self.given[value]

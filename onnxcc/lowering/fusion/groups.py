@@ -1,7 +1,7 @@
 """Decides which values are stored, and so which ops share a kernel.
 
 Each stored value is the output of a group. An op joins the group that uses it if that computes each
-of its elements once; views join every group that uses them. A group's one fusion root (a product,
+of its elements once; views join every group that uses them. A group's one fusion root (a contraction,
 attention, a reduction, a normalisation) sets its loops, and the ops after it are its epilogue.
 """
 
@@ -23,7 +23,7 @@ from onnxcc.rewrites.attention import Attention, find_attentions
 
 MAX_GROUP_OPS = 64
 MAX_VIEW_DEPTH = 8
-"""These bound the size of a kernel and of its index expressions."""
+"""Limits on the size of a kernel and of its index expressions."""
 MAX_MASK_OPS = 12
 MASK_FUNCTIONS = (
     "add",
@@ -49,7 +49,7 @@ REPEATING = (
     | winograd.PatchesOp
     | winograd.TilesOp
 )
-"""Ops that may read an element of an operand more than once, as products do."""
+"""Ops that may read an element of an operand more than once, as contractions do."""
 FUSION_ROOTS = graph.ContractionOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
 WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp | winograd.PatchesOp
@@ -61,10 +61,10 @@ class Group:
     output: graph.TensorOp
     root: graph.TensorOp | None = None
     views: tuple[graph.BijectionOp, ...] = ()
-    """Those between the root and the output, in that order."""
+    """The views between the root and the output, in that order."""
     size: int = 1
     attention: Attention | None = None
-    """Set if the root is the second product of an attention, whose other ops are in the group."""
+    """Set if the root is the second matmul of an attention, whose other ops are in the group."""
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,14 @@ def plan_groups(
     attentions = find_attentions(list(block.ops)) if merges else []
     plan = partial(_plan, block, merges, attentions, inlines_attention_operands)
     groups = plan(set())
-    # A root that found its reader's group taken would store wide sums, only to be narrowed.
+    # A root without an epilogue would store int32 sums. Storing the requantised bytes is cheaper.
     bare = (op for op in groups if isinstance(op, FUSION_ROOTS))
     codes = {value for op in bare if (value := _quantised(op.result, groups)) is not None}
     return plan(codes) if codes else groups
 
 
 def _quantised(value: SSAValue, groups: Container[graph.TensorOp]) -> SSAValue | None:
-    """The bytes that `value` becomes inside another group, with nothing but small operands."""
+    """The 8-bit tensor that `value` is requantised into, if only elementwise ops lie between."""
     while isinstance(op := value.get_user_of_unique_use(), graph.ElementwiseOp | graph.CastOp):
         others = (x for x in op.operands if x is not value and shape_of(x))
         if op in groups or not all(isinstance(x.owner, graph.BroadcastOp) for x in others):

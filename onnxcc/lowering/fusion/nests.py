@@ -1,4 +1,4 @@
-"""Turns each partition's tensor ops into buffers and the loop nests that fill them."""
+"""The passes `fuse` and `make-loops`: each fusion group becomes a buffer and a kernel."""
 
 from __future__ import annotations
 

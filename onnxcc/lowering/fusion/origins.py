@@ -12,7 +12,7 @@ from onnxcc.dialects.origins import absorb
 
 
 def note_origins(root: graph.TensorOp, buffer: SSAValue, stored: Container[SSAValue]) -> None:
-    """The nests that compute `root` were just built, between its buffer and itself."""
+    """Label the kernels that compute `root`. They stand between `buffer` and `root`."""
     fused = list(_fused(root, stored, set()))
     op = root.prev_op
     while op is not None and op is not buffer.owner:
