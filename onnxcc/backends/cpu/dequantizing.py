@@ -108,7 +108,7 @@ class DequantizingBuilder(GemmBuilder):
             self.sum_panels(item, [panel])
 
     def sum_panels(self, item: Item, panels: Sequence[Dim]) -> None:
-        tile, width = self.tile, self.tile.panel
+        tile, width = self.tile.panel_wide(), self.tile.panel
         source = Pointer(self.table.load(0), tile.dtype)
         blocks = [Accumulators(tile, 1, width) for _ in panels]
         with for_range(0, self.steps) as step:
@@ -118,9 +118,8 @@ class DequantizingBuilder(GemmBuilder):
                 for block, dequantize in zip(blocks, dequantizers, strict=True):
                     block.add_product(lhs, [dequantize(k)])
         for block, panel in zip(blocks, panels, strict=True):
-            [results] = block.get_rows()
-            for number, vector in enumerate(results):
-                self.sums.store(vector, panel * width + number * tile.lanes)
+            [[results]] = block.get_rows()
+            self.sums.store(results, panel * width)
 
     def multiply_rows(self, item: Item) -> None:
         width, span = self.tile.panel, self.tile.span

@@ -119,6 +119,10 @@ class Tile:
         listed = (each for each in tiles if each.instruction in self.target.instructions)
         return replace(min(listed, key=lambda each: each.instruction.m), rows=1)
 
+    def panel_wide(self) -> Tile:
+        """The tile whose accumulators are as wide as a panel, for an rhs that is computed so."""
+        return replace(self, instruction=portable_instruction(self.term, self.dtype, self.panel))
+
     def load_lhs(self, rows: Sequence[Pointer], words: int) -> Iterator[Iterator[Scalar]]:
         """For each step of the next `words`, the words of each row, loaded when they are needed."""
         is_broadcast = self.instruction.lhs_layout is LhsLayout.BROADCAST
@@ -211,8 +215,8 @@ class Accumulators:
                 cell.set(_joined(pieces))
 
     def get_rows(self) -> Iterator[list[Scalar]]:
-        """Each row's results, in vectors of the tile's `lanes`."""
-        count = self.tile.lanes // self.n
+        """Each row's results, in vectors of at least the tile's `lanes`."""
+        count = max(self.tile.lanes // self.n, 1)
         for row in range(self.rows):
             cells = self.cells[row // self.m]
             pieces = [_split(cell.get(), self.n)[row % self.m] for cell in cells]

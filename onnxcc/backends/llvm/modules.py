@@ -65,7 +65,8 @@ def _c_string(text: str) -> str:
 
 
 def _attributes(target: Target) -> str:
-    features = ",".join(f"+{feature}" for feature in target.features)
+    tuning = (feature for row in target.instructions for feature in row.tuning_features)
+    features = ",".join(f"+{feature}" for feature in (*target.features, *tuning))
     # Without its tables, Windows cannot walk a stack for a debugger or a report of a crash.
     unwinding = "nounwind uwtable" if target.system == "windows" else "nounwind"
     return (

@@ -54,6 +54,8 @@ class MatrixInstruction:
     """The largest magnitude in the rhs with which nothing saturates."""
     temporaries: int = 0
     """The vector registers that it needs besides its operands."""
+    tuning_features: tuple[str, ...] = ()
+    """What LLVM must be told, or else it would replace the instruction by others."""
 
     @property
     def m(self) -> int:
@@ -123,10 +125,10 @@ MATRIX_INSTRUCTIONS = (
         "x86.avx2.pmadd.ub.sw", _THEN_ADD, partial_sums=I16, rhs_limit=64, temporaries=2),
     MatrixInstruction(
         "vpdpwssd", (1, 16, 2), (I16, I16, I32), X86_64, ("avx512vnni",), _INTEL + "VPDPWSSD",
-        "x86.avx512.vpdpwssd.512"),
+        "x86.avx512.vpdpwssd.512", tuning_features=("fast-dpwssd",)),
     MatrixInstruction(
         "vpdpwssd", (1, 8, 2), (I16, I16, I32), X86_64, ("avxvnni",), _INTEL + "VPDPWSSD",
-        "x86.avx512.vpdpwssd.256"),
+        "x86.avx512.vpdpwssd.256", tuning_features=("fast-dpwssd",)),
     MatrixInstruction(
         "vpmaddwd", (1, 16, 2), (I16, I16, I32), X86_64, ("avx512bw",), _INTEL + "PMADDWD",
         "x86.avx512.pmaddw.d.512", _THEN_ADD, temporaries=1),
