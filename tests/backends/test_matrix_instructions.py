@@ -1,4 +1,7 @@
-"""Every row of the instruction table: expanded on any machine, and real where it runs."""
+"""Every CPU row of the instruction table: expanded on any machine, and real where it runs.
+
+A GPU's rows are expanded by the simulator, and tested with it.
+"""
 
 import platform
 import re
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 
 from onnxcc.backends.targets import processors
-from onnxcc.backends.targets.matrix_instructions import MATRIX_INSTRUCTIONS
+from onnxcc.backends.targets.matrix_instructions import CPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.compiler import Compilation
 from onnxcc.dialects import graph
@@ -18,7 +21,7 @@ from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.options import Options
 from tests.backends.emulation import Emulated
 from tests.lowering.programs import agree, differences
-from tests.models import lowered, model, random
+from tests.models import compiled, lowered, model, random
 
 ROWS = (1, 2, 7, 19)
 NATIVE = [each.name for each in TARGETS.values() if each.runs_here]
@@ -95,10 +98,7 @@ def row_id(row):
     return f"{row.name}-{'x'.join(map(str, row.mnk))}-{row.types[0].spelling}"
 
 
-CPU_ROWS = [row for row in MATRIX_INSTRUCTIONS if row.architecture.name != "nvptx64"]
-
-
-@pytest.mark.parametrize("row", CPU_ROWS, ids=row_id)
+@pytest.mark.parametrize("row", CPU_INSTRUCTIONS, ids=row_id)
 def test_every_row_is_right_through_its_portable_expansion(row, monkeypatch):
     monkeypatch.setitem(TARGETS, "expanded", expanded_target(row))
     proto, *feeds = case_of(row)
@@ -106,11 +106,12 @@ def test_every_row_is_right_through_its_portable_expansion(row, monkeypatch):
     agree(proto, *feeds, target="expanded", **EXACT)
 
 
-def test_every_row_is_some_target_s():
-    assert {row for each in TARGETS.values() for row in each.instructions} == set(CPU_ROWS)
+def test_every_row_belongs_to_a_target():
+    assert {row for each in TARGETS.values() for row in each.instructions} == set(CPU_INSTRUCTIONS)
 
 
-SMMLA, VPDPBUSD = (next(x for x in CPU_ROWS if x.name == name) for name in ("smmla", "vpdpbusd"))
+BY_NAME = {row.name: row for row in CPU_INSTRUCTIONS}
+SMMLA, VPDPBUSD = BY_NAME["smmla"], BY_NAME["vpdpbusd"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_weights_are_interleaved_for_smmla_unless_other_variants_read_them(targe
     assert not differences(evaluate(module, feed), expected, **EXACT)
 
 
-def test_a_variant_with_smmla_reads_the_baseline_s_panels(monkeypatch):
+def test_a_variant_with_smmla_reads_the_panels_of_the_baseline(monkeypatch):
     variant = replace(expanded_target(SMMLA), suffix=".variant")
     baseline = replace(variant, instructions=(), suffix="", isa_variants=(variant,))
     monkeypatch.setitem(TARGETS, "family", baseline)
@@ -194,6 +195,24 @@ def test_zero_points_of_either_operand_are_exact(row, monkeypatch):
         for n, zero in [(1, 0), (5, 255), (3, 77)]
     )
     agree(proto, *feeds, target="expanded", **EXACT)
+
+
+@pytest.mark.skipif("avxvnni" not in NATIVE, reason="needs AVX-VNNI")
+def test_a_variant_runs_where_an_earlier_one_does_not(monkeypatch):
+    """AVX-VNNI and AVX-512 do not imply each other. Only the last variant here fuses its FMAs."""
+    # The runtime knows no such feature, so no processor has it.
+    absent = replace(TARGETS["sse2"], features=("sse4a",), suffix=".absent")
+    present = replace(TARGETS["avxvnni"], suffix=".present", accelerated_ops=())
+    variants = tuple(replace(each, panel_bytes=64) for each in (absent, present))
+    family = replace(find_target("sse2"), panel_bytes=64, isa_variants=variants)
+    monkeypatch.setitem(TARGETS, "family", family)
+    near_one = np.float32(1 + 2**-12)
+    w = np.repeat([[-1], [near_one]], 3, axis=1).astype(np.float32)
+    library = compiled(
+        model("(float[1, 2] x) => (float y) { y = MatMul(x, w) }", w=w), target="family"
+    )
+    y = library.run({"x": np.array([[1, near_one]], np.float32)})["y"]
+    assert y.tolist() == [[2**-11 + 2**-24] * 3]
 
 
 @pytest.mark.parametrize(

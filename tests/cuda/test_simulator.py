@@ -7,13 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import write_nvvm
 from onnxcc.backends.llvm.simulated import write_simulated
+from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.dialects.builders import grids, kernels
 from onnxcc.dialects.builders.arithmetic import equal
@@ -420,12 +420,11 @@ def product(gpu, kind, *matrices):
     return result
 
 
-@pytest.mark.parametrize(
-    ("kind", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16), ("tf32", np.float32)]
-)
-def test_mma(gpu, kind, dtype):
-    depth = 32 // np.dtype(dtype).itemsize
-    a, b, c = (RANDOM.integers(-99, 99, shape) / 8 for shape in ((16, depth), (depth, 8), (16, 8)))
+@pytest.mark.parametrize("name", GPU_INSTRUCTIONS)
+def test_mma(gpu, name):
+    row = GPU_INSTRUCTIONS[name]
+    (m, n, k), kind, dtype = row.mnk, name.removeprefix("mma."), row.types[0].numpy
+    a, b, c = (RANDOM.integers(-99, 99, shape) / 8 for shape in ((m, k), (k, n), (m, n)))
     a[0] *= 2.0**-20  # subnormal in float16
     a[1, 2], a[3, 1] = np.inf, np.nan
     with np.errstate(invalid="ignore"):

@@ -76,13 +76,14 @@ def use_int8x4(op: graph.ContractionOp, term: str, allows_passes: bool) -> Tenso
     columns = weights.shape[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
     if rhs_offset is not None and not (allows_passes and dims.bounds(columns)[1] >= FEWEST_COLUMNS):
         return None
-    lhs_codes, changes = None, {}
-    if isinstance(op, graph.ConvOp) and not op.is_unpadded and lhs.needs_offset(dot.lhs):
-        if not allows_passes or (zero := lhs.zero(dot.lhs)) is None:
-            return None
+    changes: dict[str, dims.Shape] = {}
+    if not isinstance(op, graph.ConvOp) or op.is_unpadded or not lhs.needs_offset(dot.lhs):
+        lhs_codes = lhs.narrowed(dot.lhs)
+    elif allows_passes and (zero := lhs.zero(dot.lhs)) is not None:
         lhs_codes = padded_image(op, lhs.narrowed(dot.lhs), lhs.value.shape[-1], zero)
-        changes = {"pads": (0,) * len(op.pads.data)}
-    lhs_codes = lhs.narrowed(dot.lhs) if lhs_codes is None else lhs_codes
+        changes["pads"] = (0,) * len(op.pads.data)
+    else:
+        return None
 
     result = as_dot_product(op, term, lhs_codes, rhs_codes, **changes)
     if lhs.needs_offset(dot.lhs):

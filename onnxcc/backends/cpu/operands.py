@@ -11,7 +11,7 @@ from xdsl.traits import Pure
 
 from onnxcc.backends.common.accesses import Analysis, is_direct, steps, unguarded
 from onnxcc.backends.cpu.tiles import Tile
-from onnxcc.backends.targets.matrix_instructions import MATRIX_INSTRUCTIONS
+from onnxcc.backends.targets.matrix_instructions import CPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph, scalar
 from onnxcc.dialects.attributes import dtype_of, shape_of
@@ -124,7 +124,7 @@ def _rhs_loads(
             and dims.leaves(*matrix).isdisjoint([column, *summed])
         )
 
-    for interleave in sorted({each.k_words for each in MATRIX_INSTRUCTIONS}):
+    for interleave in sorted({each.k_words for each in CPU_INSTRUCTIONS}):
         if loads and loads == effects and all(reads_panels(x, interleave) for x in loads):
             return loads, interleave
     raise Unsuitable(f"the rhs, of {op.dtype}, is not packed in panels")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from onnxcc.backends.common import storage
 from onnxcc.backends.cuda.shapes import BLOCK
+from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects.builders import grids, kernels
 from onnxcc.dialects.builders.arithmetic import fma
@@ -142,7 +143,7 @@ class MmaTile(RegisterTile):
     @staticmethod
     def step_of(instruction: str) -> int:
         """The k of one instruction."""
-        return 8 if instruction == "mma.tf32" else 16
+        return GPU_INSTRUCTIONS[instruction].k
 
     def __init__(self, tiling: Tiling, target: Target, instruction: str) -> None:
         super().__init__(tiling, target)

@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 
 from onnxcc.backends.llvm.functions import ADDRESS, I64, FunctionWriter
 from onnxcc.backends.llvm.instructions import Value
+from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.dtypes import DType
 
@@ -23,11 +24,6 @@ MOST_FAILURE_VALUES = 15
 _REGISTERS = {"thread": "tid", "block": "ctaid", "blocks": "nctaid"}
 _SHUFFLES = {"xor": ("bfly", 31), "up": ("up", 0), "index": ("idx", 31)}
 """PTX's name, and the operand that lets a shuffle span the whole warp."""
-_PRODUCTS = {
-    "f16": "m16n8k16.row.col.f32.f32",
-    "bf16": "m16n8k16.row.col.bf16",
-    "tf32": "m16n8k8.row.col.tf32",
-}
 _WHOLE_WARP = Value.of(-1, I32)
 
 
@@ -76,15 +72,20 @@ class GridWriter(FunctionWriter):
                 name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * op.transposed.data}.b16"
                 return self.nvvm(f"{name}.p{SHARED}", [self.within(SHARED, inputs[0])], [I32] * 4)
             case grid.MmaOp():
-                left, right, sums = map(self.registers, inputs)
-                factors = [self.factor(op.kind.data, word) for word in left + right]
-                return self.nvvm(f"mma.{_PRODUCTS[op.kind.data]}", factors + sums, [F32] * 4)
+                return self.mma(op.kind.data, *map(self.registers, inputs))
         return super().value(op, inputs, dtype, lanes)
 
     def registers(self, vector: Value) -> list[Value]:
         return [self.shuffled([vector], [lane]) for lane in range(vector.lanes)]
 
-    def factor(self, kind: str, word: Value) -> Value:
+    def mma(self, kind: str, lhs: list[Value], rhs: list[Value], accumulator: list[Value]) -> Value:
+        row = GPU_INSTRUCTIONS[f"mma.{kind}"]
+        assert row.intrinsic is not None
+        arguments = [self.mma_operand(kind, word) for word in lhs + rhs] + accumulator
+        results = [row.accumulator] * len(accumulator)
+        return self.nvvm(row.intrinsic.removeprefix("nvvm."), arguments, results)
+
+    def mma_operand(self, kind: str, word: Value) -> Value:
         if kind == "tf32":
             return self.nvvm("f2tf32.rna", [self.convert("bitcast", word, F32)], [I32])
         return self.define(f"bitcast {word} to <2 x half>", DType.F16, 2) if kind == "f16" else word

@@ -2,7 +2,8 @@
 
 A row is all that the compiler knows of an instruction. From it follow the rewrites that narrow
 integer operands (`cpu/integers.py`), the packing of weights (`cpu/packing.py`), the register tile
-(`cpu/tiles.py`) and the call that LLVM is given (`llvm/instructions.py`).
+(`cpu/tiles.py`) and the call that LLVM is given (`llvm/instructions.py`). A GPU's rows have a tile
+of their own (`cuda/warp_tiles.py`).
 """
 
 from __future__ import annotations
@@ -10,17 +11,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from onnxcc.backends.targets.architectures import AARCH64, WASM32, X86_64, Architecture
+from onnxcc.backends.targets.architectures import AARCH64, NVPTX, WASM32, X86_64, Architecture
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import DOTS, Dot
 
-F32, F64, I32, I16, I8, U8 = DType.F32, DType.F64, DType.I32, DType.I16, DType.I8, DType.U8
+F16, BF16, F32, F64 = DType.F16, DType.BF16, DType.F32, DType.F64
+U8, I8, I16, I32 = DType.U8, DType.I8, DType.I16, DType.I32
 
 
 class LhsLayout(Enum):
     """Where an instruction wants its m x k values of the lhs.
 
-    The rhs is always column after column, and the accumulator row after row.
+    On a CPU, the rhs is always column after column, and the accumulator row after row.
     """
 
     BROADCAST = auto()
@@ -29,6 +31,8 @@ class LhsLayout(Enum):
     """Those values in any one lane of a register, so that one load serves several steps."""
     ROWS = auto()
     """Row after row, filling a register."""
+    FRAGMENT = auto()
+    """Spread over the threads of a warp, as the other operands are. The simulator expands it."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +70,17 @@ class MatrixInstruction:
         return self.mnk[1]
 
     @property
+    def k(self) -> int:
+        return self.mnk[2]
+
+    @property
     def accumulator(self) -> DType:
         return self.types[2]
 
     @property
     def k_words(self) -> int:
         """Its k, counted in words: as many narrow values as take the room of one accumulator."""
-        return self.mnk[2] * self.types[0].bits // self.accumulator.bits
+        return self.k * self.types[0].bits // self.accumulator.bits
 
     @property
     def vector_bytes(self) -> int:
@@ -95,9 +103,10 @@ class MatrixInstruction:
         return (dot.lhs, dot.rhs) == self.types[:2] and is_safe
 
 
-_THEN_ADD = ("lhs", "rhs")
+_THEN_ADD, _MMA = ("lhs", "rhs"), ("lhs", "rhs", "accumulator")
 _INTEL = "Intel 64 and IA-32 Architectures Software Developer's Manual, volume 2: "
 _ARM = "Arm Architecture Reference Manual for A-profile, A64 Advanced SIMD instructions: "
+_PTX = "PTX ISA, warp-level matrix instructions: Matrix Fragments for "
 _WASM = "WebAssembly Core Specification, vector instructions: "
 
 # Among the rows that suit a GEMM, the first is taken.
@@ -155,8 +164,21 @@ MATRIX_INSTRUCTIONS = (
     MatrixInstruction(
         "dot", (1, 4, 2), (I16, I16, I32), WASM32, ("simd128",), _WASM + "i32x4.dot_i16x8_s",
         "wasm.dot", _THEN_ADD, temporaries=1),
+
+    MatrixInstruction(
+        "mma.f16", (16, 8, 16), (F16, F16, F32), NVPTX, ("ptx70",), _PTX + "mma.m16n8k16",
+        "nvvm.mma.m16n8k16.row.col.f32.f32", _MMA, lhs_layout=LhsLayout.FRAGMENT),
+    MatrixInstruction(
+        "mma.bf16", (16, 8, 16), (BF16, BF16, F32), NVPTX, ("ptx70",), _PTX + "mma.m16n8k16",
+        "nvvm.mma.m16n8k16.row.col.bf16", _MMA, lhs_layout=LhsLayout.FRAGMENT),
+    MatrixInstruction(
+        "mma.tf32", (16, 8, 8), (F32, F32, F32), NVPTX, ("ptx70",), _PTX + "mma.m16n8k8",
+        "nvvm.mma.m16n8k8.row.col.tf32", _MMA, lhs_layout=LhsLayout.FRAGMENT),
 )
 # fmt: on
+
+CPU_INSTRUCTIONS = [row for row in MATRIX_INSTRUCTIONS if row.architecture is not NVPTX]
+GPU_INSTRUCTIONS = {row.name: row for row in MATRIX_INSTRUCTIONS if row.architecture is NVPTX}
 
 
 def portable_instruction(term: str, dtype: DType, n: int) -> MatrixInstruction:

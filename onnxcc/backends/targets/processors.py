@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from onnxcc import system
 from onnxcc.backends.targets.architectures import AARCH64, NVPTX, WASM32, X86_64, Architecture
-from onnxcc.backends.targets.matrix_instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
+from onnxcc.backends.targets.matrix_instructions import CPU_INSTRUCTIONS, MatrixInstruction
 from onnxcc.backends.targets.platforms import PLATFORMS, Platform
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -78,7 +78,7 @@ class Target:
 def _with_instructions(target: Target) -> Target:
     rows = (
         each
-        for each in MATRIX_INSTRUCTIONS
+        for each in CPU_INSTRUCTIONS
         if (each.architecture, each.vector_bytes) == (target.architecture, target.vector_bytes)
         and set(each.features) <= set(target.features)
     )
