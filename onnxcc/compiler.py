@@ -44,6 +44,7 @@ from onnxcc.lowering import statistics
 from onnxcc.lowering.fusion.nests import fuse
 from onnxcc.lowering.host.builder import lower_to_kernels
 from onnxcc.lowering.host.description import add_description, add_partitions
+from onnxcc.lowering.host.tying import tie_buffers
 from onnxcc.lowering.partition.copies import place_copies
 from onnxcc.lowering.partition.partitioner import partition
 from onnxcc.lowering.provider import Provider
@@ -111,6 +112,7 @@ def pipeline(
             dce,
             Pass("differentiate", Level.REQUIRED, rewrites.differentiate),
             Pass("align-attention", Level.EXTENDED, rewrites.align_attention),
+            Pass("find-appends", Level.BASIC, rewrites.find_appends),
             Pass("merge-matmuls", Level.EXTENDED, rewrites.merge_matmuls),
             Pass("hoist-broadcasts", Level.EXTENDED, rewrites.hoist_broadcasts),
         ],
@@ -128,6 +130,7 @@ def pipeline(
             Pass(
                 "make-loops", Level.REQUIRED, lambda module: fuse(module, providers, merges=False)
             ),
+            Pass("tie-buffers", Level.BASIC, tie_buffers),
             Pass("expand-structured", Level.ON_REQUEST, expand_structured),
         ],
         "scheduled": [

@@ -40,6 +40,7 @@ SUMMARIES = {
     "sink-transposes": "Pushes transposes into their inverses",
     "differentiate": "Expands each request for gradients",
     "align-attention": "Branches attention on its sizes agreeing, so that it can be fused",
+    "find-appends": "Turns a concat onto a loop's value into an update",
     "merge-matmuls": "Merges the matmuls of one input",
     "hoist-broadcasts": "Moves broadcasts between axes of one name out of fusion's way",
     "partition": "Gives each op to a provider",
@@ -56,6 +57,7 @@ SUMMARIES = {
     "place-copies": "Copies each value to the devices that read it",
     "fuse": "Turns ops into as few loop nests as pays",
     "make-loops": "Turns each op into a loop nest of its own",
+    "tie-buffers": "Updates a tensor in place if its old value is dead",
     "expand-structured": "Replaces contractions and attention by plain loop nests",
     "choose-schedules": "Gives each kernel a schedule, or checks the one that it has",
     "schedule": "Carries out the schedules and writes the host program",
@@ -199,7 +201,7 @@ def _partitions(module: ModuleOp) -> list[program.PartitionOp]:
 
 def _is_loose_nest(op: Operation) -> bool:
     is_inside = isinstance(op.parent_op(), program.PartitionOp)
-    return isinstance(op, loop.KernelOp | loop.AllocOp) and not is_inside
+    return isinstance(op, loop.KernelOp | loop.AllocOp | loop.ReuseOp) and not is_inside
 
 
 def _obstacle(module: ModuleOp, name: str, stage: str) -> str | None:

@@ -6,9 +6,11 @@ A kernel is a plain loop nest, or one of the structured ops of `dialects/structu
 from __future__ import annotations
 
 from xdsl.dialects.builtin import i64
+from xdsl.ir import Operation
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
+    opt_operand_def,
     opt_prop_def,
     prop_def,
     region_def,
@@ -25,10 +27,39 @@ from onnxcc.dialects.schedules import ScheduleAttr, Variant
 
 @irdl_op_definition
 class AllocOp(Op):
-    """A buffer with undefined contents. Inside a nest, each iteration has its own."""
+    """A buffer with undefined contents. Inside a nest, each iteration has its own.
+
+    With a `source`, the next op is a nest that copies that to the start of the buffer. The copy is
+    left out where the buffer can lie in the source's own memory.
+    """
 
     name = "loop.alloc"
+    source = opt_operand_def(TensorType)
     result = result_def(TensorType)
+
+    @property
+    def initializer(self) -> Operation | None:
+        return None if self.source is None else self.next_op
+
+    def verify_(self) -> None:
+        if self.source is not None:
+            expect(dtype_of(self.source) is dtype_of(self.result), "the element types differ")
+            expect(isinstance(self.next_op, NestOp), "a nest must follow, to copy the source")
+
+
+@irdl_op_definition
+class ReuseOp(Op):
+    """The memory of `source` with its contents, in another shape or with room for more.
+
+    The source is dead afterwards. Room grows geometrically, so that appending takes linear time.
+    """
+
+    name = "loop.reuse"
+    source = operand_def(TensorType)
+    result = result_def(TensorType)
+
+    def verify_(self) -> None:
+        expect(dtype_of(self.source) is dtype_of(self.result), "the element types differ")
 
 
 class KernelOp(Op):
@@ -85,4 +116,4 @@ class StoreOp(Op):
         expect(dtype_of(self.destination) is dtype_of(self.value), "the element types differ")
 
 
-OPS: list[type[Op]] = [AllocOp, NestOp, EachOp, StoreOp]
+OPS: list[type[Op]] = [AllocOp, ReuseOp, NestOp, EachOp, StoreOp]

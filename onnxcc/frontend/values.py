@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnxcc.dialects import dims
@@ -110,6 +110,8 @@ class PackedSequence:
     rows: Tensor
     ranks: frozenset[int]
     """The ranks that an item may have."""
+    starts: Tensor | None = None
+    """Where each item starts in `data`, if that is known without adding up the sizes before it."""
 
     @property
     def dtype(self) -> DType:
@@ -128,6 +130,11 @@ class PackedSequence:
         counts = tensors.reduce("mul", before, [1])
         return tensors.bind(tensors.reduce("add", counts, [0]), signed=False)
 
+    def indexed(self) -> PackedSequence:
+        """The sequence with all its starts worked out, for a loop that reads every item."""
+        counts = tensors.reduce("mul", tensors.narrow(self.rows, 1, 1, MAX_ITEM_RANK), [1])
+        return replace(self, starts=tensors.scan("add", counts, 0) - counts)
+
     def item(self, position: Dim) -> AnyTensor:
         """The item at `position`, which must be below the length."""
         if self.ranks == ANY_RANK:
@@ -137,7 +144,14 @@ class PackedSequence:
         ranks = sorted(self.ranks)
         row = tensors.strided(self.rows, [position, 1], [1, ranks[-1]])
         sizes = tensors.as_dims(row, signed=False)
-        flat = tensors.narrow(self.data, 0, self.start_of(position), dims.product(sizes))
+        count = dims.product(sizes)
+        if self.starts is not None:
+            start = tensors.bind(tensors.entry(self.starts, position), signed=False)
+        elif position == self.length - 1:
+            start = tensors.as_size(self.data.shape[0] - count)
+        else:
+            start = self.start_of(position)
+        flat = tensors.narrow(self.data, 0, start, count)
         if len(ranks) == 1:
             return tensors.reshape(flat, sizes)
         rank = tensors.bind(tensors.strided(self.rows, [position, 0], [1, 1]), signed=False)

@@ -55,7 +55,7 @@ def _hoist(loop: program.WhileOp, block: Block, safe: set[Symbol]) -> None:
 
 
 def _may_move(op: graph.TensorOp, safe: set[Symbol]) -> bool:
-    if isinstance(op, graph.GatherOp | graph.ScatterOp | graph.ComputeOp):
+    if isinstance(op, graph.GatherOp | graph.UpdateOp | graph.ComputeOp):
         return False
     divides = isinstance(op, graph.ElementwiseOp) and op.function.data in ("div", "rem")
     is_yielded = any(isinstance(use.operation, program.YieldOp) for use in op.result.uses)

@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.rewrites import attention, constants, gradients, views
 from onnxcc.rewrites.alignment import align_attention
+from onnxcc.rewrites.appends import append_to_carried
 from onnxcc.rewrites.axes import unify_axes
 from onnxcc.rewrites.broadcasts import hoist_broadcasts
 from onnxcc.rewrites.cleanup import (
@@ -32,6 +33,7 @@ __all__ = [
     "differentiate",
     "eliminate_common_subexpressions",
     "eliminate_dead_code",
+    "find_appends",
     "find_halves",
     "find_norms",
     "hoist_broadcasts",
@@ -65,6 +67,10 @@ def differentiate(module: ModuleOp) -> None:
         eliminate_dead_code(module)
         canonicalize(module)
         eliminate_common_subexpressions(module)
+
+
+def find_appends(module: ModuleOp) -> None:
+    Patterns([append_to_carried], once=True).apply(module)
 
 
 def find_norms(module: ModuleOp) -> None:

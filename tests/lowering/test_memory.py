@@ -12,7 +12,7 @@ from onnxcc.dialects.builders.tensors import constant
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.host import memory
-from onnxcc.lowering.host.segments import steps
+from onnxcc.lowering.host.liveness import steps
 from onnxcc.lowering.partition.copies import origin
 from onnxcc.lowering.provider import HOST
 from tests.lowering.programs import agree, program
@@ -49,14 +49,16 @@ def test_a_buffer_takes_the_free_slot_that_fits_best():
 
 
 def assert_no_live_buffer_is_overwritten(block, plan, holders):
-    """`holders` has the buffer that each slot last received."""
+    """`holders` has the buffer that each slot last received, with those coalesced with it."""
 
     def take(values):
-        holders.update((plan.slots[value], value) for value in values if value in plan.slots)
+        holders.update(
+            (plan.slots[value], plan.storage.home(value)) for value in values if value in plan.slots
+        )
 
     def assert_held(values):
         buffers = [value for value in map(origin, values) if value in plan.slots]
-        assert all(holders[plan.slots[buffer]] is buffer for buffer in buffers)
+        assert all(holders[plan.slots[buffer]] is plan.storage.home(buffer) for buffer in buffers)
 
     for op in steps(block):
         take(op.results)

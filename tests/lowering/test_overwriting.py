@@ -6,6 +6,7 @@ import pytest
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.host.aliasing import overwritable_inputs
+from onnxcc.lowering.host.coalescing import Storage
 from tests.lowering.programs import program
 from tests.models import compiled, lowered, random
 
@@ -22,7 +23,7 @@ CASES = {
 def test_only_the_last_reader_overwrites_and_the_answer_is_right_either_way(name):
     build, overwritable = CASES[name]
     proto, x = program(build, x=(DType.F32, 99, 99)), random(99, 99)
-    assert overwritable_inputs(lowered(proto, "loop")) == overwritable
+    assert overwritable_inputs(Storage(lowered(proto, "loop").body.block)) == overwritable
     library = compiled(proto)
     expected, workspace = list(library.run({"x": x}).values()), library.workspace_bytes
     outputs = library._run_in_order({"x": x}, buffers={"y0": x})

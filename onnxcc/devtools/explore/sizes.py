@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from onnxcc.dialects import dims, program
 from onnxcc.dialects.attributes import shape_of, tensor_type
 from onnxcc.dialects.dims import Atom, Dim
-from onnxcc.lowering.host.segments import steps
+from onnxcc.lowering.host.liveness import steps
 from onnxcc.lowering.partition.estimates import typical
 
 

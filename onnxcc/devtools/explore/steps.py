@@ -12,8 +12,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from onnxcc.dialects import grid, kernel, loop, program, structured
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.module import used_values
+from onnxcc.lowering.host.liveness import steps
 from onnxcc.lowering.host.memory import plan_memory
-from onnxcc.lowering.host.segments import steps
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import Provider
 
@@ -59,7 +59,7 @@ class Outline:
         self.partitions: dict[program.PartitionOp, int] = {}
         self.lives: dict[SSAValue, Life] = {}
         self._devices = find_devices(module, providers)
-        self._slots = plan_memory(module, self._devices).slots
+        self._plan = plan_memory(module, self._devices)
         self._writers: dict[SSAValue, int] = {}
         self._read(module.body.block)
 
@@ -76,9 +76,10 @@ class Outline:
         for op in steps(block):
             now = len(self.steps)
             arguments = op.body.block.args if isinstance(op, program.WhileOp) else ()
-            for value in (*op.results, *arguments):
-                if value in self._slots:
-                    self.lives[value] = Life(self._slots[value], self._devices[value], now, now)
+            homes = map(self._plan.storage.home, op.results)  # coalesced buffers show as one
+            for slots, values in ((self._plan.slots, homes), (self._plan.spares, arguments)):
+                for value in filter(slots.__contains__, values):
+                    self.lives.setdefault(value, Life(slots[value], self._devices[value], now, now))
             if isinstance(op, loop.KernelOp):
                 # A launch inherits the location, so one that no other nest has identifies it.
                 op.location = copy.copy(op.location)
@@ -92,6 +93,8 @@ class Outline:
                     self._keep(yielded(region))
                 passed = [value for region in op.regions for value in yielded(region)]
                 self._add(op, [*op.operands, *passed], op.results)
+            elif isinstance(op, loop.ReuseOp) and origin(op.source) in self._writers:
+                self._writers[op.result] = self._writers[origin(op.source)]
             elif type(op) in KINDS:
                 self._add(op, op.operands, op.results)
 
@@ -107,8 +110,8 @@ class Outline:
 
     def _keep(self, values: Iterable[SSAValue]) -> None:
         for value in map(origin, values):
-            if value in self.lives:
-                self.lives[value].last = len(self.steps) - 1
+            for each in self.lives.keys() & {value, self._plan.storage.home(value)}:
+                self.lives[each].last = len(self.steps) - 1
 
 
 def stored_by(nest: Operation) -> list[SSAValue]:

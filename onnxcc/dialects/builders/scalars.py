@@ -137,8 +137,9 @@ def with_slots(expressions: Sequence[Dim]) -> tuple[Shape, list[SSAValue]]:
     return stored, [atom.value for atom in variables]
 
 
-def allocate(dtype: DType, shape: Sequence[Dim]) -> SSAValue:
-    return emit(loop.AllocOp.of((), [TensorType.of(dtype, shape)])).result
+def allocate(dtype: DType, shape: Sequence[Dim], source: SSAValue | None = None) -> SSAValue:
+    sources = [] if source is None else [source]
+    return emit(loop.AllocOp.of(sources, [TensorType.of(dtype, shape)])).result
 
 
 def load(source: SSAValue, index: Sequence[Dim], dtype: DType | None = None) -> Scalar:

@@ -460,8 +460,8 @@ def scatter(
         else:
             count = updates.shape[position]
             require(dims.le(count, size), "{} updates exceed an axis of size {}", count, size)
-    follows = tuple(graph.ScatterOp.GIVEN if isinstance(p, Tensor) else p for p in positions)
+    follows = tuple(graph.UpdateOp.GIVEN if isinstance(p, Tensor) else p for p in positions)
     result = build(
-        graph.ScatterOp, operands, data.dtype, x.shape, combiner=combiner, follows=follows
+        graph.UpdateOp, operands, data.dtype, x.shape, combiner=combiner, follows=follows
     )
     return result.cast(x.dtype)

@@ -80,7 +80,7 @@ def _fold_sizes(op: graph.TensorOp, state: State) -> Array | None:
         return None
     if isinstance(op, graph.ViewOp | graph.ConcatOp | graph.GatherOp):
         result = evaluate_op(op, state)
-    elif isinstance(op, graph.ScatterOp):
+    elif isinstance(op, graph.UpdateOp):
         if any(state.values[positions].dtype == object for positions in op.positions):
             return None
         if op.combiner.data != "replace" or op.input in op.positions:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import singledispatch
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.bodies import evaluate_compute
-from onnxcc.dialects.evaluator.state import State, wrapped_positions
+from onnxcc.dialects.evaluator.state import State, failure, wrapped_positions
 from onnxcc.dialects.functions import COMBINERS, DOTS, FUNCTIONS, identity
 
 
@@ -154,7 +154,9 @@ def _scan(op: graph.ScanOp, state: State, x: Array) -> Any:
 
 
 @_evaluate.register
-def _scatter(op: graph.ScatterOp, state: State, x: Array, updates: Array, *places: Array) -> Array:
+def _update(op: graph.UpdateOp, state: State, x: Array, updates: Array, *places: Array) -> Array:
+    if op.axis is not None:
+        return _write_rows(op, op.axis.data, state.shape(op.shape), x, updates, *places)
     given, own = iter(places), np.indices(updates.shape)
     index = tuple(
         wrapped_positions(op, next(given) if axis == op.GIVEN else own[axis], size).ravel()
@@ -165,6 +167,25 @@ def _scatter(op: graph.ScatterOp, state: State, x: Array, updates: Array, *place
         result[index] = updates.ravel()
     else:
         COMBINERS[op.combiner.data].at(result, index, updates.ravel())
+    return result
+
+
+def _write_rows(
+    op: graph.UpdateOp, axis: int, shape: Sequence[int], x: Array, rows: Array, *starts: Array
+) -> Array:
+    if not starts:
+        return np.concatenate([x, rows], axis)
+    start = starts[0].reshape(starts[0].shape + (1,) * (x.ndim - starts[0].ndim))
+    result, index = np.zeros(shape, x.dtype), np.indices(rows.shape)
+    index[axis] += start
+    is_inside = (index[axis] >= 0) & (index[axis] < shape[axis])
+    if op.truncates is not None:
+        x = np.where(np.indices(x.shape, sparse=True)[axis] < start, x, np.zeros((), x.dtype))
+    elif not is_inside.all():
+        row = index[axis][~is_inside][0]
+        raise failure(op, "index {} is out of range for an axis of size {}", row, shape[axis])
+    result[tuple(map(slice, x.shape))] = x
+    result[tuple(index[:, is_inside])] = rows[is_inside]
     return result
 
 

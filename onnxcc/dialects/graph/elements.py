@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -119,34 +120,70 @@ class ComputeOp(TensorOp):
 
 
 @irdl_op_definition
-class ScatterOp(TensorOp):
+class UpdateOp(TensorOp):
     """The input with `updates` written or combined into it, in their row-major order.
+
+    The result is tied to the input: if this is the input's last use, it takes over its memory.
 
     For each axis of the input, `follows` names the axis of `updates`, no longer than it, whose
     index is the position. Updates that differ along such an axis never meet. Where it says `GIVEN`,
     the next tensor of `positions`, shaped like `updates`, has the position: a negative one counts
     from the end, and one out of range ends the run.
+
+    With an `axis`, the updates are a run of rows along it, and `positions` holds only where they
+    start: a scalar, or a tensor over axes before `axis`. Without that, they are appended.
+
+    If it `truncates`, the input ends at the start, the result may be longer than the input, and
+    rows beyond the result are dropped. The rest is zeros, except that in a buffer which the caller
+    has bound as both input and output it keeps its contents.
     """
 
-    name = "graph.scatter"
+    name = "graph.update"
     MNEMONIC: ClassVar = "combiner"
     GIVEN: ClassVar = -1
     combiner = prop_def(TextAttr)  # or "replace"
     follows = prop_def(IntsAttr)
+    axis = opt_prop_def(IntAttr)
+    truncates = opt_prop_def(IntAttr)
     input = operand_def(TensorType)
     updates = operand_def(TensorType)
     positions = var_operand_def(TensorType)
 
+    @property
+    def starts(self) -> SSAValue | None:
+        return self.positions[0] if self.axis is not None and self.positions else None
+
     def verify_(self) -> None:
         if self.combiner.data != "replace":
             verify_combiner(self.combiner.data, self.input)
-        self.expect_result(self.input)
         self.expect_result(self.updates, self.shape)
         follows, shape = self.follows.data, shape_of(self.updates)
         expect(len(follows) == len(self.shape), "it takes a position per axis")
         self.expect_axes([axis for axis in follows if axis != self.GIVEN], self.updates)
+        expect(self.truncates is None or self.starts is not None, "it truncates only at a start")
+        if self.axis is not None:
+            self._verify_rows(self.axis.data)
+            return
+        self.expect_result(self.input)
         wanted = [TensorType.of(DType.I64, shape)] * follows.count(self.GIVEN)
         expect([value.type for value in self.positions] == wanted, "the positions do not fit")
+
+    def _verify_rows(self, axis: int) -> None:
+        old, rows = shape_of(self.input), shape_of(self.updates)
+        self.expect_axes([axis], self.result)
+        is_plain = self.follows.data == tuple(range(len(rows))) and self.combiner.data == "replace"
+        expect(is_plain and len(old) == len(rows), "rows follow every axis, and replace")
+        if self.starts is None:
+            length = old[axis] + rows[axis]
+        else:
+            allowed = [[TensorType.of(DType.I64, rows[:rank])] for rank in range(axis + 1)]
+            expect([value.type for value in self.positions] in allowed, "the starts do not fit")
+            length = old[axis] if self.truncates is None else self.shape[axis]
+            expect(dims.lt(length, old[axis]) != 1, "the result is shorter than the input")
+        for value in (self.input, self.updates):
+            self.expect_result(
+                value, (*shape_of(value)[:axis], length, *shape_of(value)[axis + 1 :])
+            )
 
 
 @irdl_op_definition

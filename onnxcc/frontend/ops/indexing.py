@@ -9,6 +9,7 @@ from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import remainder, select
 from onnxcc.dialects.builders.scalars import Scalar, checked_index, integer
 from onnxcc.dialects.builders.tensors import Tensor, replaced, require
+from onnxcc.dialects.builders.updates import write_rows
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -143,21 +144,20 @@ def tensor_scatter(
     if write_indices is not None:
         starts = tensors.with_shape(_integers(write_indices), starts.shape).cast(DType.I64)
 
-    def element(*index: Dim) -> Scalar:
-        start = starts[index[0]]
-        if mode == "linear":
-            message = "cannot write {} entries at {} in a cache of {}"
-            scalars.check((start >= 0) & (start <= room - count), message, count, start, room)
-            offset = integer(index[axis]) - start
-        else:
-            offset = remainder(integer(index[axis]) - remainder(start, room), room)
-            offset = select(offset < 0, offset + room, offset)
-        source = replaced(index, axis, offset.index())
-        return scalars.guarded(
-            (offset >= 0) & (offset < count), lambda: update[source], cache[index]
-        )
+    def checked_start(entry: Dim) -> Scalar:
+        start, message = starts[entry], "cannot write {} entries at {} in a cache of {}"
+        scalars.check((start >= 0) & (start <= room - count), message, count, start, room)
+        return start
 
-    return tensors.compute(cache.shape, element)
+    def wrapped_row(*index: Dim) -> Scalar:
+        """A negative remainder counts from the end, as positions do."""
+        return remainder(remainder(starts[index[0]], room) + index[axis], room)
+
+    if mode == "linear":
+        return write_rows(cache, update, axis, tensors.compute(starts.shape, checked_start))
+    shape = [size if each in (0, axis) else 1 for each, size in enumerate(update.shape)]
+    rows = tensors.compute(shape, wrapped_row)
+    return tensors.scatter(cache, [rows if i == axis else i for i in range(cache.rank)], update)
 
 
 @operator("ReverseSequence")

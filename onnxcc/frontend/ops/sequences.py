@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders import scalars, tensors
+from onnxcc.dialects.builders.arithmetic import equal
+from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, narrow, require
-from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
@@ -63,7 +65,7 @@ def at(sequence: AnySequence, position: Dim) -> AnyTensor:
     place = _place(sequence, position, sequence.length - 1)
     if isinstance(sequence, FixedSequence) and isinstance(place, int):
         return sequence.items[place]
-    return sequence.packed().item(place)
+    return sequence.packed().item(sequence.length - 1 if position == -1 else place)
 
 
 def _spliced(sequence: AnySequence, start: Dim, removed: int, *new: AnyTensor) -> AnySequence:
@@ -144,6 +146,9 @@ def _joined(sequence: AnySequence, rank: int, axis: int, new_axis: bool) -> Tens
 
     if isinstance(sequence, FixedSequence):
         return tensors.concat([item(i) for i in range(len(sequence.items))], axis)
+    if new_axis or axis == 0:
+        return _joined_in_order(sequence, item(0).shape, axis, new_axis)
+    sequence = sequence.indexed()
     # With the joined axis first, joining is laying the items end to end.
     others = tensors.replaced(item(0).shape, axis)
 
@@ -156,6 +161,25 @@ def _joined(sequence: AnySequence, rank: int, axis: int, new_axis: bool) -> Tens
     return tensors.move_axis(tensors.reshape(joined.data, [total, *others]), 0, axis)
 
 
+def _joined_in_order(sequence: PackedSequence, first: Shape, axis: int, new_axis: bool) -> Tensor:
+    """Items that are joined along their first axis, or a new one, already lie end to end."""
+    count, others = sequence.length, tensors.replaced(first, axis)
+    rank, skipped = len(first) - new_axis, int(not new_axis)
+
+    def checked_length(i: Dim) -> Scalar:
+        given = sequence.rows[i, 0]
+        scalars.check(equal(given, rank), "a tensor of rank {} must have rank {}", given, rank)
+        for column, size in enumerate(others, 1 + skipped):
+            given = sequence.rows[i, column]
+            scalars.check(equal(given, size), "a size of {} must be {}", given, size)
+        return scalars.integer(1) if new_axis else sequence.rows[i, 1]
+
+    total = tensors.bind(
+        tensors.reduce("add", tensors.compute([count], checked_length), [0]), signed=False
+    )
+    return tensors.move_axis(tensors.reshape(sequence.data, [total, *others]), 0, axis)
+
+
 @operator("SequenceMap")
 def sequence_map(
     sequence: AnySequence, *others: Tensor | AnySequence, body: Subgraph
@@ -165,10 +189,10 @@ def sequence_map(
         if not isinstance(other, Tensor):
             tensors.same_size(count, other.length, "the sequences have lengths {} and {}")
 
+    operands = [x.indexed() if isinstance(x, PackedSequence) else x for x in (sequence, *others)]
+
     def mapped(i: Dim) -> list[AnyTensor]:
-        results = body.build(
-            *(x if isinstance(x, Tensor) else at(x, i) for x in (sequence, *others))
-        )
+        results = body.build(*(x if isinstance(x, Tensor) else at(x, i) for x in operands))
         items = [result for result in results if isinstance(result, AnyTensor)]
         if len(items) < len(results):
             raise CompileError("the body must give tensors")

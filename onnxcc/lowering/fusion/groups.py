@@ -19,6 +19,7 @@ from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
+from onnxcc.lowering.fusion.updates import is_masked_cache, reading_deadlines
 from onnxcc.rewrites.attention import Attention, find_attentions
 
 MAX_GROUP_OPS = 64
@@ -52,7 +53,7 @@ REPEATING = (
 """Ops that may read an element of an operand more than once, as contractions do."""
 FUSION_ROOTS = graph.ContractionOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
-WRITERS = graph.ConcatOp | graph.ScatterOp | graph.SortOp | winograd.PatchesOp
+WRITERS = graph.ConcatOp | graph.UpdateOp | graph.SortOp | winograd.PatchesOp
 """Ops that write their result in several steps, and so are always stored."""
 
 
@@ -119,6 +120,8 @@ def _plan(
     accesses: dict[SSAValue, set[_Access]] = defaultdict(set)
     ending_in: dict[Operation, Attention] = {each.output: each for each in attentions}
     inside_attention = {op for each in attentions for op in each.inner}
+    places = {op: place for place, op in enumerate(block.ops)}
+    deadlines = reading_deadlines(block, places)
     for op in reversed(block.ops):
         if not isinstance(op, graph.TensorOp):
             stored.update(used_values(op))
@@ -126,11 +129,15 @@ def _plan(
         if not merges and not isinstance(op, graph.ViewOp):
             stored.add(op.result)
         readers = accesses.pop(op.result, set())
+        if op in deadlines and any(places[each.group.output] >= deadlines[op] for each in readers):
+            stored.add(op.result)
         if op not in inside_attention and (op.result in stored or not _join(op, readers)):
             groups[op] = Group(op, op if isinstance(op, FUSION_ROOTS | WRITERS) else None)
             readers = {_Access(groups[op])}
         is_attention = op in ending_in or op in inside_attention
-        is_packed_inside = is_attention and inlines_attention_operands
+        is_packed_inside = is_attention and (
+            inlines_attention_operands or (op in ending_in and is_masked_cache(op.operands[1]))
+        )
         for reader in readers:
             reader.group.attention = reader.group.attention or ending_in.get(op)
             for value, access in _reads(op, reader, is_packed_inside):

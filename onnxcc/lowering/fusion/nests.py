@@ -17,6 +17,7 @@ from onnxcc.lowering.fusion.elements import Elements
 from onnxcc.lowering.fusion.groups import WRITERS, Group, plan_groups
 from onnxcc.lowering.fusion.origins import note_origins
 from onnxcc.lowering.fusion.roots import build_root
+from onnxcc.lowering.fusion.updates import copied_tensor
 from onnxcc.lowering.fusion.writers import build_writer
 from onnxcc.lowering.provider import Provider
 
@@ -36,7 +37,7 @@ def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group]) -> None:
     for op in ops:
         if (group := groups.get(op)) is not None:
             with building(block, before=op):
-                buffer = allocate(op.dtype, op.shape)
+                buffer = allocate(op.dtype, op.shape, _source_buffer(op, elements.buffers))
                 buffer.name_hint = op.result.name_hint
                 _build_group(group, buffer, elements)
             note_origins(op, buffer, elements.buffers)
@@ -45,6 +46,14 @@ def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group]) -> None:
         if op.result in elements.buffers:
             op.result.replace_all_uses_with(elements.buffers[op.result])
         block.erase_op(op)
+
+
+def _source_buffer(op: graph.TensorOp, buffers: Mapping[SSAValue, SSAValue]) -> SSAValue | None:
+    """The buffer that the op's first nest only copies, if there is one."""
+    source = copied_tensor(op, buffers)
+    if source is None or isinstance(source.owner, graph.TensorOp):
+        return None if source is None else buffers.get(source)
+    return source
 
 
 def _build_group(group: Group, buffer: SSAValue, elements: Elements) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import singledispatch
 
 from xdsl.ir import SSAValue
@@ -13,6 +14,7 @@ from onnxcc.dialects.builders.arithmetic import apply, is_nan, minimum, select
 from onnxcc.dialects.builders.replay import Read
 from onnxcc.dialects.builders.scalars import Scalar, allocate, each, integer, load, nest, store
 from onnxcc.dialects.builders.tensors import replaced
+from onnxcc.dialects.builders.updates import destination, start_of
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.fusion.winograd import build_patches
@@ -39,29 +41,46 @@ def _concat(op: graph.ConcatOp, read: Read, target: SSAValue) -> None:
 
 
 @build_writer.register
-def _scatter(op: graph.ScatterOp, read: Read, target: SSAValue) -> None:
-    with nest(op.shape) as index:
-        store(read(op.input, index), target, index)
-
+def _update(op: graph.UpdateOp, read: Read, target: SSAValue) -> None:
+    """One nest copies the input, and a second updates the copy. `tie-buffers` drops the first."""
+    _copy_input(op, read, target)
     shape, follows = shape_of(op.updates), op.follows.data
     apart = [size if axis in follows else 1 for axis, size in enumerate(shape)]
     in_order = [1 if axis in follows else size for axis, size in enumerate(shape)]
 
-    def update(step: Dim) -> list[Scalar]:
+    def update(step: Dim) -> Sequence[Scalar]:
         index = [a + b for a, b in zip(start, dims.delinearize(step, in_order), strict=True)]
-        given = (read(positions, index) for positions in op.positions)
-        place = [
-            scalars.checked_index(next(given), size) if axis == op.GIVEN else index[axis]
-            for axis, size in zip(follows, op.shape, strict=True)
-        ]
-        value = read(op.updates, index)
-        if op.combiner.data != "replace":
-            value = apply(op.combiner.data, load(target, place), value)
-        store(value, target, place)
-        return []
+        place = destination(op, index, read)
+
+        def write() -> list[Scalar]:
+            value = read(op.updates, index)
+            if op.combiner.data != "replace":
+                value = apply(op.combiner.data, load(target, place), value)
+            store(value, target, place)
+            return []
+
+        if op.axis is None or op.truncates is None:
+            return write()
+        axis = op.axis.data
+        return scalars.branch(scalars.within([place[axis]], [op.shape[axis]]), write, list)
 
     with nest(apart) as start:
-        scalars.repeat(dims.product(in_order), (), update)  # given positions may repeat
+        if (steps := dims.product(in_order)) == 1:
+            update(0)
+        else:
+            scalars.repeat(steps, (), update)  # given positions may repeat
+
+
+def _copy_input(op: graph.UpdateOp, read: Read, target: SSAValue) -> None:
+    if op.axis is None or op.truncates is None:
+        with nest(shape_of(op.input)) as index:
+            store(read(op.input, index), target, index)
+        return
+    axis = op.axis.data
+    with nest(op.shape) as index:
+        end = dims.minimum(start_of(op, index, read), shape_of(op.input)[axis])
+        is_kept, zero = integer(index[axis]) < end, Scalar.literal(0, op.dtype)
+        store(scalars.guarded(is_kept, lambda: read(op.input, index), zero), target, index)
 
 
 @build_writer.register

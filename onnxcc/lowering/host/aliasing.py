@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import loop, program, scalar
 from onnxcc.dialects.module import used_values
-from onnxcc.lowering.host.segments import steps
+from onnxcc.lowering.host.coalescing import Storage
+from onnxcc.lowering.host.liveness import steps
 from onnxcc.lowering.partition.copies import origin
 
 
-def overwritable_inputs(module: ModuleOp) -> dict[int, int]:
-    """For the number of such an output, that of its input.
-
-    One elementwise nest writes the output. It is the last to read the input, and reads each element
-    only where it then stores one.
-    """
-    inputs = program.ports_of(module.ops, program.InputOp)
+def overwritable_inputs(storage: Storage, parallel: bool = False) -> dict[int, int]:
+    """For the number of each output that may be computed in place, the number of its input."""
+    inputs = program.ports_of(storage.block.ops, program.InputOp)
     numbers: dict[SSAValue, int] = {
         op.result: n for n, (op, *_) in enumerate(inputs) if op.holds is program.Part.WHOLE
     }
+    # In parallel, only an update waits for the input's earlier readers.
+    found = ({} if parallel else _mapped_inputs(storage.block)) | storage.updated_inputs
+    return {output: numbers[value] for output, value in found.items() if value in numbers}
+
+
+def _mapped_inputs(block: Block) -> dict[int, SSAValue]:
+    """By the number of an output that one elementwise nest writes, an input that it maps.
+
+    The nest is the last to read the input, and reads each element only where it then stores one.
+    """
     last_reader: dict[SSAValue, Operation] = {}
-    for op in steps(module.body.block):
+    for op in steps(block):
         # A device may read an input in place, so its copy counts as the input itself.
         last_reader.update((_source(value), op) for value in used_values(op))
     found = {}
-    for number, (output, *_) in enumerate(program.ports_of(module.ops, program.OutputOp)):
+    for number, (output, *_) in enumerate(program.ports_of(block.ops, program.OutputOp)):
         if (store := _only_store(_source(output.value))) is not None:
             nest = store.parent_op()
             assert nest is not None
             for value in map(_source, used_values(nest)):
-                if value in numbers and last_reader[value] is nest and _reads_alike(store, value):
-                    found[number] = numbers[value]
+                is_input = isinstance(value.owner, program.InputOp)
+                if is_input and last_reader[value] is nest and _reads_alike(store, value):
+                    found[number] = value
     return found
 
 
@@ -43,6 +50,8 @@ def _source(value: SSAValue) -> SSAValue:
 
 
 def _only_store(buffer: SSAValue) -> loop.StoreOp | None:
+    if not isinstance(buffer.owner, loop.AllocOp):
+        return None
     stores = [use.operation for use in buffer.uses if isinstance(use.operation, loop.StoreOp)]
     if len(stores) != 1 or not isinstance(nest := stores[0].parent_op(), loop.NestOp):
         return None

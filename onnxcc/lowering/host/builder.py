@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -24,6 +25,7 @@ from onnxcc.lowering.host import services
 from onnxcc.lowering.host.aliasing import overwritable_inputs
 from onnxcc.lowering.host.axes import InputAxes, place_of
 from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTable, describe
+from onnxcc.lowering.host.liveness import is_owned
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import Call, Outliner
 from onnxcc.lowering.host.profiling import Reporter
@@ -59,8 +61,7 @@ def lower_to_kernels(
     device = None
     for name in host.weights.keys() - {HOST}:
         device = DeviceCode([*grid.kernels_of(unit.module)], host.weights[name], simulates)
-    # In parallel, an input's earlier readers may still be running.
-    overwritable = {} if parallel else overwritable_inputs(module)
+    overwritable = overwritable_inputs(host.plan.storage, parallel)
     slots = len(host.plan.sizes)
     for record in describe(module, host.weights[HOST], slots, features, device, overwritable):
         unit.add(record)
@@ -83,6 +84,11 @@ def _is_read_in_place(value: SSAValue) -> bool:
         elif not isinstance(user, program.CopyOp):
             return True
     return False
+
+
+def _note_sizes(value: SSAValue, cells: dict[int, Cell]) -> None:
+    for axis, cell in cells.items():
+        cell.set(integer(shape_of(value)[axis]))
 
 
 class _Host:
@@ -177,6 +183,8 @@ class _Host:
                 self.transfer(op)
             case loop.AllocOp():
                 self.allocate(op.result)
+            case loop.ReuseOp():
+                self.reuse(op)
             case loop.KernelOp():
                 if not op.is_empty:
                     self.launch(op)
@@ -236,17 +244,34 @@ class _Host:
         elif self.plan.outputs.get(origin(op.value)) != position:
             self.copy(op.value, self.new_output(position, op.value))
 
-    def allocate(self, buffer: SSAValue) -> None:
+    def memory_for(self, buffer: SSAValue, value: SSAValue) -> Scalar:
+        """The memory of `buffer`, with room for `value`."""
         if buffer in self.plan.outputs:
-            address = self.new_output(self.plan.outputs[buffer], buffer)
-        else:
-            size = byte_count(tensor_type(buffer))
-            side = self.side(buffer)
-            has_tasks = self.segment.count and side is self.runtime
-            service = "reserve_in_segment" if has_tasks else "reserve"
-            address = side.address(service, self.plan.slots[buffer], size)
+            return self.new_output(self.plan.outputs[buffer], value)
+        side = self.side(buffer)
+        has_tasks = self.segment.count and side is self.runtime
+        service = "reserve_in_segment" if has_tasks else "reserve"
+        return side.address(service, self.plan.slots[buffer], byte_count(tensor_type(value)))
+
+    def allocate(self, buffer: SSAValue) -> None:
+        address = self.addresses[buffer] = self.memory_for(buffer, buffer)
         address.value.name_hint = buffer.name_hint
-        self.addresses[buffer] = address
+
+    def reuse(self, op: loop.ReuseOp) -> None:
+        kept, size = (byte_count(tensor_type(value)) for value in (op.source, op.result))
+        self.side(op.result).address("extend", self.plan.slots[op.result], kept, size - kept)
+        self.allocate(op.result)
+
+    def unless_in_place(self, nest: loop.KernelOp, call: Call) -> Call:
+        """The copy of an input has no work items if the caller has bound the output to it."""
+        op = nest.prev_op
+        if not isinstance(op, loop.AllocOp) or op.source is None or is_owned(op.source):
+            return call
+        if op.result not in self.plan.outputs:
+            return call
+        places = (self.address(value, self.devices[op.result]) for value in (op.source, op.result))
+        items = call.work.items * self.runtime.integer("differ", *places).index(2)
+        return replace(call, work=replace(call.work, items=items))
 
     def copy(self, value: SSAValue, target: Scalar) -> None:
         self.side(value).call("copy", target, self.address(value), byte_count(tensor_type(value)))
@@ -298,6 +323,7 @@ class _Host:
             self.launch_call(provider, nest, last)
 
     def launch_call(self, provider: Provider, nest: loop.KernelOp, call: Call) -> None:
+        call = self.unless_in_place(nest, call)
         addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
         op = call.launch(self.runtime.context, addresses, self.segment.record(nest))
         with self.reporter.timing(nest, call, provider.device) if self.reporter else nullcontext():
@@ -347,19 +373,16 @@ class _Host:
         ]
 
     def send(self, value: SSAValue, target: SSAValue, cells: dict[int, Cell]) -> None:
-        size = byte_count(tensor_type(value))
-        self.copy(value, self.side(target).address("reserve", self.plan.slots[target], size))
-        for axis, cell in cells.items():
-            cell.set(integer(shape_of(value)[axis]))
+        if self.plan.storage.home(value) is not self.plan.storage.home(target):
+            self.copy(value, self.memory_for(target, value))
+        _note_sizes(value, cells)
 
-    def receive(
-        self, target: SSAValue, holder: SSAValue, cells: dict[int, Cell], op: Operation
-    ) -> None:
-        self.addresses[target] = self.side(holder).address("reserve", self.plan.slots[holder], 0)
+    def receive(self, target: SSAValue, cells: dict[int, Cell], op: Operation) -> None:
         for axis, cell in cells.items():
             symbol = dims.as_atom(shape_of(target)[axis])
             assert isinstance(symbol, Symbol)
             self.bind(symbol, self.checked_size(cell.get(), op))
+        self.allocate(target)
 
     def branch(self, op: program.IfOp) -> None:
         cells = self.size_cells(op.results)
@@ -370,7 +393,7 @@ class _Host:
                 for passed in zip(yielded(region), op.results, cells, strict=True):
                     self.send(*passed)
         for result, sizes in zip(op.results, cells, strict=True):
-            self.receive(result, result, sizes, op)
+            self.receive(result, sizes, op)
 
     def loop(self, op: program.WhileOp) -> None:
         arguments, (proceed, *values) = op.body.block.args, yielded(op.body)
@@ -384,21 +407,24 @@ class _Host:
         step, flag = Cell.holding(integer(0)), Cell.holding(self.flag(op.condition))
         with kernels.while_true(lambda: flag.get() & (step.get() < op.limit.data)):
             self.bind(op.bound, count := step.get())
-            for argument, _, result, sizes in carried:
-                self.receive(argument, result, sizes, op)
+            for argument, _, _, sizes in carried:
+                self.receive(argument, sizes, op)
             self.build(op.body.block)
             flag.set(self.flag(proceed))
             step.set(count + 1)
             for value, result, sizes in collected:
                 self.append(value, result, sizes[0])
             # All values change at once: each goes to its spare slot before any slot is swapped in.
-            changed = [each for each in carried if origin(each[1]) is not each[0]]
-            for argument, value, _, sizes in changed:
-                self.send(value, argument, sizes)
-            for argument, _, result, _ in changed:
-                self.runtime.call("swap", self.plan.slots[argument], self.plan.slots[result])
+            spares = self.plan.spares
+            for argument, value, _, sizes in carried:
+                if argument in spares:
+                    size = byte_count(tensor_type(value))
+                    self.copy(value, self.side(argument).address("reserve", spares[argument], size))
+                _note_sizes(value, sizes)
+            for argument in filter(spares.__contains__, arguments):
+                self.runtime.call("swap", spares[argument], self.plan.slots[argument])
         for result, sizes in zip(op.results, cells, strict=True):
-            self.receive(result, result, sizes, op)
+            self.receive(result, sizes, op)
 
     def append(self, value: SSAValue, result: SSAValue, count: Cell) -> None:
         type_, held = tensor_type(value), count.get()

@@ -16,15 +16,20 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import loop, program
 from onnxcc.dialects.module import used_values
+from onnxcc.lowering.host.coalescing import Storage
+from onnxcc.lowering.host.liveness import is_owned
 from onnxcc.lowering.host.segments import Order, Tasks
-from onnxcc.lowering.partition.copies import Devices, origin
+from onnxcc.lowering.partition.copies import Devices
 from onnxcc.lowering.partition.estimates import typical_bytes
 
 
 @dataclass
 class MemoryPlan:
+    storage: Storage
     slots: dict[SSAValue, int] = field(default_factory=dict)
-    """Each buffer's slot. A loop's argument has the spare slot that its next value goes to."""
+    """Each buffer's slot. Buffers that are coalesced have the same."""
+    spares: dict[SSAValue, int] = field(default_factory=dict)
+    """For a loop's argument whose next value is computed elsewhere, the slot that it is sent to."""
     outputs: dict[SSAValue, int] = field(default_factory=dict)
     """The buffers that are outputs of the model, and so are allocated for the caller."""
     sizes: list[int] = field(default_factory=list)
@@ -33,44 +38,55 @@ class MemoryPlan:
 
 def plan_memory(module: ModuleOp, devices: Devices, order: Order | None = None) -> MemoryPlan:
     """The slots have one numbering, and each serves one device."""
-    planner = _Planner(devices, order or Order())
-    for position, (op, *_) in enumerate(program.ports_of(module.ops, program.OutputOp)):
-        if op.row is None and isinstance(origin(op.value).owner, loop.AllocOp | program.CopyOp):
-            planner.plan.outputs.setdefault(origin(op.value), position)
+    storage = Storage(module.body.block)
+    planner = _Planner(devices, order or Order(), storage)
+    for number, members in storage.outputs.items():
+        planner.plan.outputs.update((buffer, number) for buffer in members)
     planner.plan_block(module.body.block)
     return planner.plan
 
 
 class _Planner:
-    def __init__(self, devices: Devices, order: Order) -> None:
-        self.plan, self.devices, self.order = MemoryPlan(), devices, order
+    def __init__(self, devices: Devices, order: Order, storage: Storage) -> None:
+        self.plan, self.devices, self.order = MemoryPlan(storage), devices, order
+        self.storage = storage
         self.free: dict[str, list[int]] = defaultdict(list)
         self.tasks: dict[int, Tasks] = defaultdict(int)
-        """Those that have used each slot."""
+        """The tasks that have used each slot."""
 
     def plan_block(self, block: Block) -> None:
+        """Coalesced buffers hold their slot from the first one's start to the last one's end."""
         ops = [op for segment in self.order.segments(block) for op in segment]
+        plan, home = self.plan, self.storage.home
         users: dict[SSAValue, list[Operation]] = {}
         for op in ops:
-            for value in users.keys() & map(origin, used_values(op)):
-                users[value].append(op)
-            users.update((value, [op]) for value in _buffers(op) if value not in self.plan.outputs)
-        dying: dict[Operation, list[SSAValue]] = defaultdict(list)
-        for value, (*_, last) in users.items():
-            dying[last].append(value)
-        for op in ops:
             for value in _buffers(op):
-                if value in users:
-                    self.place(value, users[value])
+                if value not in plan.outputs and value not in plan.slots:
+                    users.setdefault(home(value), [])
+            for value in users.keys() & map(home, (*used_values(op), *_buffers(op))):
+                users[value].append(op)
+        born: dict[Operation, list[SSAValue]] = defaultdict(list)
+        dying: dict[Operation, list[SSAValue]] = defaultdict(list)
+        for value, its_users in users.items():
+            born[its_users[0]].append(value)
+            dying[its_users[-1]].append(value)
+        for op in ops:
+            for value in born[op]:
+                members = self.storage.members(value)
+                plan.slots.update(dict.fromkeys(members, self.place(members, users[value])))
+            swapped = self.storage.swapped(op) if isinstance(op, program.WhileOp) else []
+            plan.spares.update((value, self.place([value], [op])) for value in swapped)
             if isinstance(op, program.IfOp | program.WhileOp):
                 for region in op.regions:
                     self.plan_block(region.block)
-            for value in dying[op]:
-                self.free[self.devices[value]].append(self.plan.slots[value])
+            for slots, values in ((plan.slots, dying[op]), (plan.spares, swapped)):
+                for value in values:
+                    self.free[self.devices[value]].append(slots[value])
 
-    def place(self, buffer: SSAValue, users: Sequence[Operation]) -> None:
-        """In the free slot that fits best; of equal ones the last freed, which is in the cache."""
-        size, sizes, free = typical_bytes(buffer), self.plan.sizes, self.free[self.devices[buffer]]
+    def place(self, buffers: Sequence[SSAValue], users: Sequence[Operation]) -> int:
+        """The free slot that fits best; of equal ones the last freed, which is in the cache."""
+        size, sizes = max(map(typical_bytes, buffers)), self.plan.sizes
+        free = self.free[self.devices[buffers[0]]]
         finished = self.order.finished_before(
             op for op in users if not isinstance(op, loop.AllocOp)
         )
@@ -81,17 +97,11 @@ class _Planner:
         else:
             slot = len(sizes)
             sizes.append(size)
-        self.plan.slots[buffer] = slot
         for op in users:
             self.tasks[slot] |= self.order.bits.get(op, 0)
+        return slot
 
 
 def _buffers(op: Operation) -> list[SSAValue]:
-    if isinstance(op, program.WhileOp):
-        return [*op.results, *op.body.block.args]
-    if isinstance(op, program.CopyOp):
-        # The runtime holds the device's inputs and weights.
-        is_held = isinstance(origin(op.source).owner, program.InputOp | program.ConstantOp)
-        return [] if is_held else [op.result]
-    holders = loop.AllocOp | program.IfOp | program.RandomOp | program.CallOp
-    return list(op.results) if isinstance(op, holders) else []
+    """The results that need memory. The runtime holds a device's inputs and weights."""
+    return [value for value in op.results if is_owned(value)]

@@ -28,11 +28,13 @@ class Reporter:
     def timing(self, nest: loop.KernelOp, call: Call, device: str) -> Iterator[None]:
         """Unless something observes the library, the clock gives 0 and does not wait for a GPU."""
         plain = expanded(nest).nest if isinstance(nest, StructuredOp) else nest
+        items = call.work.items
         # A grid without blocks is never launched.
-        with nullcontext() if device == HOST else kernels.when(integer(call.work.items) > 0):
+        with nullcontext() if device == HOST else kernels.when(integer(items) > 0):
             start, costs = self.runtime.integer("clock"), (operations(plain), traffic(plain))
             yield
-            with kernels.when(start > 0) if dims.symbols(*costs) else nullcontext():
+            is_static = not dims.leaves(items, *costs)
+            with nullcontext() if is_static else kernels.when((start > 0) & (integer(items) > 0)):
                 self.runtime.call("launched", len(self.sites), start, *costs)
         self.sites.append(Site(call.kernel, nodes_of(nest), call.variant.label, call.variant.why))
 

@@ -10,29 +10,22 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import loop, program
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.module import bound_symbols, used_symbols
-from onnxcc.lowering.host.dependences import conflicts, touched
+from onnxcc.lowering.host.coalescing import Storage
+from onnxcc.lowering.host.dependences import conflicts, shared_memory, touched
+from onnxcc.lowering.host.liveness import steps
 from onnxcc.lowering.provider import HOST, Provider
 
 Tasks = int
 """A set of tasks, with a bit for each."""
-
-
-def steps(block: Block) -> Iterator[Operation]:
-    """The ops of `block` in order, with each partition's in its place."""
-    for op in block.ops:
-        if isinstance(op, program.PartitionOp):
-            yield from list(op.body.block.ops)[:-1]
-        else:
-            yield op
 
 
 @dataclass
@@ -75,14 +68,16 @@ class Segment:
 
 
 def parallel_order(block: Block, providers: Sequence[Provider]) -> Order:
-    planner = _Planner({provider.name: provider.device for provider in providers})
+    planner = _Planner(
+        {each.name: each.device for each in providers}, shared_memory(Storage(block))
+    )
     planner.plan(block, set())
     return planner.order
 
 
 class _Planner:
-    def __init__(self, devices: Mapping[str, str]) -> None:
-        self.devices, self.order = devices, Order()
+    def __init__(self, devices: Mapping[str, str], homes: Mapping[SSAValue, SSAValue]) -> None:
+        self.devices, self.homes, self.order = devices, homes, Order()
 
     def device(self, op: Operation) -> str | None:
         """Where the op's work goes on after the host has passed it, if it does."""
@@ -94,7 +89,7 @@ class _Planner:
 
     def plan(self, block: Block, outer_symbols: set[Symbol]) -> None:
         ops = list(steps(block))
-        earlier = conflicts(ops)
+        earlier = conflicts(ops, self.homes)
         segments = self.order.reordered[block] = self.split(
             self.levels(ops, earlier, outer_symbols)
         )

@@ -58,7 +58,7 @@ def find_devices(module: ModuleOp, providers: Sequence[Provider]) -> Devices:
     for op in ops:
         if isinstance(op, program.CopyOp):
             devices[op.result] = op.to.data
-        elif isinstance(op, graph.TensorOp | loop.AllocOp):
+        elif isinstance(op, graph.TensorOp | loop.AllocOp | loop.ReuseOp):
             partition = op.parent_op()
             assert isinstance(partition, program.PartitionOp)
             devices[op.result] = device_of[partition.provider.data]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from functools import reduce
 
-from onnxcc.dialects import dims, graph, program
+from onnxcc.dialects import graph, program
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, select, sqrt
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, build, replaced
+from onnxcc.dialects.builders.updates import destination
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.rewrites.gradients.backward import (
@@ -112,31 +113,29 @@ def _gather(op: graph.GatherOp, flow: Flow) -> Shares:
 
 
 @pull_back.register
-def _scatter(op: graph.ScatterOp, flow: Flow) -> Shares:
+def _update(op: graph.UpdateOp, flow: Flow) -> Shares:
     if op.combiner.data not in ("add", "replace"):
         raise Undifferentiable(f"its updates are combined by {op.combiner.data}")
-    given, shape = map(Tensor, op.positions), Tensor(op.updates).shape
-    places = [next(given) if axis == op.GIVEN else axis for axis in op.follows.data]
+    old, updates, *positions = map(Tensor, op.operands)
 
-    def at_places(x: Tensor) -> Tensor:
+    def at_destinations(x: Tensor) -> Tensor:
         def element(*index: Dim) -> Scalar:
-            return x[
-                [
-                    index[p] if isinstance(p, int) else scalars.checked_index(p[index], size)
-                    for p, size in zip(places, x.shape, strict=True)
-                ]
-            ]
+            place = destination(op, index, scalars.load)
+            zero = Scalar.literal(0, x.dtype)
+            return scalars.guarded(scalars.within(place, x.shape), lambda: x[place], zero)
 
-        return tensors.compute(shape, element)
+        return tensors.compute(updates.shape, element)
 
+    arriving = at_destinations(flow.gradient)
     if op.combiner.data == "add":
-        yield from ((op.input, flow.gradient), (op.updates, at_places(flow.gradient)))
+        yield from ((op.input, flow.gradient), (op.updates, arriving))
         return
-    # Only the last update of each element reaches the result.
-    numbers = tensors.reshape(tensors.iota(dims.product(shape)), shape)
-    last = tensors.scatter(tensors.full(op.shape, -1, DType.I64), places, numbers)
-    yield op.input, select(last < 0, flow.gradient, 0)
-    yield op.updates, select(equal(at_places(last), numbers), at_places(flow.gradient), 0)
+    # Replay the update on labels, to see what each element of the result came from.
+    numbers = tensors.reshape(tensors.iota(updates.size), updates.shape)
+    labels = [tensors.full(old.shape, -1, DType.I64), numbers, *positions]
+    last = tensors.rebuild(op, labels, op.shape, DType.I64)
+    yield op.input, tensors.strided(select(last < 0, flow.gradient, 0), [0] * old.rank, old.shape)
+    yield op.updates, select(equal(at_destinations(last), numbers), arriving, 0)
 
 
 @pull_back.register

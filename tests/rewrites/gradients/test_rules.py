@@ -53,6 +53,11 @@ CASES = {
     "embedding": ("y = Gather <axis = 1> (a, i)", {"a": (2, 4, 3)}, {"i": ints([1, -1], [1, 0])}),
     "gather elements": ("y = GatherElements(a, i)", {"a": (3, 2)}, {"i": ints([1, 2], [1, 0])}),
     "scatter": ("y = ScatterND(a, i, b)", {"a": (4, 3), "b": (3, 3)}, {"i": ints([1], [3], [1])}),
+    "rows of a cache": (
+        "y = TensorScatter(a, b, i)",
+        {"a": (2, 5, 3), "b": (2, 2, 3)},
+        {"i": ints(3, 0)},
+    ),
     "scatter add": (
         'y = ScatterElements <reduction = "add"> (a, i, b)',
         {"a": (3, 2), "b": (2, 2)},

@@ -11,6 +11,7 @@ from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, squeeze, unsqueeze, with_shape
+from onnxcc.dialects.builders.updates import write_rows
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -59,21 +60,13 @@ def _unstack(x: Tensor, axis: int, count: int) -> list[Tensor]:
 
 def _written(buffer: Tensor, new: Tensor, start: Dim) -> Tensor:
     """A cache of fixed length, with the new positions in it from `start` on."""
-    require_rank(buffer, 4, "the past")
-    batch, count, length, size = new.shape
-    capacity = buffer.shape[2]
-    buffer = with_shape(buffer, [batch, count, capacity, size])
+    require_rank(buffer, new.rank, "the past")
+    axis = new.rank - 2
+    capacity, length = buffer.shape[axis], new.shape[axis]
+    buffer = with_shape(buffer, tensors.replaced(new.shape, axis, capacity))
     message = "a cache of {} positions has no room for {} after {}"
     tensors.require(dims.le(start + length, capacity), message, capacity, length, start)
-
-    def element(entry: Dim, head: Dim, position: Dim, feature: Dim) -> Scalar:
-        is_new, old = (
-            scalars.within([position - start], [length]),
-            buffer[entry, head, position, feature],
-        )
-        return scalars.guarded(is_new, lambda: new[entry, head, position - start, feature], old)
-
-    return tensors.compute(buffer.shape, element)
+    return write_rows(buffer, new, axis, tensors.sizes([start], ()))
 
 
 def _along_beams(cache: Tensor, indirection: Tensor, past: Dim) -> Tensor:
@@ -130,7 +123,6 @@ def multi_head_attention(
         for i in range(1 if is_cached else 3):
             parts[i] += tensors.reshape(terms[i], [num_heads, 1, parts[i].shape[3]])
     query, key, value = parts
-    batch, _, length, _ = query.shape
     past: Dim = 0
     present = [key, value]
     require_together(past_key, past_value, "a past key and a past value")
@@ -144,6 +136,25 @@ def multi_head_attention(
         key, value = (narrow(x, 2, 0, past + key.shape[2]) for x in present)
         if cache_indirection is not None:
             key, value = (_along_beams(x, cache_indirection, past) for x in (key, value))
+    y, scores = _masked_attention(
+        *(query, key, value, mask, attention_bias), past, mask_filter_value, scale, unidirectional
+    )
+    return y, present[0], present[1], scores
+
+
+def _masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    attention_bias: Tensor | None,
+    past: Dim,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: bool,
+) -> tuple[Tensor, Tensor]:
+    """The result with its heads merged, and the scores. The first `past` keys are older ones."""
+    batch, _, length, _ = query.shape
     total, padding, visible = key.shape[2], None, None
     causal = None
     if unidirectional:  # the last query is the newest position, however many keys there are
@@ -160,7 +171,7 @@ def multi_head_attention(
     scores = result.biased
     if causal is not None:
         scores = select(causal, scores, scores.dtype.limits[0])
-    return merge_heads(result.output), present[0], present[1], scores.cast(query.dtype)
+    return merge_heads(result.output), scores.cast(query.dtype)
 
 
 @microsoft("DecoderMaskedMultiHeadAttention")
@@ -224,18 +235,24 @@ def _self_attention(
         raise CompileError(f"qkv_hidden_sizes {list(qkv_hidden_sizes)} are not three sizes")
     thirds = [projected.shape[2] // 3] * 3
     query, key, value = split(projected, 2, *(qkv_hidden_sizes or thirds))
-    past_key, past_value = (None, None) if past is None else _unstack(past, 0, 2)
-    y, *present, _ = multi_head_attention(
-        *(query, key, value, None, mask, attention_bias, past_key, past_value),
-        past_sequence_length if past_present_share_buffer else None,
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
+    query, key, value = (split_heads(x, num_heads) for x in (query, key, value))
+    old: Dim = 0
+    present = []
+    # Keys and values of different sizes have no common present, so it is made only if needed.
+    if past is not None or any(node.outputs[1:]):
+        present = [tensors.concat([unsqueeze(key, 0), unsqueeze(value, 0)], 0)]
+    if past is not None:
+        require_rank(past, 5, "the past")
+        if past_present_share_buffer and past_sequence_length is not None:
+            old = tensors.as_size(past_sequence_length)
+            present = [_written(past, present[0], old)]
+        else:
+            old, present = past.shape[3], [tensors.concat([past, *present], 3)]
+        key, value = _unstack(narrow(present[0], 3, 0, old + key.shape[2]), 0, 2)
+    y, _ = _masked_attention(
+        *(query, key, value, mask, attention_bias), old, mask_filter_value, scale, unidirectional
     )
-    if not any(node.outputs[1:]):  # keys and values of different sizes have no common present
-        return [y]
-    return [y, tensors.concat([unsqueeze(x, 0) for x in present], 0)]
+    return [y, *present]
 
 
 @microsoft("Attention")

@@ -9,6 +9,7 @@ from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import clip, maximum, round_even
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, with_shape
+from onnxcc.dialects.builders.updates import replace_tail
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -39,21 +40,9 @@ def evicted(ends: Tensor, capacity: Dim, window: int) -> Tensor:
 
 
 def appended(past: Tensor, new: Tensor, kept: Tensor, capacity: Dim) -> Tensor:
-    """The first `kept` positions of the past, then the new ones, then zeros."""
-    batch, count, length, size = new.shape
-    if past.dtype is not new.dtype:
-        raise CompileError(f"a cache of {past.dtype} cannot take values of {new.dtype}")
-    past = with_shape(past, [batch, count, past.shape[2], size])
-
-    def element(entry: Dim, head: Dim, position: Dim, feature: Dim) -> Scalar:
-        row, zero = position - kept[entry].index(), Scalar.literal(0, new.dtype)
-        old = scalars.guarded(
-            scalars.integer(row) < 0, lambda: past[entry, head, position, feature], zero
-        )
-        is_new = scalars.within([row], [length])
-        return scalars.guarded(is_new, lambda: new[entry, head, row, feature], old)
-
-    return tensors.compute([batch, count, capacity, size], element)
+    """The first `kept` positions of the past, then the new ones, then padding."""
+    past = with_shape(past, tensors.replaced(new.shape, 2, past.shape[2]))
+    return replace_tail(past, new, 2, with_shape(kept, new.shape[:1]), capacity)
 
 
 def compacted(cache: Tensor, starts: Tensor, capacity: Dim) -> Tensor:

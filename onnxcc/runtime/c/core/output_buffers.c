@@ -20,6 +20,11 @@ static bool overlap(const onnxcc_value *tensor, const onnxcc_value *other) {
                          : first - second < (uint64_t)size_in_bytes(other);
 }
 
+static bool is_same_tensor(const onnxcc_value *tensor, const onnxcc_value *other) {
+  return tensor->data == other->data && tensor->rank == other->rank &&
+         memcmp(tensor->shape, other->shape, (size_t)tensor->rank * sizeof *tensor->shape) == 0;
+}
+
 static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc_value *inputs) {
   size_t count = onnxcc_output_count();
   if (check_values(context, "output buffer", context->run.targets, count, (int64_t)count))
@@ -41,7 +46,7 @@ static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc
     for (size_t other = 0; other < onnxcc_input_count(); other++) {
       const onnxcc_value *input = value_at(inputs, other);
       bool may_alias = (int64_t)other == onnxcc_model.outputs[i]->aliased_input;
-      is_deferred |= overlap(buffer, input) && !(may_alias && buffer->data == input->data);
+      is_deferred |= overlap(buffer, input) && !(may_alias && is_same_tensor(buffer, input));
     }
     for (size_t other = 0; other < count; other++)
       is_deferred |= other != i && overlap(buffer, output_buffer(context, other));

@@ -79,6 +79,9 @@ static void *allocate_output(onnxcc_context *context, int64_t index, int64_t byt
     return NULL;
   if (bytes < 0 || bytes > MAX_BYTES)
     return out_of_memory(context, bytes);
+  void *earlier = value_at(context->outputs, (size_t)index)->data;
+  if (earlier)
+    return earlier;
   if (output_buffer(context, (size_t)index))
     return hand_over(context, index, shape, claim_output_buffer(context, (size_t)index, shape),
                      NULL, NULL);
@@ -150,8 +153,12 @@ void onnxcc_rt_swap(onnxcc_context *context, int64_t slot, int64_t other) {
 }
 
 void onnxcc_rt_copy(onnxcc_context *context, void *destination, const void *source, int64_t bytes) {
-  if (!has_failed(context) && bytes > 0)
+  if (!has_failed(context) && bytes > 0 && destination != source)
     memcpy(destination, source, (size_t)bytes);
+}
+
+int64_t onnxcc_rt_differ(onnxcc_context *context, const void *first, const void *second) {
+  return !has_failed(context) && first != second;
 }
 
 int64_t onnxcc_rt_read(onnxcc_context *context, const void *source, int64_t bytes) {

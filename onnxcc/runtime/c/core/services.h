@@ -13,7 +13,7 @@ int64_t onnxcc_rt_isa_variants(onnxcc_context *context);
 const void *onnxcc_rt_input(onnxcc_context *context, int64_t index);
 int64_t onnxcc_rt_input_size(onnxcc_context *context, int64_t index, int64_t axis);
 
-/* Allocates an output for the caller. */
+/* The memory of an output. The first call of a run allocates it for the caller. */
 void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes, const int64_t *shape);
 
 /* Cuts an output that holds the elements of a sequence into its items. */
@@ -31,6 +31,9 @@ void *onnxcc_rt_extend(onnxcc_context *context, int64_t slot, int64_t kept, int6
 
 void onnxcc_rt_swap(onnxcc_context *context, int64_t slot, int64_t other);
 void onnxcc_rt_copy(onnxcc_context *context, void *destination, const void *source, int64_t bytes);
+
+/* Whether two addresses on one device differ. */
+int64_t onnxcc_rt_differ(onnxcc_context *context, const void *first, const void *second);
 
 /* Reads a flag or an integer that a kernel has computed. Returns 0 once the run is cancelled, which
  * ends any loop. */

@@ -1,0 +1,116 @@
+"""What fusion must know and leave alone, so that a `graph.update` can work in place."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from onnxcc.dialects import graph, program
+from onnxcc.dialects.attributes import shape_of
+from onnxcc.lowering.partition.copies import origin
+from onnxcc.rewrites.matching import arguments
+
+_READ_THROUGH = graph.ViewOp | graph.WordsOp | graph.DequantizeOp
+
+
+def copied_tensor(op: graph.TensorOp, stored: Container[SSAValue]) -> SSAValue | None:
+    """The tensor whose memory already holds what `op` would first write into its own buffer."""
+    if isinstance(op, graph.ReshapeOp):  # as when a loop carries a cache in another shape
+        source = _unreshaped(op.input, stored)
+        return source if isinstance(source.owner, graph.UpdateOp) else None
+    if not isinstance(op, graph.UpdateOp):
+        return None
+    source = op.input
+    while source not in stored and _is_corner(source.owner):
+        source = _operand(source)
+    if _is_input(source):
+        return source  # a run compares its shape with the result's
+    if op.truncates is not None:
+        return None
+    if op.shape != shape_of(op.input) and not _appends_to_memory(op):
+        return None
+    return _unreshaped(op.input, stored)
+
+
+def _operand(view: SSAValue) -> SSAValue:
+    assert isinstance(view.owner, graph.ViewOp)
+    return view.owner.input
+
+
+def _unreshaped(value: SSAValue, stored: Container[SSAValue]) -> SSAValue:
+    while value not in stored and isinstance(value.owner, graph.ReshapeOp):
+        value = _operand(value)
+    return value
+
+
+def _is_corner(op: object) -> bool:
+    """Whether `op` is a slice that keeps each index, as one that only renames sizes does."""
+    return (
+        isinstance(op, graph.SliceOp) and set(op.starts.data) <= {0} and set(op.steps.data) <= {1}
+    )
+
+
+def _is_input(value: SSAValue) -> bool:
+    op = origin(value).owner
+    op = origin(op.source).owner if isinstance(op, program.CopyOp) else op
+    return isinstance(op, program.InputOp)
+
+
+def _appends_to_memory(op: graph.UpdateOp) -> bool:
+    return op.axis is not None and all(size == 1 for size in op.shape[: op.axis.data])
+
+
+def is_masked_cache(value: SSAValue) -> bool:
+    """Whether `value` selects from an updated tensor. Storing it would copy a KV cache."""
+    match arguments(_unconverted(value), "select"):
+        case [_, cache, _]:
+            return isinstance(origin(_unconverted(cache)).owner, graph.UpdateOp)
+    return False
+
+
+def _unconverted(value: SSAValue) -> SSAValue:
+    while isinstance(op := value.owner, graph.ViewOp | graph.CastOp):
+        value = op.operands[0]
+    return value
+
+
+def reading_deadlines(block: Block, places: Mapping[Operation, int]) -> dict[Operation, int]:
+    """For each op that reads a tensor before its last use updates it, the place of that update.
+
+    Fused into that kernel or a later one, the op would keep the old tensor alive, and force a copy.
+    """
+    deadlines: dict[Operation, int] = {}
+    for update in block.ops:
+        if not isinstance(update, graph.UpdateOp):
+            continue
+        source = copied_tensor(update, ())
+        if source is None or isinstance(source.owner, program.ConstantOp):
+            continue
+        readers = _readers(source, update, block)
+        if all(places[op] < places[update] for op in readers):
+            deadlines.update((op, places[update]) for op in readers if _is_worth_storing(op))
+    return deadlines
+
+
+def _is_worth_storing(op: Operation) -> bool:
+    """A view other than a slice is as large as the copy that storing it would save."""
+    return isinstance(op, graph.SliceOp) or not isinstance(op, _READ_THROUGH)
+
+
+def _readers(source: SSAValue, update: graph.UpdateOp, block: Block) -> list[Operation]:
+    """The ops of `block` that read `source` or its views, less those on the way to `update`."""
+    path: set[object] = {update}
+    value = update.input
+    while value is not source:
+        path.add(value.owner)
+        value = _operand(value)
+    readers, values = [], [source]
+    for value in values:
+        users = {block.find_ancestor_op_in_block(use.operation) for use in value.uses}
+        for op in users:
+            if op is not None and op not in path:
+                readers.append(op)
+            if isinstance(op, _READ_THROUGH) and (op in path or not _is_worth_storing(op)):
+                values.append(op.result)
+    return readers
