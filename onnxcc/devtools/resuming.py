@@ -44,11 +44,11 @@ def transfer_schedules(source: Source, module: ModuleOp, model: Path) -> Source:
     ops = list(source.module.walk())
     schedules = [op.properties.pop("schedule", None) for op in ops]
     lines = (_first_lines(each) for each in (source.module, module))
-    for op, own, wanted in zip_longest(ops, *lines, fillvalue=None):
+    for number, (own, wanted) in enumerate(zip_longest(*lines)):
         if own != wanted:
-            found = f"`{str(wanted)[:LONGEST_QUOTE]}`" if wanted else "nothing"
+            found = f"`{wanted[:LONGEST_QUOTE]}`" if wanted else "nothing"
             raise OpError(
-                op or ops[-1],
+                ops[min(number, len(ops) - 1)],
                 f"the `loop` IR of {model} has {found} here, and only schedules may differ: "
                 "give the model and the options with which this file was emitted",
             )
