@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import onnxcc
 from onnxcc import compiler
+from onnxcc.backends.cpu.gemm import find_gemm
 from onnxcc.backends.cpu.provider import CpuProvider
 from onnxcc.backends.cuda.provider import CudaProvider
 from onnxcc.dialects import dims
@@ -37,10 +38,9 @@ VALUES = {
     "split_k": [1, 2, 4, 3],
     "stages": [2, 3, 8, 1],
     "stage_bytes": [0, 20_000, 90_000],
-    "instruction": ["fma", "mma.f16", "mma.bf16"],
 }
 """Some of each parameter's are refused, at least for some ops."""
-ATTEMPTS = 12
+ATTEMPTS = 30
 SIZES = [(1, 1), (3, 5), (37, 9), (2, 67), (70, 3)]
 GPU_MODEL = model(
     """(float[n, 72] x, float[n, m] a, float[1, 2, n, 16] q, float[1, 2, m, 16] k)
@@ -61,12 +61,23 @@ def steering(kind):
     return [field.name for field in fields(kind) if field.name != "why"]
 
 
+def values_of(name, op, provider):
+    if name != "instruction":
+        return VALUES[name]
+    if provider.name == "cuda":
+        return ["fma", "mma.f16", "mma.bf16"]
+    operands, _ = find_gemm(provider.subject(op))
+    return [tile.name for each in operands.tiles(provider.target) for tile in each.heights()]
+
+
 def draw_variant(draw, op, provider):
     """Any schedule with any parameters that the provider accepts for the op, or else None."""
     kinds = [kind for kind in provider.schedules if is_accepted(op, provider, Variant(kind.name))]
     kind = draw.choice([*kinds, *kinds, provider.fallback])
     for _ in range(ATTEMPTS):
-        parameters = tuple((name, draw.choice(VALUES[name])) for name in steering(kind))
+        parameters = tuple(
+            (name, draw.choice(values_of(name, op, provider))) for name in steering(kind)
+        )
         if is_accepted(op, provider, variant := Variant(kind.name, parameters)):
             return variant
     return None
@@ -134,7 +145,7 @@ def code_of(op, provider, variant):
 
 EXAMPLES = {
     "cpu.flash_attention": "attention",
-    "cpu.gemv": "shallow",
+    "cpu.gemv": "integers",
     "cpu.dequantizing_gemm": "decoding",
     "cpu.small_k_gemm": "shallow",
     "cpu.gemm": "shallow",
@@ -159,7 +170,10 @@ def test_each_parameter_steers_the_code(kind):
 
     def steers(op, provider, name):
         room = {"stages": 2} if kind.name == "cuda.gemm" else {}  # for larger tiles
-        edits = [Variant(kind.name, tuple((room | {name: x}).items())) for x in VALUES[name]]
+        edits = [
+            Variant(kind.name, tuple((room | {name: x}).items()))
+            for x in values_of(name, op, provider)
+        ]
         edits = [edit for edit in edits if is_accepted(op, provider, edit)]
         return edits and code_of(op, provider, edits[0]) != code_of(op, provider, edits[-1])
 
@@ -182,7 +196,8 @@ def test_a_portable_library_lists_the_isa_variants_that_differ():
     text = "(float[n, 300] x) => (float y) { p = MatMul(x, w) y = Softmax(p) }"
     emitted = onnxcc.emit(model(text, w=random(300, 64)), "scheduled", target="x86_64-linux")
     gemm, softmax = (line for line in emitted.splitlines() if "schedule = " in line)
-    assert 'on "avx512", #cpu.gemm<' in gemm and " on " not in softmax
+    assert '"fma.8x32"> on "avx512"' in gemm and '"fma.6x16"> on "avx2"' in gemm
+    assert " on " not in softmax
 
 
 def test_tied_axes_get_a_schedule_of_their_own():

@@ -87,6 +87,7 @@ def test_a_generic_schedule_comes_with_its_reason(command):
         ('#cpu.gemm<mc = "8">', "mc must be an integer, not '8'"),
         ("#cpu.gemm<mc = 1.5>", "mc must be an integer"),
         ("#cpu.gemm<mc = 8, mc = 9>", "mc is given twice"),
+        ('#cpu.gemm<instruction = "sdot.4x8">', r"instruction must be '\w+\.1x\d+' to "),
         ("#cpu.flash_attention", "cannot run it on .*: it is no loop.attention"),
         ("#cpu.small_k_gemm", "a fixed k from 1 to 256"),
         ("#cpu.gemm if le(m, 2)", "uses the symbol m before it is bound"),
@@ -142,3 +143,15 @@ def test_variants_of_attention_share_one_split(command):
     text = "(float[1, 1, n, 8] q) => (float y) { y = Attention(q, q, q) }"
     edit("#cpu.generic if le(n, 2)", model(text, opset=23))
     assert "must have one keys_per_part" in command("opt edited.mlir")[2]
+
+
+@pytest.mark.slow
+def test_each_isa_variant_is_checked_and_built_on_its_own(command):
+    schedule = '#cpu.gemm<mc = 2, instruction = "fma.3x16">'
+    line = edit(schedule, target="x86_64-linux")
+    errors = command("opt edited.mlir --target x86_64-linux")[2]
+    assert f"edited.mlir:{line}:" in errors and "on x86_64-linux: instruction must be" in errors
+    edit(f'{schedule} on "avx2"', target="x86_64-linux")
+    kernels = command("opt edited.mlir --target x86_64-linux -p schedule")[1]
+    [built] = [line for line in kernels.splitlines() if "fma.3x16" in line]
+    assert re.search(r"@kernel\d+_matmul\.avx2\(", built)

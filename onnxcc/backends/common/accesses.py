@@ -26,6 +26,14 @@ def buffer_of(access: Access) -> SSAValue:
     return access.source if isinstance(access, scalar.LoadOp) else access.destination
 
 
+def stored_buffers(op: Operation) -> set[SSAValue]:
+    return {inner.destination for inner in op.walk() if isinstance(inner, loop.StoreOp)}
+
+
+def loaded_buffers(op: Operation) -> set[SSAValue]:
+    return {inner.source for inner in op.walk() if isinstance(inner, scalar.LoadOp)}
+
+
 def is_direct(access: Access) -> bool:
     """Whether the access's index depends only on loop axes, and not on loaded data."""
     return all(isinstance(value.owner, Block) for value in access.variables)

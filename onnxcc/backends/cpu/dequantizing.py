@@ -49,20 +49,23 @@ ROW_PANELS = 2
 class DequantizingGemm(Blocking, Schedule):
     name = "cpu.dequantizing_gemm"
 
+    instruction: str
+
     @classmethod
     def default(cls, subject: Subject) -> Self:
         operands, tile = find_gemm(subject)
         if not operands.is_dequantized:
             raise OtherKind("the rhs is read as it is stored, which needs #cpu.gemm")
-        return cls(ROWS, PANELS * tile.columns, SLICE_BYTES // (tile.columns * tile.dtype.bytes))
+        kc = SLICE_BYTES // (tile.columns * tile.dtype.bytes)
+        return cls(ROWS, PANELS * tile.columns, kc, tile.name)
 
     def check(self, subject: Subject) -> None:
         self.require("mc", MC_RANGE)
-        check_nc(self, find_gemm(subject)[1])
+        check_nc(self, find_gemm(subject, self.instruction)[1])
         self.require("kc", range(UNROLL, KC_RANGE.stop, UNROLL))
 
     def build(self, subject: Subject, frame: Frame) -> Work:
-        operands, tile = find_gemm(subject)
+        operands, tile = find_gemm(subject, self.instruction)
         return DequantizingBuilder(operands, subject.builder(frame), tile, self).share()
 
 

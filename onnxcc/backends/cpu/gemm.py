@@ -75,12 +75,18 @@ class Item:
     panels: Share
 
 
-def find_gemm(subject: Subject) -> tuple[GemmOperands, Tile]:
-    """Raises `Unsuitable` if the micro-kernel cannot run the op."""
+def find_gemm(subject: Subject, instruction: str | None = None) -> tuple[GemmOperands, Tile]:
+    """The operands, and the named tile or else the best. Raises `Unsuitable` if there is none."""
     if not isinstance(op := subject.op, ContractOp):
         raise OtherKind("it is no loop.contract")
     operands = GemmOperands.of(op, subject.analysis)
-    return operands, operands.tiles(subject.target)[0]
+    usual = operands.tiles(subject.target)
+    if instruction is None:
+        return operands, usual[0]
+    for tile in (tile for each in usual for tile in each.heights() if tile.name == instruction):
+        return operands, tile
+    spans = (f"'{tiles[0].name}' to '{tiles[-1].name}'" for tiles in map(Tile.heights, usual))
+    raise Unsuitable(f"instruction must be {' or '.join(spans)}, not {instruction!r}")
 
 
 def check_nc(schedule: Schedule, tile: Tile) -> None:
@@ -101,21 +107,24 @@ class Blocking:
 class Gemm(Blocking, Schedule):
     name = "cpu.gemm"
 
+    instruction: str
+    """A row of the table of matrix instructions, and the register tile: `fma.6x16`."""
+
     @classmethod
     def default(cls, subject: Subject) -> Self:
         operands, tile = find_gemm(subject)
         if operands.is_dequantized:
             raise Unsuitable("the rhs is computed, which needs #cpu.dequantizing_gemm")
         kc = subject.target.l2_bytes // 2 // (ROWS * tile.dtype.bytes)
-        return cls(ROWS, PANELS * tile.columns, kc)
+        return cls(ROWS, PANELS * tile.columns, kc, tile.name)
 
     def check(self, subject: Subject) -> None:
         self.require("mc", MC_RANGE)
-        check_nc(self, find_gemm(subject)[1])
+        check_nc(self, find_gemm(subject, self.instruction)[1])
         self.require("kc", KC_RANGE)
 
     def build(self, subject: Subject, frame: Frame) -> Work:
-        operands, tile = find_gemm(subject)
+        operands, tile = find_gemm(subject, self.instruction)
         return GemmBuilder(operands, subject.builder(frame), tile, self).share()
 
 

@@ -23,10 +23,13 @@ class Gemv(Schedule):
 
     nc: int
     """The most columns of a work item."""
+    instruction: str
+    """A row of the table of matrix instructions, and a tile of one row: `fma.1x16`."""
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
-        return cls(PANELS * find_gemm(subject)[1].columns)
+        tile = find_gemm(subject)[1].for_gemv()
+        return cls(PANELS * tile.columns, tile.name)
 
     @classmethod
     def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
@@ -34,10 +37,13 @@ class Gemv(Schedule):
             yield from super().proposals(subject)
 
     def check(self, subject: Subject) -> None:
-        check_nc(self, find_gemm(subject)[1])
+        operands, best = find_gemm(subject)
+        tiles = [best] if operands.is_dequantized else operands.tiles(subject.target)
+        self.require("instruction", dict.fromkeys(tile.for_gemv().name for tile in tiles))
+        check_nc(self, best)
 
     def build(self, subject: Subject, frame: Frame) -> Work:
-        operands, tile = find_gemm(subject)
+        operands, tile = find_gemm(subject, self.instruction)
         builder = DequantizingBuilder if operands.is_dequantized else GemmBuilder
         blocking = Blocking(mc=1, nc=self.nc, kc=UNROLL)  # a single row has no slices of k
         return builder(operands, subject.builder(frame), tile, blocking).share()

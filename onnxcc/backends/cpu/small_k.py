@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from onnxcc.backends.common.accesses import cost, is_direct
+from onnxcc.backends.common.accesses import cost, is_direct, loaded_buffers, stored_buffers
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
@@ -53,6 +53,7 @@ class SmallKGemm(Schedule):
     nc: int
     min_rows: int
     """With fewer rows, the kernel calls the micro-kernel, as `#cpu.gemm` does."""
+    instruction: str
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
@@ -62,7 +63,9 @@ class SmallKGemm(Schedule):
             raise OtherKind(f"it needs a fixed n, and a fixed k from 1 to {MOST_NARROW_K}")
         if operands.is_dequantized or not tile.dtype.is_float or tile.stored is not tile.dtype:
             raise OtherKind("it needs an rhs of floats, stored in the type of the result")
-        return cls(ROWS, PANELS * tile.columns, LEAST_ROWS)
+        if stored_buffers(operands.op) & loaded_buffers(operands.op):
+            raise OtherKind("its tiles overlap, so the op must not read a buffer that it writes")
+        return cls(ROWS, PANELS * tile.columns, LEAST_ROWS, tile.name)
 
     @classmethod
     def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
@@ -77,13 +80,13 @@ class SmallKGemm(Schedule):
 
     def check(self, subject: Subject) -> None:
         """Each block must hold a whole tile, and may have only half of `mc` rows."""
-        tile = find_gemm(subject)[1]
+        tile = find_gemm(subject, self.instruction)[1]
         self.require("mc", range(2 * tile.rows, MC_RANGE.stop))
         check_nc(self, tile)
         self.require("min_rows", range(tile.rows, dims.MAX_SIZE + 1))
 
     def build(self, subject: Subject, frame: Frame) -> Work:
-        operands, tile = find_gemm(subject)
+        operands, tile = find_gemm(subject, self.instruction)
         return _SmallKBuilder(operands, subject.builder(frame), tile, self).share()
 
 
@@ -119,12 +122,11 @@ class _SmallKBuilder(GemmBuilder):
         height, width, columns = self.tile.rows, self.tile.columns, self.extents[-1]
         assert isinstance(columns, int)
         if _is_narrow(columns, self.tile):
-            height, width = height * 2 // 3, columns
+            height, width = max(height * 2 // 3, 1), columns
         whole, rest = divmod(columns, width)
         panels = opaque(dims.clamp(whole - item.panels.start, 0, item.panels.count))
         with for_range(0, item.rows.count, height) as start:
             # The last tile overlaps the one before, and stores some of the same results again.
-            # So an epilogue must not read the buffer that it writes.
             first = opaque(dims.minimum(start, item.rows.count - height))
             rows = [first + i for i in range(height)]
             if not self.operands.taps:

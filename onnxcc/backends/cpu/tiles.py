@@ -49,10 +49,17 @@ class Tile:
         k: Dim = 1,
         interleave: int = 1,
     ) -> list[Tile]:
-        """The tallest tile of each instruction that suits runs of `k` words, the best first."""
+        """The usual tile of each instruction that suits runs of `k` words, the best first."""
         fallback = portable_instruction(term, dtype, _lanes(target, dtype))
         return [
-            Tile(target, each, _most_rows(target, each), stored, term, interleave)
+            Tile(
+                target,
+                each,
+                min(target.tile_rows, _most_rows(target, each)),
+                stored,
+                term,
+                interleave,
+            )
             for each in (*target.instructions_for(term, dtype), fallback)
             if k % each.k_words == 0 and interleave in (1, each.k_words)
         ]
@@ -66,6 +73,11 @@ class Tile:
     def name(self) -> str:
         """Such as `fma.6x16`: the instruction, and the rows and columns of accumulators."""
         return f"{self.instruction.name}.{self.rows}x{self.columns}"
+
+    def heights(self) -> list[Tile]:
+        """The tile with each number of rows that fits the registers."""
+        most = _most_rows(self.target, self.instruction)
+        return [replace(self, rows=rows) for rows in range(1, most + 1)]
 
     @property
     def dtype(self) -> DType:
@@ -228,8 +240,8 @@ def _lanes(target: Target, dtype: DType) -> int:
 
 
 def _most_rows(target: Target, instruction: MatrixInstruction) -> int:
-    free = target.vector_registers - OPERAND_REGISTERS - instruction.temporaries
-    return min(target.tile_rows, free // 2)
+    """How many rows of accumulators the registers hold."""
+    return (target.vector_registers - OPERAND_REGISTERS - instruction.temporaries) // 2
 
 
 def _at(vector: Scalar, lanes: Iterable[int]) -> Scalar:

@@ -23,6 +23,7 @@ from onnxcc.backends.cuda.operands import GemmOperands, Operand
 from onnxcc.backends.cuda.shapes import BLOCK
 from onnxcc.backends.cuda.teams import Team, TeamBuilder
 from onnxcc.backends.cuda.warp_tiles import FmaTile, Layout, MmaTile, RegisterTile, Tile, Tiling
+from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import TensorType, shape_of
 from onnxcc.dialects.builders import grids, kernels
@@ -119,9 +120,9 @@ class Gemm(Schedule):
         self.require("instruction", _instructions(operands, uses_tf32))
         self.require("stages", range(2, 9))
         # With FMAs, a group's threads form a square. With `mma`, its warps form two rows.
-        self.require("split_k", (1, 4) if self.instruction == FMA else (1, 2, 4))
         is_fma = self.instruction == FMA
-        step = FmaTile.STEP if is_fma else MmaTile.step_of(self.instruction)
+        self.require("split_k", (1, 4) if is_fma else (1, 2, 4))
+        step = FmaTile.STEP if is_fma else GPU_INSTRUCTIONS[self.instruction].k
         least_nc = SMALL_TILE if is_fma else max(SMALL_TILE, 64 // self.split_k)
         self.require("mc", _powers_of_two(SMALL_TILE, 256))
         self.require("nc", _powers_of_two(least_nc, 256))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from onnxcc.backends.common.accesses import (
     Access,
@@ -13,6 +13,8 @@ from onnxcc.backends.common.accesses import (
     Loop,
     buffer_of,
     has_uniform_loops,
+    loaded_buffers,
+    stored_buffers,
 )
 from onnxcc.backends.common.schedules import OtherKind
 from onnxcc.dialects import dims, loop, scalar
@@ -42,14 +44,6 @@ def scan_step(op: Operation) -> scalar.ApplyOp | None:
     ops = list(op.body.block.ops)
     stores_early = any(stored_buffers(each) for each in ops[: ops.index(step)])
     return None if stores_early or stored_buffers(op) & loaded_buffers(op) else step
-
-
-def stored_buffers(op: Operation) -> set[SSAValue]:
-    return {inner.destination for inner in op.walk() if isinstance(inner, loop.StoreOp)}
-
-
-def loaded_buffers(op: Operation) -> set[SSAValue]:
-    return {inner.source for inner in op.walk() if isinstance(inner, scalar.LoadOp)}
 
 
 def _inner_loops(op: IndependentLoop) -> list[Loop]:

@@ -13,7 +13,12 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from onnxcc.backends.common.accesses import Analysis, IndependentLoop
+from onnxcc.backends.common.accesses import (
+    Analysis,
+    IndependentLoop,
+    loaded_buffers,
+    stored_buffers,
+)
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import Lanes
 from onnxcc.backends.cuda import shapes
@@ -67,7 +72,7 @@ class TeamBuilder(BodyBuilder):
         self.nest, self.team, self.arena = nest, Team.of(BLOCK), Arena(frame.scratch, reserved)
         self.scheduled: dict[Operation, Callable[[], None]] = {}
         """Builds each contraction inside the nest."""
-        self.reloaded = shapes.stored_buffers(nest) & shapes.loaded_buffers(nest)
+        self.reloaded = stored_buffers(nest) & loaded_buffers(nest)
         for value, address in frame.buffers.items():
             start = Pointer(address, DType.U8, ALIGNMENT)
             self.buffers[value] = DeviceBuffer(start, tensor_type(value))
@@ -177,7 +182,7 @@ class TeamBuilder(BodyBuilder):
     @contextmanager
     def _apart(self, op: Operation) -> Iterator[None]:
         """Keeps the stores of `op` apart from the loads of the team's other threads."""
-        needs_barriers = not self.reloaded.isdisjoint(shapes.stored_buffers(op))
+        needs_barriers = not self.reloaded.isdisjoint(stored_buffers(op))
         if needs_barriers:
             self.team.barrier()
         yield

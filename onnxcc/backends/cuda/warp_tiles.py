@@ -140,14 +140,9 @@ class FmaTile(RegisterTile):
 class MmaTile(RegisterTile):
     """The warps form two rows, and each has a rectangle of the tile, in pieces of 16 by 8."""
 
-    @staticmethod
-    def step_of(instruction: str) -> int:
-        """The k of one instruction."""
-        return GPU_INSTRUCTIONS[instruction].k
-
     def __init__(self, tiling: Tiling, target: Target, instruction: str) -> None:
         super().__init__(tiling, target)
-        self.kind, self.step = instruction.removeprefix("mma."), self.step_of(instruction)
+        self.kind, self.step = instruction.removeprefix("mma."), GPU_INSTRUCTIONS[instruction].k
         warp, self.lane, across = self.rank // WARP, self.rank % WARP, self.threads // WARP // 2
         self.height, self.width = tiling.mc // 2, tiling.nc // across
         self.top, self.start = warp // across * self.height, warp % across * self.width
