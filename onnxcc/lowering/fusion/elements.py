@@ -30,7 +30,7 @@ class Elements:
 
     @contextmanager
     def giving(self, value: SSAValue, element: Scalar) -> Iterator[None]:
-        """Within this context, `value` reads as `element`, as a fusion root does in its epilogue."""
+        """In this context `value` reads as `element`, as a fusion root does in its epilogue."""
         self.given[value] = element
         yield
         del self.given[value]

@@ -1,8 +1,8 @@
 """Decides which values are stored, and so which ops share a kernel.
 
 Each stored value is the output of a group. An op joins the group that uses it if that computes each
-of its elements once; views join every group that uses them. A group's one fusion root (a contraction,
-attention, a reduction, a normalisation) sets its loops, and the ops after it are its epilogue.
+of its elements once; views join every group that uses them. A group's one fusion root, such as a
+contraction, attention or a reduction, sets its loops. The ops after it are its epilogue.
 """
 
 from __future__ import annotations
