@@ -173,6 +173,7 @@ def inner_loops(assembly):
         ("avx512vnni", BYTES, r"vpdpbusd.*zmm"),
         ("avx512vnni", PAIRS, r"vpdpwssd.*zmm"),
         ("neon-i8mm", BYTES, r"smmla\s+v\d+\.4s"),
+        ("aarch64-linux", BYTES, r"smmla\s+v\d+\.4s"),
         ("neon", FLOATS, r"fmla\s+v\d+\.4s, v\d+\.4s, v\d+\.s\[\d\]"),
         ("neon-dot", BYTES, r"sdot\s+v\d+\.4s, v\d+\.16b, v\d+\.4b\[\d\]"),
     ],
@@ -181,7 +182,7 @@ def inner_loops(assembly):
 def test_the_inner_loop_of_a_product_keeps_its_tile_in_registers(target, proto, instruction):
     assembly = Compilation(proto, Options(target=target)).emit("asm")
     loop = max(inner_loops(assembly), key=lambda text: len(re.findall(instruction, text)))
-    steps, rest = divmod(len(re.findall(instruction, loop)), 2 * TARGETS[target].tile_rows)
+    steps, rest = divmod(len(re.findall(instruction, loop)), 2 * find_target(target).tile_rows)
     assert steps and not rest
     assert not re.search(
         r"[xyz]mm.*\(%r[sb]p\)$|\(%rsp\).*[xyz]mm|\bq\d+.*\[sp", loop, re.MULTILINE

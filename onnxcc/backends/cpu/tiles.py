@@ -111,11 +111,12 @@ class Tile:
         """How many words along K one turn of the inner loop takes.
 
         Registers run out where several steps are regrouped: LLVM does that to separate integer
-        additions, and V8 moves every load ahead of all arithmetic.
+        additions, and V8 moves every load ahead of all arithmetic. Interleaving the rhs in
+        registers leaves none to spare either.
         """
         stays_in_order = self.dtype.is_float or self.instruction.accumulates
-        is_unrolled = stays_in_order and not self.target.architecture.is_virtual
-        return max(UNROLL if is_unrolled else 1, self.step)
+        has_room = self.interleave == self.step and not self.target.architecture.is_virtual
+        return max(UNROLL if stays_in_order and has_room else 1, self.step)
 
     @property
     def deinterleaved(self) -> bool:
