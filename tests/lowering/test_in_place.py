@@ -40,24 +40,23 @@ def copies_in_loops(proto, **options):
     return sum(name.endswith(("_copy", "_swap")) for name in names)
 
 
-def in_a_loop(body, carried="float[t, 64]", result="y = Identity(last)"):
+def in_a_loop(body, dtype="float"):
     return model(
-        f"""(float[t, 64] x, int64 n, bool flag) => (float y) {{
-            last = Loop(n, "", x) <body = b (int64 i, bool c, {carried} h) => (bool d, float o) {{
+        f"""({dtype}[t, 64] x, int64 n, bool flag) => ({dtype} y) {{
+            y = Loop(n, "", x) <body = b (int64 i, bool c, {dtype}[?, 64] h)
+                                          => (bool d, {dtype}[?, 64] o) {{
                 d = Identity(c)
                 at = Unsqueeze(i, axes)
                 old = GatherND(h, at)
                 row = Neg(old)
                 {body}
             }}>
-            {result}
         }}""",
         opset=24,
         axes=np.array([0, 1]),
         zero=np.array([0]),
+        one=np.array(1),
         wide=np.array([1, 64]),
-        batched=np.array([1, -1, 64]),
-        flat=np.array([-1, 64]),
     )
 
 
@@ -69,6 +68,8 @@ LOOP_BODIES = {
         else_branch = e () => (float b) { b = Identity(h) }>""",
     "TensorScatter": """cache = Unsqueeze(h, zero) new = Unsqueeze(row, zero) j = Unsqueeze(i, zero)
         written = TensorScatter(cache, new, j) o = Squeeze(written, zero)""",
+    "read by a later node": """first = ScatterND(h, at, row) j = Add(at, one)
+        below = GatherND(h, j) o = ScatterND(first, j, below)""",
     "Concat": "o = Concat <axis = 0> (h, row, old)",
 }
 
@@ -81,6 +82,31 @@ def test_a_step_of_a_loop_moves_only_its_rows(name):
     assert_same(outputs["y"], onnxruntime_outputs(proto, feed)[0])
     assert moved < 3 * feed["x"].nbytes
     assert copies_in_loops(proto) == copies_in_loops(proto, simulates=True) == 0
+
+
+@pytest.mark.parametrize(("dtype", "reduction"), [("float16", "add"), ("bfloat16", "max")])
+def test_16_bit_floats_are_combined_without_a_wide_copy(dtype, reduction):
+    proto = in_a_loop(f'o = ScatterND <reduction = "{reduction}"> (h, at, row)', dtype)
+    x = random(500, 64).astype(dtype)
+    feed = {"x": x, "n": np.array(40), "flag": np.array(True)}
+    outputs, moved = run_measured(compiled(proto, profiles=True), feed)
+    rows = np.zeros_like(x[:40]) if reduction == "add" else abs(x[:40])
+    assert_same(outputs["y"], np.concatenate([rows, x[40:]]), 0, 0)
+    assert moved < 3 * x.nbytes
+
+
+def test_a_scan_updates_its_state_in_place():
+    proto = model("""(float[t, 64] x, int64[n, 1, 1] at, float[n, 1, 64] rows) => (float y) {
+        y = Scan <num_scan_inputs = 2, body = b (float h, int64 j, float row) => (float o) {
+            o = ScatterND <reduction = "add"> (h, j, row)
+        }> (x, at, rows)
+    }""")
+    at, rows = np.arange(40).reshape(40, 1, 1) % 7, random(40, 1, 64)
+    feed = {"x": (x := random(500, 64)), "at": at, "rows": rows}
+    outputs, moved = run_measured(compiled(proto, profiles=True), feed)
+    np.add.at(expected := x.copy(), at.ravel(), rows[:, 0])
+    assert_same(outputs["y"], expected)
+    assert moved < x.nbytes and copies_in_loops(proto) == 0
 
 
 def test_the_measures_see_a_loop_that_must_copy():

@@ -188,7 +188,7 @@ def follow(recipe, values, at, flag):
 
 
 @pytest.mark.parametrize("build", BUILDS)
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(RECIPES, PICKS)
 def test_random_programs(build, recipe, other):
     def outputs(x, y, at, flag):

@@ -26,7 +26,7 @@ from onnxcc.dialects.builders.insertion import (
 )
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim, Poly, Shape, Symbol
-from onnxcc.dialects.dtypes import Array, DType, Number
+from onnxcc.dialects.dtypes import F16_AND_BF16, Array, DType, Number
 from onnxcc.dialects.evaluator import folding
 from onnxcc.errors import CompileError
 
@@ -452,7 +452,10 @@ def scatter(
     """
     if updates.dtype is not x.dtype:
         raise CompileError(f"cannot scatter {updates.dtype} into {x.dtype}")
-    data = x if combiner == "replace" else x.widen()
+    follows = tuple(graph.UpdateOp.GIVEN if isinstance(p, Tensor) else p for p in positions)
+    # Widening would copy all of `x`, so 16-bit floats stay as they are where that is as exact.
+    is_exact = not graph.UpdateOp.accumulates(combiner, follows, updates.shape)
+    data = x if combiner == "replace" or (is_exact and x.dtype in F16_AND_BF16) else x.widen()
     operands = [data, updates.cast(data.dtype)]
     for position, size in zip(positions, x.shape, strict=True):
         if isinstance(position, Tensor):
@@ -460,7 +463,6 @@ def scatter(
         else:
             count = updates.shape[position]
             require(dims.le(count, size), "{} updates exceed an axis of size {}", count, size)
-    follows = tuple(graph.UpdateOp.GIVEN if isinstance(p, Tensor) else p for p in positions)
     result = build(
         graph.UpdateOp, operands, data.dtype, x.shape, combiner=combiner, follows=follows
     )

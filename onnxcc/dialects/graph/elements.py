@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.ir import SSAValue
@@ -26,7 +27,9 @@ from onnxcc.dialects.attributes import (
     shape_of,
 )
 from onnxcc.dialects.base import expect
+from onnxcc.dialects.dims import Shape
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.functions import COMBINERS
 from onnxcc.dialects.graph.base import TensorOp
 from onnxcc.dialects.scalar import verify_combiner, verify_function, verify_yield
 
@@ -149,15 +152,24 @@ class UpdateOp(TensorOp):
     updates = operand_def(TensorType)
     positions = var_operand_def(TensorType)
 
+    @staticmethod
+    def accumulates(combiner: str, follows: Sequence[int], updates: Shape) -> bool:
+        """Whether an element may be rounded more than once, which a 16-bit float must not be."""
+        may_meet = any(size != 1 for axis, size in enumerate(updates) if axis not in follows)
+        return may_meet and combiner in ("add", "mul")
+
     @property
     def starts(self) -> SSAValue | None:
         return self.positions[0] if self.axis is not None and self.positions else None
 
     def verify_(self) -> None:
-        if self.combiner.data != "replace":
-            verify_combiner(self.combiner.data, self.input)
+        combiner, follows, shape = self.combiner.data, self.follows.data, shape_of(self.updates)
+        if self.accumulates(combiner, follows, shape):
+            verify_combiner(combiner, self.input)
+        elif combiner != "replace":
+            expect(combiner in COMBINERS, f"'{combiner}' cannot combine values")
+            verify_function(combiner, [self.input, self.input], self.input)
         self.expect_result(self.updates, self.shape)
-        follows, shape = self.follows.data, shape_of(self.updates)
         expect(len(follows) == len(self.shape), "it takes a position per axis")
         self.expect_axes([axis for axis in follows if axis != self.GIVEN], self.updates)
         expect(self.truncates is None or self.starts is not None, "it truncates only at a start")

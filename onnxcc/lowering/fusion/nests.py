@@ -17,7 +17,7 @@ from onnxcc.lowering.fusion.elements import Elements
 from onnxcc.lowering.fusion.groups import WRITERS, Group, plan_groups
 from onnxcc.lowering.fusion.origins import note_origins
 from onnxcc.lowering.fusion.roots import build_root
-from onnxcc.lowering.fusion.updates import copied_tensor
+from onnxcc.lowering.fusion.updates import copied_tensor, sink_updates
 from onnxcc.lowering.fusion.writers import build_writer
 from onnxcc.lowering.provider import Provider
 
@@ -28,6 +28,7 @@ def fuse(module: ModuleOp, providers: Sequence[Provider], merges: bool = True) -
     for block in tensor_blocks(module):
         if isinstance(partition := block.parent_op(), program.PartitionOp):
             inlines = by_name[partition.provider.data].computes_attention_operands
+            sink_updates(block)
             _fuse_block(block, plan_groups(block, merges, inlines))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.attributes import shape_of
-from onnxcc.lowering.partition.copies import origin
+from onnxcc.dialects.module import used_values
+from onnxcc.rewrites.driver import move_before
 from onnxcc.rewrites.matching import arguments
 
 _READ_THROUGH = graph.ViewOp | graph.WordsOp | graph.DequantizeOp
@@ -52,9 +53,8 @@ def _is_corner(op: object) -> bool:
 
 
 def _is_input(value: SSAValue) -> bool:
-    op = origin(value).owner
-    op = origin(op.source).owner if isinstance(op, program.CopyOp) else op
-    return isinstance(op, program.InputOp)
+    source = value.owner.source if isinstance(value.owner, program.CopyOp) else value
+    return isinstance(source.owner, program.InputOp)
 
 
 def _appends_to_memory(op: graph.UpdateOp) -> bool:
@@ -65,7 +65,7 @@ def is_masked_cache(value: SSAValue) -> bool:
     """Whether `value` selects from an updated tensor. Storing it would copy a KV cache."""
     match arguments(_unconverted(value), "select"):
         case [_, cache, _]:
-            return isinstance(origin(_unconverted(cache)).owner, graph.UpdateOp)
+            return isinstance(_unconverted(cache).owner, graph.UpdateOp)
     return False
 
 
@@ -75,22 +75,42 @@ def _unconverted(value: SSAValue) -> SSAValue:
     return value
 
 
+def sink_updates(block: Block) -> None:
+    """Move each update below the other readers of its tensor, so that it is the last use."""
+    for update, readers in _updates(block):
+        later = {op for op in readers if update.is_before_in_block(op)}
+        moved: dict[Operation, None] = {update: None}
+        op = update.next_op
+        while later and isinstance(op, Operation) and op.next_op is not None:
+            if any(value.owner in moved for value in used_values(op)):
+                if op in later or not isinstance(op, graph.TensorOp):
+                    break  # the old and the new tensor are both needed, or a size depends on it
+                moved[op] = None
+            later.discard(op)
+            op = op.next_op
+        if not later and op is not None and op is not update.next_op:
+            for each in moved:
+                move_before(each, op)
+
+
 def reading_deadlines(block: Block, places: Mapping[Operation, int]) -> dict[Operation, int]:
     """For each op that reads a tensor before its last use updates it, the place of that update.
 
     Fused into that kernel or a later one, the op would keep the old tensor alive, and force a copy.
     """
     deadlines: dict[Operation, int] = {}
-    for update in block.ops:
-        if not isinstance(update, graph.UpdateOp):
-            continue
-        source = copied_tensor(update, ())
-        if source is None or isinstance(source.owner, program.ConstantOp):
-            continue
-        readers = _readers(source, update, block)
+    for update, readers in _updates(block):
         if all(places[op] < places[update] for op in readers):
             deadlines.update((op, places[update]) for op in readers if _is_worth_storing(op))
     return deadlines
+
+
+def _updates(block: Block) -> Iterator[tuple[graph.UpdateOp, list[Operation]]]:
+    """The updates that may work in place, each with the other readers of its tensor."""
+    for update in [op for op in block.ops if isinstance(op, graph.UpdateOp)]:
+        source = copied_tensor(update, ())
+        if source is not None and not isinstance(source.owner, program.ConstantOp):
+            yield update, _readers(source, update, block)
 
 
 def _is_worth_storing(op: Operation) -> bool:

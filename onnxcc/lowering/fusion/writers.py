@@ -55,7 +55,8 @@ def _update(op: graph.UpdateOp, read: Read, target: SSAValue) -> None:
         def write() -> list[Scalar]:
             value = read(op.updates, index)
             if op.combiner.data != "replace":
-                value = apply(op.combiner.data, load(target, place), value)
+                old = load(target, place).widen()
+                value = apply(op.combiner.data, old, value.widen()).cast(op.dtype)
             store(value, target, place)
             return []
 

@@ -27,8 +27,8 @@ class Storage:
         self.coalesced: dict[SSAValue, list[SSAValue]] = {}
         for op in self.steps:
             if isinstance(op, program.WhileOp):
-                for result, argument in zip(op.results, op.body.block.args, strict=False):
-                    self._merge(result, argument)
+                for pair in zip(op.results, op.body.block.args, strict=False):
+                    self._merge(*pair)
         for op in self.steps:
             if isinstance(op, loop.ReuseOp) and not self._coalesce(op.source, op.result):
                 raise CompileError(f"{op.name} takes a buffer that is not its to overwrite")

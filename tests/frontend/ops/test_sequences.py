@@ -104,3 +104,27 @@ def test_an_optional_passes_through_a_branch():
             else_branch = b () => (float[?] s) { s = Neg(x) }>
     }""")
     check(proto, *({"c": np.array(c), "x": random(3)} for c in (True, False)))
+
+
+def test_a_sequence_of_unknown_length_is_joined_along_any_axis_and_read_from_its_end():
+    proto = model("""(float[n, m] x, int64[k] parts) => (float rows, float columns, float last) {
+        s = SplitToSequence(x, parts)
+        rows = ConcatFromSequence <axis = 0> (s)
+        t = SequenceMap(s) <body = b (float[p, m] a) => (float b) { b = Transpose(a) }>
+        columns = ConcatFromSequence <axis = 1> (t)
+        end = Constant <value_int = -1> ()
+        last = SequenceAt(s, end)
+    }""")
+    check(proto, *({"x": random(6, 3), "parts": np.array(p)} for p in ([1, 0, 3, 2], [6], [6, 0])))
+
+
+@pytest.mark.parametrize("attributes", ["axis = 0", "axis = 1, new_axis = 1"])
+def test_items_whose_other_sizes_differ_are_not_joined(attributes):
+    library = compiled(
+        model(f"""(float[2, m] x, int64[k] parts) => (float y) {{
+            s = SplitToSequence <axis = 1> (x, parts)
+            y = ConcatFromSequence <{attributes}> (s)
+        }}""")
+    )
+    with pytest.raises(onnxcc.RunError, match=r"ConcatFromSequence.*a size of [13] must be 2"):
+        library.run({"x": random(2, 6), "parts": np.array([2, 1, 3])})
