@@ -33,6 +33,10 @@ def as_dot_product(
 
 def words(codes: Tensor) -> Tensor:
     shape = tensors.replaced(codes.shape, -1, codes.shape[-1] // (32 // codes.dtype.bits))
+    view = codes.value.owner
+    if isinstance(view, graph.BroadcastOp) and Tensor(view.input).shape[-1:] == codes.shape[-1:]:
+        # Words are read from memory, so a broadcast in front of them would have to be stored.
+        return tensors.build(graph.BroadcastOp, [words(Tensor(view.input))], DType.I32, shape)
     return tensors.build(graph.WordsOp, [codes], DType.I32, shape)
 
 
