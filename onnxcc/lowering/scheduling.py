@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -55,43 +56,39 @@ class _Chooser:
 
     def __init__(self) -> None:
         self.chosen: dict[Hashable, ScheduleAttr] = {}
+        self.defaults: dict[Hashable, Sequence[Variant]] = {}
 
     def choose(self, op: loop.KernelOp, provider: Provider) -> ScheduleAttr | None:
         if op.is_empty:  # it is never launched
             return None
         if (key := (provider, kernel_key(op))) not in self.chosen:
             try:
-                self.chosen[key] = ScheduleAttr(_for_all_versions(op, provider))
+                self.chosen[key] = ScheduleAttr(self._for_all_versions(op, provider))
             except Unsuitable as reason:
                 raise OpError(op, str(reason)) from None
         return self.chosen[key]
 
-
-def _for_all_versions(op: loop.KernelOp, provider: Provider) -> tuple[Variant, ...]:
-    """A version gets variants of its own only if those of the more general ones would differ."""
-    versions = list(provider.versions(op).values())
-    ties = [False] if tie_condition(op) is None else [False, True]
-    _require_reached(op.variants, [version.isa for version in versions], ties)
-    renamed = {tied: Renamed.of(op, tied) for tied in ties}
-    listed: list[Variant] = []
-    for version in versions:
-        for tied in ties:
-            own = _for_version(op.variants, renamed[tied], version, tied)
+    def _for_all_versions(self, op: loop.KernelOp, provider: Provider) -> tuple[Variant, ...]:
+        """A version gets variants of its own only if those of a more general one would differ."""
+        versions = list(provider.versions(op).values())
+        ties = [False] if tie_condition(op) is None else [False, True]
+        _require_reached(op.variants, [version.isa for version in versions], ties)
+        renamed = {tied: Renamed.of(op, tied) for tied in ties}
+        listed: list[Variant] = []
+        for version, tied in itertools.product(versions, ties):
+            given = reached(op.variants, version.isa, tied)
+            own = [version.checked(renamed[tied].op, _untagged(each)) for each in given]
+            if not own or own[-1].condition != 1:  # the default takes the sizes that are left
+                own += self._default(renamed[tied], version)
             if own != [_untagged(each) for each in reached(listed, version.isa, tied)]:
                 listed[:0] = (replace(each, isa=version.isa, tied=tied) for each in own)
-    provider.check_together(op, listed)
-    return tuple(listed)
+        provider.check_together(op, listed)
+        return tuple(listed)
 
-
-def _for_version(
-    given: Sequence[Variant], renamed: Renamed, version: Provider, tied: bool
-) -> list[Variant]:
-    """The variants that were given, and then the default for any sizes that they leave out."""
-    own = [version.checked(renamed.op, _untagged(x)) for x in reached(given, version.isa, tied)]
-    if not own or own[-1].condition != 1:
-        defaults = version.default_schedule(renamed.op)
-        own += (replace(each, condition=renamed.restore(each.condition)) for each in defaults)
-    return own
+    def _default(self, renamed: Renamed, version: Provider) -> list[Variant]:
+        if (key := (version, renamed.key)) not in self.defaults:
+            self.defaults[key] = version.default_schedule(renamed.op)
+        return [replace(x, condition=renamed.restore(x.condition)) for x in self.defaults[key]]
 
 
 def _untagged(variant: Variant) -> Variant:

@@ -67,6 +67,10 @@ class Renamed:
         firsts = {new: old.dim for old, new in reversed(renaming.items())}
         return Renamed(_copy(op, renaming), {new: firsts[new.dim] for new in dims.symbols(*firsts)})
 
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return kernel_key(self.op)
+
     def restore(self, size: Dim) -> Dim:
         """A size of the renamed op, in the model's symbols."""
         return dims.substitute(size, self.originals)

@@ -164,7 +164,7 @@ def test_attention_is_one_kernel_at_any_length(dtype, tolerance):
 
     keys = (dtype, 2, "n", 16)
     proto = program(build, q=(dtype, 2, "m", 16), k=keys, v=keys, mask=(dtype, "m", "n"))
-    assert count(proto, "kernel", grid.LaunchGridOp) == 1
+    assert count(proto, "loop", loop.KernelOp) == 1
 
     def feed(m, n):
         shapes = {"q": (2, m, 16), "k": (2, n, 16), "v": (2, n, 16), "mask": (m, n)}

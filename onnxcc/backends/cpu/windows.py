@@ -92,14 +92,18 @@ def _match(subject: Subject) -> _Match:
         image = steps(guard.then)[0]
     if not isinstance(image, scalar.LoadOp) or not analysis.axes(total):
         raise OtherKind("its reduction does not read one image")
-    address = analysis.address(image)
-    if not is_direct(image) or not {pixel, analysis.axes(total)[-1]} <= dims.leaves(address):
-        raise OtherKind("its reduction does not slide over pixels")
+    address, tap = analysis.address(image), analysis.axes(total)[-1]
+    if not is_direct(image):
+        raise OtherKind("its reduction reads at indices that come from data")
+    # A reduction along a whole axis is no near miss: a window's taps add to an outer axis.
+    indices = map(dims.leaves, analysis.resolve(image))
+    slides = any(tap in leaves and not leaves.isdisjoint(axes) for leaves in indices)
+    refusal = Unsuitable if slides else OtherKind
     taps = [extent for extent in total.extents.data if isinstance(extent, int)]
     if len(taps) < len(total.extents.data) or not 1 < math.prod(taps) <= MOST_TAPS:
-        raise Unsuitable(f"its reduction is no fixed window of 2 to {MOST_TAPS} taps")
-    if dims.stride(address, channel) != 1:
-        raise Unsuitable("its reduction does not read rows of contiguous channels")
+        raise refusal(f"its reduction is no fixed window of 2 to {MOST_TAPS} taps")
+    if dims.stride(address, channel) != 1 or not {pixel, tap} <= dims.leaves(address):
+        raise refusal("its window does not slide over pixels whose channels are contiguous")
     return _Match(nest, total, taps, image, guard)
 
 

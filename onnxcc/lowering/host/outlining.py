@@ -78,14 +78,13 @@ class Outliner:
 
         If `tied`, they are for the runs in which `tie_condition` holds.
         """
-        if (key := (provider, tied, structure := kernel_key(op))) not in self.calls:
+        if (key := (provider, tied, kernel_key(op))) not in self.calls:
             renamed = Renamed.of(op, tied)
-            structure = structure if renamed.op is op else kernel_key(renamed.op)
             self.calls[key] = []
             for variant in reached(renamed.op.variants, provider.isa, tied):
                 if variant.condition == 0:
                     continue
-                if (shared := (provider, structure, variant)) not in self.kernels:
+                if (shared := (provider, renamed.key, variant)) not in self.kernels:
                     self.kernels[shared] = self._build(renamed.op, provider, variant)
                 self.calls[key].append(self.kernels[shared].with_sizes(renamed.restore))
         buffers, checks = buffers_of(op), _checks(op)
