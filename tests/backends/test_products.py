@@ -20,7 +20,7 @@ def small(*shape, dtype=F32):
 
 def uses_the_microkernel(proto):
     calls = ops_of(proto, "kernel", "func.call")
-    return any(call.callee.string_value().startswith(("mul_panel", "mul_row")) for call in calls)
+    return any(call.callee.string_value().startswith(("gemm_", "gemv_")) for call in calls)
 
 
 @pytest.mark.parametrize(

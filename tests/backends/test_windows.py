@@ -80,7 +80,7 @@ def test_only_a_deep_product_calls_the_micro_kernel(depth, calls_micro_kernel):
     callees = [
         op.callee.string_value() for op in ops_of(dense(depth, 64, 50), "kernel", "func.call")
     ]
-    assert ("mul_panel_f32" in callees) == calls_micro_kernel
+    assert any(name.startswith("gemm_") for name in callees) == calls_micro_kernel
 
 
 def test_a_row_has_the_same_bits_in_a_tile_as_alone():

@@ -1,6 +1,6 @@
 """The schedule for attention: a block takes a few rows through both GEMMs and the softmax.
 
-The scores of those rows stay in shared memory, if they fit.
+It keeps whole rows of scores, in shared memory if they fit, so it needs no online softmax.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Splits attention's keys among threads when there are few queries, as flash decoding does.
+"""Split-K for attention: threads share the keys when there are few queries, as in flash decoding.
 
 Each part of the keys leaves its accumulators, its highest score and its total in a workspace, and a
 second kernel merges the parts. The sizes alone decide the parts, so threads change no bit.
