@@ -23,6 +23,7 @@ SIGNS_OF_STAGE = {
     "optimized": "graph.matmul",
     "partitioned": "partition",
     "loop": "loop.contract",
+    "scheduled": "schedule = #",
     "kernel": "kernel.launch",
     "llvm": "define ",
     "asm": "onnxcc_main:",
