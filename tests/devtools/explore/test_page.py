@@ -48,7 +48,7 @@ def test_a_choice_in_one_view_shows_in_all(show, gathered):
     find("#graph [data-step='1']").click()
     assert find("#summary h2").text == "MatMul + Relu"
     assert "product" in find("#nodes").text and "Gemm" not in find("#nodes").text
-    assert "scalar.reduce add" in find("#loop").text
+    assert "loop.contract mul" in find("#loop").text and "cpu." in find("#summary").text
     assert "@kernel0_matmul" in find("#kernel").text
     assert find("#code").text.startswith("kernel0_matmul:")
     assert find("#slowest .related").text.startswith("MatMul + Relu")
