@@ -28,7 +28,7 @@ class LhsLayout(Enum):
     BROADCAST = auto()
     """The k values of one row, repeated for each column."""
     LANE = auto()
-    """Those values in any one lane of a register, so that one load serves several steps."""
+    """The k values of one row in one lane of a register, so that one load serves several steps."""
     ROWS = auto()
     """Row after row, filling a register."""
     FRAGMENT = auto()

@@ -144,7 +144,7 @@ def emit_pure(
 
 
 def fresh_symbol(hint: str = "n", signed: bool = False) -> Poly:
-    """A symbol that is unique in this session, named after `hint`."""
+    """A symbol with a name of its own, made from `hint`."""
     taken = current().session.symbol_names
     stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:24]
     name = stem = stem if stem[:1].isalpha() and stem not in ("true", "false") else f"n{stem}"
