@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,6 +66,7 @@ from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.runtime.model import Model, load_with
 from onnxcc.system.outputs import require_no_input, require_own
+from onnxcc.system.progress import COUNT, STAGE, report, waiting
 from onnxcc.system.stamps import Stamp
 
 _log = logging.getLogger("onnxcc")
@@ -74,6 +75,8 @@ Progress = Callable[[str], None]
 """A callback that gets the name of each step as it starts."""
 Observer = Callable[[ModuleOp], None]
 """A callback that gets the IR after the import, and after each pass."""
+
+_report_stage: Progress = partial(report, depth=STAGE)
 
 
 def pipeline(
@@ -190,7 +193,7 @@ class Compilation:
         self,
         source: ModelSource | ModelFile,
         options: Options,
-        progress: Progress = lambda step: None,
+        progress: Progress = _report_stage,
         observe: Observer = lambda module: None,
     ) -> None:
         self._configure(options, progress, observe)
@@ -252,6 +255,7 @@ class Compilation:
             statistics.note_loops(self.contents, self.module, self.providers)
         _log.info("pass %s", step.name)
         self.progress(step.name)
+        report(f"{len(self.remaining)} passes to go", COUNT)
         step.run(self.module)
         self.observe(self.module)
         if not self.remaining:
@@ -285,6 +289,11 @@ class Compilation:
         return summary
 
 
+def _compiling(source: ModelSource | ModelFile) -> AbstractContextManager[None]:
+    name = Path(source).name if isinstance(source, str | os.PathLike) else "a model"
+    return waiting(f"onnxcc is compiling {name}")
+
+
 @contextmanager
 def _writing(path: Path | None = None) -> Iterator[None]:
     try:
@@ -314,13 +323,14 @@ def write_library(
     source: ModelSource | ModelFile,
     output: Path,
     options: Options,
-    progress: Progress = lambda step: None,
+    progress: Progress = _report_stage,
     observe: Observer = lambda module: None,
 ) -> Summary:
     start = partial(Compilation, source, progress=progress, observe=observe)
     with _writing():
         inputs = input_paths(source)
-    return write_compiled(start, output, options, inputs, is_private(source))
+    with _compiling(source):
+        return write_compiled(start, output, options, inputs, is_private(source))
 
 
 def write_compiled(
@@ -396,9 +406,9 @@ def emit(
     """
     if stage not in STAGES:
         raise CompileError(f"there is no stage {stage!r}: choose from {', '.join(STAGES)}")
-    return Compilation(
-        model, _options(providers, shapes, bind, level, disable, enable, target, parallel)
-    ).emit(stage)
+    options = _options(providers, shapes, bind, level, disable, enable, target, parallel)
+    with _compiling(model):
+        return Compilation(model, options).emit(stage)
 
 
 def compile(
@@ -443,7 +453,8 @@ def compile(
         return None
 
     def build(library: Path) -> Model:
-        Compilation(model, replace(options, profiles=True)).build(library, library.parent)
+        with _compiling(model):
+            Compilation(model, replace(options, profiles=True)).build(library, library.parent)
         return load_with(library, options, threads)
 
     if output is None:

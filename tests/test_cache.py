@@ -17,7 +17,8 @@ from onnxcc import cache, compiler
 from onnxcc.backends.link import elf, header, linker
 from onnxcc.cache import digests, files, locks, snapshots, upkeep, workspaces
 from onnxcc.cli.main import app
-from onnxcc.options import Options
+from onnxcc.options import PYTHON, Options, with_providers
+from onnxcc.ort.session.variants import general_options
 from onnxcc.system import processes
 from tests.children import Child
 from tests.models import model
@@ -203,6 +204,32 @@ def test_a_read_only_cache_serves_what_it_has_and_gains_nothing(path, root, buil
     assert (answer(path), len(builds)) == (MARK, 1)
     assert answer(save(path, 2)) == 2
     assert set((root / "models").iterdir()) == before
+
+
+def test_a_session_finds_what_the_command_has_filled_in(path, tmp_path, builds):
+    other = save(tmp_path / "other.onnx", 7)
+    assert command("fill", str(path), str(other)) == [f"Cached {path}", f"Cached {other}"]
+    command("fill", str(path))
+    assert (answer(path), answer(other), len(builds)) == (MARK, 7, 2)
+
+
+def test_filling_for_a_gpu_needs_none(path, builds):
+    command("fill", str(path), "--provider", "cuda")
+    options = general_options(with_providers(Options((PYTHON,)), ["CUDAExecutionProvider"]))
+    assert cache.Entry(cache.Snapshot(path), options).find()
+
+
+def test_filling_fails_if_the_cache_keeps_nothing(path, monkeypatch):
+    monkeypatch.setenv("ONNXCC_CACHE_SIZE", "0")
+    with pytest.raises(onnxcc.CompileError, match="did not keep"):
+        command("fill", str(path))
+
+
+def test_filling_fails_for_a_model_whose_inputs_decide_its_code(tmp_path):
+    text = "(float[2, 3] x, int64[n] axes) => (float y) { y = Unsqueeze(x, axes) }"
+    onnx.save(model(text), tmp_path / "fed.onnx")
+    with pytest.raises(onnxcc.Error, match=r"depends on its inputs.*`onnxcc run`"):
+        command("fill", str(tmp_path / "fed.onnx"))
 
 
 def test_a_cache_that_cannot_be_made_is_done_without(path, monkeypatch):

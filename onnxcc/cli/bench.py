@@ -12,12 +12,12 @@ import typer
 from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Providers, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
-from onnxcc.cli.terminal import printable, progress
 from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.devtools.profile import peer
 from onnxcc.devtools.profile.timing import in_turns
 from onnxcc.errors import RunError
 from onnxcc.ort.session.variants import is_library
+from onnxcc.system.progress import printable, waiting
 
 
 def bench_model(
@@ -37,8 +37,8 @@ def bench_model(
     """Time a model, beside ONNX Runtime if that is installed."""
     options = parse_providers(parse_options(shape or (), ()), provider or ())
     source = source if is_library(model) else source or model
-    with progress(f"Opening {model.name}") as report:
-        subject = open_subject(model, inputs or (), options, threads, report)
+    with waiting(f"Opening {model.name}", is_expected=True):
+        subject = open_subject(model, inputs or (), options, threads)
         loaded, feeds = subject.model, subject.feeds
         answers, difference = loaded.run(feeds), 0.0
     measuring.show_inputs(subject)
@@ -49,12 +49,12 @@ def bench_model(
     elif source is not None:
         try:
             name = "ONNX Runtime, CPU" if loaded.device == "cuda" else "ONNX Runtime"
-            with progress("Opening ONNX Runtime"):
+            with waiting("Opening ONNX Runtime", is_expected=True):
                 runtimes[name], expected = peer.open_peer(source, subject.inputs, threads)
             difference = peer.difference(answers, expected)
         except RunError as error:
             typer.echo(f"ONNX Runtime cannot run it: {printable(str(error))}")
-    with progress(f"Timing {model.name}"):
+    with waiting(f"Timing {model.name}", is_expected=True):
         times = in_turns(list(runtimes.values()), rounds)
     width = max(map(len, runtimes)) + 1
     for name, own in zip(runtimes, times, strict=True):

@@ -5,25 +5,44 @@ from __future__ import annotations
 import os
 import time
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
 from onnxcc.cache import places, upkeep
-from onnxcc.cli.terminal import printable
+from onnxcc.cli.assignments import Level, Parallel, Providers, parse_providers
 from onnxcc.errors import Error
+from onnxcc.options import PYTHON, Options
+from onnxcc.ort.session.libraries import Libraries
+from onnxcc.ort.session.variants import general_options
+from onnxcc.system.progress import printable, waiting
 
 
 class Action(StrEnum):
     LIST = "list"
     CLEAR = "clear"
+    FILL = "fill"
 
 
 def manage_cache(
     action: Annotated[Action, typer.Argument(help="What to do.")] = Action.LIST,
+    models: Annotated[
+        list[Path] | None, typer.Argument(help="For fill: the ONNX models to compile.")
+    ] = None,
+    provider: Providers = None,
+    level: Level = Options.level,
+    parallel: Parallel = False,
 ) -> None:
-    """List the libraries that sessions have compiled, or remove them."""
+    """List the libraries that sessions have compiled, remove them, or compile them ahead."""
+    if (action is Action.FILL) != bool(models):
+        raise typer.BadParameter("give models to fill, and to no other action")
+    if models:
+        options = general_options(Options((PYTHON,), level=level, parallel=parallel))
+        for model in models:
+            _fill(model, parse_providers(options, provider or ()))
+        return
     items, place = upkeep.items(), printable(str(places.root()))
     libraries = [item for item in items if ".so" in item.files]
     count = f"{len(libraries)} {'library' if len(libraries) == 1 else 'libraries'}"
@@ -41,3 +60,12 @@ def manage_cache(
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_use))
         name = printable(item.model_name or "(given as bytes)")
         typer.echo(f"{used}  {decimal(item.size):>9}  {name}")
+
+
+def _fill(model: Path, options: Options) -> None:
+    with waiting(f"Compiling {model.name}", is_expected=True):
+        needs = Libraries(model.absolute(), threads=0).fill(options).needs
+    if needs:
+        advice = "`onnxcc run` with such inputs caches it for them"
+        raise Error(f"the code of {model} depends on its inputs: {needs.problem}; {advice}")
+    typer.echo(f"Cached {printable(str(model))}")

@@ -27,12 +27,12 @@ from onnxcc.cli.assignments import (
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes
 from onnxcc.cli.outputs import files_read
 from onnxcc.cli.plugins import Plugins
-from onnxcc.cli.terminal import printable, progress
 from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.errors import InputError
 from onnxcc.options import PYTHON, Options, pass_names, tensor_names
 from onnxcc.ort.session.variants import is_library
 from onnxcc.system.outputs import is_among
+from onnxcc.system.progress import printable, report, waiting
 
 if TYPE_CHECKING:
     from onnxcc.devtools.check.driver import Driver
@@ -85,18 +85,18 @@ def check_model(
         # The spinner takes over `sys.stdout`, to keep lines above itself on the terminal.
         print(printable(line), file=sys.stdout if stdout.isatty() else stdout, flush=True)
 
-    with progress(f"Checking {model.name}") as show:
+    with waiting(f"Checking {model.name}", is_expected=True):
 
-        def report(step: str) -> None:
+        def tell(step: str) -> None:
             logging.getLogger(__name__).info("check: %s", step)
-            show(step)
+            report(step)
 
         from onnxcc.devtools.check import files  # takes seconds to import
         from onnxcc.devtools.check.driver import Driver
 
         if not is_library(model):
             options = replace(options, providers=(PYTHON, *options.providers))
-        driver = Driver(files.for_settled(options), tolerance, say, report)
+        driver = Driver(files.for_settled(options), tolerance, say, tell)
         if is_library(model):
             agrees = _check_library(driver, model, source, inputs or (), options)
         else:
@@ -135,7 +135,7 @@ def _check_library(
 ) -> bool:
     from onnxcc.devtools.check.files import read_library_case
 
-    subject = open_subject(path, sources, options, progress=driver.progress)
+    subject = open_subject(path, sources, options)
     if source is None and not subject.expected:
         raise InputError(
             f"there is nothing to compare {path} with: "

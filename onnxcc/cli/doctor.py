@@ -14,9 +14,9 @@ from rich.filesize import decimal
 
 import onnxcc
 from onnxcc.cache import places, upkeep
-from onnxcc.cli.terminal import printable, progress
 from onnxcc.runtime.gpu.driver import gpu_problem
 from onnxcc.system.processes import cpu_count
+from onnxcc.system.progress import printable, waiting
 
 PACKAGES = ("onnx", "xdsl", "llvmlite", "numpy", "onnxruntime")
 _TRIAL = '<ir_version: 10, opset_import: ["": 21]> trial (float[n] x) => (float[n] y) {y = Neg(x)}'
@@ -35,7 +35,7 @@ def diagnose() -> None:
     failed = []
     for title, examine in examinations.items():
         try:
-            with progress(title):
+            with waiting(title, is_expected=True):
                 finding = examine()
         except onnxcc.Error as error:
             finding = f"FAILED: {error}"

@@ -11,11 +11,11 @@ from rich.filesize import decimal
 from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, Threads
 from onnxcc.cli.outputs import files_read, replacing, require_spare
-from onnxcc.cli.terminal import printable, progress
 from onnxcc.devtools.explore.document import TITLE_END, write_document
 from onnxcc.errors import InputError
 from onnxcc.ort.session.variants import is_library
 from onnxcc.system.outputs import require_own
+from onnxcc.system.progress import printable, waiting
 
 
 def explore_model(
@@ -41,10 +41,10 @@ def explore_model(
         require_own(page, TITLE_END.encode(), InputError)
     if is_library(model):
         raise InputError(f"{model} is a library, which holds no IR: give the .onnx file")
-    with progress(f"Exploring {model.name}") as tell:
+    with waiting(f"Exploring {model.name}", is_expected=True):
         from onnxcc.devtools.explore.report import gather  # takes seconds to import
 
-        report = gather(model, inputs or (), options, threads, tell)
+        report = gather(model, inputs or (), options, threads)
         content = write_document(report).encode()
     with replacing(page) as path:
         path.write_bytes(content)

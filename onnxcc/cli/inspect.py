@@ -14,10 +14,11 @@ from rich.filesize import decimal
 
 from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, parse_providers
 from onnxcc.cli.measuring import ModelOrLibrary, show_schedules
-from onnxcc.cli.terminal import one_line, printable, progress, some
+from onnxcc.cli.terminal import one_line, some
 from onnxcc.errors import InputError
 from onnxcc.ort.session.variants import is_library
 from onnxcc.runtime.contents import read_contents
+from onnxcc.system.progress import printable, waiting
 
 if TYPE_CHECKING:
     from onnxcc.devtools.inspect import Survey
@@ -40,10 +41,10 @@ def inspect_model(
             raise InputError(f"{model} is compiled already: give the .onnx file with such options")
         facts = read_contents(model)
     else:
-        with progress(f"Inspecting {model.name}") as report:
+        with waiting(f"Inspecting {model.name}", is_expected=True):
             from onnxcc.devtools.inspect import inspect  # takes seconds to import
 
-            found = inspect(model, options, report)
+            found = inspect(model, options)
         facts, placement, problem = vars(found.contents), found.placement, found.problem
     if as_json:
         nodes = placement and {"providers": options.providers, **asdict(placement)}

@@ -11,8 +11,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from onnxcc.cli.terminal import printable, some
+from onnxcc.cli.terminal import some
 from onnxcc.devtools.inputs.subjects import Subject
+from onnxcc.system.progress import printable
 
 INPUTS_SHOWN = 6
 

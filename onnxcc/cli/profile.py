@@ -14,10 +14,11 @@ from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
-from onnxcc.cli.terminal import printable, progress, some
+from onnxcc.cli.terminal import some
 from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.devtools.profile.kernels import Entry, record
 from onnxcc.devtools.profile.limits import Limits, measure_limits
+from onnxcc.system.progress import printable, report, waiting
 
 _ROW = "{:<{width}} {:>8} {:>9} {:>6} {:>8} {:>7} {:>8} {:<7}  {}"
 
@@ -40,9 +41,9 @@ def profile_model(
     """Show where a model's time goes, and how near each kernel is to the machine's limits."""
     options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
     require_spare(trace, files_read(model, inputs, bind))
-    with progress(f"Profiling {model.name}") as report:
+    with waiting(f"Profiling {model.name}", is_expected=True):
         options = replace(options, profiles=True)
-        subject = open_subject(model, inputs or (), options, threads, report)
+        subject = open_subject(model, inputs or (), options, threads)
         profile = record(subject.model, subject.run)
         report("measure the machine")
         limits = measure_limits(threads) if subject.model.device == "cpu" else None

@@ -16,10 +16,10 @@ from onnxcc.cli import measuring
 from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_providers
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
-from onnxcc.cli.terminal import printable, progress
 from onnxcc.devtools.inputs.files import write_arrays
 from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.options import tensor_names
+from onnxcc.system.progress import printable, waiting
 
 
 def run_model(
@@ -39,8 +39,8 @@ def run_model(
     options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
     options = replace(options, device_id=device_id, fetched=tensor_names(fetch or ()))
     require_spare(output, files_read(model, inputs, bind))
-    with progress(f"Running {model.name}") as report:
-        subject = open_subject(model, inputs or (), options, threads, report, makes_up=False)
+    with waiting(f"Running {model.name}", is_expected=True):
+        subject = open_subject(model, inputs or (), options, threads, makes_up=False)
     if subject.made_up:
         measuring.show_inputs(subject)
     start = time.perf_counter()

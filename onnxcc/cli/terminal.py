@@ -1,19 +1,13 @@
-"""What the commands show. Progress goes to standard error, so standard output stays clean."""
+"""The commands' messages and their log."""
 
 from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.text import Text
-
-
-def printable(text: str) -> str:
-    """Escape line breaks and terminal control codes, since a model's names can hold both."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+from onnxcc.system.progress import printable
 
 
 def one_line(message: str) -> str:
@@ -23,13 +17,6 @@ def one_line(message: str) -> str:
 
 def some(names: list[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)
-
-
-@contextmanager
-def progress(subject: str) -> Iterator[Callable[[str], None]]:
-    """A spinner that names the current step. It shows on a terminal only."""
-    with Console(stderr=True).status(Text(subject)) as status:
-        yield lambda step: status.update(Text(f"{subject}: {step}"))
 
 
 class _LogLines(logging.Handler):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onnxcc.cli.terminal import progress
 from onnxcc.errors import CompileError
 from onnxcc.system.outputs import holds, require_own
+from onnxcc.system.progress import STAGE, report, waiting
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -40,14 +40,14 @@ class _Step:
 class Watch:
     """Observes a compilation: the start of each step, and the IR that it leaves."""
 
-    def __init__(self, report: Callable[[str], None], folder: Path | None, counts: bool) -> None:
-        self.report, self.folder, self.counts = report, folder, counts
+    def __init__(self, folder: Path | None, counts: bool) -> None:
+        self.folder, self.counts = folder, counts
         self.steps: list[_Step] = []
         self.dumped = 0
 
     def start(self, name: str) -> None:
         self.stop()
-        self.report(name)
+        report(name, STAGE)
         self.steps.append(_Step(name, time.perf_counter()))
 
     def stop(self) -> None:
@@ -93,8 +93,8 @@ def earlier_dump(folder: Path) -> list[Path]:
 
 @contextmanager
 def watching(subject: str, folder: Path | None, is_timed: bool) -> Iterator[Watch]:
-    with progress(subject) as report:
-        watch = Watch(report, folder, is_timed)
+    with waiting(subject, is_expected=True):
+        watch = Watch(folder, is_timed)
         watch.start("start-up")  # the compiler takes seconds to import
         yield watch
         watch.stop()

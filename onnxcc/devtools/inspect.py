@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxcc.backends.targets.processors import find_target
-from onnxcc.compiler import Compilation, Progress
+from onnxcc.compiler import Compilation
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.origins import computes, nodes_of
@@ -52,23 +52,21 @@ class Inspection:
     """Why the model does not compile."""
 
 
-def survey(source: ModelSource, options: Options, progress: Progress = lambda step: None) -> Survey:
+def survey(source: ModelSource, options: Options) -> Survey:
     """Where each node runs, those of subgraphs included. It generates no code."""
     options = replace(options, providers=(PYTHON, *options.providers))
     model = read_model(source)
-    return _survey(model, Compilation(model, _tried(model, options), progress))
+    return _survey(model, Compilation(model, _tried(model, options)))
 
 
-def inspect(
-    source: ModelSource, options: Options, progress: Progress = lambda step: None
-) -> Inspection:
+def inspect(source: ModelSource, options: Options) -> Inspection:
     """Compile the model as far as it goes, short of generating code."""
     options = replace(options, providers=(PYTHON, *options.providers))
     model, placement = read_model(source), None
     declared = describe_model(model.proto, options, find_target(options.target).name)
     contents = replace(Contents.declared(declared), operators=count_operators(model.proto))
     try:
-        compilation = Compilation(model, _tried(model, options), progress)
+        compilation = Compilation(model, _tried(model, options))
         contents = compilation.contents
         placement = _survey(model, compilation)
         compilation.lower("kernel")

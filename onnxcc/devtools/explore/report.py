@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxcc.backends.registry import create_providers
 from onnxcc.cache.workspaces import in_workspace
-from onnxcc.compiler import Compilation, Progress
+from onnxcc.compiler import Compilation
 from onnxcc.devtools.explore.listings import function_listings, step_listing
 from onnxcc.devtools.explore.nodes import Nodes
 from onnxcc.devtools.explore.sizes import Sizes
@@ -32,6 +32,7 @@ from onnxcc.runtime.description import Description
 from onnxcc.runtime.gpu.driver import gpu_problem
 from onnxcc.runtime.library import Port
 from onnxcc.runtime.model import load
+from onnxcc.system import progress
 
 Costs: TypeAlias = dict[int, dict[str, float]]
 """The costs of each step that a run took, by the step's number."""
@@ -42,15 +43,14 @@ def gather(
     sources: Sequence[str],
     options: Options,
     threads: int = 0,
-    progress: Progress = lambda step: None,
 ) -> dict[str, Any]:
     """The page's data. `sources` name inputs. If the model cannot be timed, `problem` says why."""
     providers = tuple(dict.fromkeys([PYTHON, *options.providers]))
     options = replace(options, providers=providers, profiles=True)
-    progress("read")
+    progress.report("read")
     model = read_model(path)
     nodes = Nodes(model.proto.graph)
-    compilation = Compilation(model, options, progress)
+    compilation = Compilation(model, options)
     del model  # the compiler frees weights as it packs them
     ports, given = _read_given(compilation.description, sources, options)
     module = compilation.lower("loop")
@@ -61,20 +61,20 @@ def gather(
     launches = outline.launches(module)
     for number, kernel in launches:
         steps[number]["kernels"].append(kernel)
-    progress("list the kernels")
+    progress.report("list the kernels")
     functions = function_listings(module, compilation.target)
     has_grid, shapes = bool(grid.kernels_of(module)), dict(options.shapes)
 
     def measure(folder: Path) -> dict[str, Any]:
         library = folder / "model.so"
         compilation.build(library, folder)
-        progress("run")
+        progress.report("run")
         loaded = load(library, threads=threads, device_id=options.device_id)
         known = {port.name: given[port.name] for port in loaded.inputs if port.name in given}
         inputs = first_that_runs(loaded.inputs, known, shapes, lambda x: loaded.run(x).values())
         sizes.learn(inputs, loaded.run(inputs))
         runs = [_costs(run, launches) for run in record_runs(loaded, lambda: loaded.run(inputs))]
-        progress("measure the machine")
+        progress.report("measure the machine")
         return {
             "inputs": [[name, _shape(value)] for name, value in inputs.items()],
             "costs": [_median(runs, number) for number in range(len(steps))],

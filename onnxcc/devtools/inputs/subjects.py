@@ -19,6 +19,7 @@ from onnxcc.ort.session.variants import Variants, is_library
 from onnxcc.runtime.description import Declared
 from onnxcc.runtime.library import ELEMENT_TYPES, Kind, Port, numpy_type
 from onnxcc.runtime.model import Model
+from onnxcc.system import progress
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,6 @@ def open_subject(
     sources: Sequence[str],
     options: Options,
     threads: int = 0,
-    progress: Callable[[str], None] = lambda step: None,
     *,
     makes_up: bool = True,
 ) -> Subject:
@@ -62,12 +62,12 @@ def open_subject(
         require_known(inputs, dict(options.shapes))
         settle = lambda feeds: model  # noqa: E731
     else:
-        progress("compile")
+        progress.report("compile")
         providers = tuple(dict.fromkeys((PYTHON, *options.providers)))
         variants = Variants(path, replace(options, providers=providers), threads)
         inputs, outputs = _ports(variants)
         settle = lambda feeds: _settled(variants, feeds)  # noqa: E731
-    progress("run")
+    progress.report("run")
     bound = {binding.name for binding in options.bindings}
     given = read_inputs(sources, inputs, outputs, bound)
     inputs = tuple(port for port in inputs if port.name not in bound)

@@ -33,9 +33,10 @@ from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import HOST, THREADS, Provider
-from onnxcc.lowering.scheduling import prepare_kernels
+from onnxcc.lowering.scheduling import kernel_ops, prepare_kernels
 from onnxcc.lowering.versions import tie_condition
 from onnxcc.runtime.values import VALUE_SIZE
+from onnxcc.system.progress import COUNT, report
 
 
 def lower_to_kernels(
@@ -120,6 +121,7 @@ class _Host:
             for number, parts in enumerate(program.ports_of(module.ops, kind))
             for op in parts
         }
+        self.kernel_numbers = {op: n for n, (op, _) in enumerate(kernel_ops(module, providers), 1)}
         self.bind(THREADS, runtime.integer("threads"))
 
     def bind(self, symbol: Symbol, value: Scalar) -> None:
@@ -289,6 +291,7 @@ class _Host:
             self.runtime.call(service, self.address(op.result), self.address(op.source), size)
 
     def launch(self, nest: loop.KernelOp) -> None:
+        report(f"kernel {self.kernel_numbers[nest]} of {len(self.kernel_numbers)}", COUNT)
         partition = nest.parent_op()
         assert isinstance(partition, program.PartitionOp)
         provider = self.providers[partition.provider.data]

@@ -328,8 +328,6 @@ class InferenceSession:
         trace, self._trace = self._trace, None
         if trace is None:
             return ""
-        if isinstance(self._variants, Variants):
-            self._variants.stop_profiling()
         try:
             return trace.write()
         except Error as error:

@@ -7,15 +7,18 @@ import logging
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from onnxcc import cache
+from onnxcc.cache import places
 from onnxcc.cache.snapshots import Snapshot
 from onnxcc.cache.workspaces import with_temporary_file
 from onnxcc.errors import CompileError, LoadError
 from onnxcc.options import Options
 from onnxcc.ort.session.reports import Report
 from onnxcc.runtime.model import Model, load_with
+from onnxcc.system.progress import waiting
 
 _log = logging.getLogger("onnxcc")
 
@@ -36,23 +39,38 @@ class Libraries:
         self._name = str(self.snapshot.path) if self.snapshot.path else None
         self._threads = threads
 
-    def open(self, options: Options) -> Variant:
+    def open(self, options: Options, is_for_run: bool = False) -> Variant:
         """Get and load a library. Engines start on loading, so their failures are never cached."""
         if not options.engines:
-            return self._open(options)
+            return self._open(options, is_for_run)
         from onnxcc.runtime.python.engines import with_fallback  # few sessions need it
 
-        return with_fallback(self._open, options)
+        return with_fallback(lambda options: self._open(options, is_for_run), options)
 
-    def _open(self, options: Options) -> Variant:
+    def fill(self, options: Options) -> Report:
+        """Put a library into the cache without loading it, which needs no GPU."""
+        entry = cache.Entry(self.snapshot, options)
+        with entry.turn():
+            if entry.find() is None:
+                build = partial(self._build, options, entry)
+                with_temporary_file("model.so", build, in_memory=not entry.may_keep)
+        if (fields := entry.recall()) and (fields["needs"] or entry.find()):
+            return Report.from_json(fields)
+        raise CompileError(
+            f"the cache {places.root()} did not keep {self._name}: it is read-only or too"
+            " small, or the model uses operators or rewrites of your own"
+        )
+
+    def _open(self, options: Options, is_for_run: bool) -> Variant:
         entry = cache.Entry(self.snapshot, options)
         variant, name = self._recall(options, entry), self._name or "a model given as bytes"
-        _log.info("cache %s for %s", "hit" if variant else "miss", name)
+        purpose = " for this run's inputs, which decide its code" if is_for_run else ""
+        _log.info("cache %s for %s%s", "hit" if variant else "miss", name, purpose)
         if variant:
             for message in variant.report.warnings:
                 warnings.warn(message, stacklevel=1)
             return variant
-        with entry.turn():
+        with waiting(f"onnxcc is compiling {Path(name).name}{purpose}"), entry.turn():
             return self._recall(options, entry) or self._compile(options, entry)
 
     def _recall(self, options: Options, entry: cache.Entry) -> Variant | None:
@@ -71,22 +89,26 @@ class Libraries:
         return load_with(library, options, self._threads)
 
     def _compile(self, options: Options, entry: cache.Entry) -> Variant:
-        from onnxcc import compiler  # takes seconds to import
-        from onnxcc.ort.session.building import build
-
         def compile_to(library: Path) -> Variant:
-            self.snapshot.require_unchanged()
-            report = build(self.snapshot, options, library)
-            self.snapshot.require_unchanged()
-            if not cache.depends_on_user_code(report.operators):
-                entry.keep(library, report.external_data, asdict(report), self._name)
+            report = self._build(options, entry, library)
             # The cache's copy is the one that other processes share.
             if variant := self._recall(options, entry):
                 return variant
             return Variant(report, None if report.needs else self._load(library, options))
 
+        return with_temporary_file("model.so", compile_to, in_memory=not entry.may_keep)
+
+    def _build(self, options: Options, entry: cache.Entry, library: Path) -> Report:
+        from onnxcc import compiler  # takes seconds to import
+        from onnxcc.ort.session.building import build
+
         with compiler.within_memory():
-            return with_temporary_file("model.so", compile_to, in_memory=not entry.may_keep)
+            self.snapshot.require_unchanged()
+            report = build(self.snapshot, options, library)
+            self.snapshot.require_unchanged()
+        if not cache.depends_on_user_code(report.operators):
+            entry.keep(library, report.external_data, asdict(report), self._name)
+        return report
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

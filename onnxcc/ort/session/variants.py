@@ -40,6 +40,11 @@ def is_library(path: Path) -> bool:
     return path.suffix in LIBRARY_SUFFIXES
 
 
+def general_options(options: Options) -> Options:
+    """The options of the library that a session opens first."""
+    return replace(options, fed_defaults=(), spreads_sizes=False)
+
+
 class Precompiled:
     """A library that is opened by its path, and so is the only variant."""
 
@@ -70,15 +75,16 @@ class Variants:
         libraries = Libraries(source, threads)
         self.snapshot = libraries.snapshot
         self._models = models = set[weakref.ref[Model]]()
+        self._options = general = general_options(options)
 
         def open_variant(options: Options) -> Variant:
-            if (variant := libraries.open(options)).model is not None:
+            variant = libraries.open(options, is_for_run=options != general)
+            if variant.model is not None:
                 models.add(weakref.ref(variant.model, models.discard))
             return variant
 
         self._open = functools.lru_cache(MAX_VARIANTS)(open_variant)
-        self._options = replace(options, fed_defaults=(), spreads_sizes=False)
-        first = self._open(self._options)
+        first = self._open(general)
         self.description = declared = first.report.description
         if first.model is not None:
             inputs = refined(declared.inputs, first.model.inputs)
@@ -90,7 +96,7 @@ class Variants:
         self.uses_python = self.general is not None and self.general._uses_python
         self._ports = {port[0]: port for port in (*declared.inputs, *declared.overridable)}
         self._overridable = frozenset(name for name, *_ in declared.overridable)
-        if self.is_specialized or self._overridable or options.profiles:  # it will compile again
+        if self.is_specialized or self._overridable:  # it will compile again
             self.snapshot.detach()
 
     def run(self, feeds: Feeds, call: Call | None = None) -> list[Any]:
@@ -104,10 +110,6 @@ class Variants:
 
     def loaded(self) -> list[Model]:
         return [model for each in self._models.copy() if (model := each()) is not None]
-
-    def stop_profiling(self) -> None:
-        """The next run gets a library that does not report its launches."""
-        self._options, self.general = replace(self._options, profiles=False), None
 
     def _options_for(self, feeds: Feeds) -> Options:
         fed = (name for name in self._overridable if feeds.get(name) is not None)

@@ -1,0 +1,97 @@
+"""Shows a long wait: as a live line on a terminal, and elsewhere as one line in the log."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+PATIENCE_SECONDS = 1.0
+STEP, STAGE, COUNT = range(3)
+"""The depths of a report: a command's step, a compilation's stage, and how far that has come."""
+
+_log = logging.getLogger("onnxcc")
+_terminal = threading.Lock()
+"""Held by the one wait that has the terminal's last line."""
+
+
+def printable(text: str) -> str:
+    """Escape line breaks and terminal control codes, since a model's names can hold both."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+@dataclass
+class _Wait:
+    subject: str
+    doing: list[str] = field(default_factory=list)
+    start: float = field(default_factory=time.monotonic)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    def __str__(self) -> str:
+        parts = [*filter(None, self.doing), f"{time.monotonic() - self.start:.0f} s"]
+        return printable(f"{self.subject}: {', '.join(parts)}")
+
+    def watch(self, delay: float, level: int) -> None:
+        if self.ended.wait(delay):
+            return
+        if sys.stderr and sys.stderr.isatty() and _terminal.acquire(blocking=False):
+            try:
+                self._draw()
+            finally:
+                _terminal.release()
+        else:
+            _log.log(level, "%s", printable(self.subject))
+
+    def _draw(self) -> None:
+        from rich.console import Console  # a warm start never needs it
+        from rich.live import Live
+        from rich.spinner import Spinner
+        from rich.text import Text
+
+        spinner = Spinner("dots")
+
+        def line() -> Spinner:
+            spinner.update(text=Text(str(self)))
+            return spinner
+
+        # Standard output may be a file, so it is left alone.
+        with Live(
+            get_renderable=line, console=Console(stderr=True), transient=True, redirect_stdout=False
+        ):
+            self.ended.wait()
+
+
+_current: ContextVar[_Wait | None] = ContextVar("wait", default=None)
+
+
+@contextmanager
+def waiting(subject: str, is_expected: bool = False) -> Iterator[None]:
+    """Show `subject` if the block takes long. Inside another wait, that one shows instead.
+
+    A wait that the user asked for shows at once on a terminal, and is no warning in the log.
+    """
+    if _current.get() is not None:
+        yield
+        return
+    wait = _Wait(subject)
+    settings = (0, logging.INFO) if is_expected else (PATIENCE_SECONDS, logging.WARNING)
+    watcher = threading.Thread(target=wait.watch, args=settings, daemon=True)
+    watcher.start()
+    token = _current.set(wait)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        wait.ended.set()
+        watcher.join()
+
+
+def report(text: str, depth: int = STEP) -> None:
+    """Name what starts now. That ends whatever was named at this depth or a greater one."""
+    if wait := _current.get():
+        wait.doing = [*(wait.doing + [""] * depth)[:depth], text]
