@@ -31,7 +31,7 @@ def test_the_page_lists_what_is_built_in():
     own = {
         key
         for key, versions in OPERATORS.items()
-        if any(function.__module__.startswith("onnxcc.") for function in versions.values())
+        if any(each.__module__.startswith("onnxcc.frontend.") for each in versions.values())
     }
     assert listed("built in") == own
 

@@ -225,7 +225,8 @@ def assert_same_step(shared, copied, feed):
 @pytest.mark.parametrize("name", CACHES)
 def test_a_cache_is_copied_once_unless_past_and_present_are_one_buffer(name, parallel):
     proto, feed = CACHES[name]
-    library = compiled(proto, profiles=not parallel, parallel=parallel)
+    # The workspace includes the scratch of each thread that happens to take part.
+    library = compiled(proto, threads=1, profiles=not parallel, parallel=parallel)
     own = {name: array.copy() for name, array in feed.items()}
     bound = {present: own[past] for present, past in pasts_of(feed).items()}
     size = sum(array.nbytes for array in bound.values())

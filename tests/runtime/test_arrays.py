@@ -41,7 +41,8 @@ def test_a_large_output_keeps_the_library_loaded_and_no_longer(tmp_path):
         return str(tmp_path) in Path("/proc/self/maps").read_text()
 
     given = feeds(50000)
-    view = onnxcc.compile(model(TWO_WAYS), tmp_path / "model.so").run(given)["y"][1:]
+    onnxcc.compile(model(TWO_WAYS), tmp_path / "model.so")
+    view = onnxcc.load(tmp_path / "model.so").run(given)["y"][1:]
     assert is_loaded()
     assert_same(view, -given["x"][1:])
     del view
