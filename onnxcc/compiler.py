@@ -15,7 +15,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.link import header, linker
-from onnxcc.backends.link.building import Builder, Summary
+from onnxcc.backends.link.building import Builder, Summary, runtime_parts
 from onnxcc.backends.link.symbols import checked_prefix
 from onnxcc.backends.llvm.dump import dump_kernels
 from onnxcc.backends.registry import create_providers
@@ -66,6 +66,7 @@ from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.runtime.model import Model, load_with
 from onnxcc.system.outputs import require_no_input, require_own
+from onnxcc.system.processes import collecting_rarely
 from onnxcc.system.progress import COUNT, STAGE, report, waiting
 from onnxcc.system.stamps import Stamp
 
@@ -176,7 +177,8 @@ STAGES = (*IR_STAGES, "llvm", "asm", "ptx")
 @contextmanager
 def within_memory() -> Iterator[None]:
     try:
-        yield
+        with collecting_rarely():
+            yield
     except MemoryError as error:
         detail = f": {error}" if str(error) else ""
         raise CompileError(f"there is not enough memory to compile the model{detail}") from None
@@ -277,7 +279,9 @@ class Compilation:
     @within_memory()
     def build(self, library: Path, folder: Path) -> Summary:
         """Write the library, working in `folder`. Afterwards the module holds no weights."""
-        module = self.lower("kernel")
+        parts = runtime_parts("cuda" in self.options.providers, self.simulates)
+        with linker.compiling_runtime(folder, self.target.platform, parts, self.prefix):
+            module = self.lower("kernel")
         add_description(module, self.description, self.contents)
         if self.engines.partitions:
             add_partitions(module, self.engines.partitions)

@@ -13,6 +13,7 @@ import typer
 
 from onnxcc.errors import CompileError
 from onnxcc.system.outputs import holds, require_own
+from onnxcc.system.processes import collecting_rarely
 from onnxcc.system.progress import STAGE, report, waiting
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def earlier_dump(folder: Path) -> list[Path]:
 
 @contextmanager
 def watching(subject: str, folder: Path | None, is_timed: bool) -> Iterator[Watch]:
-    with waiting(subject, is_expected=True):
+    with waiting(subject, is_expected=True), collecting_rarely():
         watch = Watch(folder, is_timed)
         watch.start("start-up")  # the compiler takes seconds to import
         yield watch

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -90,7 +90,13 @@ def parse_dim(parser: AttrParser, operand: Callable[[], Dim | None] = lambda: No
         sign = following
 
 
-class Bare(Data[T], Generic[T]):
+class Nominal(ABCMeta):
+    """For classes with no virtual subclasses, where `isinstance` need not ask the slow registry."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class Bare(Data[T], Generic[T], metaclass=Nominal):
     """An attribute that holds a plain Python value."""
 
     @abstractmethod

@@ -23,6 +23,7 @@ from onnxcc.dialects.attributes import (
     Bare,
     DimAttr,
     DimsAttr,
+    Nominal,
     TensorType,
     format_type,
     parse_dim,
@@ -91,7 +92,7 @@ def _property_types(op_type: type[Op]) -> dict[str, type[Bare[Any]]]:
     return types
 
 
-class Op(IRDLOperation):
+class Op(IRDLOperation, metaclass=Nominal):
     MNEMONIC: ClassVar[str | None] = None
     """The text property that prints as a bare word after the op's name."""
     LABELS_REGIONS: ClassVar[bool] = False

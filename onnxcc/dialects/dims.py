@@ -150,13 +150,17 @@ class Poly:
         return isinstance(other, Poly) and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return self._hash
 
     def __bool__(self) -> bool:
         raise TypeError(f"the value of {self} is not known at compile time")
 
     def __repr__(self) -> str:
         return self._text
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
 
     @cached_property
     def _text(self) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 CPU_INFO = "/proc/cpuinfo"
+RARE_COLLECTIONS = 200_000
 
 
 def after_fork(function: Callable[[], object]) -> None:
@@ -28,6 +30,20 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
         os._exit(subprocess.call(command, env=environment))
     else:
         os.execve(command[0], list(command), environment)
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Let more objects be made between garbage collections. Most of a compiler's stay alive."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < RARE_COLLECTIONS:  # it is off, or another compilation has seen to it
+        yield
+        return
+    gc.set_threshold(RARE_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def write_utf8() -> None:

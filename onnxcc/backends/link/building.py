@@ -31,6 +31,10 @@ class Summary:
     """How many of the `kernels` run on a GPU."""
 
 
+def runtime_parts(uses_gpu: bool, simulates: bool) -> list[str]:
+    return ["device", *["simulator"] * simulates] if uses_gpu else []
+
+
 @dataclass(frozen=True)
 class Builder:
     module: ModuleOp
@@ -64,11 +68,10 @@ class Builder:
         """
         module, platform = self.module, self.target.platform
         progress("llvm")
-        parts, ptx = [], None
-        if has_device_code(module):
+        parts, ptx = runtime_parts(has_device_code(module), self.simulates), None
+        if parts:
             if platform.architecture.is_virtual:
                 raise CompileError(f"code for {platform.name} cannot use a GPU: use the CPU alone")
-            parts = ["device", "simulator"] if self.simulates else ["device"]
             ptx = None if self.simulates else machine.to_ptx(write_nvvm(module))
         sources = self._host_code(ptx)
         objects = [

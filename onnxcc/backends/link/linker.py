@@ -13,7 +13,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxcc import cache, runtime
@@ -74,6 +74,78 @@ def _renamed_sources(folder: Path, prefix: str) -> Path:
     return folder
 
 
+@dataclass(frozen=True)
+class _Tools:
+    """The toolchain at work in `workspace`. The runtime's objects and zig's cache go to `store`."""
+
+    platform: Platform
+    toolchain: Toolchain
+    workspace: Path
+    store: Path
+
+    @property
+    def zig_cache(self) -> Path:
+        digest = hashlib.sha256(repr(self.toolchain).encode()).hexdigest()
+        return self.store / f"libc-{digest[:24]}.zig"
+
+    def run(self, *command: str | Path, inherited: Sequence[int] = ()) -> None:
+        environment = os.environ | {
+            "ZIG_GLOBAL_CACHE_DIR": str(self.zig_cache),
+            "ZIG_LOCAL_CACHE_DIR": str(self.workspace / f"local-{self.store.name}"),
+            "TMPDIR": str(self.workspace),
+        }
+        _run(command, self.workspace, environment, inherited)
+
+    def runtime(self, parts: Sequence[str], prefix: str | None) -> list[Path]:
+        """The objects of the runtime with its optional `parts`."""
+        folder = _renamed_sources(self.workspace / "c", prefix) if prefix else runtime.C_SOURCES
+        sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.[ch]")))
+
+        def compiled(name: str, *macros: str) -> Path:
+            flags = (*C_FLAGS, *macros)
+            digest = hashlib.sha256(repr((self.toolchain, flags)).encode() + sources).hexdigest()
+            kept, fresh = self.store / f"{name}-{digest[:24]}.o", self.workspace / f"{name}.o"
+            fresh.unlink(missing_ok=True)
+            if files.is_intact(kept):
+                with contextlib.suppress(OSError):
+                    return shutil.copyfile(kept, fresh)  # an archive records its members' names
+            self.run(*self.toolchain.compile, *flags, "-c", folder / _UNITS[name], "-o", fresh)
+            with contextlib.suppress(OSError):
+                files.install_sealed(fresh, kept)
+            return fresh
+
+        core = compiled("runtime", *(_SWITCHES[part] for part in parts if part in _SWITCHES))
+        return [core, *(compiled(part) for part in parts if part not in _SWITCHES)]
+
+    def link(self, objects: Sequence[Path], output: Path) -> None:
+        toolchain = self.toolchain
+        if is_static(output):
+            output.unlink(missing_ok=True)
+            self.run(*toolchain.archive, "rcsD", output, *objects)
+        else:
+            # A macOS program finds a library by the install name that is written into it.
+            is_named = self.platform.system == "macos"
+            name = ["-install_name", f"@rpath/{output.name}"] if is_named else []
+            with _destination(output, toolchain) as written:
+                in_memory = map(descriptor_of, (*objects, written))
+                inherited = [each for each in in_memory if each is not None]
+                target = f"{toolchain.output_flag}{written}"
+                self.run(*toolchain.link, *name, *objects, target, inherited=inherited)
+        files.mark_used(self.zig_cache)
+
+
+@contextlib.contextmanager
+def compiling_runtime(
+    workspace: Path, platform: Platform, parts: Sequence[str], prefix: str | None
+) -> Iterator[None]:
+    """Put the runtime's objects where `link` will find them, while the block runs."""
+    store = cache.folder("toolchain") or workspace
+    tools = _Tools(platform, find_toolchain(platform), workspace, store)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(tools.runtime, parts, prefix)  # `link` meets any error again, and reports it
+        yield
+
+
 def link(
     objects: Sequence[Path],
     output: Path,
@@ -86,59 +158,16 @@ def link(
 
     `parts` names the optional C files of the runtime that the library needs.
     """
-    toolchain = find_toolchain(platform)
-    folder = _renamed_sources(workspace / "c", prefix) if prefix else runtime.C_SOURCES
-    sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.[ch]")))
-
-    def attempt(store: Path) -> None:
-        """Link once, with the runtime's objects and zig's cache kept in `store`."""
-        zig_cache = store / _zig_cache_name(toolchain)
-        environment = os.environ | {
-            "ZIG_GLOBAL_CACHE_DIR": str(zig_cache),
-            "ZIG_LOCAL_CACHE_DIR": str(workspace / f"local-{store.name}"),
-            "TMPDIR": str(workspace),
-        }
-
-        def run(*command: str | Path) -> None:
-            _run(command, workspace, environment)
-
-        def compiled(name: str, *macros: str) -> Path:
-            flags = (*C_FLAGS, *macros)
-            digest = hashlib.sha256(repr((toolchain, flags)).encode() + sources).hexdigest()
-            kept, fresh = store / f"{name}-{digest[:24]}.o", workspace / f"{name}.o"
-            fresh.unlink(missing_ok=True)
-            if files.is_intact(kept):
-                with contextlib.suppress(OSError):
-                    return shutil.copyfile(kept, fresh)  # an archive records its members' names
-            run(*toolchain.compile, *flags, "-c", folder / _UNITS[name], "-o", fresh)
-            with contextlib.suppress(OSError):
-                files.install_sealed(fresh, kept)
-            return fresh
-
-        core = compiled("runtime", *(_SWITCHES[part] for part in parts if part in _SWITCHES))
-        own = () if is_static(output) else platform.parts
-        others = [compiled(part) for part in (*parts, *own) if part not in _SWITCHES]
-        if is_static(output):
-            output.unlink(missing_ok=True)
-            run(*toolchain.archive, "rcsD", output, *objects, core, *others)
-        else:
-            # A macOS program finds a library by the install name that is written into it.
-            name = ["-install_name", f"@rpath/{output.name}"] if platform.system == "macos" else []
-            with _destination(output, toolchain) as written:
-                command: list[str | Path] = [*toolchain.link, *name, *objects, core, *others]
-                in_memory = map(descriptor_of, (*objects, written))
-                inherited = [each for each in in_memory if each is not None]
-                command.append(f"{toolchain.output_flag}{written}")
-                _run(command, workspace, environment, inherited)
-        files.mark_used(zig_cache)
-
+    parts = parts if is_static(output) else (*parts, *platform.parts)
+    alone = _Tools(platform, find_toolchain(platform), workspace, store=workspace)
     if shared := cache.folder("toolchain"):
+        tools = replace(alone, store=shared)
         try:
-            return attempt(shared)
+            return tools.link([*objects, *tools.runtime(parts, prefix)], output)
         except WorkspaceError:
             # The cache may be full, damaged, or cleared just now.
-            shutil.rmtree(shared / _zig_cache_name(toolchain), ignore_errors=True)
-    return attempt(workspace)
+            shutil.rmtree(tools.zig_cache, ignore_errors=True)
+    return alone.link([*objects, *alone.runtime(parts, prefix)], output)
 
 
 @contextlib.contextmanager
@@ -187,7 +216,3 @@ def _run(
     if result.returncode:
         cause = result.stderr.decode(errors="replace").strip()
         raise WorkspaceError(f"linking failed: {cause or f'status {result.returncode}'}")
-
-
-def _zig_cache_name(toolchain: Toolchain) -> str:
-    return f"libc-{hashlib.sha256(repr(toolchain).encode()).hexdigest()[:24]}.zig"
