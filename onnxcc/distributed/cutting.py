@@ -42,8 +42,8 @@ def cut(module: ModuleOp, stages: int) -> Cut:
     row = Row(module)
     if (starts := choose_starts(row.costs(), stages)) is None:
         raise InputError(f"the model has too few operations to cut it into {stages} stages")
-    groups: list[list[Operation]]
-    groups = [[op for op in row.ops if isinstance(op, program.InputOp | program.RandomOp)]]
+    sources = (op for op in row.ops if isinstance(op, program.InputOp | program.RandomOp))
+    groups: list[list[Operation]] = [[*sources, *row.prologue]]
     for start, end in itertools.pairwise([*starts, len(row.steps)]):
         groups.append([op for step in row.steps[start:end] for op in step])
     pieces = [_Piece(row, group) for group in groups]

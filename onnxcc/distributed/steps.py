@@ -31,6 +31,8 @@ class Row:
         self._parts: dict[Operation, list[program.InputOp]]
         self._parts = {op: parts for parts in self.inputs for op in parts}
         self.repeated: set[Operation] = set(self._parts)
+        self.prologue: list[Operation] = []
+        """The checks and binds before the first step. They need only the inputs' sizes."""
         self.steps: list[list[Operation]] = [[]]
         self.positions: dict[Operation, int] = {}
         """The first step by whose end each op could have run."""
@@ -43,6 +45,8 @@ class Row:
                 self.repeated.add(op)
             elif isinstance(op, graph.ViewOp):
                 self.repeated.add(op)
+            elif self.steps == [[]] and _needs_only_sizes(op):
+                self.prologue.append(op)
             elif not isinstance(op, program.PortOp | program.RandomOp):
                 self.steps[-1].append(op)
                 if op.results:
@@ -87,6 +91,10 @@ class Row:
             Step(sum(map(_work, ops)), _weights(found), math.inf if is_barred else size)
             for ops, (found, _), size, is_barred in zip(self.steps, needs, *totals, strict=False)
         ]
+
+
+def _needs_only_sizes(op: Operation) -> bool:
+    return isinstance(op, program.CheckOp | program.BindOp) and not op.operands
 
 
 def _owner(value: SSAValue) -> Operation:

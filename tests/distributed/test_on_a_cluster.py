@@ -88,10 +88,16 @@ def test_run_answers_as_the_whole_model_does(pipeline, whole):
     assert all(stage.weight_bytes < 0.6 * 4 * 32 * (2 * WORDS + 64) for stage in pipeline.stages)
 
 
+def test_axes_of_one_name_broadcast_as_in_the_whole_model(pipeline, whole):
+    for one, other in [(0, 1), (1, 0)]:
+        given = {**feeds(one), "late": feeds(other)["late"]}
+        np.testing.assert_equal(pipeline.run(given), whole.run(given))
+
+
 BAD_FEEDS = [
     feeds(0, late=WORDS),
     {**feeds(0), "ids": [[0, WORDS]]},
-    {**feeds(0), "late": feeds(1)["late"]},
+    {**feeds(2), "late": feeds(1)["late"]},
     {**feeds(0), "late": np.zeros(2, np.int64)},
     {**feeds(0), "late": random(1, 2)},
     {**feeds(0), "extra": 1},
