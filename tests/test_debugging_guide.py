@@ -78,6 +78,7 @@ def run_program(code):
 
 
 @pytest.mark.parametrize("title", [title for title, blocks in SECTIONS.items() if blocks])
+@pytest.mark.slow
 def test_the_blocks_run(title, tmp_path, monkeypatch):
     digits = ROOT / "examples/digits"
     monkeypatch.chdir(tmp_path)

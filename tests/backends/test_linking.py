@@ -40,6 +40,7 @@ def defined(library):
 
 
 @pytest.mark.parametrize("suffix", [".a", pytest.param(".so", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_two_models_link_into_one_program(suffix, tmp_path):
     libraries = [tmp_path / f"{name}{suffix}" for name in ("twice", "thrice")]
     onnxcc.compile(scaling(2), libraries[0], prefix="twice")

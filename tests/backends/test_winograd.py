@@ -45,6 +45,7 @@ def exactly(x):
         return np.einsum("nchwij,mcij->nmhw", windows, np.float64(WEIGHTS))
 
 
+@pytest.mark.slow
 def test_it_takes_any_image_size():
     proto = convolution(attributes="pads = [1, 0, 2, 1]", then="Relu(c)")
     assert tiles(proto) == [2]
@@ -131,6 +132,7 @@ def test_it_declines_results_that_reach_a_discontinuity(then, is_taken):
     assert bool(tiles(convolution(then=then))) == is_taken
 
 
+@pytest.mark.slow
 def test_larger_tiles_are_taken_on_request():
     proto, options = convolution(), {"enabled": ("approximate-winograd",)}
     assert tiles(proto, **options) == [4]
@@ -167,6 +169,7 @@ def test_winograd_on_integers_is_exact(dtype, zero):
 
 
 @pytest.mark.parametrize(("channels", "wanted"), [(114, [DType.I32]), (116, []), (17, [])])
+@pytest.mark.slow
 def test_winograd_on_integers_declines_sums_that_could_overflow_and_odd_depths(channels, wanted):
     proto = integer_convolution(np.full((16, channels, 3, 3), -128, np.int8))
     assert integer_tiles(proto) == wanted

@@ -83,6 +83,7 @@ def test_the_reference_evaluator_replaces_onnxruntime(command, monkeypatch, abse
     assert status == 0 and "agrees with ONNX's reference evaluator" in out
 
 
+@pytest.mark.slow
 def test_a_faulty_rewrite_is_found_though_a_probe_hides_it(command, monkeypatch):
     plant_rewrite(monkeypatch, lambda x: 1 - x)
     assert command("check chain.onnx --fetch d")[0] == 0
@@ -107,6 +108,7 @@ def corrupt(root, *functions):
 
 
 @pytest.mark.parametrize("functions", [["tanh"], ["neg", "exp"]], ids=["alone", "fused"])
+@pytest.mark.slow
 def test_a_faulty_schedule_is_found(command, monkeypatch, functions):
     schedule = provider.CpuProvider.build_kernel
 

@@ -43,6 +43,7 @@ def test_fixed_sizes_give_an_exact_workspace(command):
     assert workspace["assumed_size"] is None and workspace["bytes"] >= 300 * 16 * 4
 
 
+@pytest.mark.slow
 def test_a_library_for_another_machine_is_described(command):
     write_library("net.onnx", Path("arm.so"), Options(target="neon", providers=("cuda", "cpu")))
     printed = command("inspect arm.so")[1]

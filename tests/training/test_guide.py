@@ -16,6 +16,7 @@ from tests.test_examples import DIGITS, held_out
 GUIDE = Path(__file__).parents[2] / "docs" / "training.md"
 
 
+@pytest.mark.slow
 def test_a_compiled_step_trains_from_c_as_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trainer = runpy.run_path(DIGITS / "compile_step.py")["trainer"]

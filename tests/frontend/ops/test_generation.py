@@ -116,6 +116,7 @@ def assert_searches_alike(proto, **batches):
             assert_same(got["scores"][row], scores[0])
 
 
+@pytest.mark.slow
 def test_beam_search_with_a_decoder_alone():
     proto = beam_search("int32[n, m]", GPT)
     assert_searches_alike(proto, ids=PROMPTS)
