@@ -86,6 +86,27 @@ def test_a_terminal_shows_the_stage_and_escapes_the_name(impatient, tmp_path, ca
     assert (sys.stderr, warnings_in(caplog)) == (terminal, [])
 
 
+@pytest.mark.parametrize("kind", [Terminal, io.StringIO])
+def test_output_goes_above_the_line_only_if_it_shares_the_terminal(monkeypatch, kind):
+    drawn = threading.Event()
+
+    class Screen(Terminal):
+        def write(self, text):
+            if "Checking" in text:
+                drawn.set()
+            return super().write(text)
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    monkeypatch.setattr(sys, "stdout", output := kind())
+    with progress.waiting("Checking", is_expected=True):
+        assert drawn.wait(60)
+        print("a finding")
+    erased_first = "\x1b[2Ka finding\n" in screen.getvalue()
+    expected = (True, "") if kind is Terminal else (False, "a finding\n")
+    assert (erased_first, output.getvalue()) == expected
+
+
 def test_a_report_ends_the_deeper_ones():
     with progress.waiting("Checking", is_expected=True):
         shown = []

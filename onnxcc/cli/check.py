@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -79,11 +78,9 @@ def check_model(
         enabled=pass_names(enable or ()),
         fetched=tensor_names(fetch or ()),
     )
-    stdout = sys.stdout
 
     def say(line: str) -> None:
-        # The spinner takes over `sys.stdout`, to keep lines above itself on the terminal.
-        print(printable(line), file=sys.stdout if stdout.isatty() else stdout, flush=True)
+        print(printable(line), flush=True)
 
     with waiting(f"Checking {model.name}", is_expected=True):
 

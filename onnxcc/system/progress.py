@@ -59,10 +59,9 @@ class _Wait:
             spinner.update(text=Text(str(self)))
             return spinner
 
-        # Standard output may be a file, so it is left alone.
-        with Live(
-            get_renderable=line, console=Console(stderr=True), transient=True, redirect_stdout=False
-        ):
+        # What is printed meanwhile goes above the line, unless it is bound for a file or a pipe.
+        console, is_shared = Console(stderr=True), bool(sys.stdout and sys.stdout.isatty())
+        with Live(get_renderable=line, console=console, transient=True, redirect_stdout=is_shared):
             self.ended.wait()
 
 
