@@ -22,7 +22,7 @@ from onnxcc.backends.registry import create_providers
 from onnxcc.backends.targets.processors import GPU, Target, find_target
 from onnxcc.cache.files import install
 from onnxcc.cache.workspaces import in_workspace, with_temporary_file, workspace
-from onnxcc.dialects import graph
+from onnxcc.dialects import dims, graph
 from onnxcc.dialects.expansion import expand_structured
 from onnxcc.dialects.module import to_text
 from onnxcc.dialects.passes import Level, Pass
@@ -182,6 +182,8 @@ def within_memory() -> Iterator[None]:
     except MemoryError as error:
         detail = f": {error}" if str(error) else ""
         raise CompileError(f"there is not enough memory to compile the model{detail}") from None
+    finally:
+        dims.forget()
 
 
 class Compilation:

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects.builtin import VectorType
+from xdsl.dialects.builtin import VectorType, i1, i64
 from xdsl.ir import Attribute, Data, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
@@ -98,6 +98,15 @@ class Nominal(ABCMeta):
 
 class Bare(Data[T], Generic[T], metaclass=Nominal):
     """An attribute that holds a plain Python value."""
+
+    def __init__(self, data: T) -> None:
+        self.__dict__["data"] = data  # there is nothing to verify
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and (self.data,) == (other.data,)
+
+    def __hash__(self) -> int:
+        return hash(self.data)
 
     @abstractmethod
     def text(self) -> str: ...
@@ -301,19 +310,28 @@ class StringType(ParametrizedAttribute, TypeAttribute):
     name = "graph.string"
 
 
+_ELEMENTS: dict[int, tuple[tuple[DType, int], Attribute]] = {}
+"""The types that `scalar_type` has made, by identity: xDSL's take long to hash."""
+
+
 @cache
 def scalar_type(dtype: DType, lanes: int = 1) -> Attribute:
     """The builtin type of one element, or of a vector of them."""
-    if lanes > 1:
-        element: Any = scalar_type(dtype)
-        return VectorType(element, [lanes])
-    own = {DType.ADDRESS: PointerType, DType.STRING: StringType}.get(dtype)
-    return own() if own else Parser(Context(), dtype.spelling).parse_type()
+    own = {DType.ADDRESS: PointerType(), DType.STRING: StringType(), DType.I64: i64, DType.BOOL: i1}
+    element: Any = own.get(dtype) or Parser(Context(), dtype.spelling).parse_type()
+    type_: Attribute = VectorType(element, [lanes]) if lanes > 1 else element
+    _ELEMENTS[id(type_)] = (dtype, lanes), type_
+    return type_
+
+
+def element_of(type_: Attribute) -> tuple[DType, int]:
+    """The inverse of `scalar_type`."""
+    known = _ELEMENTS.get(id(type_))
+    return known[0] if known else _element_by_value(type_)
 
 
 @cache
-def element_of(type_: Attribute) -> tuple[DType, int]:
-    """The inverse of `scalar_type`."""
+def _element_by_value(type_: Attribute) -> tuple[DType, int]:
     if isinstance(type_, VectorType):
         return element_of(type_.element_type)[0], type_.element_count()
     for dtype in DType:
@@ -328,12 +346,13 @@ def tensor_type(value: SSAValue) -> TensorType:
 
 
 def shape_of(value: SSAValue) -> Shape:
-    return tensor_type(value).shape
+    return tensor_type(value).data[1]
 
 
 def dtype_of(value: SSAValue) -> DType:
     """The element type of a tensor, a vector or a scalar."""
-    return value.type.dtype if isinstance(value.type, TensorType) else element_of(value.type)[0]
+    type_ = value.type
+    return type_.data[0] if isinstance(type_, TensorType) else element_of(type_)[0]
 
 
 def format_type(type_: Attribute) -> str:

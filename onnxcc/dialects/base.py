@@ -9,11 +9,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, ClassVar, Self, cast
+from operator import attrgetter
+from typing import Any, ClassVar, Self, TypeVar, cast
 
-from xdsl.dialects.builtin import ArrayAttr, FusedLoc, NameLoc, NoneAttr, StringAttr, i64
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.irdl import BaseAttr, IRDLOperation
+from xdsl.dialects.builtin import (
+    UNKNOWN_LOC,
+    ArrayAttr,
+    FusedLoc,
+    NameLoc,
+    NoneAttr,
+    StringAttr,
+    i64,
+)
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
+from xdsl.irdl import (
+    BaseAttr,
+    BeforeVariadicSingleAccessor,
+    IRDLOperation,
+    VarIRConstruct,
+    irdl_op_definition,
+)
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -36,6 +51,7 @@ from onnxcc.dialects.schedules import ScheduleAttr
 
 INDICES, EXTENTS = "indices", "extents"
 """The two properties whose expressions may contain a `Slot`, which refers to a trailing operand."""
+_FIELDS = {VarIRConstruct.OPERAND: "_operands", VarIRConstruct.RESULT: "results"}
 
 
 def node_location(node: str, fused: Sequence[str] = ()) -> NameLoc:
@@ -92,7 +108,17 @@ def _property_types(op_type: type[Op]) -> dict[str, type[Bare[Any]]]:
     return types
 
 
+class _Result(OpResult, metaclass=Nominal):
+    """xDSL's result, without the calls of Python that hashing it and reading its fields cost."""
+
+    __hash__ = object.__hash__
+    type = property(attrgetter("_type"))
+    owner = property(attrgetter("op"))
+
+
 class Op(IRDLOperation, metaclass=Nominal):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
     MNEMONIC: ClassVar[str | None] = None
     """The text property that prints as a bare word after the op's name."""
     LABELS_REGIONS: ClassVar[bool] = False
@@ -106,13 +132,21 @@ class Op(IRDLOperation, metaclass=Nominal):
         blocks: Sequence[Block] = (),
         **properties: Any,
     ) -> Self:
-        kinds = _property_types(cls)
-        return cls.create(
-            operands=operands,
-            result_types=types,
-            regions=[Region(block) for block in blocks],
-            properties={name: kinds[name](value) for name, value in properties.items()},
-        )
+        """As `create`, in a third of the time. It sets xDSL's private fields, hence the pin."""
+        op, kinds = cls.__new__(cls), _property_types(cls)
+        op._operands = SSAValues(operands)
+        op._operand_uses = tuple([Use(op, position) for position in range(len(operands))])
+        for operand, use in zip(operands, op._operand_uses, strict=True):
+            operand.add_use(use)
+        op.results = SSAValues([_Result(type_, op, n) for n, type_ in enumerate(types)])
+        op.properties = {name: kinds[name](value) for name, value in properties.items()}
+        op.attributes, op.location = {}, UNKNOWN_LOC
+        for block in blocks:
+            op.add_region(Region(block))
+        return op
+
+    def check_meaning(self) -> None:
+        """The op's own verifier, without IRDL's checks of what `of` builds right in any case."""
 
     @property
     def expressions(self) -> Shape:
@@ -130,12 +164,12 @@ class Op(IRDLOperation, metaclass=Nominal):
         return regions[0]
 
     def _slot_operands(self) -> Sequence[SSAValue]:
-        count = sum(isinstance(atom, Slot) for atom in dims.leaves(*self.expressions))
-        return self.operands[len(self.operands) - count :]
+        count = sum([isinstance(atom, Slot) for atom in dims.leaves(*self.expressions)])
+        return self._operands[len(self._operands) - count :]
 
     def slots(self) -> dict[Atom, SSAValue]:
         """The operand that each slot stands for."""
-        return {Slot(position): value for position, value in enumerate(self._slot_operands())}
+        return {dims.slot(position): value for position, value in enumerate(self._slot_operands())}
 
     def resolve(self, value_of: Callable[[SSAValue], Dim]) -> Shape:
         """The op's indices or extents, with each slot replaced by `value_of` its operand."""
@@ -223,6 +257,22 @@ class Op(IRDLOperation, metaclass=Nominal):
         if nodes:
             op.location = node_location(nodes[0], nodes if len(nodes) > 1 else ())
         return op
+
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+def op_definition(op_type: type[OpT]) -> type[OpT]:
+    """xDSL's `irdl_op_definition`, with single operands and results read in one call, not five."""
+    setattr(op_type, Op.check_meaning.__name__, op_type.verify_)
+    for name, accessor in list(vars(irdl_op_definition(op_type)).items()):
+        if isinstance(accessor, BeforeVariadicSingleAccessor) and accessor.construct in _FIELDS:
+            setattr(op_type, name, _element(_FIELDS[accessor.construct], accessor.idx))
+    return op_type
+
+
+def _element(field: str, position: int) -> property:
+    return property(lambda op: tuple.__getitem__(getattr(op, field), position))
 
 
 def _defined(parser: Parser, name: UnresolvedOperand) -> SSAValue:

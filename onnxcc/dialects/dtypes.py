@@ -53,6 +53,8 @@ class DType(Enum):
         self.is_integer = spelling != "i1" and spelling.startswith(("i", "ui"))
         self.is_unsigned = spelling.startswith("ui")
 
+    __hash__ = object.__hash__  # Enum's is written in Python, and types are in most keys
+
     def __str__(self) -> str:
         return "string" if self is DType.STRING else self.numpy.name
 
@@ -113,6 +115,8 @@ class DType(Enum):
 
     def number(self, value: Any) -> Number:
         """The Python number that `value` becomes in this type."""
+        if type(value) is int and self is DType.I64 and -(2**63) <= value < 2**63:
+            return value  # most are indices
         item: Number = self.convert(value).astype(self.widened.numpy).item()
         return item
 

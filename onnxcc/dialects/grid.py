@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp, i32, i64
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     prop_def,
     result_def,
@@ -16,7 +15,7 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from onnxcc.dialects.attributes import IntAttr, PointerType, TextAttr, scalar_type
-from onnxcc.dialects.base import Op, expect
+from onnxcc.dialects.base import Op, expect, op_definition
 from onnxcc.dialects.dtypes import DType
 
 WARP = 32
@@ -33,7 +32,7 @@ class _KindOp(Op):
         expect(self.kind.data in self.KINDS, f"the kind must be one of {', '.join(self.KINDS)}")
 
 
-@irdl_op_definition
+@op_definition
 class GridIdOp(_KindOp):
     """The thread id, the block id or the block count: `threadIdx`, `blockIdx` or `gridDim`."""
 
@@ -43,7 +42,7 @@ class GridIdOp(_KindOp):
     traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@op_definition
 class SharedOp(Op):
     """The address of the block's shared memory. The launch says how much there is."""
 
@@ -52,7 +51,7 @@ class SharedOp(Op):
     traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@op_definition
 class BarrierOp(_KindOp):
     """Waits for all threads of the block or the warp, and makes their stores visible."""
 
@@ -60,7 +59,7 @@ class BarrierOp(_KindOp):
     KINDS: ClassVar = ("block", "warp")
 
 
-@irdl_op_definition
+@op_definition
 class WarpShuffleOp(_KindOp):
     """PTX's `shfl.sync`: reads `value` from another lane. All lanes of the warp must take part.
 
@@ -75,7 +74,7 @@ class WarpShuffleOp(_KindOp):
     result = result_def(i32)
 
 
-@irdl_op_definition
+@op_definition
 class CopyAsyncOp(Op):
     """PTX's `cp.async`: fills `bytes` of shared memory with `valid` global bytes, then zeros."""
 
@@ -89,14 +88,14 @@ class CopyAsyncOp(Op):
         expect(self.bytes.data in (4, 8, 16), "it copies 4, 8 or 16 bytes")
 
 
-@irdl_op_definition
+@op_definition
 class CommitOp(Op):
     """PTX's `cp.async.commit_group`: groups this thread's copies since the last commit."""
 
     name = "kernel.commit"
 
 
-@irdl_op_definition
+@op_definition
 class WaitOp(Op):
     """PTX's `cp.async.wait_group`: waits until at most `pending` groups are in flight."""
 
@@ -108,7 +107,7 @@ FRAGMENT = scalar_type(DType.I32, 4)
 ACCUMULATOR = scalar_type(DType.F32, 4)
 
 
-@irdl_op_definition
+@op_definition
 class LoadMatricesOp(Op):
     """PTX's `ldmatrix`: four 8x8 matrices of 16-bit elements. Each thread names one row."""
 
@@ -118,7 +117,7 @@ class LoadMatricesOp(Op):
     result = result_def(FRAGMENT)
 
 
-@irdl_op_definition
+@op_definition
 class MmaOp(_KindOp):
     """PTX's `mma.sync`: a warp accumulates a tile of M = 16, N = 8 and 32 bytes of K.
 
@@ -133,7 +132,7 @@ class MmaOp(_KindOp):
     result = result_def(ACCUMULATOR)
 
 
-@irdl_op_definition
+@op_definition
 class LaunchGridOp(Op):
     """Queues a kernel on the device, unless the run has failed or there are no `items`.
 

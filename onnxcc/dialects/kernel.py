@@ -13,7 +13,6 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp, i1, i64
 from xdsl.ir import Dialect
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     opt_operand_def,
     opt_prop_def,
@@ -40,7 +39,7 @@ from onnxcc.dialects.attributes import (
     parse_text,
     quote,
 )
-from onnxcc.dialects.base import Op, expect
+from onnxcc.dialects.base import Op, expect, op_definition
 from onnxcc.dialects.dtypes import Array
 
 
@@ -89,7 +88,7 @@ class FieldAttr(Bare[tuple[Field, ...]]):
         return parse_list(parser, field)
 
 
-@irdl_op_definition
+@op_definition
 class RecordOp(Op):
     """A constant struct that the runtime reads."""
 
@@ -102,7 +101,7 @@ class RecordOp(Op):
 WEIGHTS_SYMBOL = "onnxcc_weights"
 
 
-@irdl_op_definition
+@op_definition
 class WeightsOp(Op):
     """Bytes that the library holds, `offset` bytes after `WEIGHTS_SYMBOL`."""
 
@@ -126,7 +125,7 @@ def take_weights(module: ModuleOp) -> Iterator[tuple[int, Array]]:
             op.value = WeightsAttr(Weights(None))
 
 
-@irdl_op_definition
+@op_definition
 class TextOp(Op):
     """The address of a C string."""
 
@@ -136,7 +135,7 @@ class TextOp(Op):
     traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@op_definition
 class StackOp(Op):
     """Memory that is private to one call of the function. LLVM keeps it in registers if it can."""
 
@@ -145,7 +144,7 @@ class StackOp(Op):
     result = result_def(PointerType)
 
 
-@irdl_op_definition
+@op_definition
 class OffsetOp(Op):
     """The address `count * scale` bytes after `base`."""
 
@@ -170,7 +169,7 @@ class _AccessOp(Op):
         expect(position in (1, lanes) and mask in (None, lanes), "the lanes differ")
 
 
-@irdl_op_definition
+@op_definition
 class LoadOp(_AccessOp):
     name = "kernel.load"
     base = operand_def(PointerType)
@@ -183,7 +182,7 @@ class LoadOp(_AccessOp):
         self.verify_access(element_of(self.result.type)[1], element_of(self.position.type)[1], mask)
 
 
-@irdl_op_definition
+@op_definition
 class StoreOp(_AccessOp):
     name = "kernel.store"
     value = operand_def()
@@ -196,7 +195,7 @@ class StoreOp(_AccessOp):
         self.verify_access(element_of(self.value.type)[1], element_of(self.position.type)[1], mask)
 
 
-@irdl_op_definition
+@op_definition
 class PrefetchOp(Op):
     """Prefetches a cache line. The address need not be valid."""
 
@@ -204,7 +203,7 @@ class PrefetchOp(Op):
     address = operand_def(PointerType)
 
 
-@irdl_op_definition
+@op_definition
 class IotaOp(Op):
     """The vector 0, 1, 2, ..."""
 
@@ -213,7 +212,7 @@ class IotaOp(Op):
     traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@op_definition
 class ShuffleOp(Op):
     """Picks `lanes` from the concatenated inputs. A scalar counts as a vector of one lane."""
 
@@ -231,7 +230,7 @@ class ShuffleOp(Op):
         expect(element_of(self.result.type) == (dtype, len(self.lanes.data)), "the result differs")
 
 
-@irdl_op_definition
+@op_definition
 class MultiplyAccumulateOp(Op):
     """One of the target's matrix instructions, on vectors of words in the layouts that it wants."""
 
@@ -247,7 +246,7 @@ class MultiplyAccumulateOp(Op):
         expect(self.result.type == self.accumulator.type, "the result differs from the accumulator")
 
 
-@irdl_op_definition
+@op_definition
 class AnyOp(Op):
     """Whether any lane of a mask is active."""
 
@@ -257,7 +256,7 @@ class AnyOp(Op):
     traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@op_definition
 class FailOp(Op):
     """Reports an error to the run's context, and leaves the kernel."""
 
@@ -267,7 +266,7 @@ class FailOp(Op):
     values = var_operand_def(i64)
 
 
-@irdl_op_definition
+@op_definition
 class LaunchOp(Op):
     """Runs a kernel on `items` pieces of work and waits for them, unless the run has failed.
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     opt_operand_def,
     opt_prop_def,
@@ -21,11 +20,11 @@ from xdsl.irdl import (
 from xdsl.traits import NoTerminator
 
 from onnxcc.dialects.attributes import DimsAttr, TensorType, dtype_of, shape_of
-from onnxcc.dialects.base import Op, expect
+from onnxcc.dialects.base import Op, expect, op_definition
 from onnxcc.dialects.schedules import ScheduleAttr, Variant
 
 
-@irdl_op_definition
+@op_definition
 class AllocOp(Op):
     """A buffer with undefined contents. Inside a nest, each iteration has its own.
 
@@ -47,7 +46,7 @@ class AllocOp(Op):
             expect(isinstance(self.next_op, NestOp), "a nest must follow, to copy the source")
 
 
-@irdl_op_definition
+@op_definition
 class ReuseOp(Op):
     """The memory of `source` with its contents, in another shape or with room for more.
 
@@ -87,14 +86,14 @@ class _IndependentLoop(Op):
         expect(len(self.body.block.args) == len(self.expressions), "it takes an axis per extent")
 
 
-@irdl_op_definition
+@op_definition
 class NestOp(_IndependentLoop, KernelOp):
     """A loop nest. Its iterations may run in any order, or at once."""
 
     name = "loop.nest"
 
 
-@irdl_op_definition
+@op_definition
 class EachOp(_IndependentLoop):
     """A loop inside a nest whose iterations are independent of each other."""
 
@@ -102,7 +101,7 @@ class EachOp(_IndependentLoop):
     extents = prop_def(DimsAttr)
 
 
-@irdl_op_definition
+@op_definition
 class StoreOp(Op):
     name = "loop.store"
     indices = prop_def(DimsAttr)

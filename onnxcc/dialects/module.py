@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
@@ -86,7 +87,8 @@ def _blocks(block: Block) -> Iterator[Block]:
 
 
 def block_of(value: SSAValue) -> Block | None:
-    return value.owner if isinstance(value.owner, Block) else value.owner.parent
+    owner = value.owner
+    return owner if type(owner) is Block else cast(Operation, owner).parent
 
 
 def used_symbols(op: Operation) -> list[Symbol]:

@@ -15,7 +15,6 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     opt_operand_def,
     opt_prop_def,
@@ -43,7 +42,7 @@ from onnxcc.dialects.attributes import (
     shape_of,
     tensor_type,
 )
-from onnxcc.dialects.base import Op, expect, yielded
+from onnxcc.dialects.base import Op, expect, op_definition, yielded
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.scalar import verify_yield
@@ -120,7 +119,7 @@ def ports_of(ops: Iterable[Operation], kind: type[PortT]) -> list[list[PortT]]:
     return ports
 
 
-@irdl_op_definition
+@op_definition
 class InputOp(PortOp):
     """An input of the model. One with a default, which is a constant, need not be fed."""
 
@@ -129,7 +128,7 @@ class InputOp(PortOp):
     result = result_def(TensorType)
 
 
-@irdl_op_definition
+@op_definition
 class OutputOp(PortOp):
     name = "graph.output"
     value = operand_def(TensorType)
@@ -142,7 +141,7 @@ class OutputOp(PortOp):
         expect(is_unranked == (self.row is not None), "a row goes with an unranked tensor")
 
 
-@irdl_op_definition
+@op_definition
 class ConstantOp(Op):
     name = "graph.constant"
     value = prop_def(WeightsAttr)
@@ -176,7 +175,7 @@ class ConstantOp(Op):
             expect(self.result.type == held, f"the result must be {held.text()}")
 
 
-@irdl_op_definition
+@op_definition
 class BindOp(Op):
     """Gives a symbol the value of a tensor: this is how a size comes to depend on data.
 
@@ -197,7 +196,7 @@ class BindOp(Op):
         expect((self.size is None) != (self.value is None), "it takes a tensor or a size")
 
 
-@irdl_op_definition
+@op_definition
 class RandomOp(Op):
     """A new key for random numbers each time that the op runs, so it is never folded or merged.
 
@@ -209,7 +208,7 @@ class RandomOp(Op):
     result = result_def(INTEGER)
 
 
-@irdl_op_definition
+@op_definition
 class CheckOp(Op):
     """Ends the run if `condition` is 0. The `values` fill each `{}` of the message."""
 
@@ -222,7 +221,7 @@ class CheckOp(Op):
         expect(self.message.data.count("{}") == len(self.values.data), "it takes a value per {}")
 
 
-@irdl_op_definition
+@op_definition
 class IfOp(Op):
     name = "graph.if"
     condition = operand_def(FLAG)
@@ -235,7 +234,7 @@ class IfOp(Op):
             _expect_alike(yielded(region), self.outputs)
 
 
-@irdl_op_definition
+@op_definition
 class WhileOp(Op):
     """Runs the body while its flag is true, at most `limit` times, counting in `counter`.
 
@@ -267,7 +266,7 @@ class WhileOp(Op):
             expect(flat, "a collected result must be flat, with the yielded element type")
 
 
-@irdl_op_definition
+@op_definition
 class CallOp(Op):
     """Python code without effects: a function with `settings` in JSON, or an engine's partition."""
 
@@ -285,7 +284,7 @@ class CallOp(Op):
         return provider
 
 
-@irdl_op_definition
+@op_definition
 class VariableOp(Op):
     """An identity that is never folded or merged, so that a gradient can be taken by it."""
 
@@ -294,7 +293,7 @@ class VariableOp(Op):
     result = result_def(TensorType)
 
 
-@irdl_op_definition
+@op_definition
 class GradientOp(Op):
     """The gradient of the sum of `total` by each variable. The pass `differentiate` expands it."""
 
@@ -309,7 +308,7 @@ class GradientOp(Op):
         expect(types == list(self.result_types), "a gradient has its variable's type")
 
 
-@irdl_op_definition
+@op_definition
 class StringsOp(Op):
     """Marks a module that needs the `python` provider, and gives it the constant strings."""
 
@@ -317,7 +316,7 @@ class StringsOp(Op):
     texts = prop_def(TextsAttr)
 
 
-@irdl_op_definition
+@op_definition
 class PartitionOp(Op):
     """Ops that one provider has claimed. They use outer values directly."""
 
@@ -331,7 +330,7 @@ class PartitionOp(Op):
         verify_yield(self.body, self.result_types)
 
 
-@irdl_op_definition
+@op_definition
 class CopyOp(Op):
     """Copies a tensor to the memory of another device."""
 
@@ -344,7 +343,7 @@ class CopyOp(Op):
         expect(self.source.type == self.result.type, "the types differ")
 
 
-@irdl_op_definition
+@op_definition
 class YieldOp(Op):
     name = "graph.yield"
     values = var_operand_def(TensorType)

@@ -11,7 +11,6 @@ from typing import ClassVar
 from xdsl.dialects.builtin import i1, i64
 from xdsl.ir import Attribute, Dialect, Region, SSAValue
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     prop_def,
     region_def,
@@ -33,7 +32,7 @@ from onnxcc.dialects.attributes import (
     shape_of,
     tensor_type,
 )
-from onnxcc.dialects.base import Op, expect, yielded
+from onnxcc.dialects.base import Op, expect, op_definition, yielded
 from onnxcc.dialects.functions import COMBINERS, FUNCTIONS
 
 
@@ -61,7 +60,7 @@ def verify_yield(region: Region, types: Sequence[Attribute]) -> None:
     expect(given == list(types), "the region yields other types than the op needs")
 
 
-@irdl_op_definition
+@op_definition
 class ConstantOp(Op):
     name = "scalar.constant"
     value = prop_def(NumberAttr)
@@ -69,7 +68,7 @@ class ConstantOp(Op):
     traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@op_definition
 class ApplyOp(Op):
     """One of the elementwise functions. A scalar operand is repeated across a vector's lanes."""
 
@@ -86,7 +85,7 @@ class ApplyOp(Op):
         expect(lanes | {1} == {1, element_of(self.result.type)[1]}, "the lanes differ")
 
 
-@irdl_op_definition
+@op_definition
 class CastOp(Op):
     name = "scalar.cast"
     input = operand_def()
@@ -97,7 +96,7 @@ class CastOp(Op):
         _expect_same_lanes(self.input, self.result)
 
 
-@irdl_op_definition
+@op_definition
 class BitcastOp(Op):
     name = "scalar.bitcast"
     input = operand_def()
@@ -109,7 +108,7 @@ class BitcastOp(Op):
         _expect_same_lanes(self.input, self.result)
 
 
-@irdl_op_definition
+@op_definition
 class IndexOp(Op):
     """The value of an index expression."""
 
@@ -123,7 +122,7 @@ class IndexOp(Op):
         expect(len(self.indices.data) == 1, "it takes one expression")
 
 
-@irdl_op_definition
+@op_definition
 class LoadOp(Op):
     """Loads one element. The indices must be in range whenever the op runs.
 
@@ -147,7 +146,7 @@ class LoadOp(Op):
         expect(self.indexed.dtype is dtype_of(self.result), "the element types differ")
 
 
-@irdl_op_definition
+@op_definition
 class CheckOp(Op):
     """Ends the run unless `condition` holds. The `values` fill each `{}` of the message."""
 
@@ -160,7 +159,7 @@ class CheckOp(Op):
         expect(self.message.data.count("{}") == len(self.values), "it takes a value per {}")
 
 
-@irdl_op_definition
+@op_definition
 class IfOp(Op):
     """Runs only the chosen region, so the other may hold a load that would be out of range."""
 
@@ -175,7 +174,7 @@ class IfOp(Op):
             verify_yield(region, self.result_types)
 
 
-@irdl_op_definition
+@op_definition
 class ReduceOp(Op):
     """Combines what the body yields at every index, in an order that the schedule fixes."""
 
@@ -193,7 +192,7 @@ class ReduceOp(Op):
         expect(len(self.body.block.args) == len(self.extents.data), "it takes an axis per extent")
 
 
-@irdl_op_definition
+@op_definition
 class ForOp(Op):
     """Runs the body in order of its one axis, carrying values from each step to the next."""
 
@@ -214,7 +213,7 @@ class ForOp(Op):
         expect(tuple(self.body.block.arg_types) == (i64, *carried), "the carried types differ")
 
 
-@irdl_op_definition
+@op_definition
 class WhileOp(Op):
     """Runs `body` on the carried values for as long as `test` yields true for them."""
 
@@ -231,7 +230,7 @@ class WhileOp(Op):
             expect(tuple(types) == tuple(self.result_types), "the carried types differ")
 
 
-@irdl_op_definition
+@op_definition
 class YieldOp(Op):
     name = "scalar.yield"
     values = var_operand_def()

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Region, SSAValue
 from xdsl.irdl import (
-    irdl_op_definition,
     opt_prop_def,
     prop_def,
     region_def,
@@ -32,7 +31,7 @@ from onnxcc.dialects.attributes import (
     dtype_of,
     scalar_type,
 )
-from onnxcc.dialects.base import Op, expect, yielded
+from onnxcc.dialects.base import Op, expect, op_definition, yielded
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import DOTS
@@ -118,7 +117,7 @@ class StructuredOp(KernelOp):
             expect(not any(isinstance(op, StoreOp) for op in region.walk()), f"{label} stores")
 
 
-@irdl_op_definition
+@op_definition
 class ContractOp(StructuredOp):
     """A batched GEMM: the epilogue gets the sum over k of `term(lhs, rhs)`.
 
@@ -146,7 +145,7 @@ class ContractOp(StructuredOp):
         scalar.verify_function(self.term.data, [self.accumulator] * 2, self.accumulator)
 
 
-@irdl_op_definition
+@op_definition
 class AttentionOp(StructuredOp):
     """The epilogue gets `probability(softmax(score(query @ key))) @ value`, along the key axis.
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def
+from xdsl.irdl import operand_def, prop_def
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import DimsAttr, IntAttr, TensorType, shape_of
-from onnxcc.dialects.base import Op, expect
+from onnxcc.dialects.base import Op, expect, op_definition
 from onnxcc.dialects.graph import TensorOp
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -72,7 +72,7 @@ class _TileOp(TensorOp):
         self.expect_result(self.input, self.shape)
 
 
-@irdl_op_definition
+@op_definition
 class PatchesOp(_TileOp):
     """The transformed patches of an image: [n, h, w, c] gives [n, rows, columns, points, c]."""
 
@@ -87,7 +87,7 @@ class PatchesOp(_TileOp):
         self.expect_result(self.input, (source[0], *self.shape[1:3], points, source[3]))
 
 
-@irdl_op_definition
+@op_definition
 class TilesOp(_TileOp):
     """The inverse transform of the GEMMs: [n, rows, columns, points, m] gives [n, h, w, m]."""
 

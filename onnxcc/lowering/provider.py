@@ -10,7 +10,7 @@ from typing import ClassVar
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from onnxcc.dialects import dims, graph, loop, program
+from onnxcc.dialects import graph, loop, program
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim
@@ -18,16 +18,6 @@ from onnxcc.dialects.expansion import Expansion
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
-
-
-class _ThreadCount(dims.Symbol):
-    def __init__(self) -> None:
-        super().__init__("_threads")  # no symbol of a model starts with an underscore
-        self.bounds = (1, 4096)
-
-
-THREADS = _ThreadCount()
-"""How many threads the run has. It may steer how work is split, never the order of a sum."""
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,10 @@ from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim, ceildiv, maximum, minimum
+from onnxcc.dialects.dims import THREADS, Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.structured import RESULT, ContractOp
-from onnxcc.lowering.provider import THREADS, Frame, Unsuitable, Work
+from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 ROWS, PANELS = 144, 2 * ROW_PANELS
 """The default size of a block."""

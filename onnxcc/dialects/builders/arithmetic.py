@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self, TypeAlias, TypeVar
 
+from onnxcc.dialects.attributes import Nominal
 from onnxcc.dialects.dims import Poly
 from onnxcc.dialects.dtypes import DType, Number
 from onnxcc.dialects.functions import FUNCTIONS
@@ -15,7 +16,7 @@ Literal: TypeAlias = Number | Poly
 """A number or a size. It takes the element type of the other operand."""
 
 
-class Operand(ABC):
+class Operand(metaclass=Nominal):
     """A value of the IR being built. `==` is identity: compare elements with `equal`."""
 
     dtype: DType

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from onnxcc.dialects import dims
+from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.base import Op, node_location
 from onnxcc.dialects.dims import Atom, Dim, Poly, Symbol
 from onnxcc.dialects.module import block_of
@@ -64,7 +65,10 @@ class Scope:
             scope = scope.parent
 
     def recall(self, key: Hashable) -> Any:
-        return next((scope.memo[key] for scope in self.outwards() if key in scope.memo), None)
+        scope: Scope | None = self
+        while scope is not None and key not in scope.memo:
+            scope = scope.parent
+        return scope and scope.memo[key]
 
 
 _current: ContextVar[Scope] = ContextVar("scope")
@@ -133,13 +137,15 @@ def emit_pure(
 
     This is all the common-subexpression elimination and code motion that scalar code needs.
     """
-    blocks = [block_of(operand) for operand in operands]
-    scope = next(s for s in current().outwards() if s.sealed or s.block in blocks)
+    blocks, scope = [block_of(operand) for operand in operands], current()
+    while not scope.sealed and scope.block not in blocks and scope.parent:
+        scope = scope.parent
     # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
-    key = (op_type, type_, *operands, *map(repr, properties.values()))
-    if key not in scope.memo:
-        scope.memo[key] = scope.insert(op_type.of(operands, [type_], **properties)).results[0]
-    value: SSAValue = scope.memo[key]
+    key = (op_type, element_of(type_), *operands, *map(repr, properties.values()))
+    value: SSAValue | None = scope.memo.get(key)
+    if value is None:
+        value = scope.insert(op_type.of(operands, [type_], **properties)).results[0]
+        scope.memo[key] = value
     return value
 
 

@@ -18,12 +18,14 @@ from xdsl.dialects.builtin import ModuleOp, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region
 
 from onnxcc.dialects import dims, kernel
-from onnxcc.dialects.attributes import PointerType, scalar_type
+from onnxcc.dialects.attributes import scalar_type
 from onnxcc.dialects.builders.arithmetic import equal, minimum, select
 from onnxcc.dialects.builders.insertion import building, current, emit, emit_pure, nested
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim
 from onnxcc.dialects.dtypes import DType
+
+_POINTER = scalar_type(DType.ADDRESS)
 
 
 class Unit:
@@ -132,7 +134,7 @@ class Pointer:
         if count == 0:
             return self
         operands = [self.address.value, integer(count).value]
-        moved = emit_pure(kernel.OffsetOp, operands, PointerType(), scale=self.dtype.bytes)
+        moved = emit_pure(kernel.OffsetOp, operands, _POINTER, scale=self.dtype.bytes)
         return Pointer(Scalar(moved), self.dtype, self._aligned(count))
 
     def load(self, position: Dim = 0, lanes: int = 1, mask: Scalar | None = None) -> Scalar:
@@ -154,7 +156,7 @@ class Pointer:
 
 
 def stack(dtype: DType, count: int) -> Pointer:
-    op = kernel.StackOp.of((), [PointerType()], bytes=dtype.bytes * count)
+    op = kernel.StackOp.of((), [_POINTER], bytes=dtype.bytes * count)
     return Pointer(Scalar(emit(op).result), dtype)
 
 
@@ -180,7 +182,7 @@ class Cell:
 
 
 def text(string: str) -> Scalar:
-    return Scalar(emit_pure(kernel.TextOp, (), PointerType(), text=string))
+    return Scalar(emit_pure(kernel.TextOp, (), _POINTER, text=string))
 
 
 def iota(lanes: int, dtype: DType = DType.I64) -> Scalar:

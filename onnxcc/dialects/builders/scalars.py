@@ -20,7 +20,7 @@ from onnxcc.dialects.base import Op
 from onnxcc.dialects.builders import arithmetic
 from onnxcc.dialects.builders.arithmetic import Literal, Operand
 from onnxcc.dialects.builders.insertion import current, emit, emit_located, emit_pure, nested
-from onnxcc.dialects.dims import Atom, Call, Dim, Monomial, Poly, Shape, Slot, Variable
+from onnxcc.dialects.dims import Atom, Call, Dim, Monomial, Poly, Shape, Variable
 from onnxcc.dialects.dtypes import DType, Number
 from onnxcc.dialects.module import block_of
 
@@ -100,7 +100,7 @@ def _arithmetic(dim: Poly) -> Scalar:
         factors = [integer(coefficient)] if coefficient != 1 or not monomial else []
         return reduce(operator.mul, sorted([*factors, *map(_factor, monomial)], key=depth))
 
-    values = [term(*pair) for pair in sorted(dim.terms.items())]
+    values = [term(*pair) for pair in dim.terms.items()]
     return reduce(operator.add, sorted(values, key=depth))
 
 
@@ -132,7 +132,7 @@ def _division(function: str, dividend: Dim, divisor: Dim) -> Scalar:
 def with_slots(expressions: Sequence[Dim]) -> tuple[Shape, list[SSAValue]]:
     """The expressions as an op stores them, and the operands that fill their slots."""
     variables = sorted(atom for atom in dims.leaves(*expressions) if isinstance(atom, Variable))
-    slots: dict[Atom, Dim] = {atom: Slot(place).dim for place, atom in enumerate(variables)}
+    slots: dict[Atom, Dim] = {atom: dims.slot(place).dim for place, atom in enumerate(variables)}
     stored = tuple(dims.substitute(expression, slots) for expression in expressions)
     return stored, [atom.value for atom in variables]
 

@@ -98,7 +98,7 @@ def build(
         raise CompileError(f"the shape {list(shape)} has a negative size")
     op = op_type.of([x.value for x in operands], [TensorType.of(dtype, shape)], **properties)
     try:
-        op.verify_()
+        op.check_meaning()
     except VerifyException as error:
         raise CompileError(str(error)) from None
     if (folded := folding.fold(op, EAGER_ELEMENTS)) is None:
@@ -223,6 +223,10 @@ def as_dims(x: Tensor, signed: bool = True) -> Shape:
     """The elements of a small integer tensor, in row-major order."""
     if not isinstance(count := x.size, int):
         raise CompileError(f"the number of values, {count}, must be known at compile time")
+    if signed and x.dtype is DType.I64 and (known := x.known) is not None:
+        elements: Shape = tuple(known.ravel().tolist())
+        if all(len(str(element)) < dims.LONGEST_SIZE for element in elements):
+            return elements
     flat = reshape(x, [count])
     return tuple(bind(narrow(flat, 0, position, 1), signed) for position in range(count))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     opt_prop_def,
     prop_def,
@@ -23,7 +22,7 @@ from onnxcc.dialects.attributes import (
     shape_of,
     tensor_type,
 )
-from onnxcc.dialects.base import expect
+from onnxcc.dialects.base import expect, op_definition
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import DOTS
@@ -31,7 +30,7 @@ from onnxcc.dialects.graph.base import TensorOp, ViewOp
 from onnxcc.dialects.scalar import verify_combiner, verify_function
 
 
-@irdl_op_definition
+@op_definition
 class PackOp(TensorOp):
     """Cuts matrices [..., k, n] into panels [..., ceil(n / width), k, width], padded with zeros.
 
@@ -47,7 +46,7 @@ class PackOp(TensorOp):
         self.expect_result(self.input, _expected_panels(self, shape_of(self.input), self.shape))
 
 
-@irdl_op_definition
+@op_definition
 class UnpackOp(ViewOp):
     """The inverse view of `PackOp`. It is never folded, since it tells a GEMM the layout.
 
@@ -90,7 +89,7 @@ def _expected_panels(op: PackOp | UnpackOp, matrices: Shape, panels: Shape) -> S
     return packed_shape(matrices, panels[-1] // count, count)
 
 
-@irdl_op_definition
+@op_definition
 class WordsOp(TensorOp):
     """Reinterprets narrow integers as int32. Each word packs consecutive ones, the first lowest."""
 
@@ -102,7 +101,7 @@ class WordsOp(TensorOp):
         expect(self.result.type == words, "the input's rows do not make these words")
 
 
-@irdl_op_definition
+@op_definition
 class DequantizeOp(TensorOp):
     """A matrix of `(code - zero_point) * scale`, dequantised where it is read and never folded.
 
@@ -158,7 +157,7 @@ class ContractionOp(TensorOp):
         self.expect_result(self.weights, self.shape)
 
 
-@irdl_op_definition
+@op_definition
 class MatmulOp(ContractionOp):
     """A batched GEMM of [..., M, K] by [..., K, N]. A batch axis of the weights may be 1."""
 
@@ -173,7 +172,7 @@ class MatmulOp(ContractionOp):
         self.expect_result(self.input, (*left[:-1], right[-1]))
 
 
-@irdl_op_definition
+@op_definition
 class ConvOp(ContractionOp):
     """A convolution with channels last: [n, *spatial, c] gives [n, *spatial, m].
 

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     opt_prop_def,
     prop_def,
@@ -26,7 +25,7 @@ from onnxcc.dialects.attributes import (
     scalar_type,
     shape_of,
 )
-from onnxcc.dialects.base import expect
+from onnxcc.dialects.base import expect, op_definition
 from onnxcc.dialects.dims import Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import COMBINERS
@@ -34,7 +33,7 @@ from onnxcc.dialects.graph.base import TensorOp
 from onnxcc.dialects.scalar import verify_combiner, verify_function, verify_yield
 
 
-@irdl_op_definition
+@op_definition
 class SizesOp(TensorOp):
     """A small integer tensor whose elements are expressions of the sizes."""
 
@@ -45,7 +44,7 @@ class SizesOp(TensorOp):
         expect(dims.product(self.shape) == len(self.values.data), "it takes a value per element")
 
 
-@irdl_op_definition
+@op_definition
 class ElementwiseOp(TensorOp):
     """One of the elementwise functions. An operand has the result's shape, or rank 0."""
 
@@ -60,7 +59,7 @@ class ElementwiseOp(TensorOp):
         expect(shapes | {()} == {(), self.shape}, "the shapes differ")
 
 
-@irdl_op_definition
+@op_definition
 class CastOp(TensorOp):
     """If it is `strict`, the model asks for it, so its 16-bit side is never kept in float32."""
 
@@ -74,7 +73,7 @@ class CastOp(TensorOp):
         expect(DType.STRING not in types or DType.I64 in types, "it does not take strings")
 
 
-@irdl_op_definition
+@op_definition
 class ConcatOp(TensorOp):
     name = "graph.concat"
     axis = prop_def(IntAttr)
@@ -91,7 +90,7 @@ class ConcatOp(TensorOp):
             self.expect_result(value, (*shape[:axis], total, *shape[axis + 1 :]))
 
 
-@irdl_op_definition
+@op_definition
 class GatherOp(TensorOp):
     """NumPy's `take`. A negative index counts from the end; one out of range ends the run."""
 
@@ -109,7 +108,7 @@ class GatherOp(TensorOp):
         )
 
 
-@irdl_op_definition
+@op_definition
 class ComputeOp(TensorOp):
     """Each element is what the body yields for its index. The body loads from any tensor."""
 
@@ -122,7 +121,7 @@ class ComputeOp(TensorOp):
         verify_yield(self.body, [scalar_type(self.dtype)])
 
 
-@irdl_op_definition
+@op_definition
 class UpdateOp(TensorOp):
     """The input with `updates` written or combined into it, in their row-major order.
 
@@ -198,7 +197,7 @@ class UpdateOp(TensorOp):
             )
 
 
-@irdl_op_definition
+@op_definition
 class SortOp(TensorOp):
     """The positions that order each row of the last axis. Ties keep their order; NaN is highest."""
 

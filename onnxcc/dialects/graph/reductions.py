@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.irdl import (
-    irdl_op_definition,
     operand_def,
     opt_prop_def,
     prop_def,
@@ -20,14 +19,14 @@ from onnxcc.dialects.attributes import (
     TextAttr,
     shape_of,
 )
-from onnxcc.dialects.base import expect
+from onnxcc.dialects.base import expect, op_definition
 from onnxcc.dialects.dims import Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.graph.base import TensorOp
 from onnxcc.dialects.scalar import verify_combiner
 
 
-@irdl_op_definition
+@op_definition
 class ReduceOp(TensorOp):
     """Combines along `axes`, which stay in the result with size 1."""
 
@@ -59,7 +58,7 @@ class RowOp(TensorOp):
         expect(self.dtype in (DType.F32, DType.F64), "it takes float32 or float64")
 
 
-@irdl_op_definition
+@op_definition
 class SoftmaxOp(RowOp):
     """Softmax. If `masked`, a row of only -inf gives zeros instead of NaN."""
 
@@ -67,7 +66,7 @@ class SoftmaxOp(RowOp):
     masked = opt_prop_def(IntAttr)
 
 
-@irdl_op_definition
+@op_definition
 class NormOp(RowOp):
     """d / sqrt(mean(d * d) + epsilon), where d is the input, less its mean if `centered`."""
 
@@ -76,7 +75,7 @@ class NormOp(RowOp):
     centered = prop_def(IntAttr)
 
 
-@irdl_op_definition
+@op_definition
 class ScanOp(TensorOp):
     """An inclusive scan: each element combined with all before it along `axis`."""
 

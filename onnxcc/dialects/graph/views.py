@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.irdl import (
-    irdl_op_definition,
     prop_def,
 )
 
@@ -16,12 +15,12 @@ from onnxcc.dialects.attributes import (
     dtype_of,
     shape_of,
 )
-from onnxcc.dialects.base import expect
+from onnxcc.dialects.base import expect, op_definition
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.graph.base import BijectionOp, ViewOp
 
 
-@irdl_op_definition
+@op_definition
 class ReshapeOp(BijectionOp):
     """Keeps the elements in row-major order. The builder checks symbolic element counts."""
 
@@ -48,7 +47,7 @@ def _reindex(index: Sequence[Dim], shape: Shape, other: Shape) -> Shape:
     return dims.delinearize(dims.linearize(index, shape), other)
 
 
-@irdl_op_definition
+@op_definition
 class TransposeOp(BijectionOp):
     """Axis i of the result is axis `perm[i]` of the input."""
 
@@ -67,7 +66,7 @@ class TransposeOp(BijectionOp):
         self.expect_result(self.input, self.result_index(source))
 
 
-@irdl_op_definition
+@op_definition
 class BroadcastOp(ViewOp):
     """Repeats axes of size 1 and adds leading ones. A symbolic axis may turn out to be 1."""
 
@@ -98,7 +97,7 @@ def _step(size: Dim, full: Dim) -> Dim:
     return 1 - dims.eq(size, 1)
 
 
-@irdl_op_definition
+@op_definition
 class SliceOp(ViewOp):
     """Element i is the input's at `starts + i * steps`. The result's type gives the counts."""
 
@@ -121,7 +120,7 @@ class SliceOp(ViewOp):
                     expect(not outside, f"element {position} lies outside an axis of size {size}")
 
 
-@irdl_op_definition
+@op_definition
 class WidenOp(ViewOp):
     """A cast from f16 or bf16 that each reader repeats, so the data stays narrow. Never folded."""
 

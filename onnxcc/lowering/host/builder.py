@@ -17,7 +17,7 @@ from onnxcc.dialects.builders.arithmetic import clip, not_equal
 from onnxcc.dialects.builders.insertion import emit_located, located
 from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Atom, Symbol
+from onnxcc.dialects.dims import THREADS, Atom, Symbol
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.program import Part
@@ -32,7 +32,7 @@ from onnxcc.lowering.host.profiling import Reporter
 from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.partition.copies import find_devices, origin
-from onnxcc.lowering.provider import HOST, THREADS, Provider
+from onnxcc.lowering.provider import HOST, Provider
 from onnxcc.lowering.scheduling import kernel_ops, prepare_kernels
 from onnxcc.lowering.versions import tie_condition
 from onnxcc.runtime.values import VALUE_SIZE

@@ -15,13 +15,13 @@ from onnxcc.dialects import grid, kernel, loop, scalar
 from onnxcc.dialects.base import node_of
 from onnxcc.dialects.builders.kernels import Unit, define_symbol, text
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.dims import THREADS, Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_symbols
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.schedules import ScheduleAttr, Variant, reached
 from onnxcc.lowering.host.services import message_of
-from onnxcc.lowering.provider import THREADS, Frame, GridWork, Provider, Work
+from onnxcc.lowering.provider import Frame, GridWork, Provider, Work
 from onnxcc.lowering.versions import Renamed, buffers_of, kernel_key
 
 _ITEM_LIMIT = 2**48

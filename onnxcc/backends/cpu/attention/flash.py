@@ -26,11 +26,11 @@ from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import Dim, ceildiv
+from onnxcc.dialects.dims import THREADS, Dim, ceildiv
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import AttentionOp
-from onnxcc.lowering.provider import THREADS, Frame, Unsuitable, Work
+from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 BLOCK_ROWS, BLOCK_KEYS, KEYS_PER_PART = 144, 128, 256
 FEWEST_SHARED_ROWS = 32

@@ -1,18 +1,17 @@
-"""Sizes and indices as integer polynomials, always in one canonical form.
-
-A `Dim` is an `int` or a `Poly`. A polynomial's atoms are symbols (`batch`), variables (a loop's
-index) and the few functions that polynomials cannot express, such as `floordiv`. Equal forms mean
-equal values, so `==` is a proof of equality and `!=` proves nothing.
-"""
+"""Polynomials in canonical form, with their bounds and their division."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, reduce
-from typing import Any, TypeAlias, TypeVar
+from functools import reduce
+from typing import Any, Self, TypeAlias
+
+from onnxcc.dialects.dims.memo import memoized
 
 MAX_SIZE = 2**31 - 1
 """The longest axis that a size symbol may stand for. Compiled code checks it."""
@@ -22,29 +21,30 @@ LONGEST_SIZE = 80
 
 Interval: TypeAlias = tuple[float, float]
 UNBOUNDED: Interval = (-math.inf, math.inf)
-T = TypeVar("T")
 
 
-class Atom:
-    """A factor that polynomial arithmetic does not look into. Its `key` is its identity."""
+class Atom(str):
+    """A factor that polynomial arithmetic does not look into.
+
+    It is the string that identifies it, so that monomials hash and sort without calling Python.
+    """
 
     key: str
+    """How it is written."""
     bounds: Interval = UNBOUNDED
     at_most: Sequence[Dim] = ()
     at_least: Sequence[Dim] = ()
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.key < other.key
+    @classmethod
+    def _named(cls, key: str, hidden: str = "") -> Self:
+        """`hidden` tells apart atoms that are written alike, but have other properties."""
+        atom = str.__new__(cls, f"{key}\0{hidden}" if hidden else key)
+        atom.key = key
+        return atom
 
     @property
     def dim(self) -> Poly:
-        return Poly({(self,): 1})
+        return _interned((((self,), 1),))
 
 
 class Symbol(Atom):
@@ -54,82 +54,121 @@ class Symbol(Atom):
     runs, so code should be fastest then, but it must be right when they differ.
     """
 
-    def __init__(self, name: str, signed: bool = False, covers: Iterable[Atom] = ()) -> None:
-        self.name, self.signed = name, signed
+    name: str
+    signed: bool
+    hint: str
+    number: int
+    covers: frozenset[Atom]
+    """The symbols that broadcast to this one, if it is the result of a broadcast."""
+
+    def __new__(cls, name: str, signed: bool = False, covers: Iterable[Atom] = ()) -> Self:
+        covers = frozenset(covers)
+        self = cls._named(f"?{name}" if signed else name, ",".join(sorted(covers)))
+        self.name, self.signed, self.covers = name, signed, covers
         stem, _, number = name.partition(".")
         self.hint, self.number = (stem, int(number)) if number.isdecimal() else (name, 0)
-        self.covers = frozenset(covers)
-        """The symbols that broadcast to this one, if it is the result of a broadcast."""
-        self.key = f"?{name}" if signed else name
-        self.bounds = UNBOUNDED if signed else (0, MAX_SIZE)
+        self.bounds = UNBOUNDED if signed else (1, 4096) if name == _THREADS else (0, MAX_SIZE)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.signed, self.covers)
+
+
+_THREADS = "_threads"  # no symbol of a model starts with an underscore
+THREADS = Symbol(_THREADS)
+"""How many threads the run has. It may steer how work is split, never the order of a sum."""
 
 
 class Variable(Atom):
     """An integer `value` of the IR being built. With an `extent`, it lies in [0, extent)."""
 
+    value: Any
     _serials = itertools.count()
 
-    def __init__(self, value: Any, extent: Dim | None = None) -> None:
+    def __new__(cls, value: Any, extent: Dim | None = None) -> Self:
+        self = cls._named(f"%{next(cls._serials):010}")
         self.value = value
-        self.key = f"%{next(self._serials):010}"
         if extent is not None:
             self.bounds = (0, max(bounds(extent)[1] - 1, 0))
             self.at_most = (extent - 1,)
+        return self
 
 
 class Slot(Atom):
     """Stands for one of an op's operands, in an expression that the op stores."""
 
-    def __init__(self, position: int) -> None:
+    position: int
+
+    def __new__(cls, position: int) -> Self:
+        self = cls._named(f"${position:03}")
         self.position = position
-        self.key = f"${position:03}"
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slot, (self.position,)
 
 
 class Call(Atom):
     """A call of one of `FUNCTIONS` that could not be simplified."""
 
-    def __init__(self, function: str, args: Sequence[Dim], known: Interval) -> None:
+    function: str
+    args: tuple[Dim, ...]
+
+    def __new__(cls, function: str, args: Sequence[Dim], known: Interval) -> Self:
+        hidden = ";".join(sorted(atom for atom in leaves(*args) if atom != atom.key))
+        self = cls._named(f"{function}({', '.join(map(str, args))})", hidden)
         self.function, self.args, self.bounds = function, tuple(args), known
-        self.key = f"{function}({', '.join(map(str, args))})"
         if function == "min":
             self.at_most = self.args
         elif function == "max":
             self.at_least = self.args
         elif function == "mod":
             self.at_most = (args[1] - 1,)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.function, self.args, self.bounds)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
+_Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
 
 class Poly:
-    """A sum of monomials with integer coefficients, at least one of them not constant."""
+    """A sum of monomials with integer coefficients, at least one of them not constant.
 
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = terms
+    Polynomials are hash-consed: equal ones are one object, so they compare and hash by identity.
+    """
+
+    __slots__ = ("__weakref__", "_bounds", "_text", "atom", "leaves", "terms")
+
+    def __init__(self, pairs: _Terms) -> None:
+        self.terms: Mapping[Monomial, int] = dict(pairs)
+        """In ascending order of the monomials."""
+        is_atom = len(pairs) == 1 and pairs[0][1] == 1 and len(pairs[0][0]) == 1
+        self.atom = pairs[0][0][0] if is_atom else None
+        found: set[Atom] = set()
+        for monomial, _ in pairs:
+            for atom in monomial:
+                found.update(leaves(*atom.args)) if isinstance(atom, Call) else found.add(atom)
+        self.leaves = frozenset(found)
+        """The symbols, variables and slots, those inside calls too."""
+        self._bounds: Interval | None = None
+        self._text = ""
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
-            return NotImplemented
-        if other == 0:
-            return self
-        return _collect(itertools.chain(self.terms.items(), terms(other).items()))
+        return _add(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
-            return NotImplemented
-        if isinstance(other, int) and other:
-            return self if other == 1 else Poly({m: c * other for m, c in self.terms.items()})
-        pairs = itertools.product(self.terms.items(), terms(other).items())
-        return _collect((tuple(sorted(m + n)), a * b) for (m, a), (n, b) in pairs)
+        return _multiply(self, other) if isinstance(other, _DIM) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Dim:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Poly) else NotImplemented
+        return _add(self, other, -1) if isinstance(other, _DIM) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -146,41 +185,39 @@ class Poly:
     def __rmod__(self, other: Dim) -> Dim:
         return mod(other, self)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Poly) and self.terms == other.terms
-
-    def __hash__(self) -> int:
-        return self._hash
-
     def __bool__(self) -> bool:
         raise TypeError(f"the value of {self} is not known at compile time")
 
     def __repr__(self) -> str:
+        self._text = self._text or render(self, None)
         return self._text
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(frozenset(self.terms.items()))
-
-    @cached_property
-    def _text(self) -> str:
-        return render(self, lambda atom: atom.key)
-
-    @cached_property
-    def leaves(self) -> frozenset[Atom]:
-        """The symbols, variables and slots, those inside calls too."""
-        found: set[Atom] = set()
-        for atom in itertools.chain.from_iterable(self.terms):
-            found.update(leaves(*atom.args) if isinstance(atom, Call) else (atom,))
-        return frozenset(found)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (tuple(self.terms.items()),)
 
 
 Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
+_DIM = (int, Poly)
+_polynomials: weakref.WeakValueDictionary[_Terms, Poly] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
 
 
+def _interned(pairs: _Terms) -> Poly:
+    if (found := _polynomials.get(pairs)) is None:
+        with _interning:
+            found = _polynomials.setdefault(pairs, Poly(pairs))
+    return found
+
+
+@memoized
 def symbol(name: str, signed: bool = False) -> Poly:
     return Symbol(name, signed).dim
+
+
+@memoized
+def slot(position: int) -> Slot:
+    return Slot(position)
 
 
 def terms(dim: Dim) -> Mapping[Monomial, int]:
@@ -189,20 +226,28 @@ def terms(dim: Dim) -> Mapping[Monomial, int]:
     return {(): dim} if dim else {}
 
 
-def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
+def from_terms(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in pairs:
         sums[monomial] = sums.get(monomial, 0) + coefficient
-    sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
-    return Poly(sums) if any(sums) else sums.get((), 0)
+    kept = sorted([pair for pair in sums.items() if pair[1]])
+    return _interned(tuple(kept)) if kept and kept[-1][0] else sums.get((), 0)
+
+
+@memoized
+def _add(a: Poly, b: Dim, scale: int = 1) -> Dim:
+    return from_terms([*a.terms.items(), *[(m, scale * c) for m, c in terms(b).items()]])
+
+
+@memoized
+def _multiply(a: Poly, b: Dim) -> Dim:
+    pairs = itertools.product(a.terms.items(), terms(b).items())
+    return from_terms([(tuple(sorted(m + n)), c * d) for (m, c), (n, d) in pairs])
 
 
 def as_atom(dim: Dim) -> Atom | None:
     """The atom that `dim` consists of, if it is nothing more."""
-    match list(terms(dim).items()):
-        case [((atom,), 1)]:
-            return atom
-    return None
+    return dim.atom if isinstance(dim, Poly) else None
 
 
 def as_call(dim: Dim, function: str) -> tuple[Dim, ...] | None:
@@ -212,25 +257,33 @@ def as_call(dim: Dim, function: str) -> tuple[Dim, ...] | None:
 
 
 def leaves(*dims: Dim) -> set[Atom]:
-    return {atom for dim in dims if isinstance(dim, Poly) for atom in dim.leaves}
+    found: set[Atom] = set()
+    for dim in dims:
+        if isinstance(dim, Poly):
+            found |= dim.leaves
+    return found
 
 
 def symbols(*dims: Dim) -> list[Symbol]:
-    return sorted(atom for atom in leaves(*dims) if isinstance(atom, Symbol))
+    return sorted([atom for atom in leaves(*dims) if isinstance(atom, Symbol)])
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    factors = sorted(dims, key=lambda dim: isinstance(dim, Poly))  # numbers multiply fastest
-    return reduce(operator.mul, factors, 1)
+    return _product(*dims)
 
 
-def render(dim: Dim, name: Callable[[Atom], str]) -> str:
-    """The text of `dim`, with terms in alphabetical order."""
+@memoized
+def _product(*dims: Dim) -> Dim:
+    return reduce(operator.mul, dims, 1)
+
+
+def render(dim: Dim, name: Callable[[Atom], str] | None) -> str:
+    """The text of `dim`, with terms in alphabetical order. `name` respells its leaves."""
 
     def factor(atom: Atom) -> str:
         if not isinstance(atom, Call):
-            return name(atom)
-        args = [render(arg, name) for arg in atom.args]
+            return name(atom) if name else atom.key
+        args = [render(arg, name) if name else str(arg) for arg in atom.args]
         commutes = atom.function in ("min", "max", "broadcast", "eq")
         return f"{atom.function}({', '.join(sorted(args, reverse=True) if commutes else args)})"
 
@@ -254,28 +307,10 @@ def fold(dim: Dim, leaf: Callable[[Atom], Any], functions: Mapping[str, Callable
     return sum(reduce(operator.mul, map(factor, m), c) for m, c in terms(dim).items())
 
 
-def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
-    if isinstance(dim, int) or not any(atom in values for atom in dim.leaves):
-        return dim
-    result: Dim = fold(dim, lambda atom: values.get(atom, atom.dim), FUNCTIONS)
-    return result
-
-
-@lru_cache(1 << 12)
-def hinted(dim: Dim) -> Dim:
-    """`dim` in a run where all axes of one name are equal."""
-    return substitute(dim, {each: symbol(each.hint) for each in symbols(dim) if each.number})
-
-
-def by_hint(group: Iterable[Symbol]) -> list[list[Symbol]]:
-    """Group symbols by hint, the oldest first in each group."""
-    ordered = sorted(group, key=lambda each: (each.hint, each.number))
-    return [list(family) for _, family in itertools.groupby(ordered, lambda each: each.hint)]
-
-
+@memoized
 def stride(dim: Dim, atom: Atom) -> Dim | None:
     """By how much `dim` grows with each step of `atom`, or None if that is not constant."""
-    step = _collect(
+    step = from_terms(
         (tuple(_without(monomial, (atom,))), coefficient)
         for monomial, coefficient in terms(dim).items()
         if atom in monomial
@@ -287,17 +322,22 @@ def stride(dim: Dim, atom: Atom) -> Dim | None:
 
 
 def bounds(dim: Dim) -> Interval:
-    low: float = 0
-    high: float = 0
-    for monomial, coefficient in terms(dim).items():
-        term: Interval = (coefficient, coefficient)
-        for atom in monomial:
-            corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
-            term = (min(corners), max(corners))
-        low, high = low + term[0], high + term[1]
-    return low, high
+    if not isinstance(dim, Poly):
+        return dim, dim
+    if dim._bounds is None:
+        low: float = 0
+        high: float = 0
+        for monomial, coefficient in dim.terms.items():
+            term: Interval = (coefficient, coefficient)
+            for atom in monomial:
+                corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
+                term = (min(corners), max(corners))
+            low, high = low + term[0], high + term[1]
+        dim._bounds = low, high
+    return dim._bounds
 
 
+@memoized
 def surely_le(a: Dim, b: Dim) -> bool:
     """Whether a <= b for every value of the atoms. False may only mean that no proof was found."""
     if isinstance(difference := b - a, int):
@@ -313,12 +353,12 @@ def surely_within(index: Dim, size: Dim) -> bool:
 def _lower_estimates(dim: Dim) -> Iterator[Dim]:
     """Yield `dim`, then lower bounds of it, with ever more atoms replaced by their limits."""
     yield dim
-    for monomial, coefficient in sorted(terms(dim).items()):
+    for monomial, coefficient in terms(dim).items():
         for atom in monomial:
             limits = atom.at_most if coefficient < 0 else atom.at_least
             rest = tuple(_without(monomial, (atom,)))
             if limits and all(other.bounds[0] >= 0 for other in rest):
-                scale = _collect([(rest, coefficient)])
+                scale = from_terms([(rest, coefficient)])
                 for limit in limits:
                     yield from _lower_estimates(dim + scale * (limit - atom.dim))
                 return
@@ -335,6 +375,7 @@ def _without(monomial: Monomial, factors: Monomial) -> list[Atom]:
     return rest
 
 
+@memoized
 def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Polynomial long division: `dividend == quotient * divisor + remainder`."""
 
@@ -348,12 +389,12 @@ def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         monomial, coefficient = max(terms(dividend).items(), key=order)
         rest = _without(monomial, lead)
         if len(rest) + len(lead) == len(monomial) and coefficient % scale == 0:
-            step = _collect([(tuple(rest), coefficient // scale)])
+            step = from_terms([(tuple(rest), coefficient // scale)])
             quotient, dividend = quotient + step, dividend - step * divisor
         elif not monomial and isinstance(divisor, int):
             return quotient + coefficient // divisor, remainder + coefficient % divisor
         else:
-            term = _collect([(monomial, coefficient)])
+            term = from_terms([(monomial, coefficient)])
             remainder, dividend = remainder + term, dividend - term
     return quotient, remainder
 
@@ -371,7 +412,7 @@ def _common_factor(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim] | None:
     [(lead, scale)] = terms(divisor).items()
     for monomial, coefficient in sorted(terms(dividend).items(), key=lambda t: (-abs(t[1]), t[0])):
         shared = tuple(_without(lead, tuple(_without(lead, monomial))))
-        factor = _collect([(shared, math.gcd(scale, coefficient))])
+        factor = from_terms([(shared, math.gcd(scale, coefficient))])
         if monomial and factor not in (1, divisor):
             quotient, remainder = _divide(dividend, factor)
             if remainder == 0 or surely_within(remainder, factor):
@@ -379,6 +420,7 @@ def _common_factor(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim] | None:
     return None
 
 
+@memoized
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if divisor in (0, 1):
         return dividend
@@ -400,6 +442,7 @@ def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     return quotient + Call("floordiv", (rest, divisor), (low, high)).dim
 
 
+@memoized
 def mod(dividend: Dim, divisor: Dim) -> Dim:
     if divisor in (0, 1):
         return 0
@@ -416,127 +459,3 @@ def mod(dividend: Dim, divisor: Dim) -> Dim:
 
 def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
     return floordiv(dividend + divisor - 1, divisor)
-
-
-# Extremes and conditions. A condition is 1 or 0, so `*` is "and" and `maximum` is "or".
-
-
-def _operands(function: str, dims: Sequence[Dim]) -> list[Dim]:
-    flat = {arg for dim in dims for arg in as_call(dim, function) or (dim,)}
-    return sorted(flat, key=str)
-
-
-def _extreme(function: str, dims: Sequence[Dim], beats: Callable[[Dim, Dim], bool]) -> Dim:
-    kept: list[Dim] = []
-    for dim in _operands(function, dims):
-        if not any(beats(other, dim) for other in kept):
-            kept = [other for other in kept if not beats(dim, other)] + [dim]
-    if len(kept) == 1:
-        return kept[0]
-    pick = min if function == "min" else max
-    lows, highs = zip(*map(bounds, kept), strict=True)
-    return Call(function, kept, (pick(lows), pick(highs))).dim
-
-
-def minimum(*dims: Dim) -> Dim:
-    return _extreme("min", dims, surely_le)
-
-
-def maximum(*dims: Dim) -> Dim:
-    return _extreme("max", dims, lambda a, b: surely_le(b, a))
-
-
-def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
-    return minimum(maximum(dim, low), high)
-
-
-def broadcast(*sizes: Dim) -> Dim:
-    """The size that `sizes` broadcast to, given that they do."""
-    others = [size for size in _operands("broadcast", sizes) if size != 1]
-    if fixed := [size for size in others if isinstance(size, int)]:
-        return fixed[0]
-    for size in list(others):
-        if any(other != size and _absorbs(other, size) for other in others):
-            others.remove(size)
-    if len(others) < 2:
-        return others[0] if others else 1
-    return Call("broadcast", others, (0, max(bounds(size)[1] for size in others))).dim
-
-
-def covered(size: Dim) -> frozenset[Atom]:
-    """The symbols that broadcast to `size`, if it is a symbol."""
-    atom = as_atom(size)
-    return atom.covers or frozenset([atom]) if isinstance(atom, Symbol) else frozenset()
-
-
-def _absorbs(size: Dim, other: Dim) -> bool:
-    """Whether `other` is 1 whenever `size` is, so that the two broadcast to `size`."""
-    limits = [limit for limit in as_call(other, "min") or [other] if not surely_le(2, limit)]
-    return len(limits) == 1 and frozenset() < covered(limits[0]) <= covered(size)
-
-
-def le(a: Dim, b: Dim) -> Dim:
-    if surely_le(a, b):
-        return 1
-    return 0 if surely_le(b + 1, a) else Call("le", (a, b), (0, 1)).dim
-
-
-def lt(a: Dim, b: Dim) -> Dim:
-    return 1 - le(b, a)  # a + 1 would overflow at run time for the highest int64
-
-
-def eq(a: Dim, b: Dim) -> Dim:
-    if a == b:
-        return 1
-    if surely_le(a + 1, b) or surely_le(b + 1, a):
-        return 0
-    return Call("eq", sorted((a, b), key=str, reverse=True), (0, 1)).dim
-
-
-def select(condition: Dim, then: Dim, otherwise: Dim) -> Dim:
-    return otherwise + condition * (then - otherwise)
-
-
-FUNCTIONS: Mapping[str, Callable[..., Dim]] = {
-    "floordiv": floordiv,
-    "mod": mod,
-    "min": minimum,
-    "max": maximum,
-    "broadcast": broadcast,
-    "le": le,
-    "eq": eq,
-}
-
-
-# Row-major addressing
-
-
-def linearize(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    """The row-major position of `index`. It undoes `delinearize`, leaving no division."""
-    position: Dim = 0
-    for coordinate, size in zip(index, shape, strict=True):
-        position = position * size + coordinate
-
-    def expanded(atom: Atom) -> Dim:
-        if isinstance(atom, Call) and atom.function == "mod":
-            dividend, divisor = atom.args
-            return dividend - divisor * floordiv(dividend, divisor)
-        return atom.dim
-
-    def calls(dim: Dim) -> int:
-        return len({atom for monomial in terms(dim) for atom in monomial if isinstance(atom, Call)})
-
-    if not calls(position):
-        return position
-    rejoined: Dim = sum(c * product(map(expanded, m)) for m, c in terms(position).items())
-    return rejoined if calls(rejoined) < calls(position) else position
-
-
-def delinearize(position: Dim, shape: Sequence[Dim]) -> Shape:
-    index: list[Dim] = [0] * len(shape)
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    for axis in reversed(axes[1:]):
-        position, index[axis] = floordiv(position, shape[axis]), mod(position, shape[axis])
-    if axes:
-        index[axes[0]] = position
-    return tuple(index)
