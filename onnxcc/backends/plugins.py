@@ -67,7 +67,7 @@ class PluginProvider(CpuProvider):
 
     def __init__(self, plugin: catalog.Plugin, target: Target, options: Options) -> None:
         super().__init__(target, options)
-        self.name = plugin.name
+        self.name, self.identity = plugin.name, None  # no digest covers its code
         with catalog.attributed_to(self.name):
             guest = catalog.create(plugin.name, dict(plugin.settings))
         assert isinstance(guest, CodeProvider)

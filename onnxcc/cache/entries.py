@@ -23,6 +23,11 @@ BYTES_VARIABLE = "ONNXCC_CACHE_BYTES"
 _DAMAGE = (OSError, ValueError, TypeError, KeyError, CompileError)
 
 
+def may_keep(is_private: bool) -> bool:
+    """Whether anything of a model may be written to the cache."""
+    return not is_private or os.environ.get(BYTES_VARIABLE) == "1"
+
+
 class Entry:
     """One model under one set of options."""
 
@@ -30,8 +35,7 @@ class Entry:
         self._model, self._folder = model, places.readable_folder("models", create=True)
         self._content = model.model.digest
         self._key = digests.digest(self._content, options, digests.environment())
-        self.may_keep = not model.is_private or os.environ.get(BYTES_VARIABLE) == "1"
-        """Whether the model's weights may be written to the disk."""
+        self.may_keep = may_keep(model.is_private)
 
     def _file(self, digest: str, suffix: str) -> Path:
         if self._folder is None:

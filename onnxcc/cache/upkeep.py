@@ -18,13 +18,16 @@ from onnxcc.system import locks
 DEFAULT_SIZE = "10G"
 MAX_ENTRIES_PER_MODEL = 128
 """A model that is specialised again for every run must not push out all the others."""
+MAX_PACKS = 1000
+"""Each compilation reads the keys of every pack."""
 BLOCK = 4096
 """The least space that a file takes on a disk."""
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _OWN_NAMES = {
     "models": re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|data|seal|report|json|lock)"),
     "digests": re.compile(r"[0-9a-f]{64}\.digest"),
-    "toolchain": re.compile(r"\w+-[0-9a-f]{24}\.(o|seal|zig)"),
+    "kernels": re.compile(r"[0-9a-f]{64}\.pack"),
+    "toolchain": re.compile(r"\w+-[0-9a-f]{24}\.(o|seal|zig|lock)"),
 }
 
 
@@ -99,10 +102,13 @@ def make_room(size: int) -> bool:
         room = size_limit()
     _remove_leftovers()
     variants: Counter[tuple[str, str]] = Counter()
+    packs = 0
     for item in items():
         kinds = [(s, p.name[:16]) for s, p in item.files.items() if s in (".report", ".json")]
         variants.update(kinds)
+        packs += (is_pack := ".pack" in item.files)
         is_surplus = any(variants[kind] >= MAX_ENTRIES_PER_MODEL for kind in kinds)
+        is_surplus |= is_pack and packs >= MAX_PACKS
         if is_surplus or (room := room - item.size) < 0:
             item.remove()
     return fits

@@ -94,15 +94,17 @@ def compile_model(
             text = Compilation(model, options, watch.start, watch.observe).emit(emit)
         show(text, output)
         return
-    with watched as watch:
-        from onnxcc.backends.targets.processors import find_target
+    from onnxcc.backends.link.linker import preparing
+    from onnxcc.backends.targets.processors import find_target
+
+    with watched as watch, preparing(options):
         from onnxcc.compiler import write_library
 
         library = output or Path(model.stem + find_target(target).platform.suffix)
         require_no_input(library, files_read(None, bind=bind, others=plugin))
         if output is None:
             require_own(library, DESCRIPTION_SYMBOL.encode())
-        summary = write_library(model, library, options, watch.start, watch.observe)
+        summary = write_library(model, library, options, watch.start, watch.observer)
     show_library(library, summary, options, time.perf_counter() - start)
 
 

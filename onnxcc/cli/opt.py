@@ -128,7 +128,7 @@ def run_passes(
         with watched() as watch:
             from onnxcc.compiler import write_compiled
 
-            return write_compiled(job(text, watch).compile, path, options, list(inputs()))
+            return write_compiled(job(text, watch).build, path, options, list(inputs()))
 
     def build_and_run(path: Path, results: Path | None) -> None:
         build(path)

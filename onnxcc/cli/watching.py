@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +54,11 @@ class Watch:
     def stop(self) -> None:
         if self.steps and (last := self.steps[-1]).seconds is None:
             last.seconds = time.perf_counter() - last.start
+
+    @property
+    def observer(self) -> Callable[[ModuleOp], None] | None:
+        """None if nothing looks at the IR, so that what the cache has need not be built."""
+        return self.observe if self.counts or self.folder else None
 
     def observe(self, module: ModuleOp) -> None:
         self.stop()  # to count and to print is no cost of the pass

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
+from onnxcc.backends.link.templates import Template
 from onnxcc.backends.registry import PROVIDERS, create_providers
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler import Compilation, Observer, Progress, pipeline, within_memory
@@ -122,6 +123,9 @@ class Job:
                 check_schedules(source.module, providers)
         self.progress("print")
         return to_text(source.module)
+
+    def build(self, options: Options, library: Path, folder: Path) -> Template:
+        return self.compile(options).build(library, folder)
 
     @within_memory()
     def compile(self, options: Options) -> Compilation:

@@ -100,7 +100,7 @@ class Resumed(Compilation):
 
 def _require_values(module: ModuleOp) -> None:
     for op in module.walk():
-        if isinstance(op, program.ConstantOp) and op.value.data.stored is None:
+        if isinstance(op, program.ConstantOp) and op.value.data.is_elided:
             raise OpError(op, "its values are elided: take them from the model with --model FILE")
 
 

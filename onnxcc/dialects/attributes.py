@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +18,8 @@ from xdsl.printer import Printer
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.dtypes import Array, DType, Number
+from onnxcc.dialects.dtypes import DType, Number
+from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
 
 T = TypeVar("T")
@@ -221,29 +221,15 @@ class DimsAttr(Bare[Shape]):
         return parse_list(parser, lambda: parse_dim(parser))
 
 
-@dataclass(frozen=True, eq=False)
-class Weights:
-    """An array held by identity, so that the IR never copies, hashes or prints a large one."""
-
-    stored: Array | None
-
-    @property
-    def array(self) -> Array:
-        if self.stored is None:
-            raise CompileError("the values of a constant were elided when this IR was printed")
-        return self.stored
-
-
 @irdl_attr_definition
 class WeightsAttr(Bare[Weights]):
     name = "graph.weights"
 
     def text(self) -> str:
-        array = self.data.stored
-        if array is None or array.size > LONGEST_PRINTED_CONSTANT:
+        if self.data.is_elided or self.data.size > LONGEST_PRINTED_CONSTANT:
             return "elided"
-        dtype = DType.of(array.dtype)
-        values = dtype.widened.convert(array).ravel()
+        dtype = DType.of(self.data.dtype)
+        values = dtype.widened.convert(self.data.compute()).ravel()
         # Through `str`, a float32 prints with the fewest digits that identify it.
         numbers = (math.copysign(float(str(x)), x) if dtype.is_float else x.item() for x in values)
         return f"[{', '.join(map(format_number, numbers))}]"

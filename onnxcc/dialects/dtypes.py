@@ -110,7 +110,11 @@ class DType(Enum):
 
         Chunks let it stop at the first miss.
         """
-        pieces = np.nditer(values, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 14)
+        pieces: Any = np.nditer(
+            values, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 16
+        )
+        if self is DType.BF16 and values.dtype == np.float32:  # the upper half of a float32
+            return not any(np.bitwise_or.reduce(x.view(np.uint32)) & 0xFFFF for x in pieces)
         return all(np.array_equal(self.convert(x).astype(values.dtype), x) for x in pieces)
 
     def number(self, value: Any) -> Number:

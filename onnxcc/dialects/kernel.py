@@ -5,7 +5,6 @@ It mixes with `func` for functions, `scf` for control flow and `scalar` for arit
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self, TypeAlias
 
@@ -32,7 +31,6 @@ from onnxcc.dialects.attributes import (
     IntsAttr,
     PointerType,
     TextAttr,
-    Weights,
     WeightsAttr,
     element_of,
     parse_list,
@@ -40,7 +38,7 @@ from onnxcc.dialects.attributes import (
     quote,
 )
 from onnxcc.dialects.base import Op, expect, op_definition
-from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -112,17 +110,14 @@ class WeightsOp(Op):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         op = super().parse(parser)
-        if (numbers := op.value.data.stored) is not None:
-            op.value = WeightsAttr(Weights(numbers.astype(np.uint8)))
+        if not op.value.data.is_elided:
+            op.value = WeightsAttr(Weights(op.value.data.array.astype(np.uint8)))
         return op
 
 
-def take_weights(module: ModuleOp) -> Iterator[tuple[int, Array]]:
-    """Yield each array with its offset, and drop it from the module so that its memory is freed."""
-    for op in module.body.block.ops:
-        if isinstance(op, WeightsOp):
-            yield op.offset.data, op.value.data.array
-            op.value = WeightsAttr(Weights(None))
+def weights_of(module: ModuleOp) -> list[tuple[int, Weights]]:
+    """The library's arrays, each after its offset."""
+    return [(op.offset.data, op.value.data) for op in module.ops if isinstance(op, WeightsOp)]
 
 
 @op_definition

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.dialects.func import Func
 from xdsl.dialects.scf import Scf
-from xdsl.ir import Block, Dialect, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Dialect, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
@@ -69,21 +69,24 @@ def parse(text: str) -> ModuleOp:
     return module
 
 
+def nested_ops(op: Operation) -> list[Operation]:
+    """The ops of `op.walk()`, found in a third of the time."""
+    found = [op]
+    for region in op.regions:
+        inner = region.block.first_op
+        while inner is not None:
+            found += nested_ops(inner) if inner.regions else (inner,)
+            inner = inner.next_op
+    return found
+
+
 def used_values(op: Operation) -> list[SSAValue]:
     """The op's operands, and the outer values that its regions use, once per use."""
     if not op.regions:
         return list(op.operands)
-    inner = {block for region in op.regions for block in _blocks(region.block)}
-    return [
-        value for nested in op.walk() for value in nested.operands if block_of(value) not in inner
-    ]
-
-
-def _blocks(block: Block) -> Iterator[Block]:
-    yield block
-    for op in block.ops:
-        for region in op.regions:
-            yield from _blocks(region.block)
+    ops = nested_ops(op)
+    inner = {region.block for nested in ops for region in nested.regions}
+    return [value for nested in ops for value in nested.operands if block_of(value) not in inner]
 
 
 def block_of(value: SSAValue) -> Block | None:
@@ -91,13 +94,23 @@ def block_of(value: SSAValue) -> Block | None:
     return owner if type(owner) is Block else cast(Operation, owner).parent
 
 
+def _used_sizes(op: Operation) -> list[dims.Dim]:
+    found = [dim for nested in nested_ops(op) for dim in dims_in(nested)]
+    for value in used_values(op):
+        if isinstance(type_ := value.type, attributes.TensorType):
+            found += type_.shape
+    return found
+
+
 def used_symbols(op: Operation) -> list[Symbol]:
     """The symbols in the op, its regions and the types of what they use."""
-    found = [dim for nested in op.walk() for dim in dims_in(nested)]
-    for value in used_values(op):
-        if isinstance(value.type, attributes.TensorType):
-            found += value.type.shape
-    return dims.symbols(*found)
+    return dims.symbols(*_used_sizes(op))
+
+
+def symbols_in_order(op: Operation) -> list[Symbol]:
+    """`used_symbols`, in the order of their first appearance."""
+    sizes = dict.fromkeys(_used_sizes(op))
+    return list(dict.fromkeys(symbol for size in sizes for symbol in dims.symbols(size)))
 
 
 def bound_symbols(op: Operation) -> list[Symbol]:
@@ -129,7 +142,7 @@ class OrderError(VerifyException):
 
 def change_sizes(root: Operation, change: Callable[[dims.Dim], dims.Dim]) -> None:
     """Rewrite each expression in an op and its regions: in properties, and in the types defined."""
-    for op in root.walk():
+    for op in nested_ops(root):
         for value in (*op.results, *(arg for region in op.regions for arg in region.block.args)):
             if isinstance(type_ := value.type, attributes.TensorType):
                 new = attributes.TensorType.of(type_.dtype, list(map(change, type_.shape)))
@@ -190,7 +203,7 @@ def tensor_blocks(root: Operation) -> list[Block]:
     blocks = [region.block for region in root.regions]
     for block in blocks:
         for op in block.ops:
-            if isinstance(op, program.IfOp | program.WhileOp | program.PartitionOp):
+            if op.regions and isinstance(op, program.IfOp | program.WhileOp | program.PartitionOp):
                 blocks += (region.block for region in op.regions)
     return blocks
 
@@ -199,13 +212,26 @@ def structure(op: Operation, name: Callable[[SSAValue], Hashable]) -> Hashable:
     """A key that is equal for structurally equal ops. `name` identifies values from outside."""
     inner: dict[SSAValue, int] = {}
     parts: list[Hashable] = []
-    for nested in op.walk():
-        operands = [inner[v] if v in inner else (name(v),) for v in nested.operands]
-        arguments = [arg for region in nested.regions for arg in region.block.args]
-        for value in (*nested.results, *arguments):
-            inner[value] = len(inner)
+    for nested in nested_ops(op):
+        parts += (type(nested), *[inner[v] if v in inner else (name(v),) for v in nested.operands])
         # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
-        properties = [(k, repr(v)) for k, v in sorted(nested.properties.items())]
-        lengths = [len(region.block.ops) for region in nested.regions]
-        parts.append((type(nested), *operands, *properties, *nested.result_types, *lengths))
+        parts += sorted([(key, _text_of(value)) for key, value in nested.properties.items()])
+        for value in nested.results:
+            inner[value] = len(inner)
+            parts.append(value.type)
+        for block in (region.block for region in nested.regions):
+            inner.update(
+                {argument: number for number, argument in enumerate(block.args, len(inner))}
+            )
+            parts.append((len(block.ops), *block.arg_types))
     return tuple(parts)
+
+
+def _text_of(attribute: Attribute) -> str:
+    return repr(attribute.data if isinstance(attribute, attributes.Bare) else attribute)
+
+
+def by_position() -> Callable[[SSAValue], Hashable]:
+    """A `name` for `structure`, under which only the order and the types of outer values count."""
+    numbers: dict[SSAValue, int] = {}
+    return lambda value: (numbers.setdefault(value, len(numbers)), value.type)

@@ -36,7 +36,6 @@ from onnxcc.dialects.attributes import (
     TensorType,
     TextAttr,
     TextsAttr,
-    Weights,
     WeightsAttr,
     dtype_of,
     shape_of,
@@ -46,6 +45,7 @@ from onnxcc.dialects.base import Op, expect, op_definition, yielded
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.scalar import verify_yield
+from onnxcc.dialects.weights import Weights
 
 FLAG = TensorType.of(DType.BOOL, ())
 INTEGER = TensorType.of(DType.I64, ())
@@ -161,7 +161,8 @@ class ConstantOp(Op):
         op = super().parse(parser)
         dtype, shape = tensor_type(op.result).data
         expect(all(isinstance(size, int) for size in shape), "a constant needs fixed sizes")
-        if (numbers := op.value.data.stored) is not None:
+        if not op.value.data.is_elided:
+            numbers = op.array
             is_whole = not numbers.ndim or numbers.size == dims.product(shape)
             expect(is_whole, "the constant needs a value per element")
             array = dtype.convert(numbers.astype(dtype.widened.numpy))
@@ -170,8 +171,8 @@ class ConstantOp(Op):
         return op
 
     def verify_(self) -> None:
-        if (array := self.value.data.stored) is not None:
-            held = TensorType.of(DType.of(array.dtype), array.shape)
+        if not (weights := self.value.data).is_elided:
+            held = TensorType.of(DType.of(weights.dtype), weights.shape)
             expect(self.result.type == held, f"the result must be {held.text()}")
 
 

@@ -15,10 +15,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.dialects import graph, program
-from onnxcc.dialects.attributes import TensorType, Weights, tensor_type
+from onnxcc.dialects.attributes import TensorType, tensor_type
 from onnxcc.dialects.dims import Symbol
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import bound_symbols, used_symbols
+from onnxcc.dialects.weights import Weights
 from onnxcc.distributed.balance import choose_starts
 from onnxcc.distributed.recipes import Recipe
 from onnxcc.distributed.stages import Wiring

@@ -101,5 +101,5 @@ class Recipe:
         compilation.lower("optimized")
         compilation.module = self.module()
         compilation.target = replace(compilation.target, tuning=cpu.tuning)
-        summary = compilation.build(path, path.parent)
+        summary = compilation.build(path, path.parent).parts.summary
         return Library(np.fromfile(path, np.uint8), summary.weight_bytes)

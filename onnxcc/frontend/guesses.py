@@ -63,8 +63,6 @@ def with_guesses(build: Callable[[], ModuleOp]) -> ModuleOp:
             guesses.taken = _forced_sites(guesses.open)
             if not guesses.taken:
                 return module
-            for op in module.walk():
-                op.properties.clear()  # frees the weights now, rather than at the next collection
         guesses.open.clear()
         return build()
     finally:
@@ -111,7 +109,7 @@ def _counterpart(size: Dim, shape: Shape) -> Dim:
 def _forced_sites(guesses: Sequence[_Guess]) -> set[Hashable]:
     """The sites whose guess the checks force, in each of the times that the node was imported."""
     rules = functools.cache(_Rules)
-    doubtful = {guess.site for guess in guesses if not rules(guess.blocks).force(guess)}
+    doubtful = {x.site for x in guesses if not rules(x.blocks).force(x.holds, x.shape)}
     return {guess.site for guess in guesses} - doubtful
 
 
@@ -131,30 +129,38 @@ class _Rules:
             if isinstance(op, program.BindOp) and op.size is not None:
                 self.definitions[op.bound] = op.size.data
                 self.sources[op.bound] = self.free_symbols([op.size.data])
+        self.trials: dict[frozenset[Atom], dict[Atom, Array]] = {}
         conditions = (op.condition.data for op in ops if isinstance(op, program.CheckOp))
         self.conditions = {c: self.free_symbols([c]) for c in conditions if _is_hinted(c)}
 
     def free_symbols(self, sizes: Iterable[Dim]) -> set[Atom]:
         return {free for each in dims.symbols(*sizes) for free in self.sources.get(each, [each])}
 
-    def force(self, guess: _Guess) -> bool:
-        """Whether small sizes pass the checks, and all that do agree with the guess."""
-        free = self.free_symbols([guess.holds, *guess.shape])
+    def force(self, holds: Dim, shape: Shape) -> bool:
+        """Whether small sizes pass the checks, and `holds` for all that do and fill `shape`."""
+        free = frozenset(self.free_symbols([holds, *shape]))
         if (count := int(MOST_TRIALS ** (1 / max(len(free), 1)))) < FEWEST_SIZES:
             return False
-        grid = np.indices([count] * len(free), sparse=True)
-        values: dict[Atom, Array] = dict(zip(free, grid, strict=True))
+        if free not in self.trials:
+            self.trials[free] = self.passing(free, count)
+        values = self.trials[free]
+        passes = self.evaluated(dims.product(shape), values) > 0
+        return bool(passes.any() and not (passes & (self.evaluated(holds, values) == 0)).any())
 
-        def value_of(atom: Atom) -> Array:
-            if atom not in values:
-                values[atom] = evaluated(self.definitions[atom])
-            return values[atom]
-
-        def evaluated(size: Dim) -> Array:
-            return np.asarray(dims.fold(size, value_of, NUMPY_FUNCTIONS))
-
-        passes = evaluated(dims.product(guess.shape)) > 0
+    def passing(self, free: frozenset[Atom], count: int) -> dict[Atom, Array]:
+        """The combinations of sizes below `count` that pass the checks, as a column for each."""
+        shape = [count] * len(free)
+        values: dict[Atom, Array] = dict(zip(free, np.indices(shape, sparse=True), strict=True))
+        passes = np.ones(shape, bool)
         for condition, symbols in self.conditions.items():
             if symbols <= free:
-                passes = passes & (evaluated(condition) != 0)
-        return bool(passes.any() and not (passes & (evaluated(guess.holds) == 0)).any())
+                passes &= self.evaluated(condition, values) != 0
+        return dict(zip(free, np.argwhere(passes).T, strict=True))
+
+    def evaluated(self, size: Dim, values: dict[Atom, Array]) -> Array:
+        def value_of(atom: Atom) -> Array:
+            if atom not in values:
+                values[atom] = self.evaluated(self.definitions[atom], values)
+            return values[atom]
+
+        return np.asarray(dims.fold(size, value_of, NUMPY_FUNCTIONS))

@@ -15,6 +15,7 @@ from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import building, located
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.names import name_value
+from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
 from onnxcc.frontend import ops, ports, python, strings
 from onnxcc.frontend.binding import call_operator, takes_unranked
@@ -117,7 +118,11 @@ class Scope:
         named += ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
         for name, tensor in named:
             if name not in self.values.maps[0]:
-                self.define(name, tensors.constant(strings.interned(self.model.array(tensor))))
+                self.define(name, self.constant(tensor))
+
+    def constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Tensor:
+        traced = self.model.parameter(tensor)
+        return tensors.holding(traced or Weights(strings.interned(self.model.array(tensor))))
 
     def lookup(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
@@ -240,6 +245,8 @@ class Scope:
     def plain(self, attribute: onnx.AttributeProto) -> Any:
         def convert(value: Any) -> Any:
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+                if self.model.parameter(value):
+                    return self.constant(value)
                 return strings.interned(self.model.array(value))
             if isinstance(value, onnx.GraphProto):
                 return self.subgraph(value)

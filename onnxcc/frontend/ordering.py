@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx
@@ -81,7 +82,13 @@ def needed_nodes(
     return ordered
 
 
-def all_nodes(body: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def operators_of(model: onnx.ModelProto) -> list[str]:
+    """The names of the operators in a model's graphs and functions."""
+    nodes = itertools.chain(all_nodes(model.graph), *map(all_nodes, model.functions))
+    return sorted({str(node.op_type) for node in nodes})
+
+
+def all_nodes(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     """The nodes of a graph and of all its subgraphs."""
     for node in body.node:
         yield node

@@ -14,6 +14,7 @@ import onnx
 
 from onnxcc.cache.snapshots import Snapshot
 from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.weights import Trace, Weights
 from onnxcc.errors import CompileError
 from onnxcc.frontend import arrays
 from onnxcc.frontend.arrays import element_type as element_type
@@ -51,6 +52,8 @@ class ModelFile:
     """Whether the model came from no file on a disk, so that its weights must not reach one."""
     mapped: Mapping[Path, Stamp]
     """The files that `weights` are views of, as they were when they were mapped."""
+    trace: Trace | None = None
+    """If set, `weights` are its parameters."""
 
     def detached(self) -> ModelFile:
         """A copy that later writes to the files do not reach."""
@@ -63,9 +66,16 @@ class ModelFile:
             with arrays.reading(tensor.values):
                 return arrays.densify(values, indices, tensor.dims)
         if tensor.data_location == _EXTERNAL:
-            return self.weights[int(tensor.external_data[0].value)]
+            traced = self.parameter(tensor)
+            return traced.array if traced else self.weights[int(tensor.external_data[0].value)]
         with arrays.reading(tensor):
             return arrays.decode(tensor)
+
+    def parameter(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Weights | None:
+        """The tensor's values, if they are traced."""
+        if self.trace and isinstance(tensor, onnx.TensorProto) and tensor.data_location:
+            return self.trace.parameter(int(tensor.external_data[0].value))
+        return None
 
 
 def read_model(source: ModelSource | Snapshot) -> ModelFile:
@@ -89,10 +99,8 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
         proto, initializers = parse_model(_read_file(path), str(path)), None
     else:
         raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    weights.take_from_graph(proto.graph)
-    for function in proto.functions:
-        weights.take_from_nodes(function.node)
-        weights.take_from_attributes(function.attribute_proto, is_weight=False)
+    for tensor, is_weight in tensors_in(proto):
+        weights.take(tensor, is_weight)
     for original in initializers or ():
         tensor = onnx.TensorProto()
         tensor.CopyFrom(original)
@@ -175,40 +183,61 @@ def _keep_last_initializers(graph: onnx.GraphProto) -> None:
             del graph.initializer[position]
 
 
-class _Weights:
-    """Extracts a model's weights, and repairs the defects that ONNX Runtime tolerates."""
+Found: TypeAlias = Iterator[tuple[onnx.TensorProto, bool]]
 
+
+def tensors_in(proto: onnx.ModelProto) -> Found:
+    """Each tensor, and whether it is a weight. Repairs the defects that ONNX Runtime tolerates."""
+    yield from _in_graph(proto.graph)
+    for function in proto.functions:
+        yield from _in_nodes(function.node)
+        yield from _in_attributes(function.attribute_proto, is_weight=False)
+
+
+def _in_graph(graph: onnx.GraphProto) -> Found:
+    _keep_last_initializers(graph)
+    for tensor in (*graph.initializer, *_parts(graph.sparse_initializer)):
+        yield tensor, True
+    yield from _in_nodes(graph.node)
+
+
+def _in_nodes(nodes: Iterable[onnx.NodeProto]) -> Found:
+    for node in nodes:
+        yield from _in_attributes(node.attribute, is_weight=node.op_type == "Constant")
+
+
+def _in_attributes(attributes: Iterable[onnx.AttributeProto], is_weight: bool) -> Found:
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            if not attribute.type and field.name in _ATTRIBUTE_TYPES:
+                attribute.type = _ATTRIBUTE_TYPES[field.name]
+            if field.message_type is None:
+                continue
+            for item in value if field.name.endswith("s") else [value]:
+                if isinstance(item, onnx.GraphProto):
+                    yield from _in_graph(item)
+                elif isinstance(item, onnx.TensorProto):
+                    yield item, is_weight
+                elif isinstance(item, onnx.SparseTensorProto):
+                    yield from ((part, is_weight) for part in _parts([item]))
+
+
+def refer_to(tensor: onnx.TensorProto, number: int) -> None:
+    """Replace the tensor's data by an index into `ModelFile.weights`."""
+    _clear(tensor)
+    tensor.data_location = _EXTERNAL
+    tensor.external_data.add(key="location", value=str(number))
+
+
+def _clear(tensor: onnx.TensorProto) -> None:
+    for field in (*_DATA_FIELDS, "external_data", "data_location"):
+        tensor.ClearField(field)
+
+
+class _Weights:
     def __init__(self, external: arrays.ExternalData) -> None:
         self.external = external
         self.arrays: list[Array] = []
-
-    def take_from_graph(self, graph: onnx.GraphProto) -> None:
-        _keep_last_initializers(graph)
-        for tensor in (*graph.initializer, *_parts(graph.sparse_initializer)):
-            self.take(tensor, is_weight=True)
-        self.take_from_nodes(graph.node)
-
-    def take_from_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
-        for node in nodes:
-            self.take_from_attributes(node.attribute, is_weight=node.op_type == "Constant")
-
-    def take_from_attributes(
-        self, attributes: Iterable[onnx.AttributeProto], is_weight: bool
-    ) -> None:
-        for attribute in attributes:
-            for field, value in attribute.ListFields():
-                if not attribute.type and field.name in _ATTRIBUTE_TYPES:
-                    attribute.type = _ATTRIBUTE_TYPES[field.name]
-                if field.message_type is None:
-                    continue
-                for item in value if field.name.endswith("s") else [value]:
-                    if isinstance(item, onnx.GraphProto):
-                        self.take_from_graph(item)
-                    elif isinstance(item, onnx.TensorProto):
-                        self.take(item, is_weight)
-                    elif isinstance(item, onnx.SparseTensorProto):
-                        for part in _parts([item]):
-                            self.take(part, is_weight)
 
     def take(self, tensor: onnx.TensorProto, is_weight: bool) -> None:
         """Move a large weight into `arrays`, and inline any other tensor's external data."""
@@ -218,13 +247,11 @@ class _Weights:
             return
         with arrays.reading(tensor):
             array = self.external.decode(tensor) if is_external else arrays.decode(tensor)
-        for field in (*_DATA_FIELDS, "external_data", "data_location"):
-            tensor.ClearField(field)
         if is_large:
-            tensor.data_location = _EXTERNAL
-            tensor.external_data.add(key="location", value=str(len(self.arrays)))
+            refer_to(tensor, len(self.arrays))
             self.arrays.append(array)
         else:
+            _clear(tensor)
             tensor.raw_data = onnx.numpy_helper.from_array(array).raw_data
 
 

@@ -12,10 +12,17 @@ from onnxcc.dialects.attributes import dtype_of, tensor_type
 from onnxcc.dialects.base import EXTENTS, Op
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.expansion import expanded
 from onnxcc.dialects.functions import DOTS
+from onnxcc.dialects.structured import StructuredOp
 
 _OPERATIONS = {"select": 0, "fma": 2, **{name: 2 * x.count - 1 for name, x in DOTS.items()}}
 """For the functions that are not one operation."""
+
+
+def costs(op: loop.KernelOp) -> tuple[Dim, Dim]:
+    plain = expanded(op).nest if isinstance(op, StructuredOp) else op
+    return operations(plain), traffic(plain)
 
 
 def operations(nest: Operation) -> Dim:

@@ -77,6 +77,8 @@ class Provider(ABC):
     """Whether it takes ops even where their work does not pay for the copies."""
     suffix: str = ""
     """What ends the names of its kernels, if it makes an ISA variant of another's."""
+    identity: str | None = None
+    """All of it that decides a kernel's code, if its kernels may be cached one by one."""
 
     @abstractmethod
     def refusal(self, op: graph.TensorOp) -> str | None:

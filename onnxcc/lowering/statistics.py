@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from onnxcc.dialects import dims, grid, kernel, program
 from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.origins import nodes_of
+from onnxcc.lowering.host.description import has_device_code
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.partition.copies import find_devices
@@ -56,7 +57,10 @@ def count_launches(module: ModuleOp) -> Counter[str]:
 
 def note_kernels(contents: Contents, module: ModuleOp, gpu: str, simulates: bool) -> None:
     launches = count_launches(module)
-    on_gpu, schedules = grid.kernels_of(module), kernel_schedules(module)
+    on_gpu, schedules = (
+        grid.kernels_of(module) if has_device_code(module) else {},
+        kernel_schedules(module),
+    )
     contents.kernels = [
         {
             "name": name,
@@ -67,7 +71,6 @@ def note_kernels(contents: Contents, module: ModuleOp, gpu: str, simulates: bool
         }
         for name, count in launches.items()
     ]
-    weights = (op.value.data.array for op in module.ops if isinstance(op, kernel.WeightsOp))
-    contents.weight_bytes = sum(array.nbytes for array in weights)
+    contents.weight_bytes = sum(each.nbytes for _, each in kernel.weights_of(module))
     if on_gpu:
         contents.gpu_target, contents.simulated = gpu, simulates

@@ -14,8 +14,16 @@ from xdsl.ir import Block, SSAValue
 from onnxcc.dialects import dims, loop
 from onnxcc.dialects.attributes import TensorType, dtype_of, shape_of
 from onnxcc.dialects.base import Op
-from onnxcc.dialects.dims import Atom, Dim
-from onnxcc.dialects.module import change_sizes, structure, used_symbols, used_values
+from onnxcc.dialects.dims import Atom, Dim, Symbol
+from onnxcc.dialects.module import (
+    by_position,
+    change_sizes,
+    nested_ops,
+    structure,
+    symbols_in_order,
+    used_symbols,
+    used_values,
+)
 
 
 def buffers_of(op: loop.KernelOp) -> list[SSAValue]:
@@ -24,8 +32,7 @@ def buffers_of(op: loop.KernelOp) -> list[SSAValue]:
 
 def kernel_key(op: loop.KernelOp) -> Hashable:
     """Equal for ops that differ only in which buffers they use."""
-    buffers = buffers_of(op)
-    return structure(op, lambda buffer: (buffers.index(buffer), buffer.type))
+    return structure(op, by_position())
 
 
 def tie_condition(op: loop.KernelOp) -> Dim | None:
@@ -36,7 +43,9 @@ def tie_condition(op: loop.KernelOp) -> Dim | None:
     families = dims.by_hint(used_symbols(op))
     if all(len(family) == 1 for family in families):
         return None
-    expressions = {dim for each in op.walk() if isinstance(each, Op) for dim in each.expressions}
+    expressions = {
+        dim for each in nested_ops(op) if isinstance(each, Op) for dim in each.expressions
+    }
     if all(_calls(dim) == _calls(dims.hinted(dim)) for dim in expressions):
         return None
     return dims.product(dims.eq(first.dim, each.dim) for first, *rest in families for each in rest)
@@ -48,7 +57,10 @@ def _calls(dim: Dim) -> int:
 
 @dataclass(frozen=True)
 class Renamed:
-    """An op with the symbols of each name numbered from 0, or made one if it is tied."""
+    """An op whose symbols are numbered in order of appearance, so that their names do not count.
+
+    Those of one name become `s0`, `s0.1` and so on, or all `s0` if the op is tied.
+    """
 
     op: loop.KernelOp
     originals: Mapping[Atom, Dim]
@@ -56,14 +68,14 @@ class Renamed:
 
     @staticmethod
     def of(op: loop.KernelOp, tied: bool) -> Renamed:
+        families: dict[str, list[Symbol]] = {}
+        for symbol in symbols_in_order(op):
+            families.setdefault(symbol.key if symbol.signed else symbol.hint, []).append(symbol)
         renaming: dict[Atom, Dim] = {
-            symbol: dims.symbol(f"{symbol.hint}.{number}" if number and not tied else symbol.hint)
-            for family in dims.by_hint(used_symbols(op))
-            for number, symbol in enumerate(family)
-            if not symbol.signed
+            symbol: dims.symbol(f"s{stem}" + f".{number}" * (number and not tied), symbol.signed)
+            for stem, family in enumerate(families.values())
+            for number, symbol in enumerate(sorted(family, key=lambda each: each.number))
         }
-        if all(old.dim == new for old, new in renaming.items()):
-            return Renamed(op, {})
         firsts = {new: old.dim for old, new in reversed(renaming.items())}
         return Renamed(_copy(op, renaming), {new: firsts[new.dim] for new in dims.symbols(*firsts)})
 

@@ -174,7 +174,7 @@ def _substituted(attention: Attention, variable: Variable, value: Dim) -> Attent
 def _is_layer(op: graph.MatmulOp) -> bool:
     """Whether `op` multiplies by one matrix of weights, which is faster to pack in advance."""
     source = viewed(op.weights)
-    is_constant = Tensor(source).known is not None or isinstance(source.owner, graph.DequantizeOp)
+    is_constant = Tensor(source).is_known or isinstance(source.owner, graph.DequantizeOp)
     return is_constant and dims.product(shape_of(op.weights)[:-2]) == 1
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import numpy as np
+
 from onnxcc.dialects import dims, graph, program
-from onnxcc.dialects.attributes import Weights, tensor_type
+from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator import folding
 from onnxcc.dialects.functions import FUNCTIONS
 from onnxcc.dialects.module import used_values
+from onnxcc.dialects.weights import Weights, derive
 from onnxcc.rewrites.driver import CANONICAL, unbroadcast
 
 FREE_ELEMENTS = 1 << 16
@@ -21,6 +27,8 @@ def fold_constants(op: graph.TensorOp) -> Tensor | None:
     """An op on constants becomes a constant, unless that would bloat the library."""
     if isinstance(op, graph.BroadcastOp):
         return None  # a view costs nothing, and shows later patterns that elements repeat
+    if not folding.has_known_inputs(op):
+        return None
     counts = [tensor_type(value).size for value in set(used_values(op))]
     limit = FREE_ELEMENTS + sum(count for count in counts if isinstance(count, int))
     if isinstance(op, graph.PackOp):
@@ -34,15 +42,19 @@ def fold_constants(op: graph.TensorOp) -> Tensor | None:
 @CANONICAL.add
 def fold_broadcast_constants(op: graph.ElementwiseOp) -> Tensor | None:
     """f(c, broadcast(d)) becomes a constant the size of c, as when weights meet their scales."""
-    arrays = []
-    for value in op.inputs:
-        array = folding.known(unbroadcast(value))
-        if array is None or array.dtype == object:
-            return None
-        arrays.append(array)
-    if op.shape not in [array.shape for array in arrays]:
+    inputs = [x for value in op.inputs if (x := folding.constant(unbroadcast(value)))]
+    if len(inputs) < len(op.inputs) or op.shape not in [x.shape for x in inputs]:
         return None
-    return tensors.constant(FUNCTIONS[op.function.data].evaluate(*arrays))
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    return tensors.holding(derive(_Function(op.function.data), inputs, op.dtype.numpy, shape))
+
+
+@dataclass(frozen=True)
+class _Function:
+    name: str
+
+    def __call__(self, *arrays: Array) -> Array:
+        return np.asarray(FUNCTIONS[self.name].evaluate(*arrays))
 
 
 @CANONICAL.add

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
@@ -18,7 +17,7 @@ from onnxcc.dialects import graph
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.origins import absorb
 from onnxcc.rewrites.driver import erase_unused, replace, unbroadcast
@@ -28,8 +27,8 @@ from onnxcc.rewrites.matching import either_order
 @dataclass(frozen=True)
 class _Projection:
     matmul: graph.MatmulOp
-    weights: Array
-    bias: Array | None
+    weights: Tensor
+    bias: Tensor | None
     last: graph.TensorOp
     """The addition of the bias, or the matmul if there is none."""
 
@@ -48,15 +47,15 @@ def merge_matmuls(module: ModuleOp) -> None:
 
 
 def _as_projection(op: graph.MatmulOp) -> _Projection | None:
-    weights = Tensor(op.weights).known
-    if weights is None or not op.dtype.is_float or not op.weights.has_one_use():
+    weights = Tensor(op.weights)
+    if weights.weights is None or not op.dtype.is_float or not op.weights.has_one_use():
         return None
     user = op.result.get_user_of_unique_use()
     if isinstance(user, graph.ElementwiseOp) and user.parent is op.parent:
         for _, addend in either_order(user.result, "add"):
-            bias = Tensor(unbroadcast(addend)).known
-            if bias is not None and bias.shape[-1:] == (bias.size,) == op.shape[-1:]:
-                return _Projection(op, weights, bias.ravel(), user)
+            bias = Tensor(unbroadcast(addend))
+            if bias.weights is not None and bias.shape[-1:] == (bias.size,) == op.shape[-1:]:
+                return _Projection(op, weights, bias, user)
     return _Projection(op, weights, None, op)
 
 
@@ -73,18 +72,23 @@ def _is_only_viewed(value: SSAValue, block: Block) -> bool:
 def _merge(family: Sequence[_Projection], block: Block) -> None:
     first = family[0].matmul
     others = [op for each in family for op in (each.matmul, each.last)]
-    with building(block, before=first):
-        weights = tensors.constant(np.concatenate([each.weights for each in family], -1))
+    with building(block, before=first) as session:
+        session.inserted = []
+        weights = _joined([each.weights for each in family])
         shape = tensors.replaced(first.shape, -1, weights.shape[-1])
         merged = tensors.rebuild(first, [Tensor(first.input), weights], shape)
         if isinstance(matmul := merged.value.owner, graph.MatmulOp):  # else it has been folded
             absorb(matmul, others)
         if biases := [each.bias for each in family if each.bias is not None]:
-            merged += tensors.constant(np.concatenate(biases))
-        start = 0
+            merged += _joined([tensors.folded(tensors.reshape(x, [x.size])) for x in biases])
+        start: Dim = 0
         for each in family:
             count = each.weights.shape[-1]
             replace(each.last.result, tensors.narrow(merged, -1, start, count).value)
             start += count
-    for each in family:
-        erase_unused(each.last)
+    for op in (*(each.last for each in family), *session.inserted):
+        erase_unused(op)
+
+
+def _joined(constants: Sequence[Tensor]) -> Tensor:
+    return tensors.folded(tensors.concat(constants, constants[0].rank - 1))

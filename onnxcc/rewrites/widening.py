@@ -27,7 +27,7 @@ Move = graph.ViewOp | graph.ConcatOp | graph.GatherOp
 def mark_16_bit_operands(op: graph.ContractionOp) -> Tensor | None:
     """Mark a contraction of f16 or bf16 operands, while its casts still show their type."""
     sources = [viewed(value) for value in op.operands]
-    computed = [value.owner for value in sources if Tensor(value).known is None]
+    computed = [value.owner for value in sources if not Tensor(value).is_known]
     types = {dtype_of(x.input) if isinstance(x, graph.CastOp) else None for x in computed}
     narrow = next((narrow for narrow in F16_AND_BF16 if types == {narrow}), None)
     if narrow is None or op.dtype is not DType.F32 or op.halves is not None:

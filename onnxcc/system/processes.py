@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 CPU_INFO = "/proc/cpuinfo"
-RARE_COLLECTIONS = 200_000
+RARE_COLLECTIONS = 1_000_000
 
 
 def after_fork(function: Callable[[], object]) -> None:
@@ -44,6 +45,12 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
+
+
+def collect_rarely_until_exit() -> None:
+    """For a process that only compiles: its IR is not worth collecting, even at the end."""
+    gc.set_threshold(RARE_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def write_utf8() -> None:

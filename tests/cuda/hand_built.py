@@ -8,8 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.link import linker
-from onnxcc.backends.llvm import machine
-from onnxcc.backends.llvm.functions import entry_name
+from onnxcc.backends.llvm import codegen, machine
 from onnxcc.backends.llvm.modules import write_llvm
 from onnxcc.backends.llvm.simulated import write_simulated
 from onnxcc.dialects import grid, kernel
@@ -18,7 +17,7 @@ from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.kernels import Pointer, Unit
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.host.description import MAIN_SYMBOL, RECORD_SYMBOL
+from onnxcc.lowering.host.description import MAIN_SYMBOL, RECORD_SYMBOL, simulated_name
 
 BUFFERS = 4
 TABLE = "load unload allocate free open_queue close_queue upload download copy launch wait follow"
@@ -49,13 +48,13 @@ def module_of(bodies) -> ModuleOp:
 def link(module, target, folder):
     """A library with the module's kernels, the simulator, and of a model's record only `device`."""
     names = tuple(grid.kernels_of(module))
-    entries = tuple(kernel.Address(entry_name(name)) for name in names)
+    entries = tuple(kernel.Address(simulated_name(name)) for name in names)
     device = None, len(names), names, None, 0, kernel.Address("onnxcc_simulator"), entries
     record = kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=(*[None] * 8, device))
     objects = []
     for source in write_simulated(module, target), *write_llvm(ModuleOp([record]), target):
         objects.append(folder / f"code{len(objects)}.o")
-        objects[-1].write_bytes(machine.to_object(source, target))
+        objects[-1].write_bytes(codegen.to_object(machine.job(source, target)))
     linker.link(objects, folder / "kernels.so", folder, target.platform, ["simulator"])
     return folder / "kernels.so"
 

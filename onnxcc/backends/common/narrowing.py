@@ -20,10 +20,10 @@ def narrowing_patterns(target: Target) -> list[Pattern]:
     types = (DType.BF16, DType.F16) if target.converts_float16 else (DType.BF16,)
 
     def narrowed(weights: Tensor) -> Tensor | None:
-        values = weights.known
+        values = weights.weights
         if values is None or weights.dtype is not DType.F32 or values.size < FEWEST_ELEMENTS:
             return None
-        return next((tensors.constant(values, x) for x in types if x.holds(values)), None)
+        return next((tensors.folded(weights.cast(x)) for x in types if values.all(x.holds)), None)
 
     def narrow_panels(op: graph.UnpackOp) -> Tensor | None:
         panels = narrowed(Tensor(op.input))

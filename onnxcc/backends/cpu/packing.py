@@ -69,7 +69,7 @@ def contiguous_k(op: graph.ContractionOp) -> Dim:
 def _packed(matrices: Tensor, pack: Packer) -> Tensor:
     """A matrix that a run picks from a constant stack, such as an expert's, is packed with it."""
     picked = _unreshaped(matrices.value).owner
-    if isinstance(picked, graph.SliceOp) and (stack := Tensor(picked.input)).known is not None:
+    if isinstance(picked, graph.SliceOp) and (stack := Tensor(picked.input)).is_known:
         is_whole = stack.shape[-2:] == picked.shape[-2:] == matrices.shape[-2:]
         if is_whole and picked.steps.data[-2:] == (1, 1):
             panels = tensors.rebuild(picked, [pack(stack)], picked.shape)

@@ -22,6 +22,7 @@ from onnxcc.backends.cpu.small_k import SmallKGemm
 from onnxcc.backends.cpu.windows import Window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
 from onnxcc.backends.targets.processors import Target
+from onnxcc.cache.digests import digest
 from onnxcc.dialects import graph, loop
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
@@ -46,7 +47,7 @@ class CpuProvider(SchedulingProvider):
     NO_NEAR_MISS = "it is no contraction, window or scatter"
 
     def __init__(self, target: Target, options: Options) -> None:
-        self.target, self.suffix = target, target.suffix
+        self.target, self.suffix, self.identity = target, target.suffix, digest(target)
         self.isa_variants = [CpuProvider(each, options) for each in target.isa_variants]
         self.integers = IntegerRewrites(target)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.weights import Weights, derive
 from onnxcc.rewrites.continuity import reaches_discontinuity
 
 FEWEST_CHANNELS = 16
@@ -44,17 +46,21 @@ def _suits(op: graph.ConvOp) -> bool:
     )
 
 
-def _float_weights(op: graph.ConvOp) -> Array | None:
+def _float_weights(op: graph.ConvOp) -> Weights | None:
     """The constant float32 weights, if they and the sizes of `op` suit Winograd's algorithm."""
-    weights = Tensor(op.weights).known if op.dtype is DType.F32 and _suits(op) else None
-    return weights if weights is not None and np.abs(weights).max() < LARGEST_SAFE_VALUE else None
+    weights = Tensor(op.weights).weights if op.dtype is DType.F32 and _suits(op) else None
+    return weights if weights is not None and weights.all(_is_safe) else None
+
+
+def _is_safe(weights: Array) -> bool:
+    return bool(max(weights.max(), -weights.min()) < LARGEST_SAFE_VALUE)
 
 
 def use_winograd(op: graph.ConvOp) -> Tensor | None:
     """conv(x, w) -> F(2, 3). A window that holds an outlier is summed directly instead."""
     if (weights := _float_weights(op)) is None or reaches_discontinuity(op.result):
         return None
-    if _has_masked_taps(weights) or _has_integer_filter(weights):
+    if weights.ask(_has_masked_taps) or weights.ask(_has_integer_filter):
         return None
     is_safe, y = _safe_windows(op), _float_winograd(op, weights, 2)
 
@@ -71,15 +77,27 @@ def approximate_winograd(op: graph.ConvOp) -> Tensor | None:
     return None if weights is None else _float_winograd(op, weights, 4)
 
 
-def _float_winograd(op: graph.ConvOp, weights: Array, tile: int) -> Tensor:
+def _float_winograd(op: graph.ConvOp, weights: Weights, tile: int) -> Tensor:
     """tiles(patches(x) @ transformed w), with a product for each point of a patch."""
-    filters = _transformed(weights, np.array(winograd.TRANSFORMS[tile].filter))
+    shape = (tile + 2) ** 2, weights.shape[0] // 9, weights.shape[1]
+    filters = derive(_FloatFilters(tile), [weights], weights.dtype, shape)
     rows = _by_point(_patches(op, Tensor(op.input), tile))
-    return _tiles(op, contractions.matmul(rows, tensors.constant(filters, op.dtype)), tile)
+    return _tiles(op, contractions.matmul(rows, tensors.holding(filters)), tile)
+
+
+@dataclass(frozen=True)
+class _FloatFilters:
+    tile: int
+
+    def __call__(self, weights: Array) -> Array:
+        matrix = np.array(winograd.TRANSFORMS[self.tile].filter)
+        return DType.F32.convert(_transformed(weights, matrix))
 
 
 def _has_masked_taps(weights: Array) -> bool:
     """Whether a 3 x 3 kernel has some weights of zero. The inputs under those must not count."""
+    if weights.all():
+        return False
     is_zero = weights.reshape(9, -1) == 0
     return bool((is_zero.any(axis=0) & ~is_zero.all(axis=0)).any())
 
@@ -87,8 +105,11 @@ def _has_masked_taps(weights: Array) -> bool:
 def _has_integer_filter(weights: Array) -> bool:
     """Whether a filter is small integers times a power of two, so that direct sums can be exact."""
     totals = np.abs(weights).sum(axis=0, dtype=np.float64)
-    units = np.ldexp(weights.astype(np.float64), SIGNIFICAND_BITS - np.frexp(totals)[1])
-    return bool(((units == np.rint(units)).all(axis=0) & (totals > 0)).any())
+    exponents, candidates = SIGNIFICAND_BITS - np.frexp(totals)[1], totals > 0
+    for rows in np.array_split(weights, 9):
+        units = np.ldexp(rows[:, candidates].astype(np.float64), exponents[candidates])
+        candidates[candidates] = (units == np.rint(units)).all(axis=0)
+    return bool(candidates.any())
 
 
 def _padded(op: graph.ConvOp, x: Tensor, pixel: Shape, tap: Shape, channel: Dim) -> Scalar:

@@ -36,7 +36,7 @@ def keep_halves(partition: Operation) -> None:
             half = next(half for half in F16_AND_BF16 if half.spelling == op.halves.data)
             sources = [Tensor(value) for value in dict.fromkeys(map(viewed, op.operands))]
             # A rewrite may have scaled the weights since, so that they would lose bits.
-            if all(x.known is None or half.holds(x.known) for x in sources):
+            if all(x.weights is None or x.weights.all(half.holds) for x in sources):
                 for x in sources:
                     if not isinstance(x.value.owner, graph.WidenOp):
                         _store_as(half, x, block)
@@ -55,7 +55,7 @@ def _store_as(half: DType, x: Tensor, block: Block) -> None:
     users = (use.operation for use in x.value.uses if block.is_ancestor(use.operation))
     readers = {op for op in users if not isinstance(op, program.YieldOp)}
     with building(block, before=cast(Operation, source).next_op if is_inside else block.first_op):
-        wide = _widened(x.cast(half) if x.known is None else tensors.constant(x.known, half))
+        wide = _widened(x.cast(half) if x.weights is None else tensors.folded(x.cast(half)))
     x.value.replace_uses_with_if(wide.value, lambda use: use.operation in readers)
     if isinstance(source, Operation):
         erase_unused(source)
@@ -66,7 +66,7 @@ def transpose_weights(op: graph.ContractionOp) -> Tensor | None:
     source = op.weights.owner
     weights = Tensor(source.input if isinstance(source, graph.WidenOp) else op.weights)
     is_half = weights.dtype is not op.dtype
-    if weights.known is None or not _is_tiled(op):
+    if not weights.is_known or not _is_tiled(op):
         return None
     columns = contractions.packed(weights, 1)
     return tensors.rebuild(

@@ -14,16 +14,19 @@ MARK = "/* A model compiled by onnxcc."
 """The first line of a header, which identifies it as onnxcc's."""
 
 
-def write_header(module: ModuleOp, prefix: str | None = None, needs: Sequence[str] = ()) -> str:
-    """The header's text. `needs` are the linker flags that the library requires."""
-    lines = [MARK]
+def describe_ports(module: ModuleOp) -> str:
+    lines = []
     for title, kind in (("Inputs", program.InputOp), ("Outputs", program.OutputOp)):
         lines += [" *", f" * {title}:"]
         for position, parts in enumerate(program.ports_of(module.ops, kind)):
             lines.append(f" *   {position}  {_inert(parts[0].port.data)}  {_type_of(parts)}")
-    if needs:
-        lines += [" *", f" * Link it with {' '.join(needs)}."]
-    return "\n".join([*lines, " */", "", renamed_header(prefix)])
+    return "\n".join(lines)
+
+
+def write_header(ports: str, prefix: str | None = None, needs: Sequence[str] = ()) -> str:
+    """The header's text. `needs` are the linker flags that the library requires."""
+    linking = [" *", f" * Link it with {' '.join(needs)}."] if needs else []
+    return "\n".join([MARK, ports, *linking, " */", "", renamed_header(prefix)])
 
 
 def _type_of(parts: Sequence[program.PortOp]) -> str:

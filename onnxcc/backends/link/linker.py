@@ -11,17 +11,19 @@ import importlib.util
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxcc import cache, runtime
-from onnxcc.backends.link.symbols import renamed_source
+from onnxcc.backends.link.symbols import checked_prefix, renamed_source
 from onnxcc.backends.targets.platforms import Platform
-from onnxcc.cache import files
-from onnxcc.cache.workspaces import WorkspaceError
+from onnxcc.backends.targets.processors import find_target
+from onnxcc.cache import files, locks
+from onnxcc.cache.workspaces import WorkspaceError, workspace
 from onnxcc.errors import CompileError
+from onnxcc.options import Options
 from onnxcc.runtime import formats
 from onnxcc.runtime.formats.pe import Pe
 from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
@@ -29,6 +31,7 @@ from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
 C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 _SWITCHES = {"device": "-DWITH_DEVICE"}
 """The parts that `runtime.c` includes on request."""
+_LOCK, _LINKED = f"turn-{0:024}.lock", "linked"
 _UNITS = {
     "runtime": "runtime.c",
     "simulator": "simulator/simulator.c",
@@ -62,6 +65,10 @@ def find_toolchain(platform: Platform) -> Toolchain:
     raise CompileError("linking needs the ziglang package, or a C compiler named cc")
 
 
+def runtime_parts(uses_gpu: bool, simulates: bool) -> list[str]:
+    return ["device", *["simulator"] * simulates] if uses_gpu else []
+
+
 def is_static(library: Path) -> bool:
     return library.suffix in (".a", ".lib")
 
@@ -87,6 +94,10 @@ class _Tools:
     def zig_cache(self) -> Path:
         digest = hashlib.sha256(repr(self.toolchain).encode()).hexdigest()
         return self.store / f"libc-{digest[:24]}.zig"
+
+    @property
+    def has_libc(self) -> bool:
+        return (self.zig_cache / _LINKED).exists()
 
     def run(self, *command: str | Path, inherited: Sequence[int] = ()) -> None:
         environment = os.environ | {
@@ -117,11 +128,15 @@ class _Tools:
         core = compiled("runtime", *(_SWITCHES[part] for part in parts if part in _SWITCHES))
         return [core, *(compiled(part) for part in parts if part not in _SWITCHES)]
 
+    def near(self, paths: Sequence[Path]) -> list[Path]:
+        """Windows limits the length of a command, and there is an object for each kernel."""
+        return [Path(path.name) if path.parent == self.workspace else path for path in paths]
+
     def link(self, objects: Sequence[Path], output: Path) -> None:
         toolchain = self.toolchain
         if is_static(output):
             output.unlink(missing_ok=True)
-            self.run(*toolchain.archive, "rcsD", output, *objects)
+            self.run(*toolchain.archive, "rcsD", output, *self.near(objects))
         else:
             # A macOS program finds a library by the install name that is written into it.
             is_named = self.platform.system == "macos"
@@ -130,20 +145,33 @@ class _Tools:
                 in_memory = map(descriptor_of, (*objects, written))
                 inherited = [each for each in in_memory if each is not None]
                 target = f"{toolchain.output_flag}{written}"
-                self.run(*toolchain.link, *name, *objects, target, inherited=inherited)
+                self.run(*toolchain.link, *name, *self.near(objects), target, inherited=inherited)
         files.mark_used(self.zig_cache)
 
 
 @contextlib.contextmanager
-def compiling_runtime(
-    workspace: Path, platform: Platform, parts: Sequence[str], prefix: str | None
-) -> Iterator[None]:
-    """Put the runtime's objects where `link` will find them, while the block runs."""
-    store = cache.folder("toolchain") or workspace
-    tools = _Tools(platform, find_toolchain(platform), workspace, store)
+def preparing(options: Options) -> Iterator[Callable[[], object]]:
+    """Fill a cold cache of the toolchain while the block runs. Its value waits for that.
+
+    This module is quick to import, so the block can be the import of the compiler.
+    """
+    platform, prefix = find_target(options.target).platform, checked_prefix(options.prefix)
+    parts = runtime_parts("cuda" in options.providers, options.simulates)
+
+    def prepare() -> None:
+        if (store := cache.folder("toolchain")) is None:
+            return
+        with locks.turn(store / _LOCK), workspace(store) as folder:
+            tools = _Tools(platform, find_toolchain(platform), folder, store)
+            objects = tools.runtime((*parts, *platform.parts), prefix)
+            if tools.toolchain.renames_output and not tools.has_libc:
+                # The link fails, for want of a model, but only after zig has made libc's stubs.
+                with contextlib.suppress(WorkspaceError):
+                    tools.link(objects, folder / f"runtime{platform.suffix}")
+                (tools.zig_cache / _LINKED).touch()
+
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(tools.runtime, parts, prefix)  # `link` meets any error again, and reports it
-        yield
+        yield thread.submit(prepare).exception  # `link` meets any error again, and reports it
 
 
 def link(

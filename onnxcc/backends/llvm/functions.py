@@ -18,22 +18,17 @@ ARGUMENT_BYTES = 8
 """The size of each argument that a launch passes through memory."""
 
 
-def entry_name(kernel_name: str) -> str:
-    """The function that the runtime calls, with the kernel's arguments in one array."""
-    return f"{kernel_name}_entry"
-
-
 class FunctionWriter(Instructions):
     def __init__(
         self,
         declarations: dict[str, str],
         target: Target,
         string: Callable[[str], str],
-        grid_kernels: Mapping[str, int],
+        kernels: Mapping[str, str | int],
     ) -> None:
-        """`grid_kernels` has the number by which the runtime knows each of a GPU's kernels."""
+        """`kernels` has the number of each of a GPU's kernels, and the symbol of a renamed one."""
         super().__init__(declarations, target)
-        self.string, self.grid_kernels = string, grid_kernels
+        self.string, self.kernels = string, kernels
         self.values: dict[SSAValue, Value] = {}
         self.allocations: list[str] = []
         self.launch_arguments = 0
@@ -41,13 +36,16 @@ class FunctionWriter(Instructions):
     def write(self, function: func.FuncOp) -> tuple[str, str]:
         """The function's parameters and its body."""
         block = function.body.block
-        for position, argument in enumerate(block.args):
-            self.values[argument] = Value(f"%a{position}", *element_of(argument.type))
+        parameters = self.parameters(block.args)
         self.block(block)
         if self.launch_arguments:
             self.allocations.append(f"  %arguments = alloca [{self.launch_arguments} x i64]")
-        parameters = ", ".join(str(self.values[argument]) for argument in block.args)
-        return parameters, "\n".join(self.allocations + self.lines)
+        return ", ".join(map(str, parameters)), "\n".join(self.allocations + self.lines)
+
+    def parameters(self, arguments: Sequence[SSAValue]) -> list[Value]:
+        values = [Value(f"%a{n}", *element_of(each.type)) for n, each in enumerate(arguments)]
+        self.values.update(zip(arguments, values, strict=True))
+        return values
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -111,7 +109,7 @@ class FunctionWriter(Instructions):
             case kernel.LaunchOp():
                 self.launch(op, inputs[:4], inputs[4:])
             case grid.LaunchGridOp():
-                numbers = self.grid_kernels[op.kernel.data], op.threads.data, len(op.arguments)
+                numbers = int(self.kernels[op.kernel.data]), op.threads.data, len(op.arguments)
                 header = *inputs[:4], *(Value.of(number, I64) for number in numbers)
                 self.call("onnxcc_rt_device_launch", *header, self.passed(inputs[4:]))
             case kernel.FailOp():
@@ -200,7 +198,7 @@ class FunctionWriter(Instructions):
     ) -> None:
         after = () if op.after is None else op.after.data
         array = self.passed([*arguments, *(Value.of(task, I64) for task in after)])
-        entry = entry_name(op.kernel.data)
+        entry = str(self.kernels.get(op.kernel.data, op.kernel.data))
         self.declarations[entry] = f"declare hidden void @{entry}(ptr, ptr, i64, i64, ptr)"
         launch = *header, Value(f"@{entry}", ADDRESS), array
         if op.after is None:
@@ -260,3 +258,15 @@ class FunctionWriter(Instructions):
                 self.block(block)
             self.jump(after)
         self.label(after)
+
+
+class KernelWriter(FunctionWriter):
+    """Writes a kernel as the runtime calls it: all but four of its arguments are in an array."""
+
+    def parameters(self, arguments: Sequence[SSAValue]) -> list[Value]:
+        array = Value("%array", ADDRESS)
+        for position, argument in enumerate(arguments[4:]):
+            place = self.offset(array, Value.of(position, I64), ARGUMENT_BYTES)
+            dtype = element_of(argument.type)[0]
+            self.values[argument] = self.define(f"load {type_name(dtype)}, {place}", dtype)
+        return [*super().parameters(arguments[:4]), array]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from functools import cache
 
 from onnxcc.backends.targets.matrix_instructions import MatrixInstruction
 from onnxcc.backends.targets.processors import Target
@@ -22,6 +23,7 @@ def has_instruction(function: str, dtype: DType) -> bool:
     return not dtype.is_float or function in _SIMPLE | _COMPARISONS | _ROUNDING.keys()
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     named = {DType.F16: "half", DType.F32: "float", DType.F64: "double", DType.ADDRESS: "ptr"}
     element = named.get(dtype) or f"i{dtype.bits}"
@@ -34,7 +36,7 @@ def mangled(dtype: DType, lanes: int) -> str:
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Value:
     text: str
     dtype: DType

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import hashlib
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
-from onnxcc.backends.llvm.functions import ARGUMENT_BYTES, FunctionWriter, entry_name
-from onnxcc.backends.llvm.instructions import type_name
+from onnxcc.backends.llvm.functions import FunctionWriter, KernelWriter
 from onnxcc.backends.llvm.nvptx import GridWriter
 from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import grid, kernel
-from onnxcc.dialects.attributes import element_of, quote
+from onnxcc.dialects.attributes import quote
 from onnxcc.dialects.kernel import Address, Field
 from onnxcc.lowering.host.description import MAIN_SYMBOL, PTX_SYMBOL, RECORD_SYMBOL
+from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.host.services import SERVICE_PREFIX
 
 
@@ -26,31 +28,64 @@ class Source:
     """Whether it is worth optimising. The host program is long, and runs each line once."""
 
 
-def write_llvm(module: ModuleOp, target: Target, ptx: str | None = None) -> list[Source]:
-    """The host's code. It holds `ptx`, if given."""
-    on_grid = grid.kernels_of(module)
+def cpu_functions(module: ModuleOp, on_grid: Container[str]) -> Iterator[tuple[func.FuncOp, bool]]:
+    """The CPU's kernels and the functions that they call, each with whether it is a kernel."""
+    kernels = kernel_schedules(module)
+    for op in module.ops:
+        if isinstance(op, func.FuncOp) and not op.is_declaration:
+            name = op.sym_name.data
+            if name != MAIN_SYMBOL and name not in on_grid:
+                yield op, name in kernels
+
+
+def write_llvm(module: ModuleOp, target: Target) -> list[Source]:
+    """The CPU's kernels and the host program, with the names that they have in the IR."""
+    on_grid, hot = grid.kernels_of(module), ModuleWriter(target)
+    for function, is_kernel in cpu_functions(module, on_grid):
+        hot.define(function, KernelWriter if is_kernel else FunctionWriter, "hidden")
+    return [Source(hot.text(), is_hot=True), write_host(module, target, on_grid, {})]
+
+
+def write_function(
+    function: func.FuncOp, target: Target, is_kernel: bool
+) -> tuple[str, list[str], Source]:
+    """A function's symbol, the symbols that it uses, and a module that holds only it.
+
+    A kernel's symbol has a digest in place of its number, so it is the same in every model.
+    """
+    writer, name = ModuleWriter(target), function.sym_name.data
+    writer.define(function, KernelWriter if is_kernel else FunctionWriter, "hidden")
+    if is_kernel:
+        text = writer.definitions.pop(name).replace(f"@{name}(", "@(", 1)
+        digest = hashlib.sha256(repr((text, writer.constants)).encode()).hexdigest()
+        name = re.sub(r"\d+", f"_{digest[:16]}", name, count=1)
+        writer.definitions[name] = text.replace("@(", f"@{name}(", 1)
+    return name, list(writer.declarations), Source(writer.text(), is_hot=True)
+
+
+def write_host(
+    module: ModuleOp,
+    target: Target,
+    on_grid: Iterable[str],
+    symbols: Mapping[str, str],
+    ptx: str | None = None,
+) -> Source:
+    """The host program, the records and `ptx`. `symbols` has the kernels that are renamed."""
     numbers = {name: number for number, name in enumerate(on_grid)}
-    hot, cold = ModuleWriter(target, numbers), ModuleWriter(target, numbers)
+    writer = ModuleWriter(target, {**symbols, **numbers})
     if ptx is not None:
-        cold.definitions[PTX_SYMBOL] = f"@{PTX_SYMBOL} = hidden constant {_c_string(ptx)}"
-    launched = {op.kernel.data for op in module.walk() if isinstance(op, kernel.LaunchOp)}
-    for op in module.body.block.ops:
+        writer.definitions[PTX_SYMBOL] = f"@{PTX_SYMBOL} = hidden constant {_c_string(ptx)}"
+    for op in module.ops:
         if isinstance(op, kernel.RecordOp):
-            cold.record(op)
-        elif (
-            isinstance(op, func.FuncOp)
-            and not op.is_declaration
-            and op.sym_name.data not in on_grid
-        ):
-            (cold if op.sym_name.data == MAIN_SYMBOL else hot).function(op)
-            if op.sym_name.data in launched:
-                hot.entry(op)
-    return [Source(hot.text(), is_hot=True), Source(cold.text(), is_hot=False)]
+            writer.record(op)
+        elif isinstance(op, func.FuncOp) and op.sym_name.data == MAIN_SYMBOL:
+            writer.define(op, FunctionWriter, "hidden")
+    return Source(writer.text(), is_hot=False)
 
 
 def write_nvvm(module: ModuleOp, only: str | None = None) -> Source:
     """A GPU's kernels, or the one named."""
-    writer, threads = ModuleWriter(GPU, {}), grid.kernels_of(module)
+    writer, threads = ModuleWriter(GPU), grid.kernels_of(module)
     chosen = [only] if only else threads
     for op in module.body.block.ops:
         if isinstance(op, func.FuncOp) and (name := op.sym_name.data) in chosen:
@@ -76,8 +111,8 @@ def _attributes(target: Target) -> str:
 
 
 class ModuleWriter:
-    def __init__(self, target: Target, grid_kernels: Mapping[str, int]) -> None:
-        self.target, self.grid_kernels = target, grid_kernels
+    def __init__(self, target: Target, kernels: Mapping[str, str | int] | None = None) -> None:
+        self.target, self.kernels = target, kernels or {}
         self.targets = (target, *target.isa_variants)
         self.definitions: dict[str, str] = {}
         self.declarations: dict[str, str] = {}
@@ -106,31 +141,15 @@ class ModuleWriter:
     def string(self, text: str) -> str:
         return self.constant(_c_string(text))
 
-    def function(self, op: func.FuncOp) -> None:
-        self.define(op, FunctionWriter, "hidden" if op.sym_name.data == MAIN_SYMBOL else "internal")
-
     def define(
         self, op: func.FuncOp, kind: type[FunctionWriter], linkage: str, attributes: str = ""
     ) -> None:
         name = op.sym_name.data
         version = self.version(name)
-        writer = kind(self.declarations, self.targets[version], self.string, self.grid_kernels)
+        writer = kind(self.declarations, self.targets[version], self.string, self.kernels)
         parameters, body = writer.write(op)
         head = f"define {linkage} void @{name}({parameters}) #{version}{attributes}"
         self.definitions[name] = f"{head} {{\n{body}\n}}"
-
-    def entry(self, op: func.FuncOp) -> None:
-        types = [type_name(*element_of(type_)) for type_ in op.body.block.arg_types]
-        passed = [f"{type_} %a{position}" for position, type_ in enumerate(types)]
-        name, version = entry_name(op.sym_name.data), self.version(op.sym_name.data)
-        lines = [f"define hidden void @{name}({', '.join(passed[:4])}, ptr %array) #{version} {{"]
-        for place, type_ in enumerate(types[4:]):
-            lines.append(
-                f"  %p{place} = getelementptr i8, ptr %array, i64 {place * ARGUMENT_BYTES}"
-            )
-            lines.append(f"  %a{place + 4} = load {type_}, ptr %p{place}")
-        lines += [f"  call void @{op.sym_name.data}({', '.join(passed)})", "  ret void", "}"]
-        self.definitions[name] = "\n".join(lines)
 
     def record(self, op: kernel.RecordOp) -> None:
         name = op.symbol.data

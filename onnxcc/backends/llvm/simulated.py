@@ -13,7 +13,7 @@ from functools import cached_property
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
-from onnxcc.backends.llvm.functions import ADDRESS, ARGUMENT_BYTES, I64, entry_name
+from onnxcc.backends.llvm.functions import ADDRESS, ARGUMENT_BYTES, I64
 from onnxcc.backends.llvm.instructions import Value, type_name
 from onnxcc.backends.llvm.modules import ModuleWriter, Source
 from onnxcc.backends.llvm.nvptx import I32, MOST_FAILURE_VALUES, GridWriter
@@ -22,19 +22,20 @@ from onnxcc.dialects import grid
 from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
+from onnxcc.lowering.host.description import simulated_name
 
 _BLOCK = Value("%block", ADDRESS)
 """The simulator's `struct block`, which each of its functions takes first."""
 
 
 def write_simulated(module: ModuleOp, target: Target) -> Source:
-    """A GPU's kernels, each as the function that `entry_name` names."""
-    writer, on_grid = ModuleWriter(target, {}), grid.kernels_of(module)
+    """A GPU's kernels, each as the function that `simulated_name` names."""
+    writer, on_grid = ModuleWriter(target), grid.kernels_of(module)
     for op in module.body.block.ops:
         if isinstance(op, func.FuncOp) and op.sym_name.data in on_grid:
             if not target.converts_float16 and _converts_float16(op):
                 raise CompileError(f"the target {target.name} cannot simulate a GPU's float16")
-            name = entry_name(op.sym_name.data)
+            name = simulated_name(op.sym_name.data)
             kernel = SimulatedWriter(writer.declarations, GPU, writer.string, {})
             parameters, body = kernel.write(op)
             head = f"define hidden void @{name}({parameters}) #0"

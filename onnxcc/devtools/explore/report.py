@@ -51,7 +51,6 @@ def gather(
     model = read_model(path)
     nodes = Nodes(model.proto.graph)
     compilation = Compilation(model, options)
-    del model  # the compiler frees weights as it packs them
     ports, given = _read_given(compilation.description, sources, options)
     module = compilation.lower("loop")
     outline = Outline(module, create_providers(options, compilation.target))

@@ -12,9 +12,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp, i1, i64
+from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region
 
 from onnxcc.dialects import dims, kernel
@@ -53,14 +54,36 @@ class Unit:
         function.attributes.update(notes)
         self.add(function)
 
+    def declare(
+        self,
+        name: str,
+        parameters: Sequence[Attribute],
+        results: Sequence[Attribute] = (),
+        **notes: Attribute,
+    ) -> None:
+        self.names.add(name)
+        self.add(function := func.FuncOp.external(name, parameters, results))
+        function.attributes.update(notes)
+
+    def take_functions(self) -> list[func.FuncOp]:
+        """Remove the functions that have bodies. They can still be called."""
+        found = [x for x in self.module.ops if isinstance(x, func.FuncOp) and not x.is_declaration]
+        for function in found:
+            function.detach()
+        return found
+
     def call(self, name: str, *arguments: Scalar | Dim, gives: DType | None = None) -> list[Scalar]:
         """Call a function of this module, or else declare and call one from outside."""
         values = [(a if isinstance(a, Scalar) else integer(a)).value for a in arguments]
         results = [] if gives is None else [scalar_type(gives)]
         if name not in self.names:
-            self.names.add(name)
-            self.add(func.FuncOp.external(name, [value.type for value in values], results))
-        return [Scalar(result) for result in emit(func.CallOp(name, values, results)).results]
+            self.declare(name, [value.type for value in values], results)
+        callee = {"callee": _reference(name)}
+        call = func.CallOp.create(operands=values, result_types=results, properties=callee)
+        return [Scalar(result) for result in emit(call).results]
+
+
+_reference = lru_cache(SymbolRefAttr)
 
 
 def define_symbol(symbol: Atom, value: Scalar) -> None:
@@ -78,7 +101,7 @@ def for_range(start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
     bounds = [integer(bound).value for bound in (start, stop, step)]
     with nested([i64]) as block:
         yield Scalar(block.args[0]).index(stop)
-        emit(scf.YieldOp())
+        emit(scf.YieldOp.create())
     emit(scf.ForOp.create(operands=bounds, regions=[Region(block)]))
 
 
@@ -88,7 +111,7 @@ def while_true(test: Callable[[], Scalar]) -> Iterator[None]:
         emit(scf.ConditionOp(test().value))
     with nested() as after:
         yield
-        emit(scf.YieldOp())
+        emit(scf.YieldOp.create())
     emit(scf.WhileOp([], [], [before], [after]))
 
 
@@ -96,7 +119,7 @@ def while_true(test: Callable[[], Scalar]) -> Iterator[None]:
 def when(condition: Scalar) -> Iterator[None]:
     with nested() as block:
         yield
-        emit(scf.YieldOp())
+        emit(scf.YieldOp.create())
     emit(scf.IfOp.create(operands=[condition.value], regions=[Region(block), Region()]))
 
 
@@ -108,7 +131,7 @@ def otherwise() -> Iterator[None]:
     branch.detach()  # so that ops hoisted out of this arm come before the branch
     with nested() as block:
         yield
-        emit(scf.YieldOp())
+        emit(scf.YieldOp.create())
     emit(branch).false_region.add_block(block)
 
 

@@ -79,9 +79,14 @@ def integer(dim: Dim) -> Scalar:
         return Scalar(atom.value)
     session = current().session
     if session.symbol_values is not None:
-        scope = current()
-        computed: Scalar | None = scope.recall(dim)
-        return scope.memo.setdefault(dim, _arithmetic(dim)) if computed is None else computed
+        computed: Scalar | None = current().recall(dim)
+        if computed is None:
+            computed = _arithmetic(dim)
+            home = block_of(computed.value)
+            next(s for s in current().outwards() if s.sealed or s.block is home).memo[dim] = (
+                computed
+            )
+        return computed
     indices, variables = with_slots([dim])
     value = emit_pure(scalar.IndexOp, variables, i64, indices=indices)
     session.indices.setdefault(value, dim)

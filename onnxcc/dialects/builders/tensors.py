@@ -6,6 +6,7 @@ results that follow from constants and sizes are worked out at once, and never b
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from onnxcc.dialects import dims, graph, program, scalar
-from onnxcc.dialects.attributes import Bare, TensorType, Weights, tensor_type
+from onnxcc.dialects.attributes import Bare, TensorType, tensor_type
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import Literal, Operand
 from onnxcc.dialects.builders.insertion import (
@@ -28,6 +29,7 @@ from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim, Poly, Shape, Symbol
 from onnxcc.dialects.dtypes import F16_AND_BF16, Array, DType, Number
 from onnxcc.dialects.evaluator import folding
+from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
 
 MAX_RANK = 32
@@ -49,6 +51,15 @@ class Tensor(Operand):
         return dims.product(self.shape)
 
     @property
+    def weights(self) -> Weights | None:
+        """The values of a constant. Unlike `known`, this does not tie the code to them."""
+        return folding.constant(self.value)
+
+    @property
+    def is_known(self) -> bool:
+        return self.weights is not None or isinstance(self.value.owner, graph.SizesOp)
+
+    @property
     def known(self) -> Array | None:
         """The elements, if the compiler has them: numbers, or `Dim`s in an object array."""
         return folding.known(self.value)
@@ -56,11 +67,12 @@ class Tensor(Operand):
     @property
     def splat(self) -> Number | None:
         """The value of all elements, if this is a constant of one element or a view of one."""
-        owner = self.value.owner
-        while isinstance(owner, graph.ViewOp):
-            owner = owner.input.owner
-        array = owner.value.data.stored if isinstance(owner, program.ConstantOp) else None
-        return None if array is None or array.size != 1 else self.dtype.number(array.reshape(()))
+        source = self.value
+        while isinstance(source.owner, graph.ViewOp):
+            source = source.owner.input
+        if (weights := folding.constant(source)) is None or weights.size != 1:
+            return None
+        return self.dtype.number(weights.array.reshape(()))
 
     def __getitem__(self, index: Dim | Sequence[Dim]) -> Scalar:
         """An element, inside the body of `compute`."""
@@ -121,17 +133,32 @@ def rebuild(
     return build(type(op), operands, dtype or op.dtype, shape, **properties | changes)
 
 
-def from_known(values: Array, dtype: DType) -> Tensor:
+def from_known(values: Weights | Array, dtype: DType) -> Tensor:
     """The inverse of `Tensor.known`."""
+    if isinstance(values, Weights):
+        return holding(values)
     if values.dtype == object:
         return sizes(list(values.flat), values.shape, dtype)
     return constant(values, dtype)
 
 
 def constant(values: Any, dtype: DType | None = None) -> Tensor:
-    array = np.asarray(values) if dtype is None else dtype.convert(values)
-    type_ = TensorType.of(DType.of(array.dtype), array.shape)
-    return Tensor(emit(program.ConstantOp.of((), [type_], value=Weights(array))).result)
+    return holding(Weights(np.asarray(values) if dtype is None else dtype.convert(values)))
+
+
+def holding(weights: Weights) -> Tensor:
+    type_ = TensorType.of(DType.of(weights.dtype), weights.shape)
+    return Tensor(emit(program.ConstantOp.of((), [type_], value=weights)).result)
+
+
+def folded(x: Tensor) -> Tensor:
+    """The constant that `x` is, however large. Its op must have constants for operands."""
+    if not isinstance(op := x.value.owner, graph.TensorOp):
+        return x
+    values = folding.fold(op, sys.maxsize)
+    assert values is not None and op.parent is not None
+    op.parent.erase_op(op)
+    return from_known(values, x.dtype)
 
 
 def sizes(

@@ -124,7 +124,7 @@ FUNCTIONS: Mapping[str, Callable[..., Dim]] = {
 def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     if not isinstance(dim, Poly):
         return dim
-    if dim.atom in values:
+    if dim.atom is not None and dim.atom in values:
         return values[dim.atom]
     used = [(atom, values[atom]) for atom in dim.leaves if atom in values]
     return _substitute(dim, frozenset(used)) if used else dim

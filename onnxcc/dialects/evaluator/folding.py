@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -18,19 +18,33 @@ from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import dims_in
 from onnxcc.dialects.dims import Dim, Poly
 from onnxcc.dialects.dtypes import Array, DType
+from onnxcc.dialects.evaluator.deferred import Deferred
 from onnxcc.dialects.evaluator.ops import evaluate_op
 from onnxcc.dialects.evaluator.state import State
-from onnxcc.dialects.module import used_values
+from onnxcc.dialects.module import by_position, structure, used_values
+from onnxcc.dialects.weights import Weights, derive, trace_of
 from onnxcc.errors import RunError
 
 _SIZE_TYPES = (DType.I64, DType.I32, DType.BOOL)
+_KNOWN = (program.ConstantOp, graph.SizesOp)
+_KEPT = (graph.WidenOp, graph.UnpackOp, graph.DequantizeOp, graph.SizesOp)
+_REARRANGING = (graph.ReshapeOp, graph.TransposeOp, graph.PackOp, graph.ConcatOp)
+_TOTAL = (graph.ViewOp, graph.ElementwiseOp, graph.CastOp, graph.WordsOp, *_REARRANGING)
+"""Ops that never fail, whatever their inputs hold."""
 _LONGEST_EXPRESSION = 400  # in characters; each nested select would double the length
+
+
+def constant(value: SSAValue) -> Weights | None:
+    """The values of a constant, unless they are elided."""
+    owner = value.owner
+    is_held = isinstance(owner, program.ConstantOp) and not owner.value.data.is_elided
+    return cast(program.ConstantOp, owner).value.data if is_held else None
 
 
 def known(value: SSAValue) -> Array | None:
     match value.owner:
-        case program.ConstantOp() as op:
-            return op.value.data.stored
+        case program.ConstantOp() as op if not op.value.data.is_elided:
+            return op.array
         case graph.SizesOp() as op:
             return np.array(op.values.data, object).reshape(State().shape(shape_of(value)))
     return None
@@ -38,8 +52,11 @@ def known(value: SSAValue) -> Array | None:
 
 def _may_fold(op: graph.TensorOp, limit: int) -> bool:
     count = dims.product(op.shape)
-    kept = graph.WidenOp | graph.UnpackOp | graph.DequantizeOp | graph.SizesOp
-    return not (isinstance(op, kept) or isinstance(count, Poly) or count > limit)
+    return not (isinstance(op, _KEPT) or isinstance(count, Poly) or count > limit)
+
+
+def has_known_inputs(op: graph.TensorOp) -> bool:
+    return all(isinstance(value.owner, _KNOWN) for value in used_values(op))
 
 
 def _has_symbols(op: graph.TensorOp) -> bool:
@@ -50,27 +67,36 @@ def lacks_only_values(op: graph.TensorOp, limit: int) -> bool:
     """Whether the op would fold, had a constant not been elided when the IR was printed."""
     sources = [value.owner for value in used_values(op)]
     constants = [each for each in sources if isinstance(each, program.ConstantOp)]
-    is_elided = any(each.value.data.stored is None for each in constants)
+    is_elided = any(each.value.data.is_elided for each in constants)
     return is_elided and constants == sources and _may_fold(op, limit) and not _has_symbols(op)
 
 
-def fold(op: graph.TensorOp, limit: int) -> Array | None:
+def fold(op: graph.TensorOp, limit: int) -> Weights | Array | None:
     """The op's result, if it is known and has at most `limit` elements."""
-    if not _may_fold(op, limit):
+    if not has_known_inputs(op) or not _may_fold(op, limit) or _has_symbols(op):
         return None
-    state = State()
-    for value in used_values(op):
-        if (array := known(value)) is None:
-            return None
-        state.values[value] = array
-    if _has_symbols(op):
-        return None
+    inputs, state = list(dict.fromkeys(used_values(op))), State()
+    constants = [weights for value in inputs if (weights := constant(value))]
     try:
+        if len(constants) == len(inputs) and (trace := trace_of(constants)):
+            step = trace.steps.setdefault(structure(op, by_position()), Deferred(op, inputs))
+            shape, rearranges = state.shape(op.shape), isinstance(op, _REARRANGING)
+            result = derive(step, constants, op.dtype.numpy, shape, rearranges)
+            return result if isinstance(op, _TOTAL) or result.ask(_exists) else None
+        for value in inputs:
+            if (array := known(value)) is None:
+                return None
+            state.values[value] = array
         if any(array.dtype == object for array in state.values.values()):
             return _fold_sizes(op, state)
         return evaluate_op(op, state)
     except RunError:
         return None  # the op may stand in a branch that never runs
+
+
+def _exists(_: Array) -> bool:
+    """A guard that the array can be computed, as it cannot from an index that is out of range."""
+    return True
 
 
 def _fold_sizes(op: graph.TensorOp, state: State) -> Array | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+import numpy as np
+
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import arithmetic, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import apply, equal, not_equal, select
@@ -75,12 +77,9 @@ def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
 
 def nonzero_divisor(divisor: Tensor) -> Tensor:
     """The divisor, with a check that no integer in it is zero."""
-    known = divisor.known
-    if not divisor.dtype.is_integer or (
-        known is not None and known.dtype != object and known.all()
-    ):
+    if not divisor.dtype.is_integer or (divisor.weights and divisor.weights.ask(np.all)):
         return divisor
-    if known is not None and known.dtype == object:
+    if divisor.weights is None and (known := divisor.known) is not None:
         for value in known.flat:
             tensors.require(1 - dims.eq(value, 0), "integer division by zero")
         return divisor

@@ -61,7 +61,7 @@ def pad_with(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
     shape, shifts = list(x.shape), list[Dim]([0] * x.rank)
     for axis, (before, after) in margins.items():
         shape[axis], shifts[axis] = as_size(shape[axis] + before + after), before
-    if x.known is not None and x.known.dtype == object:
+    if x.is_known and x.weights is None:
         return _join_margins(x, margins, value)
 
     def element(*index: Dim) -> Scalar:

@@ -22,8 +22,8 @@ from onnxcc.frontend.values import AnyTensor, Unranked, Value
 @operator("Constant")
 def constant(
     *,
-    value: Array | None = None,
-    sparse_value: Array | None = None,
+    value: Tensor | None = None,
+    sparse_value: Tensor | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
     value_float: float | None = None,
@@ -41,7 +41,8 @@ def constant(
     ]
     if len(given) != 1:
         raise CompileError("it takes exactly one value")
-    return tensors.constant(*given[0])
+    [(values, dtype)] = given
+    return values if isinstance(values, Tensor) else tensors.constant(values, dtype)
 
 
 @operator("ConstantOfShape")

@@ -19,6 +19,7 @@ from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import THREADS, Atom, Symbol
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.program import Part
 from onnxcc.lowering.host import services
@@ -27,7 +28,7 @@ from onnxcc.lowering.host.axes import InputAxes, place_of
 from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTable, describe
 from onnxcc.lowering.host.liveness import is_owned
 from onnxcc.lowering.host.memory import plan_memory
-from onnxcc.lowering.host.outlining import Call, Outliner
+from onnxcc.lowering.host.outlining import Call, Definer, Kernel, Outliner
 from onnxcc.lowering.host.profiling import Reporter
 from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
@@ -46,6 +47,7 @@ def lower_to_kernels(
     profiles: bool = False,
     simulates: bool = False,
     parallel: bool = False,
+    define: Definer = Kernel.define,
 ) -> None:
     """Replace a module of nests by one of functions.
 
@@ -57,7 +59,8 @@ def lower_to_kernels(
     with unit.function(MAIN_SYMBOL, [DType.ADDRESS] * 2, public=True) as (context, weights):
         runtime = Services(unit, context)
         reporter = Reporter(runtime) if profiles else None
-        host = _Host(module, providers, runtime, Pointer(weights, DType.U8), reporter, order)
+        outliner, base = Outliner(unit, define, profiles), Pointer(weights, DType.U8)
+        host = _Host(module, providers, runtime, base, outliner, reporter, order)
         host.build(module.body.block)
     device = None
     for name in host.weights.keys() - {HOST}:
@@ -68,7 +71,7 @@ def lower_to_kernels(
         unit.add(record)
     if reporter is not None:
         unit.add(reporter.record())
-    for op in module.walk():
+    for op in (op for block in tensor_blocks(module) for op in block.ops):
         if isinstance(op, program.ConstantOp):
             op.properties.clear()  # the new module alone keeps the arrays alive
     module.body.detach_block(0)
@@ -99,6 +102,7 @@ class _Host:
         providers: Sequence[Provider],
         runtime: Services,
         base: Pointer,
+        outliner: Outliner,
         reporter: Reporter | None,
         order: Order,
     ) -> None:
@@ -107,7 +111,7 @@ class _Host:
         self.devices = find_devices(module, providers)
         self.plan = plan_memory(module, self.devices, order)
         self.order, self.segment = order, Segment(order)
-        self.outliner = Outliner(runtime.unit)
+        self.outliner = outliner
         self.bases = {HOST: base}
         for device in set(self.devices.values()) - {HOST}:
             self.bases[device] = Pointer(runtime.on(device).address("weights"), DType.U8)

@@ -11,9 +11,11 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.dialects import kernel, program
-from onnxcc.dialects.attributes import Weights, dtype_of
+from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.kernel import WEIGHTS_SYMBOL, Address, Field
 from onnxcc.dialects.program import Part
+from onnxcc.dialects.weights import Weights, derive
 from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.description import Description
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL, PYTHON_SYMBOL, Kind
@@ -47,9 +49,13 @@ class WeightTable:
 
     def contents(self, start: int) -> Iterator[kernel.WeightsOp]:
         for constant, offset in self.offsets.items():
-            if (data := constant.value.data.stored) is not None:
-                data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-            yield kernel.WeightsOp.of(offset=start + offset, value=Weights(data))
+            if not (data := constant.value.data).is_elided:
+                data = derive(_as_bytes, [data], DType.U8.numpy, [data.nbytes])
+            yield kernel.WeightsOp.of(offset=start + offset, value=data)
+
+
+def _as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class DeviceCode:
 
     def record(self, start: int) -> Field:
         """The `struct device_code` of `runtime/c/gpu/launcher.h`."""
-        entries = tuple(Address(f"{name}_entry") for name in self.kernels)
+        entries = tuple(Address(simulated_name(name)) for name in self.kernels)
         return (
             None if self.is_simulated else Address(PTX_SYMBOL),
             len(self.kernels),
@@ -71,6 +77,11 @@ class DeviceCode:
             self.weights.size,
             *((Address(SIMULATOR_SYMBOL), entries) if self.is_simulated else (None, None)),
         )
+
+
+def simulated_name(kernel_name: str) -> str:
+    """The function through which the simulator runs a GPU's kernel."""
+    return f"{kernel_name}_entry"
 
 
 def has_device_code(module: ModuleOp) -> bool:
@@ -122,8 +133,7 @@ def add_description(module: ModuleOp, description: Description, contents: Conten
 
 def add_partitions(module: ModuleOp, partitions: Sequence[tuple[Partition, bytes]]) -> None:
     """Lay the engines' models after the weights, so that a copy of the library can start them."""
-    weights = (op for op in module.ops if isinstance(op, kernel.WeightsOp))
-    end = max((op.offset.data + op.value.data.array.nbytes for op in weights), default=0)
+    end = max((offset + each.nbytes for offset, each in kernel.weights_of(module)), default=0)
     table = []
     for partition, model in partitions:
         data = Weights(np.frombuffer(model, np.uint8))

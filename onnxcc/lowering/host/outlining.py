@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,14 +13,16 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.dialects import grid, kernel, loop, scalar
+from onnxcc.dialects.attributes import scalar_type
 from onnxcc.dialects.base import node_of
 from onnxcc.dialects.builders.kernels import Unit, define_symbol, text
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.dims import THREADS, Dim
+from onnxcc.dialects.dims import THREADS, Dim, Symbol
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.module import used_symbols
+from onnxcc.dialects.module import nested_ops, used_symbols
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.schedules import ScheduleAttr, Variant, reached
+from onnxcc.lowering.costs import costs
 from onnxcc.lowering.host.services import message_of
 from onnxcc.lowering.provider import Frame, GridWork, Provider, Work
 from onnxcc.lowering.versions import Renamed, buffers_of, kernel_key
@@ -35,13 +38,16 @@ class Call:
     variant: Variant
     work: Work | GridWork
     sizes: Sequence[Dim]
+    costs: Sequence[Dim]
+    """The operations and the bytes of traffic, in a profiling build."""
     buffers: Sequence[SSAValue] = ()
     checks: Sequence[scalar.CheckOp] = ()
 
     def with_sizes(self, change: Callable[[Dim], Dim]) -> Call:
         work: dict[str, Any] = {name: change(size) for name, size in vars(self.work).items()}
         variant = replace(self.variant, condition=change(self.variant.condition))
-        return Call(self.kernel, variant, type(self.work)(**work), list(map(change, self.sizes)))
+        sizes, costs = (list(map(change, each)) for each in (self.sizes, self.costs))
+        return Call(self.kernel, variant, type(self.work)(**work), sizes, costs)
 
     def launch(
         self, context: Scalar, addresses: Sequence[Scalar], after: tuple[int, ...] | None
@@ -64,12 +70,72 @@ class Call:
 
 
 def _checks(op: loop.KernelOp) -> list[scalar.CheckOp]:
-    return [inner for inner in op.walk() if isinstance(inner, scalar.CheckOp)]
+    return [inner for inner in nested_ops(op) if isinstance(inner, scalar.CheckOp)]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function to build: one variant of an op's schedule."""
+
+    number: int
+    operator: str
+    source: Renamed
+    provider: Provider
+    variant: Variant
+
+    @property
+    def name(self) -> str:
+        return f"kernel{self.number}_{self.operator}{self.provider.suffix}"
+
+    @property
+    def identity(self) -> Hashable:
+        """With the provider, it decides the code. Its `repr` is the same in every process."""
+        return self.operator, self.source.key, self.variant
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return [*used_symbols(self.source.op), THREADS]
+
+    @property
+    def _types(self) -> list[DType]:
+        addresses = len(buffers_of(self.source.op)) + len(_checks(self.source.op))
+        types = [DType.ADDRESS] * 2 + [DType.I64] * 2
+        return types + [DType.ADDRESS] * addresses + [DType.I64] * len(self.symbols)
+
+    @property
+    def _schedule(self) -> ScheduleAttr:
+        return ScheduleAttr((Variant(self.variant.name, self.variant.parameters),))
+
+    def declare(self, unit: Unit) -> None:
+        unit.declare(self.name, list(map(scalar_type, self._types)), schedule=self._schedule)
+
+    def define(self, unit: Unit) -> Work | GridWork:
+        op = self.source.op
+        with unit.function(self.name, self._types, schedule=self._schedule) as parameters:
+            context, scratch, first, end, *arguments = parameters
+            rest = iter(arguments)
+            frame = Frame(
+                unit,
+                context,
+                scratch,
+                first.index(_ITEM_LIMIT),
+                end.index(_ITEM_LIMIT),
+                buffers={buffer: next(rest) for buffer in buffers_of(op)},
+                messages={check: next(rest) for check in _checks(op)},
+            )
+            for symbol, value in zip(self.symbols, rest, strict=True):
+                name_value(value.value, str(self.source.restore(symbol.dim)).removeprefix("?"))
+                define_symbol(symbol, value)
+            return self.provider.build_kernel(op, self.variant, frame)
+
+
+Definer = Callable[[Kernel, Unit], Work | GridWork]
+"""Gives a kernel its function in a unit, as `Kernel.define` does."""
 
 
 class Outliner:
-    def __init__(self, unit: Unit) -> None:
-        self.unit = unit
+    def __init__(self, unit: Unit, define: Definer, profiles: bool) -> None:
+        self.unit, self.define, self.profiles = unit, define, profiles
         self.calls: dict[Hashable, list[Call]] = {}
         self.kernels: dict[Hashable, Call] = {}
 
@@ -85,36 +151,16 @@ class Outliner:
                 if variant.condition == 0:
                     continue
                 if (shared := (provider, renamed.key, variant)) not in self.kernels:
-                    self.kernels[shared] = self._build(renamed.op, provider, variant)
+                    self.kernels[shared] = self._build(renamed, provider, variant)
                 self.calls[key].append(self.kernels[shared].with_sizes(renamed.restore))
         buffers, checks = buffers_of(op), _checks(op)
         return [replace(call, buffers=buffers, checks=checks) for call in self.calls[key]]
 
-    def _build(self, op: loop.KernelOp, provider: Provider, variant: Variant) -> Call:
-        buffers, checks, symbols = buffers_of(op), _checks(op), [*used_symbols(op), THREADS]
-        types = [DType.ADDRESS] * 2 + [DType.I64] * 2
-        types += [DType.ADDRESS] * (len(buffers) + len(checks)) + [DType.I64] * len(symbols)
-        operator = re.match(r"[A-Za-z]{0,24}", node_of(op))
-        name = f"kernel{len(self.kernels)}_{operator[0].lower() if operator else ''}"
-        name += provider.suffix
-        schedule = ScheduleAttr((Variant(variant.name, variant.parameters),))
-        with self.unit.function(name, types, schedule=schedule) as parameters:
-            context, scratch, first, end, *arguments = parameters
-            rest = iter(arguments)
-            frame = Frame(
-                self.unit,
-                context,
-                scratch,
-                first.index(_ITEM_LIMIT),
-                end.index(_ITEM_LIMIT),
-                buffers={buffer: next(rest) for buffer in buffers},
-                messages={check: next(rest) for check in checks},
-            )
-            for symbol, value in zip(symbols, rest, strict=True):
-                name_value(value.value, symbol.name)
-                define_symbol(symbol, value)
-            work = provider.build_kernel(op, variant, frame)
-        return Call(name, variant, work, [symbol.dim for symbol in symbols])
+    def _build(self, source: Renamed, provider: Provider, variant: Variant) -> Call:
+        operator = re.findall(r"^[A-Za-z]{0,24}", node_of(source.op))[0].lower()
+        built = Kernel(len(self.kernels), operator, source, provider, variant)
+        work, sizes = self.define(built, self.unit), [symbol.dim for symbol in built.symbols]
+        return Call(built.name, variant, work, sizes, costs(source.op) if self.profiles else ())
 
 
 def kernel_schedules(module: ModuleOp) -> dict[str, Variant]:

@@ -18,6 +18,7 @@ from onnxcc.errors import CompileError, LoadError
 from onnxcc.options import Options
 from onnxcc.ort.session.reports import Report
 from onnxcc.runtime.model import Model, load_with
+from onnxcc.system.processes import collecting_rarely
 from onnxcc.system.progress import waiting
 
 _log = logging.getLogger("onnxcc")
@@ -99,10 +100,11 @@ class Libraries:
         return with_temporary_file("model.so", compile_to, in_memory=not entry.may_keep)
 
     def _build(self, options: Options, entry: cache.Entry, library: Path) -> Report:
-        from onnxcc import compiler  # takes seconds to import
-        from onnxcc.ort.session.building import build
+        from onnxcc.backends.link.linker import preparing
 
-        with compiler.within_memory():
+        with collecting_rarely(), preparing(options):
+            from onnxcc.ort.session.building import build  # takes a second to import
+
             self.snapshot.require_unchanged()
             report = build(self.snapshot, options, library)
             self.snapshot.require_unchanged()

@@ -49,13 +49,13 @@ def _save_library(variants: Variants | Precompiled, path: Path) -> None:
     if isinstance(variants, Variants) and (
         variants.general is None or variants._options.profiles or variants.description.overridable
     ):
-        from onnxcc.compiler import Compilation  # these take seconds to import
+        from onnxcc.compiler import build_library  # these take seconds to import
         from onnxcc.frontend.reader import read_model
 
         options = replace(variants._options, fed_defaults=None, profiles=False)
         with workspace(path.parent) as folder:
             (library := folder / "named" / path.name).parent.mkdir()
-            Compilation(read_model(variants.snapshot), options).build(library, folder)
+            build_library(read_model(variants.snapshot), options, library, folder)
             variants.snapshot.require_unchanged()
             install(path.parent, {path.name: library})
     else:

@@ -18,8 +18,8 @@ int64_t onnxcc_rt_clock(onnxcc_context *context) {
   return system_clock();
 }
 
-void onnxcc_rt_launched(onnxcc_context *context, int64_t site, int64_t start, int64_t operations,
-                        int64_t bytes) {
-  if (observer && start && !has_failed(context))
+void onnxcc_rt_launched(onnxcc_context *context, int64_t site, int64_t start, int64_t items,
+                        int64_t operations, int64_t bytes) {
+  if (observer && start && items > 0 && !has_failed(context))
     observer(site, start, onnxcc_rt_clock(context), operations, bytes);
 }
