@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxcc.backends.link import linker
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.cache.workspaces import with_temporary_file
-from onnxcc.compiler.compilation import Compilation, Observer, Progress, within_memory
+from onnxcc.compiler.compilation import Compilation, Observer, Progress, read, within_memory
 from onnxcc.compiler.libraries import build_library, compiling, write_compiled, write_library
 from onnxcc.compiler.passes import IR_STAGES, STAGES, chosen_passes, pipeline
 from onnxcc.errors import CompileError, LoadError
@@ -128,16 +129,15 @@ def compile(
         write_library(model, Path(output), options)
         return None
 
-    def build(library: Path) -> Model:
-        with compiling(model):
-            build_library(model, replace(options, profiles=True), library, library.parent)
+    def build(source: ModelFile, library: Path) -> Model:
+        build_library(source, replace(options, profiles=True), library, library.parent)
         return load_with(library, options, threads)
 
     if output is None:
-        if isinstance(model, str | os.PathLike) and Path(model).is_fifo():
-            model = Path(model).read_bytes()  # a second attempt would find it empty
         name = f"model{find_target(target).platform.suffix}"
-        return with_temporary_file(name, build, in_memory=is_private(model))
+        with compiling(model):
+            source = read(model)
+            return with_temporary_file(name, partial(build, source), in_memory=source.is_private)
     write_library(model, library := Path(output), options)
     try:
         # Loading the file would copy it into the cache.

@@ -94,7 +94,7 @@ class Compilation:
     ) -> None:
         self._configure(options, progress, observe)
         if not isinstance(model := source, ModelFile) or model.trace is None:
-            model = prepared(source, options, progress)
+            model = prepared(read(source, progress), options)
         self._mapped, self._trace = model.mapped, model.trace
         self._model = model if options.plugins else None  # it holds on to every weight
         with self._falling_back():
@@ -199,9 +199,13 @@ class Compilation:
         return template
 
 
-def prepared(source: ModelSource | ModelFile, options: Options, progress: Progress) -> ModelFile:
+@within_memory()
+def read(source: ModelSource | ModelFile, progress: Progress = report_stage) -> ModelFile:
     progress("read")
-    model = source if isinstance(source, ModelFile) else read_model(source)
+    return source if isinstance(source, ModelFile) else read_model(source)
+
+
+def prepared(model: ModelFile, options: Options) -> ModelFile:
     model = with_fetched(model, options.fetched)
     return model if options.plugins else with_parameters(model)  # an engine takes them as they are
 

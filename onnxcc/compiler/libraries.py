@@ -32,6 +32,7 @@ from onnxcc.compiler.compilation import (
     Progress,
     link,
     prepared,
+    read,
     report_stage,
     within_memory,
     writing,
@@ -42,8 +43,6 @@ from onnxcc.frontend.ordering import operators_of
 from onnxcc.frontend.reader import (
     ModelFile,
     ModelSource,
-    input_paths,
-    is_private,
 )
 from onnxcc.options import (
     Options,
@@ -57,7 +56,7 @@ _log = logging.getLogger("onnxcc")
 
 @within_memory()
 def build_library(
-    source: ModelSource | ModelFile,
+    source: ModelFile,
     options: Options,
     library: Path,
     folder: Path,
@@ -66,7 +65,7 @@ def build_library(
 ) -> Template:
     """Write `library`, working in `folder`, and keep its kernels and its template in the cache."""
     with workbench(library, folder, options, find_target(options.target)) as bench:
-        model = prepared(source, options, progress)
+        model = prepared(source, options)
         key = None if observe else _template_key(model, options, bench.code.identity)
         if key and model.trace and (template := _recall(bench, key, model.trace)):
             _log.info("the cache has the code of this architecture")
@@ -125,11 +124,10 @@ def write_library(
     progress: Progress = report_stage,
     observe: Observer | None = None,
 ) -> Summary:
-    build = partial(build_library, source, progress=progress, observe=observe)
-    with writing():
-        inputs = input_paths(source)
     with compiling(source):
-        return write_compiled(build, output, options, inputs, is_private(source))
+        model = read(source, progress)
+        build = partial(build_library, model, progress=progress, observe=observe)
+        return write_compiled(build, output, options, model.paths, model.is_private)
 
 
 def write_compiled(

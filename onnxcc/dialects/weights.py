@@ -149,7 +149,7 @@ class Traced(Weights):
 
     def _compute(self, known: dict[Traced, Array]) -> Array:
         if isinstance(self.step, int):
-            return self.trace.parameters[self.step]
+            return np.require(self.trace.parameters[self.step], requirements="A")  # aligned
         if self not in known:
             inputs = [x._compute(known) if isinstance(x, Traced) else x.array for x in self.inputs]
             known[self] = self.step(*inputs)

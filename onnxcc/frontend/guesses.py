@@ -144,8 +144,11 @@ class _Rules:
         if free not in self.trials:
             self.trials[free] = self.passing(free, count)
         values = self.trials[free]
-        passes = self.evaluated(dims.product(shape), values) > 0
-        return bool(passes.any() and not (passes & (self.evaluated(holds, values) == 0)).any())
+        size, agrees, *_ = np.broadcast_arrays(
+            *(self.evaluated(each, values) for each in (dims.product(shape), holds)),
+            *(values[symbol] for symbol in free),
+        )
+        return bool((size > 0).any() and agrees[size > 0].all())
 
     def passing(self, free: frozenset[Atom], count: int) -> dict[Atom, Array]:
         """The combinations of sizes below `count` that pass the checks, as a column for each."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 
 from onnxcc.cache.snapshots import Snapshot
@@ -19,6 +20,7 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend import arrays
 from onnxcc.frontend.arrays import element_type as element_type
 from onnxcc.frontend.formats import parse_model
+from onnxcc.frontend.wire import OWN_BYTES, without_weights
 from onnxcc.system.locations import is_nameless, locate, may_have_external_data
 from onnxcc.system.stamps import Stamp, stamp_of
 
@@ -86,17 +88,21 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
             return source.data(location).source
         return locate(path, location)
 
+    def parsed(data: bytes, name: str) -> onnx.ModelProto:
+        external.files[OWN_BYTES] = np.frombuffer(data, np.uint8)
+        return parse_model(without_weights(data), name)
+
     weights = _Weights(external := arrays.ExternalData(find))
     if isinstance(source, Snapshot):
         held, name = source.model.source, str(source.path or "the model")
-        proto = parse_model(_read_file(held) if isinstance(held, Path) else held, name)
+        proto = parsed(_read_file(held) if isinstance(held, Path) else held, name)
         initializers = None
     elif isinstance(source, onnx.ModelProto):
         proto, initializers = _without_initializers(source), source.graph.initializer
     elif isinstance(source, bytes):
-        proto, initializers = parse_model(source, "the model"), None
+        proto, initializers = parsed(source, "the model"), None
     elif path is not None:
-        proto, initializers = parse_model(_read_file(path), str(path)), None
+        proto, initializers = parsed(_read_file(path), str(path)), None
     else:
         raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     for tensor, is_weight in tensors_in(proto):
@@ -108,7 +114,7 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
         proto.graph.initializer.append(tensor)
     _keep_last_initializers(proto.graph)
     # Protobuf frees nothing of a message until all of it goes.
-    locations = list(external.files)
+    locations = [location for location in external.files if location != OWN_BYTES]
     if isinstance(source, Snapshot):
         paths, private = source.paths, source.is_private
     else:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 CPU_INFO = "/proc/cpuinfo"
-RARE_COLLECTIONS = 1_000_000
+RARE_COLLECTIONS = 10_000_000
 
 
 def after_fork(function: Callable[[], object]) -> None:
