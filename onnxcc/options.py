@@ -6,13 +6,14 @@ import hashlib
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxcc.errors import CompileError, InputError
+from onnxcc.system.records import record
 
 if TYPE_CHECKING:
     from onnxcc.plugins.catalog import Plugin
@@ -30,7 +31,7 @@ Sizes: TypeAlias = tuple[int | None, ...]
 """An input's sizes. None keeps a size as the model declares it."""
 
 
-@dataclass(frozen=True)
+@record
 class Binding:
     """A value for one of the model's tensors. Two are equal if their bits are."""
 
@@ -51,7 +52,7 @@ class Binding:
         return Binding(name, array, isinstance(value, np.ndarray | np.generic), digest)
 
 
-@dataclass(frozen=True)
+@record
 class GpuSettings:
     """How a library queues its work on the GPU. They do not change the library."""
 
@@ -60,7 +61,7 @@ class GpuSettings:
     cuda_graphs: bool = True
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """The `repr` is part of the cache key, so it must show all that affects the library."""
 

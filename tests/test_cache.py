@@ -92,8 +92,8 @@ def root(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one with each compilation."""
-    seen, build = [], compiler.Compilation.build
-    monkeypatch.setattr(compiler.Compilation, "build", lambda *a: seen.append(a) or build(*a))
+    seen, build = [], compiler.build_library
+    monkeypatch.setattr(compiler, "build_library", lambda *a: seen.append(a) or build(*a))
     return seen
 
 
@@ -260,7 +260,7 @@ def test_damage_to_the_files_of_zig_is_mended(path, bare_root):
 
 
 def test_processes_that_start_together_compile_once(path, tmp_path, monkeypatch):
-    build, log = compiler.Compilation.build, tmp_path / "log"
+    build, log = compiler.build_library, tmp_path / "log"
 
     def logged(*arguments):
         with log.open("a") as file:
@@ -268,7 +268,7 @@ def test_processes_that_start_together_compile_once(path, tmp_path, monkeypatch)
         time.sleep(0.3)  # for all the others to miss too
         return build(*arguments)
 
-    monkeypatch.setattr(compiler.Compilation, "build", logged)
+    monkeypatch.setattr(compiler, "build_library", logged)
     children = [Child(lambda: answer(path)) for _ in range(4)]
     assert [child.result() for child in children] == [MARK] * 4
     assert log.read_text() == "build "
@@ -443,3 +443,14 @@ def test_a_failed_compile_leaves_the_output_as_it_was(path, tmp_path, monkeypatc
     with pytest.raises(onnxcc.CompileError):
         onnxcc.compile(path, folder / "m.so")
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_a_warm_start_imports_no_slow_module_that_it_can_do_without(path):
+    answer(path)
+    script = f"""import sys, numpy
+before = set(sys.modules)
+import onnxcc
+onnxcc.InferenceSession({str(path)!r})
+print(*sorted({{"logging", "shutil", "tempfile", "subprocess"}} & (set(sys.modules) - before)))"""
+    output_of(sys.executable, "-c", script)  # notes the digest of the package
+    assert output_of(sys.executable, "-c", script).split() == []

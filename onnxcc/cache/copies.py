@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 from onnxcc.cache import digests, files, locks, places, upkeep, workspaces
 from onnxcc.system.descriptors import Pin, anonymous_file
 from onnxcc.system.files import forbids_code, is_private
+from onnxcc.system.lazy import shutil
 from onnxcc.system.stamps import reliable_stamp, stamp_of
 
 SMALLEST_SHARED = 1 << 22

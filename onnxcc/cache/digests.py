@@ -6,28 +6,39 @@ import contextlib
 import functools
 import hashlib
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from onnxcc import system
 from onnxcc.cache import files, places
 from onnxcc.system.processes import cpu_identity
-from onnxcc.system.stamps import reliable_stamp, stamp_of
+from onnxcc.system.stamps import COARSE_TICK_SECONDS, reliable_stamp, stamp_of
 
 PACKAGE = Path(__file__).parent.parent
+_NO_PART_OF_A_LIBRARY = {"__pycache__", "cli", "devtools", "distributed", "training"}
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def _note(*stamps: object) -> tuple[Path | None, str | None]:
+    """The file that keeps the digest of what has these stamps, and the digest if it is there."""
+    notes = places.readable_folder("digests", create=True)
+    note = notes and notes / f"{digest(*stamps)}.digest"
+    with contextlib.suppress(OSError, ValueError):
+        if note and len(known := bytes.fromhex(note.read_bytes().decode()).hex()) == len(note.stem):
+            files.mark_used(note)
+            return note, known
+    return note, None
+
+
 def file_digest(path: Path) -> str:
     """The SHA-256 of the file's contents, which are read only if its stamp is new."""
-    notes, stamp = places.readable_folder("digests", create=True), stamp_of(path)
-    note = notes and notes / f"{digest('flushed', stamp)}.digest"
-    with contextlib.suppress(OSError, ValueError):
-        if note and len(known := bytes.fromhex(note.read_text("ascii")).hex()) == len(note.stem):
-            files.mark_used(note)
-            return known
+    note, known = _note("flushed", stamp := stamp_of(path))
+    if known:
+        return known
     is_reliable = note and reliable_stamp(path) == stamp
     found = files.read_digest(path)
     if note and is_reliable and stamp_of(path) == stamp:
@@ -42,10 +53,30 @@ def content_digest(model: Path | bytes) -> str:
 @functools.cache
 def environment() -> str:
     """A digest of onnxcc's code and of the CPU's instruction sets."""
-    code = hashlib.sha256()
-    for parent, children, names in os.walk(PACKAGE):
-        children[:] = sorted(name for name in children if name != "__pycache__")
-        for name in sorted(names):
-            with contextlib.suppress(OSError), open(os.path.join(parent, name), "rb") as file:
-                code.update(file.read())
-    return digest(code.digest(), system.name(), cpu_identity())
+    return digest(_code_digest(), system.name(), cpu_identity())
+
+
+def _code_digest() -> str:
+    """The package's files are read only if the stamp of one is new."""
+    stamps = sorted(_stamps_in(PACKAGE))
+    note, known = _note(stamps)
+    if known:
+        return known
+    code, settled = hashlib.sha256(), time.time_ns() - COARSE_TICK_SECONDS * 10**9
+    for path, *_ in stamps:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            code.update(file.read())
+    if note and all(max(modified, changed) < settled for _, _, modified, changed in stamps):
+        files.remember(note, code.hexdigest())
+    return code.hexdigest()
+
+
+def _stamps_in(folder: str | Path) -> Iterator[tuple[str, int, int, int]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir():
+                with contextlib.suppress(OSError):
+                    status = entry.stat()
+                    yield entry.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            elif entry.name not in _NO_PART_OF_A_LIBRARY:
+                yield from _stamps_in(entry.path)

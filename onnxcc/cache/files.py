@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from onnxcc.cache.workspaces import workspace
 from onnxcc.system.files import flush, is_private
+from onnxcc.system.lazy import shutil
 
 
 def install(folder: Path, files: Mapping[str, Path | bytes]) -> None:

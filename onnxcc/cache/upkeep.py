@@ -6,14 +6,13 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxcc.cache import places, workspaces
 from onnxcc.errors import InputError
 from onnxcc.system import locks
+from onnxcc.system.lazy import shutil
 
 DEFAULT_SIZE = "10G"
 MAX_ENTRIES_PER_MODEL = 128
@@ -24,10 +23,10 @@ BLOCK = 4096
 """The least space that a file takes on a disk."""
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _OWN_NAMES = {
-    "models": re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|data|seal|report|json|lock)"),
-    "digests": re.compile(r"[0-9a-f]{64}\.digest"),
-    "kernels": re.compile(r"[0-9a-f]{64}\.pack"),
-    "toolchain": re.compile(r"\w+-[0-9a-f]{24}\.(o|seal|zig|lock)"),
+    "models": r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|data|seal|report|json|lock)",
+    "digests": r"[0-9a-f]{64}\.digest",
+    "kernels": r"[0-9a-f]{64}\.pack",
+    "toolchain": r"\w+-[0-9a-f]{24}\.(o|seal|zig|lock)",
 }
 
 
@@ -38,18 +37,18 @@ def size_limit() -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-@dataclass
 class Item:
     """The files that differ only in suffix. They are used and removed together."""
 
-    files: dict[str, Path] = field(default_factory=dict)
-    size: int = 0
-    last_use: float = 0.0
+    def __init__(self) -> None:
+        self.files: dict[str, Path] = {}
+        self.size, self.last_use = 0, 0.0
 
     def add(self, path: Path) -> None:
         parts = [path, *path.rglob("*")] if path.suffix == ".zig" else [path]
-        self.size += sum(max(part.lstat().st_size, BLOCK) for part in parts)
-        self.last_use = max(self.last_use, path.lstat().st_mtime)
+        own, *inner = map(os.lstat, parts)
+        self.size += sum(max(status.st_size, BLOCK) for status in (own, *inner))
+        self.last_use = max(self.last_use, own.st_mtime)
         self.files[path.suffix] = path
 
     def remove(self) -> None:
@@ -71,7 +70,9 @@ def _own_files() -> list[Path]:
     for name, pattern in _OWN_NAMES.items():
         if folder := places.readable_folder(name):
             with contextlib.suppress(OSError):
-                found += [folder / each for each in os.listdir(folder) if pattern.fullmatch(each)]
+                found += [
+                    folder / each for each in os.listdir(folder) if re.fullmatch(pattern, each)
+                ]
     return found
 
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +15,7 @@ from onnxcc.errors import CompileError
 from onnxcc.system import locks
 from onnxcc.system.descriptors import anonymous_file, is_in_memory, memory_file
 from onnxcc.system.files import SPARE_FOLDERS, forbids_code, is_own
+from onnxcc.system.lazy import shutil, tempfile
 
 T = TypeVar("T")
 

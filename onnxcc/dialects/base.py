@@ -7,7 +7,7 @@ A region is `label? over (arguments) { ... }`, where an axis reads `%i < extent`
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -84,19 +84,21 @@ def yielded(region: Region) -> Sequence[SSAValue]:
     return tuple(terminator.operands)
 
 
-def dims_in(op: Operation) -> Iterator[Dim]:
+def dims_in(op: Operation) -> list[Dim]:
     """Every expression in the op's properties and in the types that it defines."""
-    arguments = (arg for region in op.regions for arg in region.block.args)
-    for value in (*op.results, *arguments):
-        if isinstance(value.type, TensorType):
-            yield from value.type.shape
+    found: list[Dim] = []
+    defined = [arg for region in op.regions for arg in region.block.args] if op.regions else ()
+    for value in (*op.results, *defined):
+        if isinstance(type_ := value.type, TensorType):
+            found += type_.shape
     for attribute in op.properties.values():
         if isinstance(attribute, DimsAttr):
-            yield from attribute.data
+            found += attribute.data
         elif isinstance(attribute, DimAttr):
-            yield attribute.data
+            found.append(attribute.data)
         elif isinstance(attribute, ScheduleAttr):
-            yield from (variant.condition for variant in attribute.data)
+            found += (variant.condition for variant in attribute.data)
+    return found
 
 
 @cache
@@ -118,6 +120,7 @@ class _Result(OpResult, metaclass=Nominal):
 
 class Op(IRDLOperation, metaclass=Nominal):
     __hash__, __eq__ = object.__hash__, object.__eq__
+    next_op = property(attrgetter("_next_op"))
 
     MNEMONIC: ClassVar[str | None] = None
     """The text property that prints as a bare word after the op's name."""
@@ -136,8 +139,8 @@ class Op(IRDLOperation, metaclass=Nominal):
         op, kinds = cls.__new__(cls), _property_types(cls)
         op._operands = SSAValues(operands)
         op._operand_uses = tuple([Use(op, position) for position in range(len(operands))])
-        for operand, use in zip(operands, op._operand_uses, strict=True):
-            operand.add_use(use)
+        for use in op._operand_uses:
+            operands[use._index].add_use(use)
         op.results = SSAValues([_Result(type_, op, n) for n, type_ in enumerate(types)])
         op.properties = {name: kinds[name](value) for name, value in properties.items()}
         op.attributes, op.location = {}, UNKNOWN_LOC

@@ -103,6 +103,8 @@ class DType(Enum):
                 array = array.astype(DType.of(array.dtype).widened.numpy, copy=False)
             if self.is_integer and self is not DType.U64 and array.dtype.kind == "f":
                 array = array.astype(np.int64)
+            if self.is_float and self.bits < 32 and self is not DType.F16:
+                array = _safe_to_round(array, self)
             return array.astype(self.numpy)
 
     def holds(self, values: Array) -> bool:
@@ -123,6 +125,19 @@ class DType(Enum):
             return value  # most are indices
         item: Number = self.convert(value).astype(self.widened.numpy).item()
         return item
+
+
+def _safe_to_round(array: Array, dtype: DType) -> Array:
+    """Values that ml_dtypes before 0.7 rounds rightly: it goes through a normal float32."""
+    if array.dtype == np.float64:  # round to odd, which a second rounding cannot spoil
+        near = array.astype(np.float32)
+        is_off = (near != array) & (near.view(np.uint32) % 2 == 0)
+        toward = np.where(array > near, np.float32(np.inf), np.float32(-np.inf))
+        array = np.where(is_off, np.nextafter(near, toward), near)
+    if dtype is DType.F8E8M0 and array.dtype == np.float32:
+        least = np.float32(2.0**-127)
+        return np.where((array > least) & (array < 1.5 * least), least, array)
+    return array
 
 
 F16_AND_BF16 = (DType.F16, DType.BF16)

@@ -73,7 +73,7 @@ def nested_ops(op: Operation) -> list[Operation]:
     """The ops of `op.walk()`, found in a third of the time."""
     found = [op]
     for region in op.regions:
-        inner = region.block.first_op
+        inner = region.first_block.first_op if region.first_block else None
         while inner is not None:
             found += nested_ops(inner) if inner.regions else (inner,)
             inner = inner.next_op
@@ -83,10 +83,10 @@ def nested_ops(op: Operation) -> list[Operation]:
 def used_values(op: Operation) -> list[SSAValue]:
     """The op's operands, and the outer values that its regions use, once per use."""
     if not op.regions:
-        return list(op.operands)
+        return list(op._operands)
     ops = nested_ops(op)
     inner = {region.block for nested in ops for region in nested.regions}
-    return [value for nested in ops for value in nested.operands if block_of(value) not in inner]
+    return [value for nested in ops for value in nested._operands if block_of(value) not in inner]
 
 
 def block_of(value: SSAValue) -> Block | None:
@@ -202,9 +202,11 @@ def tensor_blocks(root: Operation) -> list[Block]:
     """The blocks inside `root` that hold ops on tensors, outer ones first."""
     blocks = [region.block for region in root.regions]
     for block in blocks:
-        for op in block.ops:
+        op = block.first_op
+        while op is not None:
             if op.regions and isinstance(op, program.IfOp | program.WhileOp | program.PartitionOp):
                 blocks += (region.block for region in op.regions)
+            op = op.next_op
     return blocks
 
 
@@ -213,7 +215,7 @@ def structure(op: Operation, name: Callable[[SSAValue], Hashable]) -> Hashable:
     inner: dict[SSAValue, int] = {}
     parts: list[Hashable] = []
     for nested in nested_ops(op):
-        parts += (type(nested), *[inner[v] if v in inner else (name(v),) for v in nested.operands])
+        parts += (type(nested), *[inner[v] if v in inner else (name(v),) for v in nested._operands])
         # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
         parts += sorted([(key, _text_of(value)) for key, value in nested.properties.items()])
         for value in nested.results:

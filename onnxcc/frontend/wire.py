@@ -55,7 +55,7 @@ def without_weights(data: bytes) -> bytes:
         return data[start:end]
 
     try:
-        return rewritten(0, len(data), _GRAPH, lambda *at: rewritten(*at, _INITIALIZER, tensor))
+        return rewritten(0, len(data), _GRAPH, lambda a, b: rewritten(a, b, _INITIALIZER, tensor))
     except LookupError:
         return data
 

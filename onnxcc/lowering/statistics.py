@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 
 from onnxcc.dialects import dims, grid, kernel, program
 from onnxcc.dialects.attributes import tensor_type
+from onnxcc.dialects.module import nested_ops
 from onnxcc.dialects.origins import nodes_of
-from onnxcc.lowering.host.description import has_device_code
+from onnxcc.lowering.host.description import MAIN_SYMBOL, has_device_code
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.partition.copies import find_devices
@@ -33,7 +35,7 @@ def note_shapes(contents: Contents, module: ModuleOp) -> None:
 
 def note_loops(contents: Contents, module: ModuleOp, providers: Sequence[Provider]) -> None:
     contents.partitions = []
-    for op in module.walk():
+    for op in nested_ops(module):
         if isinstance(op, program.PartitionOp):
             nodes = {node for inner in op.body.block.ops for node in nodes_of(inner)}
             contents.partitions.append({"provider": op.provider.data, "nodes": len(nodes)})
@@ -51,7 +53,8 @@ def note_loops(contents: Contents, module: ModuleOp, providers: Sequence[Provide
 def count_launches(module: ModuleOp) -> Counter[str]:
     """The launches of each kernel. Its variants, whose names have a suffix, are not counted."""
     kinds = kernel.LaunchOp | grid.LaunchGridOp
-    names = (op.kernel.data for op in module.walk() if isinstance(op, kinds))
+    [main] = (op for op in module.ops if isinstance(op, FuncOp) and op.sym_name.data == MAIN_SYMBOL)
+    names = (op.kernel.data for op in nested_ops(main) if isinstance(op, kinds))
     return Counter(name for name in names if "." not in name)
 
 

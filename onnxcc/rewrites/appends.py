@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.base import yielded
@@ -16,17 +16,25 @@ def append_to_carried(op: graph.ConcatOp) -> Tensor | None:
     """concat(x, a, b) -> append(append(x, a), b), along the leading axis of a carried x."""
     axis, (first, *rest) = op.axis.data, map(Tensor, op.inputs)
     is_leading = all(size == 1 for size in op.shape[:axis])
-    if not is_leading or isinstance(first.shape[axis], int) or not _is_carried(first.value):
+    if not is_leading or isinstance(first.shape[axis], int):
+        return None
+    if not _is_in_loop(op) or not _is_carried(first.value):
         return None
     return reduce(lambda x, rows: append(x, rows, axis), rest, first)
 
 
 def _is_carried(value: SSAValue) -> bool:
     """Whether `value` is a loop's argument, or may be made from one in the same memory."""
-    values = [value]
-    for each in values:
-        values += [source for source in _sources(each) if source not in values]
-    return any(isinstance(each, BlockArgument) for each in values)
+    pending, seen = [value], {value}
+    while pending and not isinstance(pending[-1], BlockArgument):
+        new = set(_sources(pending.pop())) - seen
+        pending += new
+        seen |= new
+    return bool(pending)
+
+
+def _is_in_loop(op: Operation | None) -> bool:
+    return op is not None and (isinstance(op, program.WhileOp) or _is_in_loop(op.parent_op()))
 
 
 def _sources(value: SSAValue) -> list[SSAValue]:

@@ -63,6 +63,8 @@ class Patterns:
         """The new ops, if a pattern replaced `op`."""
         if type(op) not in self._by_type:
             self._by_type[type(op)] = [p for root, p in self._roots if isinstance(op, root)]
+        if not self._by_type[type(op)]:
+            return None
         with building(block, before=op) as session:
             session.inserted = []
             for pattern in self._by_type[type(op)]:

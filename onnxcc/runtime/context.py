@@ -6,7 +6,6 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from onnxcc.errors import Error, InputError, LoadError, RunError
@@ -20,6 +19,7 @@ from onnxcc.runtime.output_buffers import OutputBuffers, accept_buffers
 from onnxcc.runtime.pools import Member, Pool
 from onnxcc.runtime.randomness import Generator
 from onnxcc.runtime.values import VALUE_SIZE
+from onnxcc.system.records import record
 
 if TYPE_CHECKING:
     from onnxcc.runtime.gpu.python_launcher import PythonLauncher
@@ -38,7 +38,7 @@ _ERRORS: dict[int, type[Error]] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Setup:
     threads: int
     pool: Pool | None

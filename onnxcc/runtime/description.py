@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from typing import Any, TypeAlias
 
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL, Library
+from onnxcc.system.records import record
 
 FORMAT = 1
 """The format's version. Adding a field keeps it, and changing a field's meaning raises it."""
@@ -16,7 +17,7 @@ Declared: TypeAlias = tuple[str, str, list[int | str | None]]
 """A port's name, type and shape."""
 
 
-@dataclass(frozen=True)
+@record
 class Description:
     metadata: dict[str, Any]
     """The model's metadata, under the field names of ONNX Runtime's `ModelMetadata`."""

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -20,6 +20,7 @@ from onnxcc.errors import LoadError
 from onnxcc.runtime import formats
 from onnxcc.system.descriptors import is_in_memory
 from onnxcc.system.libraries import Loaded
+from onnxcc.system.records import record
 
 API_VERSION = 1
 MAX_RANK = 16
@@ -105,7 +106,7 @@ class Kind(IntEnum):
     """A KEYS port and its values as one: a dict, or a list of dicts if the values have rank 2."""
 
 
-@dataclass(frozen=True)
+@record
 class Port:
     """An input or an output of a model. For a sequence, `dtype` and `shape` describe the items."""
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 
 PATIENCE_SECONDS = 1.0
 STEP, STAGE, COUNT = range(3)
 """The depths of a report: a command's step, a compilation's stage, and how far that has come."""
 
-_log = logging.getLogger("onnxcc")
+INFO, WARNING = 20, 30
+"""The levels of `logging`, which a warm start does not import."""
+
 _terminal = threading.Lock()
 """Held by the one wait that has the terminal's last line."""
 
@@ -25,12 +25,18 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-@dataclass
+def log(level: int, message: str, *values: object) -> None:
+    """Log without importing `logging`, where nobody can have asked for a line of this level."""
+    if level > INFO or "logging" in sys.modules:
+        import logging
+
+        logging.getLogger("onnxcc").log(level, message, *values)
+
+
 class _Wait:
-    subject: str
-    doing: list[str] = field(default_factory=list)
-    start: float = field(default_factory=time.monotonic)
-    ended: threading.Event = field(default_factory=threading.Event)
+    def __init__(self, subject: str) -> None:
+        self.subject, self.start, self.ended = subject, time.monotonic(), threading.Event()
+        self.doing: list[str] = []
 
     def __str__(self) -> str:
         parts = [*filter(None, self.doing), f"{time.monotonic() - self.start:.0f} s"]
@@ -45,7 +51,7 @@ class _Wait:
             finally:
                 _terminal.release()
         else:
-            _log.log(level, "%s", printable(self.subject))
+            log(level, "%s", printable(self.subject))
 
     def _draw(self) -> None:
         from rich.console import Console  # a warm start never needs it
@@ -78,7 +84,7 @@ def waiting(subject: str, is_expected: bool = False) -> Iterator[None]:
         yield
         return
     wait = _Wait(subject)
-    settings = (0, logging.INFO) if is_expected else (PATIENCE_SECONDS, logging.WARNING)
+    settings = (0, INFO) if is_expected else (PATIENCE_SECONDS, WARNING)
     watcher = threading.Thread(target=wait.watch, args=settings, daemon=True)
     watcher.start()
     token = _current.set(wait)

@@ -17,7 +17,7 @@ from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.module import to_text, used_symbols
 from onnxcc.dialects.reading import OpError
 from onnxcc.dialects.schedules import ScheduleAttr, Variant
-from onnxcc.lowering.host.outlining import Outliner
+from onnxcc.lowering.host.outlining import Kernel, Outliner
 from onnxcc.lowering.provider import Unsuitable
 from onnxcc.lowering.scheduling import check_schedules, choose_schedules, kernel_ops
 from onnxcc.options import Options
@@ -105,7 +105,7 @@ def edit_schedules(patch, draw):
                     op.schedule = ScheduleAttr((variant,))
         choose_schedules(module, providers)
 
-    patch.setattr(compiler, "choose_schedules", choose)
+    patch.setattr(compiler.passes, "choose_schedules", choose)
 
 
 FEW = settings(max_examples=2, phases=[Phase.generate])
@@ -136,7 +136,10 @@ def test_accepted_parameters_are_right_on_the_gpu(draw):
 
 
 def code_of(op, provider, variant):
-    op.schedule, outliner = ScheduleAttr((provider.checked(op, variant),)), Outliner(Unit())
+    op.schedule, outliner = (
+        ScheduleAttr((provider.checked(op, variant),)),
+        Outliner(Unit(), Kernel.define, profiles=False),
+    )
     [call] = outliner.outline(op, provider)
     for function in outliner.unit.module.ops:
         function.attributes.clear()

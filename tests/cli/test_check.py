@@ -125,13 +125,13 @@ def test_a_faulty_schedule_is_found(command, monkeypatch, functions):
 
 @pytest.mark.slow
 def test_faulty_fusion_is_told_from_a_schedule(command, monkeypatch):
-    fuse = compiler.fuse
+    fuse = compiler.passes.fuse
 
     def faulty(module, providers, merges=True):
         fuse(module, providers, merges=merges)
         corrupt(module, "neg", "exp")
 
-    monkeypatch.setattr(compiler, "fuse", faulty)
+    monkeypatch.setattr(compiler.passes, "fuse", faulty)
     onnx.save(model(SHORT), "short.onnx")
     status, out, _ = command("check short.onnx")
     assert status == 1 and "Caused by the pass 'fuse'" in out

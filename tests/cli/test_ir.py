@@ -92,7 +92,7 @@ def test_every_step_is_timed(command):
     status, _, errors = command("compile m.onnx -O0 --time-passes")
     steps = [line.split()[0] for line in errors.splitlines()[1:]]
     assert status == 0 and steps[:3] == ["start-up", "read", "import"]
-    assert steps[-5:] == ["choose-schedules", "schedule", "llvm", "link", "total"]
+    assert steps[-6:] == ["schedule", "emit", "weights", "llvm", "link", "total"]
 
 
 @pytest.mark.parametrize(

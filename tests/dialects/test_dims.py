@@ -2,6 +2,7 @@
 
 import math
 import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -160,3 +161,17 @@ def test_a_size_may_be_zero_or_one():
     assert not dims.surely_le(n, dims.broadcast(n, m))
     with pytest.raises(TypeError, match="not known at compile time"):
         bool(dims.eq(n, 1))
+
+
+def test_equal_polynomials_are_one_object_also_through_pickle():
+    size = dims.minimum((n + m) // 3, 7) * v
+    assert size is v * dims.minimum(7, (m + n) // 3) is pickle.loads(pickle.dumps(size))
+
+
+def test_what_a_symbol_covers_never_leaks_to_another_of_its_name():
+    covering = dims.Symbol("n.1", covers=[dims.Symbol("n"), dims.Symbol("m")]).dim
+    plain = dims.symbol("n.1")
+    assert dims.broadcast(covering, n) is covering
+    assert str(dims.broadcast(plain, n)) == "broadcast(n.1, n)"
+    assert dims.symbols(dims.maximum(covering, 3))[0].covers
+    assert not dims.symbols(dims.maximum(plain, 3))[0].covers

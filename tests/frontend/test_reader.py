@@ -265,7 +265,7 @@ def test_an_old_opset_is_converted_with_its_weights():
 
 
 def test_running_out_of_memory_is_an_error(monkeypatch):
-    monkeypatch.setattr(compiler, "fuse", lambda *_: np.empty(1 << 60, np.uint8))
+    monkeypatch.setattr(compiler.passes, "fuse", lambda *_: np.empty(1 << 60, np.uint8))
     with pytest.raises(onnxcc.CompileError, match="not enough memory to compile the model"):
         onnxcc.compile(adder(w=W))
 

@@ -78,8 +78,14 @@ class Buffer:
         assert lane is not None
         is_regular = _vectors(position) == {lane}
         if lanes.mask is None and is_regular:
-            places = [dims.substitute(position, {lane: number}) for number in range(lanes.count)]
-            return kernels.shuffle([self.pointer.load(at) for at in places], range(lanes.count))
+            start, step = _progression(position, lanes)
+            numbers = range(lanes.count)
+            if step is None:
+                loads = [self.pointer.load(dims.substitute(position, {lane: n})) for n in numbers]
+            else:
+                first, step = self.pointer + start, kernels.opaque(step)
+                loads = [first.load(n * step) for n in numbers]
+            return kernels.shuffle(loads, numbers)
         if lanes.mask is None:
             return self.pointer.load(position)
         # Some lane is active, so the buffer has a first element, which the inactive lanes read.

@@ -49,10 +49,10 @@ class FunctionWriter(Instructions):
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            inputs = [self.values[operand] for operand in op.operands]
-            if op.results:
-                self.values[op.results[0]] = self.value(op, inputs, *element_of(op.results[0].type))
-            else:
+            inputs = [self.values[operand] for operand in op._operands]
+            for result in op.results:
+                self.values[result] = self.value(op, inputs, *element_of(result.type))
+            if not op.results:
                 self.effect(op, inputs)
 
     def stack(self, size: int) -> Value:

@@ -36,7 +36,7 @@ def mangled(dtype: DType, lanes: int) -> str:
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # to be frozen would triple the cost of making one
 class Value:
     text: str
     dtype: DType

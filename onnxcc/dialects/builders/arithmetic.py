@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from typing import Self, TypeAlias, TypeVar
 
 from onnxcc.dialects.attributes import Nominal
@@ -117,10 +118,15 @@ def apply(function: str, *operands: V | Literal) -> V:
             raise CompileError(f"{function} does not take {dtype} and the number {operand}")
         values.append(operand if isinstance(operand, Operand) else kind.literal(operand, dtype))
     try:
-        result = FUNCTIONS[function].result_type([value.dtype for value in values])
+        result = _result_type(function, *[value.dtype for value in values])
     except TypeError as error:
         raise CompileError(str(error)) from None
     return kind._apply(function, values, result)
+
+
+@cache
+def _result_type(function: str, *dtypes: DType) -> DType:
+    return FUNCTIONS[function].result_type(dtypes)
 
 
 def select(condition: V, then: V | Literal, otherwise: V | Literal) -> V:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -20,6 +20,7 @@ from onnxcc.dialects.dims import Atom, Dim, Poly, Symbol
 from onnxcc.dialects.module import block_of
 from onnxcc.runtime.python.texts import Texts
 
+T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Operation)
 
 
@@ -75,38 +76,35 @@ _current: ContextVar[Scope] = ContextVar("scope")
 current: Callable[[], Scope] = _current.get
 
 
-@contextmanager
-def _entered(scope: Scope) -> Iterator[Block]:
-    token = _current.set(scope)
-    try:
-        yield scope.block
-    finally:
-        _current.reset(token)
+class _Entered(Generic[T]):
+    """Makes a scope the current one. A generator would take four times as long."""
+
+    def __init__(self, scope: Scope, value: T) -> None:
+        self.scope, self.value = scope, value
+
+    def __enter__(self) -> T:
+        self.token = _current.set(self.scope)
+        return self.value
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self.token)
 
 
-@contextmanager
-def building(block: Block, before: Operation | None = None) -> Iterator[Session]:
+def building(block: Block, before: Operation | None = None) -> _Entered[Session]:
     """Start to build in `block`, at its end or `before` an op."""
-    session = Session()
-    if before is not None:
-        session.location = before.location
-    with _entered(Scope(block, session, before=before)):
-        yield session
+    session = Session(UNKNOWN_LOC if before is None else before.location)
+    return _Entered(Scope(block, session, before=before), session)
 
 
-@contextmanager
-def nested(types: Sequence[Attribute] = (), *, sealed: bool = False) -> Iterator[Block]:
+def nested(types: Sequence[Attribute] = (), *, sealed: bool = False) -> _Entered[Block]:
     """Build a new block, for an op that is inserted afterwards."""
-    outer = current()
-    with _entered(Scope(Block(arg_types=types), outer.session, outer, sealed=sealed)) as block:
-        yield block
+    outer, block = current(), Block(arg_types=types)
+    return _Entered(Scope(block, outer.session, outer, sealed=sealed), block)
 
 
-@contextmanager
-def resumed(scope: Scope) -> Iterator[None]:
+def resumed(scope: Scope) -> _Entered[None]:
     """Resume building at the end of an earlier scope's block."""
-    with _entered(scope):
-        yield
+    return _Entered(scope, None)
 
 
 @contextmanager
@@ -137,9 +135,10 @@ def emit_pure(
 
     This is all the common-subexpression elimination and code motion that scalar code needs.
     """
-    blocks, scope = [block_of(operand) for operand in operands], current()
-    while not scope.sealed and scope.block not in blocks and scope.parent:
-        scope = scope.parent
+    if not (scope := current()).sealed:
+        blocks = [block_of(operand) for operand in operands]
+        while not scope.sealed and scope.block not in blocks and scope.parent:
+            scope = scope.parent
     # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
     key = (op_type, element_of(type_), *operands, *map(repr, properties.values()))
     value: SSAValue | None = scope.memo.get(key)

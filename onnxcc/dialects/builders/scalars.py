@@ -41,7 +41,7 @@ class Scalar(Operand):
 
     @classmethod
     def _apply(cls, function: str, operands: Sequence[Scalar], dtype: DType) -> Scalar:
-        type_ = scalar_type(dtype, max(operand.lanes for operand in operands))
+        type_ = scalar_type(dtype, max([operand.lanes for operand in operands]))
         values = [operand.value for operand in operands]
         return Scalar(emit_pure(scalar.ApplyOp, values, type_, function=function))
 
@@ -75,7 +75,7 @@ def integer(dim: Dim) -> Scalar:
     """The value of a size or an index, as an int64."""
     if isinstance(dim, int):
         return Scalar.literal((dim + 2**63) % 2**64 - 2**63, DType.I64)  # wraps, as in a run
-    if isinstance(atom := dims.as_atom(dim), Variable):
+    if isinstance(atom := dim.atom, Variable):
         return Scalar(atom.value)
     session = current().session
     if session.symbol_values is not None:

@@ -340,6 +340,8 @@ def bounds(dim: Dim) -> Interval:
 @memoized
 def surely_le(a: Dim, b: Dim) -> bool:
     """Whether a <= b for every value of the atoms. False may only mean that no proof was found."""
+    if bounds(a)[1] <= bounds(b)[0]:
+        return True
     if isinstance(difference := b - a, int):
         return difference >= 0
     candidates = _lower_estimates(difference)

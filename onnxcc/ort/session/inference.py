@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxcc.cache.snapshots import Snapshot
 from onnxcc.errors import CompileError, Error, InputError, LoadError
@@ -28,10 +28,12 @@ from onnxcc.ort.session.options import (
     with_session,
 )
 from onnxcc.ort.session.running import Call, background
-from onnxcc.ort.session.tracing import Trace
 from onnxcc.ort.session.values import GPU_USERS, OrtValue
 from onnxcc.ort.session.variants import Feeds, Precompiled, Variants, is_library
 from onnxcc.runtime.gpu.driver import synchronize
+
+if TYPE_CHECKING:
+    from onnxcc.ort.session.tracing import Trace
 
 ProviderSettings = Sequence[Mapping[str, Any]]
 
@@ -79,7 +81,9 @@ class InferenceSession:
         self._disabled = pass_names(disabled_optimizers or ())
         self._trace: Trace | None = None
         if self._sess_options.enable_profiling:
-            self._trace = Trace(os.fspath(self._sess_options.profile_file_prefix))
+            from onnxcc.ort.session import tracing  # few sessions need it
+
+            self._trace = tracing.Trace(os.fspath(self._sess_options.profile_file_prefix))
         self._profiling_start_time_ns = self._trace.start_time_ns if self._trace else 0
         with (
             self._saving(),

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -19,12 +18,11 @@ from onnxcc.options import Options
 from onnxcc.ort.session.reports import Report
 from onnxcc.runtime.model import Model, load_with
 from onnxcc.system.processes import collecting_rarely
-from onnxcc.system.progress import waiting
+from onnxcc.system.progress import INFO, log, waiting
+from onnxcc.system.records import record
 
-_log = logging.getLogger("onnxcc")
 
-
-@dataclass(frozen=True)
+@record
 class Variant:
     report: Report
     model: Model | None
@@ -66,7 +64,7 @@ class Libraries:
         entry = cache.Entry(self.snapshot, options)
         variant, name = self._recall(options, entry), self._name or "a model given as bytes"
         purpose = " for this run's inputs, which decide its code" if is_for_run else ""
-        _log.info("cache %s for %s%s", "hit" if variant else "miss", name, purpose)
+        log(INFO, "cache %s for %s%s", "hit" if variant else "miss", name, purpose)
         if variant:
             for message in variant.report.warnings:
                 warnings.warn(message, stacklevel=1)

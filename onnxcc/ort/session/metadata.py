@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from onnxcc.runtime.description import Declared, Description, description_of
 from onnxcc.runtime.library import Kind, Port
 from onnxcc.runtime.model import Model
+from onnxcc.system.records import record
 
 
-@dataclass(frozen=True)
+@record
 class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
 
 
-@dataclass(frozen=True)
+@record
 class ModelMetadata:
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
     description: str = ""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from onnxcc.runtime.description import Description
+from onnxcc.system.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Needs:
     """What a model must be specialised on before it can be compiled."""
 
@@ -20,7 +21,7 @@ class Needs:
     """A tensor of the main graph that follows from those inputs, whose value would do instead."""
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     description: Description
     external_data: list[str]

@@ -6,13 +6,14 @@ import contextlib
 import functools
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 from onnxcc.ort.session.values import OrtValue, unwrapped
 from onnxcc.runtime.interrupts import CancelFlag
 from onnxcc.runtime.library import Kind
 from onnxcc.runtime.model import Model
+from onnxcc.system.records import record
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from onnxcc.ort.session.tracing import Trace
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     """Runs whichever of a session's libraries fits the inputs."""
 

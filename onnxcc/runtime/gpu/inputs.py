@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ import numpy as np
 from onnxcc.runtime.gpu import dlpack
 from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.library import Library
+from onnxcc.system.records import record
 
 LEGACY_STREAM = 1
 """The default stream's number in DLPack and `__cuda_array_interface__`. Runs wait for it."""
 
 
-@dataclass(frozen=True)
+@record
 class Borrowed:
     address: int
     shape: tuple[int, ...]

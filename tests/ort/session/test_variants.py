@@ -35,8 +35,8 @@ def builds(tmp_path, monkeypatch):
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/toolchain").symlink_to(onnxcc.cache.folder("toolchain"))
     monkeypatch.setenv("ONNXCC_CACHE", str(tmp_path / "cache"))
-    seen, build = [], compiler.Compilation.build
-    monkeypatch.setattr(compiler.Compilation, "build", lambda *a: seen.append(1) or build(*a))
+    seen, build = [], compiler.build_library
+    monkeypatch.setattr(compiler, "build_library", lambda *a: seen.append(1) or build(*a))
     return seen
 
 
