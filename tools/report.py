@@ -21,7 +21,7 @@ from typing import Any
 
 from benchmark import SPEED_SET, ZOO, cases_by_model, compare_model
 from report_page import RUNTIMES, write_page
-from startup import empty_cache, measure_startup
+from startup import compare_compiles, empty_cache, measure_startup
 from workload import count_work
 
 from onnxcc.devtools.profile.limits import measure_limits
@@ -58,10 +58,13 @@ def measure(args: argparse.Namespace) -> bool:
         results = kept if kept["machine"] == machine else results
     models = cases_by_model(args.names or SPEED_SET.split())
     with empty_cache() as cache:
-        raise_limits(results, args.threads)  # this also compiles the runtime, which models share
+        raise_limits(results, args.threads)
         for model, cases in models.items():
             try:
-                startup = measure_startup(cases[0], cache, args.threads, args.starts)
+                _, first, second = compare_compiles(cases[0].with_name("model.onnx"), None, 1)
+                startup = measure_startup(
+                    cases[0], cache, args.threads, args.starts, (first, second)
+                )
                 compared = list(compare_model(model, cases, [*RUNTIMES], args.threads, args.rounds))
             except RuntimeError as error:
                 print(f"{model:28}FAILED {error}", flush=True)

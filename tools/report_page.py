@@ -42,8 +42,9 @@ PAGE = """\
 | Speed-up | The median, over the turns, of the faster peer's time divided by onnxcc's. The answers are first compared with ONNX Runtime's, on two sets of inputs |
 | Limits | The best that a compiled float32 matrix product in the cache, and a compiled sum over 512 MiB, reach |
 | Of the limit | The least time that the model's products and convolutions need at those limits, divided by onnxcc's time. Their operations count as the model writes them, and their weights as read from memory once. Winograd's method, integer arithmetic and weights that stay in the cache can each take it above 100% |
-| Compile | A new process with an empty cache, from its start to its first answer |
-| First answer | The same with a warm cache: the fastest of several processes, on the model's first case |
+| Compile | `onnxcc compile` with an empty cache, so it includes compiling the C runtime. `tools/startup.py --baseline` times another checkout beside it |
+| With other weights | The same command next, on a copy of the model whose tensors of weights have their elements rotated |
+| First answer | A new process with a warm cache, from its start to its first answer: the fastest of several, on the model's first case |
 | Peak memory | The most that this process had resident, Python and NumPy included |
 
 For a model of your own, use [`onnxcc bench` and `onnxcc profile`](usage.md#measuring).
@@ -121,13 +122,19 @@ def _startup(models: dict[str, Any]) -> str:
     def row(name: str, model: dict[str, Any]) -> list[str]:
         return [
             f"`{name}`",
-            f"{model['compile_seconds']:.1f}",
+            *(f"{model[key]:.1f}" for key in ("compile_seconds", "retrained_seconds")),
             *(f"{seconds:.2f}" for seconds in model["first_answer_seconds"].values()),
             *(f"{size / 1e6:.0f}" for size in model["peak_bytes"].values()),
             _figure(model["library_bytes"] / 1e6),
         ]
 
-    titles = ["Model", "Compile, s", "First answer, s", "ONNX Runtime's, s"]
+    titles = [
+        "Model",
+        "Compile, s",
+        "With other weights, s",
+        "First answer, s",
+        "ONNX Runtime's, s",
+    ]
     titles += ["Peak memory, MB", "ONNX Runtime's, MB", "Library, MB"]
     return _table(titles, map(row, models, models.values()))
 

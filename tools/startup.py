@@ -54,7 +54,7 @@ ROOT = Path(__file__).parent.parent
 @dataclass(frozen=True)
 class Startup:
     compile_seconds: float
-    compile_bytes: int
+    retrained_seconds: float
     library_bytes: int
     first_answer_seconds: dict[str, float]
     peak_bytes: dict[str, int]
@@ -78,12 +78,14 @@ def first_answer(runtime: str, case: Path, threads: int) -> tuple[float, int]:
     return time.perf_counter() - start, int(result.stdout.split()[-1]) * 1024
 
 
-def measure_startup(case: Path, cache: Path, threads: int, starts: int) -> Startup:
+def measure_startup(
+    case: Path, cache: Path, threads: int, starts: int, compiles: tuple[float, float]
+) -> Startup:
     """Compiles the case's model into `cache`, which must not hold it yet. Prints a line."""
-    before = set(cache.rglob("*.so"))
+    before = set(cache.glob("models/*.so"))
     seconds, peak = first_answer("onnxcc", case, threads)
-    size = max(library.stat().st_size for library in set(cache.rglob("*.so")) - before)
-    line = f"{case.parent.name:28}compile {seconds:.1f} s, {peak / 1e6:.0f} MB"
+    size = max(library.stat().st_size for library in set(cache.glob("models/*.so")) - before)
+    line = f"{case.parent.name:28}first session {seconds:.1f} s, {peak / 1e6:.0f} MB"
     line += f"; library {size / 1e6:.1f} MB"
     table = [[first_answer(runtime, case, threads) for runtime in RUNTIMES] for _ in range(starts)]
     best = dict(zip(RUNTIMES, map(min, zip(*table, strict=True)), strict=False))
@@ -91,7 +93,7 @@ def measure_startup(case: Path, cache: Path, threads: int, starts: int) -> Start
         line += f"; {runtime} answers in {wait:.2f} s, {used / 1e6:.0f} MB"
     print(line, flush=True)
     waits, peaks = ({runtime: pair[i] for runtime, pair in best.items()} for i in range(2))
-    return Startup(seconds, peak, size, waits, peaks)
+    return Startup(*compiles, size, waits, peaks)
 
 
 def warm_overhead(model: Path, starts: int) -> float:
@@ -120,8 +122,8 @@ def retrained(model: Path, folder: Path) -> Path:
     return copy
 
 
-def compare_compiles(model: Path, baseline: Path | None, rounds: int) -> float:
-    """Prints a line of medians, and gives how many times sooner than `baseline` a compile ends."""
+def compare_compiles(model: Path, baseline: Path | None, rounds: int) -> list[float]:
+    """The median seconds of `baseline`, of this checkout, and of this with other weights."""
     table = []
     with tempfile.TemporaryDirectory() as folder:
         other = retrained(model, Path(folder))
@@ -133,7 +135,7 @@ def compare_compiles(model: Path, baseline: Path | None, rounds: int) -> float:
     before, first, second = map(statistics.median, zip(*table, strict=True))
     line = f"{model.parent.name:28}onnxcc compile {first:.1f} s; with other weights {second:.1f} s"
     print(line + f"; baseline {before:.1f} s, {before / first:.2f}x" * bool(baseline), flush=True)
-    return before / first
+    return [before, first, second]
 
 
 def main() -> None:
@@ -149,14 +151,14 @@ def main() -> None:
     ratios = []
     for cases in cases_by_model(args.names).values():
         model = cases[0].with_name("model.onnx")
-        if args.compiles:
-            ratios.append(compare_compiles(model, args.baseline, args.compiles))
+        before, first, second = compare_compiles(model, args.baseline, args.compiles)
+        ratios.append(before / first)
         if args.rounds:
             with empty_cache() as cache:
-                measure_startup(cases[0], cache, args.threads, args.rounds)
+                measure_startup(cases[0], cache, args.threads, args.rounds, (first, second))
                 overhead = warm_overhead(model, args.rounds)
             print(f"{model.parent.name:28}a warm start adds {overhead * 1000:.0f} ms", flush=True)
-    if args.baseline and ratios:
+    if args.baseline:
         print(f"sooner than the baseline: geometric mean {statistics.geometric_mean(ratios):.2f}x")
 
 

@@ -43,6 +43,8 @@ GRAPH = Dialect(
 )
 LOOP = Dialect("loop", [*loop.OPS, *structured.OPS], [ScheduleAttr])
 
+Change = Callable[[dims.Dim], dims.Dim]
+
 
 def to_text(op: Operation) -> str:
     stream = io.StringIO()
@@ -140,22 +142,14 @@ class OrderError(VerifyException):
         self.op = op
 
 
-def change_sizes(root: Operation, change: Callable[[dims.Dim], dims.Dim]) -> None:
+def change_sizes(root: Operation, change: Change) -> None:
     """Rewrite each expression in an op and its regions: in properties, and in the types defined."""
     for op in nested_ops(root):
         for value in (*op.results, *(arg for region in op.regions for arg in region.block.args)):
-            if isinstance(type_ := value.type, attributes.TensorType):
-                new = attributes.TensorType.of(type_.dtype, list(map(change, type_.shape)))
-                if new != type_:
-                    Rewriter.replace_value_with_new_type(value, new)
+            if (new := _changed(value.type, change)) is not value.type and new != value.type:
+                Rewriter.replace_value_with_new_type(value, new)
         slots = op.slots() if isinstance(op, Op) else {}
-        for name, given in op.properties.items():
-            if isinstance(given, attributes.DimsAttr):
-                op.properties[name] = attributes.DimsAttr(tuple(map(change, given.data)))
-            elif isinstance(given, attributes.DimAttr):
-                op.properties[name] = attributes.DimAttr(change(given.data))
-            elif isinstance(given, ScheduleAttr):
-                op.properties[name] = given.with_sizes(change)
+        op.properties.update({name: _changed(x, change) for name, x in op.properties.items()})
         if isinstance(op, Op) and slots:
             _drop_unused_slots(op, slots)
 
@@ -210,21 +204,25 @@ def tensor_blocks(root: Operation) -> list[Block]:
     return blocks
 
 
-def structure(op: Operation, name: Callable[[SSAValue], Hashable]) -> Hashable:
-    """A key that is equal for structurally equal ops. `name` identifies values from outside."""
+def structure(
+    op: Operation, name: Callable[[SSAValue], Hashable], change: Change | None = None
+) -> Hashable:
+    """A key that is equal for structurally equal ops, once `change` is made to their sizes.
+
+    `name` identifies values from outside.
+    """
     inner: dict[SSAValue, int] = {}
     parts: list[Hashable] = []
     for nested in nested_ops(op):
         parts += (type(nested), *[inner[v] if v in inner else (name(v),) for v in nested._operands])
         # The text of a property tells 0.0 from -0.0, and makes NaN equal to itself.
-        parts += sorted([(key, _text_of(value)) for key, value in nested.properties.items()])
+        properties = nested.properties.items()
+        parts += sorted([(key, _text_of(_changed(each, change))) for key, each in properties])
         for value in nested.results:
             inner[value] = len(inner)
-            parts.append(value.type)
+            parts.append(_changed(value.type, change))
         for block in (region.block for region in nested.regions):
-            inner.update(
-                {argument: number for number, argument in enumerate(block.args, len(inner))}
-            )
+            inner.update({each: number for number, each in enumerate(block.args, len(inner))})
             parts.append((len(block.ops), *block.arg_types))
     return tuple(parts)
 
@@ -233,7 +231,19 @@ def _text_of(attribute: Attribute) -> str:
     return repr(attribute.data if isinstance(attribute, attributes.Bare) else attribute)
 
 
-def by_position() -> Callable[[SSAValue], Hashable]:
+def _changed(attribute: Attribute, change: Change | None) -> Attribute:
+    if change is None:
+        return attribute
+    if isinstance(attribute, attributes.DimsAttr):
+        return attributes.DimsAttr(tuple(map(change, attribute.data)))
+    if isinstance(attribute, attributes.TensorType):
+        return attributes.TensorType.of(attribute.dtype, list(map(change, attribute.shape)))
+    if isinstance(attribute, attributes.DimAttr):
+        return attributes.DimAttr(change(attribute.data))
+    return attribute.with_sizes(change) if isinstance(attribute, ScheduleAttr) else attribute
+
+
+def by_position(change: Change | None = None) -> Callable[[SSAValue], Hashable]:
     """A `name` for `structure`, under which only the order and the types of outer values count."""
     numbers: dict[SSAValue, int] = {}
-    return lambda value: (numbers.setdefault(value, len(numbers)), value.type)
+    return lambda value: (numbers.setdefault(value, len(numbers)), _changed(value.type, change))

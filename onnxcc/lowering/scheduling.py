@@ -13,7 +13,7 @@ from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.reading import OpError
 from onnxcc.dialects.schedules import ScheduleAttr, Variant, reached
 from onnxcc.lowering.provider import Provider, Unsuitable
-from onnxcc.lowering.versions import Renamed, kernel_key, tie_condition
+from onnxcc.lowering.versions import Renamed, Renamer, kernel_key, tie_condition
 
 
 def kernel_ops(
@@ -56,6 +56,7 @@ class _Chooser:
 
     def __init__(self) -> None:
         self.chosen: dict[Hashable, ScheduleAttr] = {}
+        self.renamer = Renamer()
         self.defaults: dict[Hashable, Sequence[Variant]] = {}
 
     def choose(self, op: loop.KernelOp, provider: Provider) -> ScheduleAttr | None:
@@ -73,7 +74,7 @@ class _Chooser:
         versions = list(provider.versions(op).values())
         ties = [False] if tie_condition(op) is None else [False, True]
         _require_reached(op.variants, [version.isa for version in versions], ties)
-        renamed = {tied: Renamed.of(op, tied) for tied in ties}
+        renamed = {tied: self.renamer.rename(op, tied) for tied in ties}
         listed: list[Variant] = []
         for version, tied in itertools.product(versions, ties):
             given = reached(op.variants, version.isa, tied)

@@ -16,6 +16,7 @@ from onnxcc.dialects.attributes import TensorType, dtype_of, shape_of
 from onnxcc.dialects.base import Op
 from onnxcc.dialects.dims import Atom, Dim, Symbol
 from onnxcc.dialects.module import (
+    Change,
     by_position,
     change_sizes,
     nested_ops,
@@ -63,11 +64,22 @@ class Renamed:
     """
 
     op: loop.KernelOp
+    key: Hashable
     originals: Mapping[Atom, Dim]
     """The model's symbol for each of the op's."""
 
-    @staticmethod
-    def of(op: loop.KernelOp, tied: bool) -> Renamed:
+    def restore(self, size: Dim) -> Dim:
+        """A size of the renamed op, in the model's symbols."""
+        return dims.substitute(size, self.originals)
+
+
+class Renamer:
+    """Renames ops, and makes one copy for all that come out equal, as a network's layers do."""
+
+    def __init__(self) -> None:
+        self.copies: dict[Hashable, tuple[loop.KernelOp, Hashable]] = {}
+
+    def rename(self, op: loop.KernelOp, tied: bool) -> Renamed:
         families: dict[str, list[Symbol]] = {}
         for symbol in symbols_in_order(op):
             families.setdefault(symbol.key if symbol.signed else symbol.hint, []).append(symbol)
@@ -76,21 +88,16 @@ class Renamed:
             for stem, family in enumerate(families.values())
             for number, symbol in enumerate(sorted(family, key=lambda each: each.number))
         }
+        change = functools.cache(lambda size: dims.substitute(size, renaming))
+        if (key := structure(op, by_position(change), change)) not in self.copies:
+            # Tying may leave an index without one of its operands, and so change the key.
+            self.copies[key] = (copy := _copy(op, change)), kernel_key(copy) if tied else key
         firsts = {new: old.dim for old, new in reversed(renaming.items())}
-        return Renamed(_copy(op, renaming), {new: firsts[new.dim] for new in dims.symbols(*firsts)})
-
-    @functools.cached_property
-    def key(self) -> Hashable:
-        return kernel_key(self.op)
-
-    def restore(self, size: Dim) -> Dim:
-        """A size of the renamed op, in the model's symbols."""
-        return dims.substitute(size, self.originals)
+        return Renamed(*self.copies[key], {new: firsts[new.dim] for new in dims.symbols(*firsts)})
 
 
-def _copy(op: loop.KernelOp, renaming: Mapping[Atom, Dim]) -> loop.KernelOp:
-    """The op with other symbols, on stand-ins for its buffers."""
-    change = functools.cache(lambda size: dims.substitute(size, renaming))
+def _copy(op: loop.KernelOp, change: Change) -> loop.KernelOp:
+    """The op with other sizes, on stand-ins for its buffers."""
     stand_ins, values = Block(), dict[SSAValue, SSAValue]()
     for buffer in buffers_of(op):
         type_ = TensorType.of(dtype_of(buffer), list(map(change, shape_of(buffer))))

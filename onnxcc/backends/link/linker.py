@@ -28,7 +28,8 @@ from onnxcc.runtime import formats
 from onnxcc.runtime.formats.pe import Pe
 from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
 
-C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
+C_FLAGS = ("-std=c11", "-Os", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
+"""The runtime has no loop worth unrolling, and -O2 takes half as long again to compile."""
 _SWITCHES = {"device": "-DWITH_DEVICE"}
 """The parts that `runtime.c` includes on request."""
 _LOCK, _LINKED = f"turn-{0:024}.lock", "linked"

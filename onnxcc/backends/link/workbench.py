@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +18,13 @@ from onnxcc.backends.llvm.workers import Workers
 from onnxcc.backends.targets.processors import Target
 from onnxcc.cache.packs import Packs
 from onnxcc.dialects import kernel
+from onnxcc.dialects.dtypes import Array
+from onnxcc.dialects.weights import Weights
 from onnxcc.options import Options
 from onnxcc.system.descriptors import is_in_memory, memory_file
+from onnxcc.system.processes import cpu_count
+
+MOST_PACKING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Workbench:
                 return workspace / name
 
             progress("weights")
-            pieces = ((offset, each.compute()) for offset, each in parts.weights)
+            pieces = _computed(parts.weights)
             inputs, symbol = [file("weights.o")], renamed(kernel.WEIGHTS_SYMBOL, prefix)
             platform.object_format.write_weights(inputs[0], pieces, platform.architecture, symbol)
             progress("llvm")
@@ -58,6 +65,17 @@ class Workbench:
                 inputs[-1].write_bytes(data)
             self.await_toolchain()
             linker.link(inputs, library, workspace, platform, parts.runtime, prefix)
+
+
+def _computed(weights: Sequence[tuple[int, Weights]]) -> Iterator[tuple[int, Array]]:
+    """Threads pack the next few arrays while one is written. No more are ever in memory."""
+    pending: deque[tuple[int, Future[Array]]] = deque()
+    with ThreadPoolExecutor(count := min(cpu_count(), MOST_PACKING_THREADS)) as threads:
+        for position, (offset, each) in enumerate(weights, 1):
+            pending.append((offset, threads.submit(each.compute)))
+            while len(pending) > (count if position < len(weights) else 0):
+                start, array = pending.popleft()
+                yield start, array.result()
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from onnxcc.dialects.schedules import ScheduleAttr, Variant, reached
 from onnxcc.lowering.costs import costs
 from onnxcc.lowering.host.services import message_of
 from onnxcc.lowering.provider import Frame, GridWork, Provider, Work
-from onnxcc.lowering.versions import Renamed, buffers_of, kernel_key
+from onnxcc.lowering.versions import Renamed, Renamer, buffers_of, kernel_key
 
 _ITEM_LIMIT = 2**48
 
@@ -137,6 +137,7 @@ class Outliner:
     def __init__(self, unit: Unit, define: Definer, profiles: bool) -> None:
         self.unit, self.define, self.profiles = unit, define, profiles
         self.calls: dict[Hashable, list[Call]] = {}
+        self.renamer = Renamer()
         self.kernels: dict[Hashable, Call] = {}
 
     def outline(self, op: loop.KernelOp, provider: Provider, tied: bool = False) -> list[Call]:
@@ -145,7 +146,7 @@ class Outliner:
         If `tied`, they are for the runs in which `tie_condition` holds.
         """
         if (key := (provider, tied, kernel_key(op))) not in self.calls:
-            renamed = Renamed.of(op, tied)
+            renamed = self.renamer.rename(op, tied)
             self.calls[key] = []
             for variant in reached(renamed.op.variants, provider.isa, tied):
                 if variant.condition == 0:
