@@ -107,7 +107,7 @@ def compile(
 ) -> Model | Any:  # not `| None`, which every caller would have to check for
     """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
 
-    The library is written to `output`, and its C header beside it. Without one, nothing is kept.
+    The library is written to `output`, and its C header beside it. Without one, no library stays.
     `shapes` fixes an input's sizes, other than those given as None, or the size of a dimension's
     name. `bind` makes inputs constants. `level` chooses the optimiser's passes, from 0 to 3, and
     `disable` and `enable` name exceptions. `providers` are as for `InferenceSession`, and

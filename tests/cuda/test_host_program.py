@@ -166,8 +166,8 @@ def test_compile_takes_providers_as_a_session_does():
 def test_a_profile_has_the_launches_that_ran(tmp_path):
     proto = model("(float[n, 32] x) => (float y) { y = MatMul(x, w) }", w=random(32, 32))
     library = tmp_path / "model.so"
-    summary = Compilation(proto, Options(**CUDA, profiles=True)).build(library, tmp_path)
+    built = Compilation(proto, Options(**CUDA, profiles=True)).build(library, tmp_path)
     loaded = onnxcc.load(library)
     [entry] = record(loaded, lambda: loaded.run({"x": random(1, 32)})).entries(by_kernel=False)
-    assert summary.launches > 1
+    assert built.parts.summary.launches > 1
     assert (entry.launches, entry.nodes) == (1, ["MatMul 'y'"])

@@ -36,7 +36,12 @@ def builds(tmp_path, monkeypatch):
     (tmp_path / "cache/toolchain").symlink_to(onnxcc.cache.folder("toolchain"))
     monkeypatch.setenv("ONNXCC_CACHE", str(tmp_path / "cache"))
     seen, build = [], compiler.build_library
-    monkeypatch.setattr(compiler, "build_library", lambda *a: seen.append(1) or build(*a))
+
+    def counted(*arguments):
+        seen.append(template := build(*arguments))
+        return template
+
+    monkeypatch.setattr(compiler, "build_library", counted)
     return seen
 
 
