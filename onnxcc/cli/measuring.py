@@ -39,7 +39,7 @@ Fetches = Annotated[
     list[str] | None,
     typer.Option("--fetch", metavar="NAME", help="Make this inner tensor an output too."),
 ]
-Threads = Annotated[int, typer.Option(min=0, help="0 for one per CPU.")]
+Threads = Annotated[int, typer.Option(min=0, help="0 for one per core.")]
 
 
 def show_inputs(subject: Subject) -> None:

@@ -20,7 +20,7 @@ from onnxcc.devtools.profile.kernels import Entry, record
 from onnxcc.devtools.profile.limits import Limits, measure_limits
 from onnxcc.system.progress import printable, report, waiting
 
-_ROW = "{:<{width}} {:>8} {:>9} {:>6} {:>8} {:>7} {:>8} {:<7}  {}"
+_ROW = "{:<{width}} {:>8} {:>9} {:>6} {:>8} {:>7} {:>8} {:<7} {:>8}  {}"
 
 
 def profile_model(
@@ -50,14 +50,16 @@ def profile_model(
     measuring.show_inputs(subject)
     if subject.model.simulated:
         typer.echo("The GPU is simulated: these times say nothing of a real one's")
-    _show(profile.entries(by_kernel), limits, rows)
+    _show(profile.entries(by_kernel), profile.parallelism(profile.launches), limits, rows)
     if trace is not None:
         with replacing(trace) as path:
             path.write_text(json.dumps(profile.trace()), encoding="ascii")
         typer.echo(f"Wrote {trace}")
 
 
-def _show(entries: Sequence[Entry], limits: Limits | None, rows: int) -> None:
+def _show(
+    entries: Sequence[Entry], parallelism: float | None, limits: Limits | None, rows: int
+) -> None:
     """Print the profile's table. `limits` are the CPU's, and so None for a model on a GPU."""
     if limits is not None:
         typer.echo(
@@ -65,9 +67,9 @@ def _show(entries: Sequence[Entry], limits: Limits | None, rows: int) -> None:
             f"{limits.bytes_per_second / 1e9:.1f} GB/s from memory"
         )
     shown, rest = (entries[:rows], entries[rows:]) if rows else (entries, ())
-    titles = "Kernel", "Launches", "Time", "Share", "GFLOP/s", "GB/s", "Of limit", "Limit", "Nodes"
+    titles = "Kernel", "Launches", "Time", "Share", "GFLOP/s", "GB/s", "Of limit", "Limit"
     width = max((len(entry.kernel) for entry in shown), default=0)
-    typer.echo(_ROW.format(*titles, width=width))
+    typer.echo(_ROW.format(*titles, "Parallel", "Nodes", width=width))
     total = sum(entry.seconds for entry in entries)
     for entry in shown:
         least, bound = limits.least_seconds(entry.operations, entry.bytes) if limits else (0, "-")
@@ -82,6 +84,7 @@ def _show(entries: Sequence[Entry], limits: Limits | None, rows: int) -> None:
                 f"{entry.bytes / seconds / 1e9:.1f}",
                 f"{least / seconds:.0%}" if limits else "-",
                 bound,
+                "-" if entry.parallelism is None else f"{entry.parallelism:.0f}",
                 printable(some(entry.nodes)),
                 width=width,
             )
@@ -91,4 +94,6 @@ def _show(entries: Sequence[Entry], limits: Limits | None, rows: int) -> None:
         typer.echo(f"The other {len(rest)}, which --rows 0 shows, take {duration(seconds)}")
     launches = sum(entry.launches for entry in entries)
     typer.echo(f"{launches} launch{'es' * (launches != 1)} in {duration(total)}")
+    if parallelism and limits:
+        typer.echo(f"Unlimited threads could run them up to {parallelism:.0f} times as fast as one")
     measuring.show_schedules((entry.kernel, entry.schedule, entry.why) for entry in shown)

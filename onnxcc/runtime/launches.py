@@ -13,7 +13,7 @@ from onnxcc.errors import LoadError
 from onnxcc.runtime.model import Model
 
 PROFILE_SYMBOL = "onnxcc_profile"
-_Observer = ctypes.CFUNCTYPE(None, *[c_int64] * 5)
+_Observer = ctypes.CFUNCTYPE(None, *[c_int64] * 6)
 
 
 class Site(NamedTuple):
@@ -33,6 +33,8 @@ class Launch(NamedTuple):
     end_ns: int
     operations: int
     bytes: int
+    parallelism: int
+    """How many threads it could keep busy. It means nothing if its site has no schedule."""
 
 
 class _Profile(ctypes.Structure):

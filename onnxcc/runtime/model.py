@@ -212,7 +212,7 @@ def load_with(library: Path | bytes | memoryview, options: Options, threads: int
 
 
 def load(path: str | os.PathLike[str], *, threads: int = 0, device_id: int = 0) -> Model:
-    """Open a library that onnxcc compiled. By default it runs on one thread per CPU.
+    """Open a library that onnxcc compiled. By default it runs on one thread per core.
 
     `device_id` is the number of the GPU, if the library has work for one.
     """

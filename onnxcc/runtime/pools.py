@@ -78,11 +78,11 @@ _by_size: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 
 
 def shared_pool(library: Library, threads: int) -> Pool | None:
-    """The pool with a thread for each CPU, or a larger one for a model that asks for more."""
+    """The pool with a thread for each core, or a larger one for a model that asks for more."""
     if not 0 <= threads <= MAX_THREADS:
         raise InputError(
             f"{threads} is not a thread count between 0 and {MAX_THREADS}; "
-            "0 gives one thread per CPU"
+            "0 gives one thread per core"
         )
     if threads == 1 or not library.binding(b"move-to-pool-1"):
         return None

@@ -34,7 +34,7 @@ def test_profile_lists_kernels_and_writes_a_trace(command):
     status, printed, errors = command("profile net.onnx in.npz --threads 1 --trace trace.json")
     assert (status, errors) == (0, "")
     assert re.search(r"Inputs: x \[3, 4\]\nLimits: [\d.]+ GFLOP/s, [\d.]+ GB/s", printed)
-    assert re.search(r"kernel0_matmul .*% (compute|memory) +MatMul 'p'", printed)
+    assert re.search(r"kernel0_matmul .*% (compute|memory) +1  MatMul 'p'", printed)
     shares = re.findall(r"([\d.]+)% .*% ", printed)
     assert sum(map(float, shares)) == pytest.approx(100, abs=0.2)
     with open("trace.json") as file:

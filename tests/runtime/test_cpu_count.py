@@ -19,14 +19,41 @@ def v1(group, quota):
     return {f"{group}/cpu.cfs_quota_us": quota, f"{group}/cpu.cfs_period_us": 100000}
 
 
-@pytest.fixture(scope="module")
-def quota(tmp_path_factory):
-    program, source = (
-        tmp_path_factory.mktemp("quota") / "quota",
-        Path(__file__).with_name("quota.c"),
-    )
+def built(name, tmp_path_factory):
+    program, source = tmp_path_factory.mktemp(name) / name, Path(__file__).with_name(f"{name}.c")
     output_of(tool("cc"), *STRICT, f"-I{C_SOURCES}", source, "-o", program)
     return program
+
+
+@pytest.fixture(scope="module")
+def quota(tmp_path_factory):
+    return built("quota", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def cores(tmp_path_factory):
+    return built("cores", tmp_path_factory)
+
+
+@pytest.mark.parametrize(
+    ("siblings", "allowed", "expected"),
+    [
+        (["0", "1", "2", "3"], "0123", 4),
+        (["0-1", "0-1", "2-3", "2-3"], "0123", 2),
+        (["0,2", "1,3", "0,2", "1,3"], "0123", 2),
+        (["0,2", "1,3", "0,2", "1,3"], "23", 2),
+        (["0,2", "1,3", "0,2", "1,3"], "13", 1),
+        (["0-1", "0-1", "2", "3"], "0123", 3),
+        (["0-1,4-5", "0-1,4-5", "2", "3", "0-1,4-5", "0-1,4-5"], "2345", 3),
+        ([], "012", 3),
+        (["nonsense", ""], "01", 2),
+    ],
+)
+def test_threads_of_one_core_count_once(cores, tmp_path, siblings, allowed, expected):
+    for number, text in enumerate(siblings):
+        (folder := tmp_path / f"cpu{number}" / "topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{text}\n")
+    assert int(output_of(cores, tmp_path, *allowed)) == expected
 
 
 @pytest.mark.parametrize(
@@ -63,11 +90,13 @@ def test_the_tightest_quota_counts(quota, tmp_path, mount, groups, files, expect
     assert int(output_of(quota, tmp_path)) == expected
 
 
-def test_the_default_follows_the_affinity_mask(quota, library):
+def test_the_default_follows_the_affinity_mask(quota, cores, library):
     allowed, loaded = os.sched_getaffinity(0), Library(library)
     try:
         for count in range(1, min(len(allowed), 4) + 1):
             os.sched_setaffinity(0, sorted(allowed)[:count])
-            assert shared_pool(loaded, 0).threads == min(count, int(output_of(quota, "/proc/self")))
+            own = output_of(cores, "/sys/devices/system/cpu", *map(str, sorted(allowed)[:count]))
+            limits = map(int, (own, output_of(quota, "/proc/self")))
+            assert shared_pool(loaded, 0).threads == min(limits)
     finally:
         os.sched_setaffinity(0, allowed)

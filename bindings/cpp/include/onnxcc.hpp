@@ -314,7 +314,7 @@ using Values = std::map<std::string, Value>;
 // Any number of threads may run one Model at once. Its copies share its threads and workspaces.
 class Model {
 public:
-  // `threads` includes the caller, and is 0 for one per CPU.
+  // `threads` includes the caller, and is 0 for one per core.
   explicit Model(const std::filesystem::path &library, int threads = 0)
       : Model(detail::open(library), threads) {}
 

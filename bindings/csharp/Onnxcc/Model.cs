@@ -10,7 +10,7 @@ public sealed class Model : IDisposable
     private volatile bool isDisposed;
 
     /// <param name="path">The library's file.</param>
-    /// <param name="threads">Includes the caller, and is 0 for one per CPU.</param>
+    /// <param name="threads">Includes the caller, and is 0 for one per core.</param>
     public Model(string path, int threads = 0)
     {
         library = new Library(path, threads);

@@ -72,7 +72,7 @@ export interface Model extends Disposable {
 }
 
 export interface LoadOptions {
-  /** The threads of a native library, counting the caller. The default is one per CPU. */
+  /** The threads of a native library, counting the caller. The default is one per core. */
   readonly threads?: number;
   /** The `--prefix` that the model was compiled with. */
   readonly prefix?: string;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -27,6 +28,7 @@ class Entry:
     bytes: int
     schedule: str
     why: str
+    parallelism: float | None
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,18 @@ class Profile:
             sum(launch.bytes for launch in launches),
             sites[0].schedule,
             sites[0].why,
+            self.parallelism(launches),
         )
+
+    def parallelism(self, launches: list[Launch]) -> float | None:
+        """Work over span: how many times sooner the launches would end with unlimited threads.
+
+        Their measured times stand for their work. None for a library of onnxcc 0.1.0.
+        """
+        if not launches or not self.sites[launches[0].site].schedule:
+            return None
+        times = [max(launch.end_ns - launch.start_ns, 1) for launch in launches]
+        return statistics.harmonic_mean([max(each.parallelism, 1) for each in launches], times)
 
     def trace(self) -> dict[str, Any]:
         """The run in Chrome's trace event format, which counts in microseconds."""

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from onnxcc.dialects import grid, kernel, loop, scalar
+from onnxcc.dialects import dims, grid, kernel, loop, scalar
 from onnxcc.dialects.attributes import scalar_type
 from onnxcc.dialects.base import node_of
 from onnxcc.dialects.builders.kernels import Unit, define_symbol, text
@@ -39,7 +39,7 @@ class Call:
     work: Work | GridWork
     sizes: Sequence[Dim]
     costs: Sequence[Dim]
-    """The operations and the bytes of traffic, in a profiling build."""
+    """In a profiling build: the operations, the bytes of traffic and the parallelism."""
     buffers: Sequence[SSAValue] = ()
     checks: Sequence[scalar.CheckOp] = ()
 
@@ -161,7 +161,14 @@ class Outliner:
         operator = re.findall(r"^[A-Za-z]{0,24}", node_of(source.op))[0].lower()
         built = Kernel(len(self.kernels), operator, source, provider, variant)
         work, sizes = self.define(built, self.unit), [symbol.dim for symbol in built.symbols]
-        return Call(built.name, variant, work, sizes, costs(source.op) if self.profiles else ())
+        measures = (*costs(source.op), _parallelism(work)) if self.profiles else ()
+        return Call(built.name, variant, work, sizes, measures)
+
+
+def _parallelism(work: Work | GridWork) -> Dim:
+    """How many threads the runtime would give a launch if it had any number, or a grid's blocks."""
+    shares = work.items // dims.maximum(work.grain, 1) if isinstance(work, Work) else work.items
+    return dims.substitute(shares, {THREADS: int(THREADS.bounds[1])})
 
 
 def kernel_schedules(module: ModuleOp) -> dict[str, Variant]:

@@ -74,7 +74,7 @@ class SessionOptions(_Settings):
     def __init__(self) -> None:
         super().__init__()
         self.intra_op_num_threads = 0
-        """The threads that one run uses, the caller's included; 0 for one per CPU."""
+        """The threads that one run uses, the caller's included; 0 for one per core."""
         self.execution_mode = ExecutionMode.ORT_SEQUENTIAL
         """With ORT_PARALLEL, independent branches of the graph run at the same time."""
         self.inter_op_num_threads = 0
@@ -159,7 +159,7 @@ def _is_parallel(session: SessionOptions) -> bool:
 
 
 def thread_count(session: SessionOptions) -> int:
-    """The threads of one run, or 0 for one per CPU. Its branches and its kernels share them."""
+    """The threads of one run, or 0 for one per core. Its branches and its kernels share them."""
     threads = max(session.intra_op_num_threads, 0)
     if threads and _is_parallel(session):
         return max(threads, session.inter_op_num_threads)

@@ -125,7 +125,7 @@ typedef struct onnxcc_pool {
 
 typedef struct onnxcc_options {
   uint32_t struct_size;
-  /* Includes the caller. 0 for all of `pool`, or else one per CPU that the process may use. */
+  /* Includes the caller. 0 for all of `pool`, or else one per core that the process may use. */
   int32_t threads;
   /* Memory for outputs, on the device where each is wanted. `allocate` returns NULL on failure. */
   void *(*allocate)(void *state, size_t output, size_t bytes);
@@ -215,7 +215,7 @@ ONNXCC_API size_t onnxcc_workspace_size(const onnxcc_context *context, onnxcc_de
 /* Frees the workspace on all devices. The next run allocates what it needs again. */
 ONNXCC_API onnxcc_status onnxcc_workspace_release(onnxcc_context *context);
 
-/* `threads` includes the caller, and is 0 for one per CPU that the process may use. They start when
+/* `threads` includes the caller, and is 0 for one per core of the process. They start when
  * there is work for them, and run this library's code: free the pool before it is unloaded. NULL for
  * a count that is negative or above 4096, or if there is no memory. */
 ONNXCC_API onnxcc_pool *onnxcc_pool_create(int32_t threads);

@@ -31,6 +31,16 @@ def test_costs_follow_the_sizes_of_the_run(profile):
     assert entry.bytes == 4 * (5 * 8 + 8 * 64 + 5 * 64)
 
 
+def test_parallelism_is_what_many_threads_would_get(profile):
+    proto = model(
+        "(float[n, 256] x) => (float y) { p = MatMul(x, w) y = Softmax(p) }", w=random(256, 256)
+    )
+    small, large = (profile(proto, x=random(rows, 256)) for rows in (1, 4096))
+    assert small.parallelism(small.launches) < 4
+    each = [entry.parallelism for entry in large.entries()]
+    assert 32 <= min(each) <= large.parallelism(large.launches) <= max(each)
+
+
 def test_a_gather_reads_only_its_rows(profile):
     proto = model("(int64[n] i) => (float y) { y = Gather(table, i) }", table=random(100, 16))
     [entry] = profile(proto, i=np.arange(3)).entries()

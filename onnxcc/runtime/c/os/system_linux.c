@@ -3,13 +3,14 @@
 
 #include "cgroups.c"
 #include "system_posix.c"
+#include "topology.c"
 
 enum { HUGE_PAGE = 2 << 20 };
 
 static int system_cpu_count(void) {
   cpu_set_t allowed[8]; /* one is too small a mask for a machine with over 1024 CPUs */
   long cpus = sched_getaffinity(0, sizeof allowed, allowed) == 0
-                  ? CPU_COUNT_S(sizeof allowed, allowed)
+                  ? count_cores("/sys/devices/system/cpu", allowed, sizeof allowed)
                   : sysconf(_SC_NPROCESSORS_ONLN);
   return cpus > 1 ? within_cpu_quota("/proc/self", (int)cpus) : 1;
 }

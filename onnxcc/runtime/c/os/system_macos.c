@@ -5,9 +5,12 @@
 
 /* Only the fastest cores count, since a kernel waits for its slowest thread. */
 static int system_cpu_count(void) {
-  int32_t fast = 0;
-  if (sysctlbyname("hw.perflevel0.logicalcpu", &fast, &(size_t){sizeof fast}, NULL, 0) == 0 && fast)
-    return fast;
+  const char *names[] = {"hw.perflevel0.physicalcpu", "hw.physicalcpu"};
+  for (int i = 0; i < 2; i++) {
+    int32_t cores = 0;
+    if (sysctlbyname(names[i], &cores, &(size_t){sizeof cores}, NULL, 0) == 0 && cores)
+      return cores;
+  }
   long cpus = sysconf(_SC_NPROCESSORS_ONLN);
   return cpus > 1 ? (int)cpus : 1;
 }

@@ -1,6 +1,7 @@
 /* system.h on Windows. */
 #include <malloc.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "system.h"
 
@@ -49,10 +50,21 @@ static int64_t system_process(void) { return GetCurrentProcessId(); }
 /* A process that spans several groups of 64 processors has no mask. */
 static int system_cpu_count(void) {
   DWORD_PTR allowed, present;
-  if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present) && allowed)
-    return __builtin_popcountll(allowed);
-  DWORD cpus = GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
-  return cpus > 1 ? (int)cpus : 1;
+  if (!GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present))
+    allowed = 0;
+  DWORD bytes = 0;
+  GetLogicalProcessorInformationEx(RelationProcessorCore, NULL, &bytes);
+  char *records = malloc(bytes);
+  int cores = 0;
+  if (records && GetLogicalProcessorInformationEx(RelationProcessorCore, (void *)records, &bytes))
+    for (char *at = records; at < records + bytes;) {
+      const SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX *core = (void *)at;
+      cores += !allowed || (core->Processor.GroupMask[0].Mask & allowed);
+      at += core->Size;
+    }
+  free(records);
+  int most = allowed ? __builtin_popcountll(allowed) : cores;
+  return cores > 0 && cores < most ? cores : most > 1 ? most : 1;
 }
 
 static int64_t system_clock(void) {

@@ -1,6 +1,9 @@
 /* The fork-join pool behind `onnxcc_pool_create`. A caller dispatches a slot of its job to each
  * idle worker, and runs member 0 itself. It then cancels the unclaimed slots, so it never waits for
- * a worker that is asleep, descheduled or lost in a fork. Several callers may run jobs at once. */
+ * a worker that is asleep, descheduled or lost in a fork. Several callers may run jobs at once.
+ *
+ * A slot costs its caller two cache misses, one worker after another. So workers that are awake
+ * stay in a parallel region from one kernel to the next, where a single store starts them all. */
 #include <stdalign.h>
 #include <stdlib.h>
 
@@ -12,11 +15,24 @@ enum {
   WAKES_EACH = 4,
 };
 
-/* A worker's `dispatch` is FREE, SHUT_DOWN or a slot's address, plus TAKEN once it claims that. */
-enum { FREE = 0, SHUT_DOWN = 2, TAKEN = 1 };
+/* A worker's `dispatch` is one of these or a slot's address, plus TAKEN once it claims that. */
+enum { FREE = 0, SHUT_DOWN = 2, IN_REGION = 4, TAKEN = 1 };
+
+/* The jobs of one caller at a time. Worker i is always member i + 1. */
+struct region {
+  /* The job's serial number times JOBS_APART, plus its members for as long as it is open. */
+  alignas(CACHE_LINE) _Atomic uint64_t job;
+  onnxcc_task *task;
+  void *state;
+  alignas(CACHE_LINE) atomic_bool has_caller;
+};
+enum { JOBS_APART = 2 * MAX_THREADS };
 
 struct worker {
   alignas(CACHE_LINE) _Atomic uintptr_t dispatch;
+  _Atomic uint64_t last_job; /* of the region */
+  struct region *region;
+  int member;
   atomic_bool is_asleep, is_started;
   bool has_thread;
   system_thread thread;
@@ -29,6 +45,7 @@ struct worker_set {
   struct worker_set *inherited; /* the set of a fork's parent, whose threads do not exist here */
   atomic_int callers;
   atomic_bool nobody_came; /* to the last job, which hints at a fork */
+  struct region region;
   struct worker workers[];
 };
 
@@ -63,10 +80,35 @@ static void wake_some(struct job *job) {
   }
 }
 
+/* The region's job, if it is open to the worker and new to it, or else 0. */
+static uint64_t job_for(const struct worker *worker) {
+  uint64_t job = atomic_load(&worker->region->job);
+  bool is_new = job != atomic_load_explicit(&worker->last_job, memory_order_relaxed);
+  return is_new && (int)(job % JOBS_APART) > worker->member ? job : 0;
+}
+
+/* The worker shows that it is inside before it looks again, so the caller cannot overlook it. */
+static void join_region(struct worker *worker) {
+  if (!atomic_compare_exchange_strong(&worker->dispatch, &(uintptr_t){FREE}, IN_REGION))
+    return;
+  uint64_t job = job_for(worker);
+  if (job) {
+    atomic_store_explicit(&worker->last_job, job, memory_order_relaxed);
+    worker->region->task(worker->region->state, worker->member);
+  }
+  /* Nobody waits for a worker that came too late, so it may have been shut down meanwhile. */
+  atomic_compare_exchange_strong(&worker->dispatch, &(uintptr_t){IN_REGION}, FREE);
+}
+
 static uintptr_t await_dispatch(struct worker *worker) {
   uintptr_t dispatch;
   int64_t deadline = 0;
   for (unsigned spins = 1; (dispatch = atomic_load(&worker->dispatch)) == FREE; spins++) {
+    if (job_for(worker)) {
+      join_region(worker);
+      spins = 0, deadline = 0;
+      continue;
+    }
     spin_hint();
     if (spins % SPINS_PER_YIELD != 0)
       continue;
@@ -76,7 +118,7 @@ static uintptr_t await_dispatch(struct worker *worker) {
     if (system_clock() < deadline)
       continue;
     atomic_store(&worker->is_asleep, true);
-    if (atomic_load(&worker->dispatch) == FREE)
+    if (atomic_load(&worker->dispatch) == FREE && !job_for(worker))
       system_sleep(&worker->condition);
     atomic_store(&worker->is_asleep, false);
     deadline = 0;
@@ -111,7 +153,8 @@ static struct worker_set *workers_of(struct own_pool *pool) {
     return NULL;
   *set = (struct worker_set){.process = system_process(), .inherited = known};
   for (int i = 0; i < count; i++)
-    set->workers[i] = (struct worker){.condition = SYSTEM_CONDITION_INIT};
+    set->workers[i] = (struct worker){
+        .region = &set->region, .member = i + 1, .condition = SYSTEM_CONDITION_INIT};
   if (atomic_compare_exchange_strong(&pool->set, &known, set))
     return set;
   system_free(set);
@@ -144,39 +187,74 @@ static int dispatch_slots(struct worker_set *set, int count, struct job *job, in
   return dispatched;
 }
 
-/* Cancels an unclaimed slot, or else waits for its worker. Returns whether the worker ran it. */
-static bool cancel_or_join(const struct worker_set *set, const struct job_slot *slot) {
-  uintptr_t dispatch = (uintptr_t)slot;
-  if (atomic_compare_exchange_strong(&slot->worker->dispatch, &dispatch, FREE))
-    return false;
-  for (unsigned spins = 1; atomic_load(&slot->worker->dispatch) == (uintptr_t)slot + TAKEN;
-       spins++) {
+/* Waits while a worker is `busy`. Returns false if the task itself has forked. */
+static bool await_worker(const struct worker_set *set, struct worker *worker, uintptr_t busy) {
+  for (unsigned spins = 1; atomic_load(&worker->dispatch) == busy; spins++) {
     spin_hint();
     if (spins % SPINS_PER_YIELD != 0)
       continue;
-    if (!is_local(set)) /* the task itself has forked */
+    if (!is_local(set))
       return false;
     system_yield();
   }
   return true;
 }
 
+/* Like `run_in_region`, it returns whether any worker took part. */
+static bool run_in_slots(struct worker_set *set, int count, onnxcc_task *task, void *state,
+                         int members) {
+  struct job_slot slots[members - 1];
+  struct job job = {.task = task, .state = state, .slots = slots};
+  int dispatched = dispatch_slots(set, count, &job, members - 1);
+  task(state, 0);
+  bool somebody_came = false;
+  for (struct job_slot *slot = slots; slot < slots + dispatched; slot++)
+    if (!atomic_compare_exchange_strong(&slot->worker->dispatch, &(uintptr_t){(uintptr_t)slot},
+                                        FREE))
+      somebody_came |= await_worker(set, slot->worker, (uintptr_t)slot + TAKEN);
+  return somebody_came;
+}
+
+static bool take_region(struct worker_set *set, int members) {
+  for (struct worker *worker = set->workers; worker < set->workers + members - 1; worker++)
+    if (!atomic_load(&worker->is_started) || atomic_load(&worker->is_asleep))
+      return false;
+  return !atomic_exchange(&set->region.has_caller, true);
+}
+
+static bool run_in_region(struct worker_set *set, onnxcc_task *task, void *state, int members) {
+  struct region *region = &set->region;
+  struct worker *end = set->workers + members - 1;
+  uint64_t closed = atomic_load_explicit(&region->job, memory_order_relaxed) + JOBS_APART;
+  uint64_t open = closed + (uint64_t)members;
+  region->task = task, region->state = state;
+  atomic_store(&region->job, open);
+  for (struct worker *worker = set->workers; worker < end; worker++)
+    if (atomic_load(&worker->is_asleep)) /* since `take_region` looked */
+      wake(worker);
+  task(state, 0);
+  atomic_store(&region->job, closed);
+  bool somebody_came = false;
+  for (struct worker *worker = set->workers; worker < end; worker++)
+    somebody_came |= await_worker(set, worker, IN_REGION) &&
+                     atomic_load_explicit(&worker->last_job, memory_order_relaxed) == open;
+  atomic_store_explicit(&region->has_caller, false, memory_order_release);
+  return somebody_came;
+}
+
 static void run_on_pool(onnxcc_pool *pool, onnxcc_task *task, void *state, int32_t members) {
+  members = members < pool->threads ? members : pool->threads;
   struct worker_set *set = members > 1 ? workers_of((struct own_pool *)pool) : NULL;
   if (!set) {
     task(state, 0);
     return;
   }
-  struct job_slot slots[members - 1];
-  struct job job = {.task = task, .state = state, .slots = slots};
-  /* Each caller takes up one of the pool's CPUs. */
-  int count = pool->threads - (atomic_fetch_add(&set->callers, 1) + 1);
-  int dispatched = dispatch_slots(set, count, &job, members - 1);
-  task(state, 0);
-  bool nobody_came = true;
-  for (int i = 0; i < dispatched; i++)
-    nobody_came &= !cancel_or_join(set, &slots[i]);
-  atomic_store_explicit(&set->nobody_came, nobody_came, memory_order_relaxed);
+  /* Each caller takes up one of the pool's cores. */
+  int callers = atomic_fetch_add(&set->callers, 1) + 1;
+  bool somebody_came = callers == 1 && take_region(set, members)
+                           ? run_in_region(set, task, state, members)
+                           : run_in_slots(set, pool->threads - callers, task, state, members);
+  atomic_store_explicit(&set->nobody_came, !somebody_came, memory_order_relaxed);
   atomic_fetch_sub(&set->callers, 1);
 }
 

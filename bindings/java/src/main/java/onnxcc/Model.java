@@ -37,12 +37,12 @@ public final class Model implements AutoCloseable {
     }
   }
 
-  /** Loads a model that uses one thread for each CPU. */
+  /** Loads a model that uses one thread for each core. */
   public static Model load(Path library) {
     return load(library, 0);
   }
 
-  /** {@code threads} includes the caller, and is 0 for one per CPU. */
+  /** {@code threads} includes the caller, and is 0 for one per core. */
   public static Model load(Path library, int threads) {
     return new Model(Library.open(library), threads);
   }
