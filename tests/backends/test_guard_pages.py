@@ -106,6 +106,27 @@ CASES = {
         z = ScatterElements <reduction = "max"> (x, places, updates)""",
         "cpu.scatter",
     ),
+    "transposes": case(
+        "float[n, m] x, float[m, n] other, int8[n, 37] bytes, double[5, n, m] precise",
+        "float y, int8 b, double d",
+        """t = Transpose(x) y = Add(t, other) b = Transpose(bytes)
+        d = Transpose <perm = [1, 2, 0]> (precise)""",
+        "cpu.transpose",
+    ),
+    "strides": case(
+        "float[n, m] x, uint8[n, m, 3] pixels, float[1, 1, n, m] image",
+        "float halves, float fourths, float back, uint8 planes, float large",
+        """halves = Slice(x, one, far, one, two) fourths = Slice(x, one, far, one, four)
+        back = Slice(x, last, before, one, last) planes = Transpose <perm = [2, 0, 1]> (pixels)
+        large = Resize(image, "", scales)""",
+        one=[1],
+        two=[2],
+        four=[4],
+        last=[-1],
+        far=[999],
+        before=[-999],
+        scales=np.float32([1, 1, 3, 2]),
+    ),
     "attention": case(
         "float[1, 4, n, 13] q, float[1, 2, m, 13] k, float[1, 2, m, 19] v",
         "float y, float z",

@@ -34,6 +34,8 @@ VALUES = {
     "pixels": [1, 2, 3, 7, 8, 0],
     "vectors": [0, 1, 2, 4, 8, 3],
     "piece": [1, 3, 16, 1000, 0],
+    "rows": [16, 32, 80, 8],
+    "columns": [16, 48, 256, 0],
     "threads": [32, 256, 64],
     "split_k": [1, 2, 4, 3],
     "stages": [2, 3, 8, 1],
@@ -154,6 +156,7 @@ EXAMPLES = {
     "cpu.gemm": "shallow",
     "cpu.window": "windows",
     "cpu.scatter": "scatters",
+    "cpu.transpose": "transposes",
     "cpu.generic": "tails",
 }
 

@@ -115,14 +115,17 @@ class Analysis:
         ]
         return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)
 
-    def merged_extents(self, op: IndependentLoop) -> Shape:
-        """The loop's extents, with contiguous trailing axes collapsed into the last.
+    def merged_extents(self, op: IndependentLoop, into: int = -1) -> Shape:
+        """The loop's extents, with the contiguous axes before the axis `into` collapsed into it.
 
-        A collapsed axis gets extent 1, and the last axis runs through the steps of all of them.
+        A collapsed axis gets extent 1, and the axis `into` runs through the steps of all of them.
         """
-        # The last axis will run past its extent, so no simplification may rely on that extent.
         free, extents = copy(self), list(self.resolve(op))
-        free.variables = self.variables | {x: Variable(x, 2**62) for x in op.body.block.args[-1:]}
+        if not extents:
+            return ()
+        # The axis will run past its extent, so no simplification may rely on that extent.
+        argument = op.body.block.args[into]
+        free.variables = self.variables | {argument: Variable(argument, 2**62)}
         axes = free.axes(op)
         expressions: list[Dim] = []
         direct: set[SSAValue] = set()
@@ -133,17 +136,17 @@ class Analysis:
                 expressions += free.resolve(inner)
             slots = len(inner.slots()) if isinstance(inner, Op) else 0
             direct.update(inner.operands[: len(inner.operands) - slots])
-        if not axes or axes[-1].value in direct:
+        if argument in direct:
             return tuple(extents)
-        for position in reversed(range(len(axes) - 1)):
+        for position in reversed(range(into % len(axes))):
             if axes[position].value in direct or not all(
-                _continues(expression, axes[position], axes[-1], extents[-1])
+                _continues(expression, axes[position], axes[into], extents[into])
                 for expression in expressions
             ):
                 break
             # Else two negative extents multiply to a positive one.
             steps = dims.maximum(extents[position], 0)
-            extents[position], extents[-1] = 1, extents[-1] * steps
+            extents[position], extents[into] = 1, extents[into] * steps
         return tuple(extents)
 
 

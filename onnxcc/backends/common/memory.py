@@ -1,4 +1,4 @@
-"""Vector loads and stores: contiguous if the address allows, and else gathers and scatters."""
+"""Vector loads and stores: contiguous, as runs that are shuffled, or as gathers and scatters."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Self
 
 from xdsl.ir import SSAValue
 
+from onnxcc.backends.common.runs import Runs
 from onnxcc.backends.common.storage import held_as, stored_as
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import TensorType, tensor_type
@@ -77,15 +78,18 @@ class Buffer:
         lane = dims.as_atom(lanes.index)
         assert lane is not None
         is_regular = _vectors(position) == {lane}
+        runs = Runs.covering(position, lane, lanes.count) if is_regular else None
+        if runs and (lanes.mask is None or runs.can_be_masked):
+            return runs.load(self.pointer, lanes.mask)
         if lanes.mask is None and is_regular:
             start, step = _progression(position, lanes)
             numbers = range(lanes.count)
             if step is None:
-                loads = [self.pointer.load(dims.substitute(position, {lane: n})) for n in numbers]
-            else:
-                first, step = self.pointer + start, kernels.opaque(step)
-                loads = [first.load(n * step) for n in numbers]
-            return kernels.shuffle(loads, numbers)
+                places = [dims.substitute(position, {lane: n}) for n in numbers]
+                loads = {place: self.pointer.load(place) for place in dict.fromkeys(places)}
+                return kernels.shuffle([loads[place] for place in places], numbers)
+            first, step = self.pointer + start, kernels.opaque(step)
+            return kernels.shuffle([first.load(n * step) for n in numbers], numbers)
         if lanes.mask is None:
             return self.pointer.load(position)
         # Some lane is active, so the buffer has a first element, which the inactive lanes read.

@@ -19,6 +19,7 @@ from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
 from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
+from onnxcc.backends.cpu.transposes import Transpose
 from onnxcc.backends.cpu.windows import Window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
 from onnxcc.backends.targets.processors import Target
@@ -42,6 +43,7 @@ class CpuProvider(SchedulingProvider):
         Gemm,
         Window,
         Scatter,
+        Transpose,
     )
     fallback = Generic
     NO_NEAR_MISS = "it is no contraction, window or scatter"
