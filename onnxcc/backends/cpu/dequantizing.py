@@ -81,6 +81,11 @@ class DequantizingBuilder(GemmBuilder):
         self.slice_size = most_steps * self.unroll * tile.panel
         self.dequantized = body.scratch.take(tile.dtype, self.slice_size * tile.span)
 
+    @property
+    def least_rows(self) -> int:
+        """Each block of rows dequantises the weights again."""
+        return 2 * self.tile.rows
+
     def dequantizer(self, item: Item, panel: Dim) -> Callable[[Dim], Scalar]:
         """Gives row k of a stored panel as one vector. What several rows read is loaded once."""
         body, width = self.body, self.tile.panel

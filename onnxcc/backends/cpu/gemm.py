@@ -43,6 +43,7 @@ ROWS, PANELS = 144, 2 * ROW_PANELS
 MC_RANGE, KC_RANGE = range(1, 1025), range(1, 65537)
 ITEMS_PER_THREAD = 4
 """Enough that a thread which is held up can be helped out."""
+LEAST_ITEMS_PER_THREAD = 2
 ROWS_AHEAD = 6
 """How far the epilogue prefetches."""
 REQUANTISING_VECTORS = 4
@@ -174,18 +175,32 @@ class GemmBuilder:
             return None
         return dims.lt(1, self.stored_panels(item, panel)) * self.taps * self.run * self.tile.panel
 
-    def blocks(self, wanted: Dim) -> list[Dim]:
-        """How many items there are along the batch's axes, the rows and the columns."""
-        others = [*self.op.sizes("batch"), ceildiv(self.rows, self.mc)]
-        columns = ceildiv(wanted, maximum(dims.product(others), 1))
-        return [
-            *others,
-            minimum(maximum(ceildiv(self.panels, self.most_panels), columns), self.panels),
-        ]
+    @property
+    def least_rows(self) -> int:
+        """The fewest rows that a block is cut down to, to give more threads work."""
+        return self.tile.rows
+
+    def column_blocks(self, wanted: Dim) -> Dim:
+        return minimum(maximum(ceildiv(self.panels, self.most_panels), wanted), self.panels)
+
+    def blocks(self) -> list[Dim]:
+        """How many items there are along the batch's axes, the rows and the columns.
+
+        Columns are split first, so that each thread reads weights of its own. Rows are split
+        further only if that leaves threads idle.
+        """
+        batch, rows = self.op.sizes("batch"), ceildiv(self.rows, self.mc)
+
+        def wanted(per_thread: int, others: Dim) -> Dim:
+            return ceildiv(per_thread * THREADS.dim, maximum(dims.product(batch) * others, 1))
+
+        columns = self.column_blocks(wanted(ITEMS_PER_THREAD, rows))
+        for_threads = minimum(wanted(LEAST_ITEMS_PER_THREAD, columns), self.rows // self.least_rows)
+        return [*batch, rows if self.mc == 1 else maximum(rows, for_threads), columns]
 
     def share(self) -> Work:
         """Build a whole kernel, whose items the threads share."""
-        frame, counts = self.body.frame, self.blocks(ITEMS_PER_THREAD * THREADS.dim)
+        frame, counts = self.body.frame, self.blocks()
         self.build(counts, frame.first_item, frame.end_item)
         items, outputs = dims.product(counts), dims.product(self.extents)
         cost = outputs * (self.taps * self.run // 4 + len(self.operands.epilogue))

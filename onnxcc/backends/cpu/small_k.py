@@ -102,10 +102,9 @@ class _SmallKBuilder(GemmBuilder):
         super().__init__(operands, body, tile, blocking)
         self.min_rows = schedule.min_rows
 
-    def blocks(self, wanted: Dim) -> list[Dim]:
-        *others, columns = super().blocks(wanted)
+    def column_blocks(self, wanted: Dim) -> Dim:
         is_one_tile = _is_narrow(self.extents[-1], self.tile) and self.most_panels > 1
-        return [*others, 1 if is_one_tile else columns]
+        return 1 if is_one_tile else super().column_blocks(wanted)
 
     def build_item(self, item: Item) -> None:
         if math.prod(n for n in self.row_shape if isinstance(n, int)) >= self.min_rows:

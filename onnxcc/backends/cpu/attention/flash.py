@@ -34,7 +34,7 @@ from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 BLOCK_ROWS, BLOCK_KEYS, KEYS_PER_PART = 144, 128, 256
 FEWEST_SHARED_ROWS = 32
-"""Each block of rows packs the keys again, so more threads get no smaller blocks than this."""
+"""Each block of rows packs the keys again, so blocks are smaller only if a thread would be idle."""
 ASSUMED_PEAK = -4096.0
 """A row's highest score is assumed to reach this, so that keys before a window can be skipped."""
 
@@ -95,9 +95,10 @@ class FlashBuilder(Blocks):
     def share(self) -> Work:
         """Build the kernel, whose items the threads share."""
         op, batch = self.op, self.op.sizes("batch")
-        for_threads = ceildiv(2 * THREADS.dim, dims.maximum(dims.product(batch), 1))
-        for_threads = dims.minimum(for_threads, op.rows // FEWEST_SHARED_ROWS)
-        blocks = dims.maximum(ceildiv(op.rows, self.mc), for_threads)
+        heads, blocks = dims.maximum(dims.product(batch), 1), ceildiv(op.rows, self.mc)
+        for per_thread, least_rows in ((2, FEWEST_SHARED_ROWS), (1, self.tile.rows)):
+            wanted = ceildiv(per_thread * THREADS.dim, heads)
+            blocks = dims.maximum(blocks, dims.minimum(wanted, op.rows // least_rows))
         parts = dims.select(self.is_split, ceildiv(self.keys, self.keys_per_part), 1)
         with items(self.body.frame, [*batch, opaque(blocks), opaque(parts)]) as (
             *outer,
