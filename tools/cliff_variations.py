@@ -8,11 +8,11 @@ MS = "com.microsoft"
 SMALL_IMAGE, POSITIVE = "float[N,512,7,7] x", between(0.5, 2)
 
 
-def unary(call: str, x: str = TOKENS, tolerance: float = 1e-4, **fills: object) -> Case:
+def unary(call: str, x: str = TOKENS, tolerance: float = 1e-4, /, **fills: object) -> Case:
     return Case(x, f"y = {call} (x)", tolerance, **{"N": 1, "T": 256, **fills})
 
 
-def binary(op: str, a: str, b: str, kind: str = "float", **fills: object) -> Case:
+def binary(op: str, a: str, b: str, kind: str = "float", /, **fills: object) -> Case:
     sizes = {"N": 2, "T": 256, "A": 100_000}
     return Case(f"{kind}[{a}] a, {kind}[{b}] b", f"y = {op} (a, b)", 2e-3, **sizes | fills)
 
@@ -21,7 +21,7 @@ def cast(source: str, to: int) -> Case:
     return Case(f"{source}[N,T,768] x", f"y = Cast <to = {to}> (x)", N=1, T=512, x=between(0, 99))
 
 
-def reduce(op: str, x: str, *axes: int, **sizes: int) -> Case:
+def reduce(op: str, x: str, /, *axes: int, **sizes: int) -> Case:
     return Case(f"{x}, {ints('a', *axes)}", f"y = {op} (x, a)", 2e-3, **sizes)
 
 
