@@ -113,6 +113,10 @@ def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
     return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), x.dtype)
 
 
+def _popcount(x: Array) -> Any:
+    return sum((x >> bit) & 1 for bit in range(8 * x.itemsize))
+
+
 def _fma(a: Array, b: Array, c: Array) -> Any:
     return (a.astype(np.float64) if a.dtype.kind == "f" else a) * b + c
 
@@ -158,6 +162,7 @@ FUNCTIONS = {
         Function("or", 2, Domain.BITS, np.bitwise_or),
         Function("xor", 2, Domain.BITS, np.bitwise_xor),
         Function("not", 1, Domain.BITS, np.invert),
+        Function("popcount", 1, Domain.INTEGER, _popcount),
         Function("shl", 2, Domain.INTEGER, np.left_shift),  # any count may shift every bit out
         Function("shr", 2, Domain.INTEGER, np.right_shift),
         Function("eq", 2, Domain.ANY, np.equal, compares=True),

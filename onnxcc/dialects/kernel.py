@@ -252,6 +252,16 @@ class AnyOp(Op):
 
 
 @op_definition
+class MaskBitsOp(Op):
+    """A mask of up to 64 lanes as the bits of an integer, the first lane lowest."""
+
+    name = "kernel.mask_bits"
+    mask = operand_def()
+    result = result_def(i64)
+    traits = traits_def(Pure())
+
+
+@op_definition
 class FailOp(Op):
     """Reports an error to the run's context, and leaves the kernel."""
 
@@ -298,6 +308,7 @@ KERNEL = Dialect(
         ShuffleOp,
         MultiplyAccumulateOp,
         AnyOp,
+        MaskBitsOp,
         FailOp,
         LaunchOp,
         *grid.OPS,

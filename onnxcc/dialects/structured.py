@@ -85,6 +85,11 @@ class StructuredOp(KernelOp):
     def dtype(self) -> DType:
         return dtype_of(self.accumulator)
 
+    @property
+    def operand_dtype(self) -> DType:
+        """What the regions before the epilogue yield."""
+        return self.dtype
+
     @classmethod
     def joint_extents(cls, properties: Mapping[str, Any], regions: Sequence[Shape]) -> Shape:
         iterators = properties.get("iterators", ())
@@ -113,7 +118,8 @@ class StructuredOp(KernelOp):
             expect(list(region.block.arg_types) == wanted, f"{label} has the wrong arguments")
         for label, region in zip(self.REGION_AXES, self.regions[:-1], strict=False):
             expect(isinstance(region.block.last_op, scalar.YieldOp), f"{label} must yield")
-            expect([x.type for x in yielded(region)] == [element], f"{label} must yield {element}")
+            operand = scalar_type(self.operand_dtype)
+            expect([x.type for x in yielded(region)] == [operand], f"{label} must yield {operand}")
             expect(not any(isinstance(op, StoreOp) for op in region.walk()), f"{label} stores")
 
 
@@ -184,4 +190,29 @@ class AttentionOp(StructuredOp):
         expect(self.dtype.is_float, "it takes floats")
 
 
-OPS: list[type[Op]] = [ContractOp, AttentionOp]
+@op_definition
+class SortOp(StructuredOp):
+    """The epilogue gets the position of the nth lowest key, for no more n than there are keys.
+
+    Keys are int32 or int64, and equal ones keep their order.
+    """
+
+    name = "loop.sort"
+    SUMMED: ClassVar = "key"
+    REGION_AXES: ClassVar = {"key": ("batch", "key"), "epilogue": RESULT}
+
+    key = region_def("single_block")
+    epilogue = region_def("single_block")
+
+    @property
+    def operand_dtype(self) -> DType:
+        is_wide = any(value.type == i64 for value in yielded(self.key))
+        return DType.I64 if is_wide else DType.I32
+
+    def verify_(self) -> None:
+        super().verify_()
+        expect(self.dtype is DType.I64, "a position is an i64")
+        expect(not self.axes("m"), "it has no m axis")
+
+
+OPS: list[type[Op]] = [ContractOp, AttentionOp, SortOp]

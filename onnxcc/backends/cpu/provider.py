@@ -19,6 +19,8 @@ from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
 from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
+from onnxcc.backends.cpu.sorting.insertion import InsertionSort
+from onnxcc.backends.cpu.sorting.top_k import TopK
 from onnxcc.backends.cpu.transposes import Transpose
 from onnxcc.backends.cpu.windows import Window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
@@ -36,6 +38,8 @@ from onnxcc.rewrites.driver import Pattern, Patterns
 class CpuProvider(SchedulingProvider):
     name = "cpu"
     schedules: ClassVar[Sequence[type[Schedule]]] = (
+        InsertionSort,
+        TopK,
         FlashAttention,
         Gemv,
         DequantizingGemm,

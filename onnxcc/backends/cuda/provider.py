@@ -14,7 +14,7 @@ from onnxcc.backends.cuda.loops import Gemv, Generic, Rows
 from onnxcc.backends.cuda.packing import keep_halves, transpose_weights
 from onnxcc.backends.targets.processors import GPU, Target
 from onnxcc.dialects import dims, graph, loop
-from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
@@ -41,8 +41,12 @@ class CudaProvider(SchedulingProvider):
     def refusal(self, op: graph.TensorOp) -> str | None:
         if any(dtype_of(value) is DType.STRING for value in (op.result, *used_values(op))):
             return "strings stay on the host"
-        if isinstance(op, graph.SortOp) and not dims.surely_le(op.shape[-1], LONGEST_SORTED_ROW):
+        if isinstance(op, graph.SortOp) and not dims.surely_le(
+            shape_of(op.input)[-1], LONGEST_SORTED_ROW
+        ):
             return f"it sorts only rows of at most {LONGEST_SORTED_ROW} elements"
+        if isinstance(op, graph.SuppressOp):
+            return "it chooses boxes one after another"
         return None
 
     def prefers_floats(self, op: graph.ContractionOp) -> bool:

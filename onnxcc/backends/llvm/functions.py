@@ -92,6 +92,12 @@ class FunctionWriter(Instructions):
             case kernel.AnyOp():
                 name = f"llvm.vector.reduce.or.{mangled(dtype, inputs[0].lanes)}"
                 return self.define(self.declared_call("i1", name, *inputs), dtype)
+            case kernel.MaskBitsOp():
+                packed = f"i{inputs[0].lanes}"
+                bits = self.define(f"bitcast {inputs[0]} to {packed}", dtype)
+                if packed == bits.type:
+                    return bits
+                return self.define(f"zext {packed} {bits.text} to {bits.type}", dtype)
             case kernel.TextOp():
                 return Value(self.string(op.text.data), dtype)
             case func.CallOp():

@@ -155,6 +155,8 @@ class Instructions:
                 return self.binary("sub", a.like(0), a)
             case "abs":
                 return a if _sign(a) == "u" else self.intrinsic("abs", a, Value.of(0, DType.BOOL))
+            case "popcount":
+                return self.intrinsic("ctpop", a)
             case "not":
                 return self.binary("xor", a, a.like(1 if a.dtype is DType.BOOL else -1))
             case _ if function in DOTS:

@@ -21,6 +21,7 @@ KINDS: dict[type[Operation], str] = {
     loop.NestOp: "kernel",
     structured.ContractOp: "kernel",
     structured.AttentionOp: "kernel",
+    structured.SortOp: "kernel",
     program.InputOp: "input",
     program.OutputOp: "output",
     program.CopyOp: "copy",

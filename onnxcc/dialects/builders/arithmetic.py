@@ -167,6 +167,15 @@ def remainder(a: V, b: V | Literal) -> V:
     return apply("rem", a, b)
 
 
+def popcount(x: V) -> V:
+    return apply("popcount", x)
+
+
+def trailing_zeros(x: V) -> V:
+    """The position of the lowest set bit. LLVM makes one instruction of this idiom."""
+    return popcount(~x & (x - 1))
+
+
 def power(a: V, b: V | Literal) -> V:
     return apply("pow", a, b)
 

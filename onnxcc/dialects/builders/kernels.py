@@ -248,6 +248,10 @@ def any_lane(mask: Scalar) -> Scalar:
     return mask if mask.lanes == 1 else Scalar(emit_pure(kernel.AnyOp, [mask.value], i1))
 
 
+def mask_bits(mask: Scalar) -> Scalar:
+    return Scalar(emit_pure(kernel.MaskBitsOp, [mask.value], i64))
+
+
 def first_lanes(count: Dim, lanes: int) -> Scalar:
     """A mask whose first `count` lanes are active, for a count from 0 to `lanes`."""
     return iota(lanes, DType.I32) < integer(count).cast(DType.I32)

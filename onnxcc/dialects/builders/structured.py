@@ -1,4 +1,4 @@
-"""Builds `loop.contract` and `loop.attention`."""
+"""Builds `loop.contract`, `loop.attention` and `loop.sort`."""
 
 from __future__ import annotations
 

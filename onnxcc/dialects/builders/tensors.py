@@ -470,8 +470,10 @@ def scan(combiner: str, x: Tensor, axis: int) -> Tensor:
     return _widened(graph.ScanOp, x, combiner=combiner, axis=axis)
 
 
-def argsort(x: Tensor, descending: bool = False) -> Tensor:
-    return build(graph.SortOp, [x.widen()], DType.I64, x.shape, descending=descending)
+def argsort(x: Tensor, descending: bool = False, count: Dim | None = None) -> Tensor:
+    """With a `count`, only that many of each row. The caller makes sure that a row has them."""
+    shape = x.shape if count is None else replaced(x.shape, -1, count)
+    return build(graph.SortOp, [x.widen()], DType.I64, shape, descending=descending)
 
 
 def scatter(

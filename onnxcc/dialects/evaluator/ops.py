@@ -191,10 +191,41 @@ def _write_rows(
 
 @_evaluate.register
 def _sort(op: graph.SortOp, state: State, x: Array) -> Any:
+    count = state.size(op.shape[-1])
     if not op.descending.data:
-        return np.argsort(x, kind="stable")
+        return np.argsort(x, kind="stable")[..., :count]
     # Reversing before and after keeps ties in their order.
-    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count]
+
+
+@_evaluate.register
+def _pack_bits(op: graph.PackBitsOp, state: State, flags: Array) -> Any:
+    padded = np.pad(flags, (0, op.WORD - flags.size % op.WORD))
+    return np.packbits(padded, bitorder="little").view(np.uint64)
+
+
+@_evaluate.register
+def _non_zero(op: graph.NonZeroOp, state: State, words: Array, _: Array) -> Any:
+    shape = state.shape(op.within.data)
+    flags = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), bitorder="little")
+    return np.argwhere(flags[: math.prod(shape)].reshape(shape)).T.astype(np.int64)
+
+
+@_evaluate.register
+def _suppress(op: graph.SuppressOp, state: State, boxes: Array, threshold: Array) -> Any:
+    limit, kept = state.size(op.shape[0]), list[int]()
+    low, high = boxes[:, :2], boxes[:, 2:]
+    with np.errstate(all="ignore"):
+        areas = (high - low).prod(1)
+        for box in range(len(boxes)):
+            if len(kept) == limit:
+                break
+            sides = np.minimum(high[kept], high[box]) - np.maximum(low[kept], low[box])
+            shared = sides.prod(1)
+            overlaps = shared / (areas[kept] + areas[box] - shared) > threshold
+            if not (overlaps & (sides > 0).all(1)).any():
+                kept.append(box)
+    return np.array(kept + [-1] * (limit - len(kept)), np.int64)
 
 
 @_evaluate.register

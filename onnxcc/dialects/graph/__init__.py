@@ -24,7 +24,6 @@ from onnxcc.dialects.graph.elements import (
     ElementwiseOp,
     GatherOp,
     SizesOp,
-    SortOp,
     UpdateOp,
 )
 from onnxcc.dialects.graph.reductions import (
@@ -35,6 +34,7 @@ from onnxcc.dialects.graph.reductions import (
     SoftmaxOp,
     reduced_shape,
 )
+from onnxcc.dialects.graph.selection import NonZeroOp, PackBitsOp, SortOp, SuppressOp
 from onnxcc.dialects.graph.views import BroadcastOp, ReshapeOp, SliceOp, TransposeOp, WidenOp
 
 __all__ = [
@@ -50,7 +50,9 @@ __all__ = [
     "ElementwiseOp",
     "GatherOp",
     "MatmulOp",
+    "NonZeroOp",
     "NormOp",
+    "PackBitsOp",
     "PackOp",
     "ReduceOp",
     "ReshapeOp",
@@ -60,6 +62,7 @@ __all__ = [
     "SliceOp",
     "SoftmaxOp",
     "SortOp",
+    "SuppressOp",
     "TensorOp",
     "TransposeOp",
     "UnpackOp",
@@ -95,6 +98,9 @@ OPS: list[type[Op]] = [
     ScanOp,
     UpdateOp,
     SortOp,
+    PackBitsOp,
+    NonZeroOp,
+    SuppressOp,
     MatmulOp,
     ConvOp,
 ]

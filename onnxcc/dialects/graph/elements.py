@@ -195,17 +195,3 @@ class UpdateOp(TensorOp):
             self.expect_result(
                 value, (*shape_of(value)[:axis], length, *shape_of(value)[axis + 1 :])
             )
-
-
-@op_definition
-class SortOp(TensorOp):
-    """The positions that order each row of the last axis. Ties keep their order; NaN is highest."""
-
-    name = "graph.sort"
-    descending = prop_def(IntAttr)
-    input = operand_def(TensorType)
-
-    def verify_(self) -> None:
-        expect(dtype_of(self.input) is not DType.STRING, "it cannot sort strings")
-        wanted = TensorType.of(DType.I64, shape_of(self.input))
-        expect(self.shape and self.result.type == wanted, f"the result must be {wanted.text()}")

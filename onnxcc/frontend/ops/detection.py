@@ -1,22 +1,20 @@
-"""Object detection: pooling over regions, and choosing among overlapping boxes."""
+"""Pooling over the regions that an object detector proposes."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import control, scalars, tensors
+from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import ceil, clip, floor, maximum, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, with_shape
+from onnxcc.dialects.builders.tensors import Tensor, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.interpolation import FAR
-from onnxcc.frontend.ops.selection import true_positions
 from onnxcc.frontend.registry import Node, operator
 
 LONGEST_OVERHANG = 4096
@@ -201,90 +199,3 @@ def roi_align(
         return select(count > 0, total / count.cast(total.dtype) if mode == "avg" else total, 0)
 
     return tensors.compute([regions.shape[0], x.shape[1], *bins], element).cast(x.dtype)
-
-
-def _edges(boxes: Tensor, center_point_box: bool) -> Tensor:
-    """Convert [count, 4] boxes to [4, count]: the low edges of both axes, then the high ones."""
-    a, b = (narrow(tensors.transpose(boxes, [1, 0]), 0, start, 2) for start in (0, 2))
-    edges = [a - b / 2, a + b / 2] if center_point_box else [minimum(a, b), maximum(a, b)]
-    return tensors.concat(edges, 0)
-
-
-def _intersection_over_union(edges: Tensor, i: Dim, j: Dim) -> Scalar:
-    def area(box: Dim) -> Scalar:
-        return (edges[2, box] - edges[0, box]) * (edges[3, box] - edges[1, box])
-
-    height, width = (
-        minimum(edges[axis + 2, i], edges[axis + 2, j]) - maximum(edges[axis, i], edges[axis, j])
-        for axis in (0, 1)
-    )
-    shared = height * width
-    return select((height > 0) & (width > 0), shared / (area(i) + area(j) - shared), -math.inf)
-
-
-def _ranked(scores: Tensor, threshold: Tensor | None) -> Tensor:
-    """The positions of the scores above `threshold`, best first. Only those are sorted."""
-    if threshold is None:
-        return tensors.argsort(scores, descending=True)
-    above = true_positions(scores > threshold)
-    return tensors.gather(above, tensors.argsort(tensors.gather(scores, above), descending=True))
-
-
-def _survivors(edges: Tensor, limit: Dim, threshold: Tensor) -> Tensor:
-    """Greedy NMS: keep the first remaining box and drop all that overlap it, until none is left."""
-    count = edges.shape[1]
-
-    def step(_: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        left, first = carried  # `left` holds each box's number, or `count` once it is gone
-
-        def remaining(box: Dim) -> Scalar:
-            overlap = _intersection_over_union(edges, first[()].index(count), box)
-            return select((overlap > threshold[()]) | (left[box] <= first[()]), count, left[box])
-
-        rest = tensors.compute([count], remaining)
-        following = reshape(tensors.reduce("min", rest, [0]), ())
-        return following < count, [rest, following], [first]
-
-    initial = [tensors.iota(count), tensors.sizes([0], ())]
-    _, [kept] = control.loop(limit, tensors.sizes([count], ()) > 0, initial, step)
-    return kept
-
-
-def _optional_scalar(x: Tensor | None) -> Tensor | None:
-    return None if x is None or x.size == 0 else reshape(x, ())
-
-
-@operator("NonMaxSuppression")
-def non_max_suppression(
-    boxes: Tensor,
-    scores: Tensor,
-    max_output_boxes_per_class: Tensor | None = None,
-    iou_threshold: Tensor | None = None,
-    score_threshold: Tensor | None = None,
-    *,
-    center_point_box: bool = False,
-) -> Tensor:
-    if scores.rank != 3:
-        raise CompileError(f"'scores' must have rank 3, not {scores.rank}")
-    batch, classes, count = scores.shape
-    boxes = with_shape(boxes, [batch, count, 4])
-    most, overlap, least = map(
-        _optional_scalar, (max_output_boxes_per_class, iou_threshold, score_threshold)
-    )
-    limit = 0 if most is None else dims.clamp(tensors.bind(most), 0, count)
-    threshold = Tensor.literal(0, boxes.dtype) if overlap is None else overlap
-    always = tensors.constant(True)
-
-    def one_class(row: Dim, _: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        image, label = dims.delinearize(row, [batch, classes])
-        order = _ranked(
-            reshape(tensors.strided(scores, [image, label, 0], [1, 1, count]), [count]), least
-        )
-        candidates = tensors.gather(reshape(narrow(boxes, 0, image, 1), [count, 4]), order)
-        kept = _survivors(_edges(candidates, center_point_box), limit, threshold)
-        places = tensors.broadcast_to(tensors.sizes([image, label]), [kept.size, 2])
-        numbers = tensors.unsqueeze(tensors.gather(order, kept), 1)
-        return always, [], [tensors.concat([places, numbers], 1)]
-
-    _, [selected] = control.loop(batch * classes, always, [], one_class)
-    return reshape(selected, [selected.size // 3, 3])

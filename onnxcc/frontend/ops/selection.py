@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxcc.dialects import dims
+from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import control, scalars, tensors
-from onnxcc.dialects.builders.arithmetic import equal, is_nan, not_equal, select
+from onnxcc.dialects.builders.arithmetic import equal, is_nan, not_equal, popcount
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, as_size, require
 from onnxcc.dialects.dims import Dim
@@ -19,35 +19,25 @@ from onnxcc.frontend.values import flag
 from onnxcc.runtime.python import functions
 
 
+@operator("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    """The flags are kept as bits, so with their counts the workspace is two bits an element."""
+    flags = tensors.reshape(x, [x.size]).cast(DType.BOOL)
+    last = x.size // graph.PackBitsOp.WORD
+    words = tensors.build(graph.PackBitsOp, [flags], DType.U64, [last + 1])
+    ends = tensors.scan("add", popcount(words).cast(DType.I64), 0)
+    shape = x.rank, tensors.bind(tensors.entry(ends, last), signed=False)
+    return tensors.build(graph.NonZeroOp, [words, ends], DType.I64, shape, within=x.shape)
+
+
 def true_positions(mask: Tensor) -> Tensor:
     """The row-major positions of the elements that are not zero, in order."""
-    mask = tensors.reshape(mask, [mask.size]).cast(DType.BOOL)
-    ones = mask.cast(DType.I64)
-    count = tensors.bind(tensors.reduce("add", ones, [0]), signed=False)
-    places = select(mask, tensors.scan("add", ones, 0), 0)  # the others all land in place 0
-    found = tensors.scatter(
-        tensors.full([count + 1], 0, DType.I64), [places], tensors.iota(mask.size)
-    )
-    return tensors.narrow(found, 0, 1, count)
+    return tensors.squeeze(non_zero(tensors.reshape(mask, [mask.size])), 0)
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """The tensor and its axis. Without an axis, an operator works on the flattened tensor."""
     return (tensors.reshape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.rank))
-
-
-@operator("NonZero")
-def non_zero(x: Tensor) -> Tensor:
-    positions = true_positions(x)
-
-    def row(axis: int) -> Tensor:
-        return tensors.compute(
-            [1, positions.size],
-            lambda _, i: integer(dims.delinearize(positions[i].index(x.size), x.shape)[axis]),
-        )
-
-    no_rows = tensors.full([0, positions.size], 0, DType.I64)
-    return tensors.concat([no_rows, *map(row, range(x.rank))], 0)
 
 
 @operator("Compress")
@@ -63,8 +53,8 @@ def top_k(
     """The result is sorted even where it need not be."""
     axis, k = axis_of(axis, x.rank), as_size(k)
     require(dims.le(k, x.shape[axis]), "cannot take {} of {} elements", k, x.shape[axis])
-    order = tensors.argsort(tensors.move_axis(x, axis, -1), descending=largest)
-    indices = tensors.narrow(tensors.move_axis(order, -1, axis), axis, 0, k)
+    order = tensors.argsort(tensors.move_axis(x, axis, -1), largest, k)
+    indices = tensors.move_axis(order, -1, axis)
     return gather_elements(x, indices, axis=axis), indices
 
 

@@ -51,9 +51,17 @@ REPEATING = (
     | winograd.TilesOp
 )
 """Ops that may read an element of an operand more than once, as contractions do."""
-FUSION_ROOTS = graph.ContractionOp | graph.ReduceOp | graph.RowOp | graph.ScanOp | winograd.TilesOp
+FUSION_ROOTS = (
+    graph.ContractionOp
+    | graph.ReduceOp
+    | graph.RowOp
+    | graph.ScanOp
+    | graph.SortOp
+    | graph.PackBitsOp
+    | winograd.TilesOp
+)
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
-WRITERS = graph.ConcatOp | graph.UpdateOp | graph.SortOp | winograd.PatchesOp
+WRITERS = graph.ConcatOp | graph.UpdateOp | graph.NonZeroOp | graph.SuppressOp | winograd.PatchesOp
 """Ops that write their result in several steps, and so are always stored."""
 
 

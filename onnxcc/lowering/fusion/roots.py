@@ -16,6 +16,7 @@ from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.functions import identity
 from onnxcc.dialects.structured import ContractOp
+from onnxcc.lowering.fusion.selection import build_pack_bits, build_sort
 from onnxcc.lowering.fusion.winograd import build_tiles
 from onnxcc.rewrites.attention import rhs_index
 from onnxcc.rewrites.matching import varies_with
@@ -32,6 +33,10 @@ def _overlay(outer: Sequence[Dim], axes: Sequence[int], inner: Sequence[Dim]) ->
 @singledispatch
 def build_root(op: graph.TensorOp, read: Read, finish: Finish) -> None:
     raise NotImplementedError(op.name)
+
+
+build_root.register(graph.SortOp, build_sort)
+build_root.register(graph.PackBitsOp, build_pack_bits)
 
 
 @build_root.register

@@ -8,15 +8,15 @@ from functools import singledispatch
 from xdsl.ir import SSAValue
 
 from onnxcc.dialects import dims, graph, winograd
-from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
-from onnxcc.dialects.builders.arithmetic import apply, is_nan, minimum, select
+from onnxcc.dialects.builders.arithmetic import apply
 from onnxcc.dialects.builders.replay import Read
-from onnxcc.dialects.builders.scalars import Scalar, allocate, each, integer, load, nest, store
+from onnxcc.dialects.builders.scalars import Scalar, integer, load, nest, store
 from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.builders.updates import destination, start_of
 from onnxcc.dialects.dims import Dim
-from onnxcc.dialects.dtypes import DType
+from onnxcc.lowering.fusion.selection import build_non_zero, build_suppress
 from onnxcc.lowering.fusion.winograd import build_patches
 
 
@@ -26,6 +26,8 @@ def build_writer(op: graph.TensorOp, read: Read, target: SSAValue) -> None:
 
 
 build_writer.register(winograd.PatchesOp, build_patches)
+build_writer.register(graph.NonZeroOp, build_non_zero)
+build_writer.register(graph.SuppressOp, build_suppress)
 
 
 @build_writer.register
@@ -82,44 +84,3 @@ def _copy_input(op: graph.UpdateOp, read: Read, target: SSAValue) -> None:
         end = dims.minimum(start_of(op, index, read), shape_of(op.input)[axis])
         is_kept, zero = integer(index[axis]) < end, Scalar.literal(0, op.dtype)
         store(scalars.guarded(is_kept, lambda: read(op.input, index), zero), target, index)
-
-
-@build_writer.register
-def _sort(op: graph.SortOp, read: Read, target: SSAValue) -> None:
-    """A bottom-up merge sort, which passes the positions back and forth between two rows."""
-    count = op.shape[-1]
-    with nest(op.shape[:-1]) as outer:
-        keys, order = allocate(dtype_of(op.input), [count]), allocate(DType.I64, [2, count])
-        with each([count]) as (i,):
-            store(read(op.input, (*outer, i)), keys, [i])
-            store(integer(i), order, [0, i])
-
-        def overtakes(right: Scalar, left: Scalar) -> Scalar:
-            a, b = (load(keys, [position.index()]) for position in (right, left))
-            low, high = (b, a) if op.descending.data else (a, b)
-            return (low < high) | (is_nan(high) & ~is_nan(low))
-
-        def merge_runs(width: Scalar, side: Scalar) -> list[Scalar]:
-            def merge(pair: Dim) -> list[Scalar]:
-                start = width * (2 * pair)
-                middle, end = minimum(start + width, count), minimum(start + 2 * width, count)
-
-                def take(step: Dim, i: Scalar, j: Scalar) -> list[Scalar]:
-                    left, right = (
-                        load(order, [side.index(), minimum(at, end - 1).index()]) for at in (i, j)
-                    )
-                    from_right = (i >= middle) | ((j < end) & overtakes(right, left))
-                    place = [1 - side.index(), start.index() + step]
-                    store(select(from_right, right, left), order, place)
-                    return [i + (~from_right).cast(DType.I64), j + from_right.cast(DType.I64)]
-
-                scalars.repeat((end - start).index(), [start, middle], take)
-                return []
-
-            scalars.repeat(((2 * width + (count - 1)) / (2 * width)).index(), (), merge)
-            return [2 * width, 1 - side]
-
-        initial = [integer(1), integer(0)]
-        _, side = scalars.repeat_while(initial, lambda width, _: width < count, merge_runs)
-        with each([count]) as (i,):
-            store(load(order, [side.index(), i]), target, (*outer, i))

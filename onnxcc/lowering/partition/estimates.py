@@ -41,8 +41,8 @@ def host_time(op: graph.TensorOp) -> int:
             return 1 + MULTIPLY_ADD_TIME * count * typical(shape_of(op.weights)[-2])
         case graph.ComputeOp():
             count += typical(operations(op))
-        case graph.ReduceOp():
+        case graph.ReduceOp() | graph.PackBitsOp():
             count = typical(tensor_type(op.input).size)
         case graph.RowOp() | graph.SortOp():
-            count *= 8
+            count = 8 * typical(tensor_type(op.input).size)
     return 1 + ELEMENT_TIME * count

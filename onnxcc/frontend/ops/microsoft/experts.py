@@ -108,8 +108,9 @@ def _choose(logits: Tensor, k: int, earlier_wins: bool = False) -> Tensor:
     count = logits.shape[1]
     tensors.require(dims.le(1, k) * dims.le(k, count), "cannot choose {} of {} experts", k, count)
     if earlier_wins:
-        return narrow(tensors.argsort(logits, descending=True), 1, 0, k)
-    return narrow(tensors.argsort(logits), 1, count - 1, k, -1)
+        return tensors.argsort(logits, descending=True, count=k)
+    backwards = narrow(logits, 1, count - 1, count, -1)
+    return count - 1 - tensors.argsort(backwards, descending=True, count=k)
 
 
 def _at(x: Tensor, chosen: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The schedules of `loop.sort`: top-k selection and full sorts."""
