@@ -147,6 +147,13 @@ CASES = {
         far=[-999],
         step=[-2],
     ),
+    "sorts": case(
+        "float[n, m] x",
+        "int64 order, int64 found",
+        """k = Shape <start = 1> (x) sorted, order = TopK(x, k)
+        positive = Relu(x) found = NonZero(positive)""",
+        "cpu.top_k",
+    ),
     "gathers": case(
         "float[n, m] x, int64[n, m] places, float[n, 3] few",
         "float rows, float picked, float padded, float joined, float top, int64 order",

@@ -34,6 +34,8 @@ VALUES = {
     "pixels": [1, 2, 3, 7, 8, 0],
     "vectors": [0, 1, 2, 4, 8, 3],
     "piece": [1, 3, 16, 1000, 0],
+    "most_ranked": [1, 5, 100, 0],
+    "digit_bits": [1, 4, 16, 17],
     "rows": [16, 32, 80, 8],
     "columns": [16, 48, 256, 0],
     "threads": [32, 256, 64],
@@ -156,6 +158,8 @@ EXAMPLES = {
     "cpu.gemm": "shallow",
     "cpu.window": "windows",
     "cpu.scatter": "scatters",
+    "cpu.top_k": "sorts",
+    "cpu.insertion_sort": "sorts",
     "cpu.transpose": "transposes",
     "cpu.generic": "tails",
 }
