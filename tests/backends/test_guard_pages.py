@@ -99,6 +99,23 @@ CASES = {
         "cpu.window",
         w=random(19, 1, 3, 3),
     ),
+    "pools": case(
+        "float[1, 3, n, m] x, uint8[1, 2, n, m] bytes",
+        "float most, float mean, uint8 b",
+        """most = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2]> (x)
+        mean = AveragePool <kernel_shape = [2, 5], pads = [1, 2, 1, 3]> (x)
+        b = MaxPool <kernel_shape = [2, 3], pads = [1, 2, 1, 1], strides = [1, 3]> (bytes)""",
+        "cpu.separable_pool",
+    ),
+    "pads": case(
+        "float[n, m] x, uint8[n, m, 3] pixels",
+        "float y, float mirrored, uint8 framed",
+        """y = Pad(x, pads) mirrored = Pad <mode = "reflect"> (x, pads)
+        framed = Pad <mode = "edge"> (pixels, frame)""",
+        "cpu.borders",
+        pads=[0, 3, 0, 21],
+        frame=[0, 2, 0, 0, 5, 0],
+    ),
     "scatters": case(
         "float[3, m] x, int64[n, 1] rows, float[n, m] updates, int64[n, m] places",
         "float y, float z",

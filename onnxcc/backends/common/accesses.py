@@ -12,6 +12,7 @@ from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.base import Op, yielded
 from onnxcc.dialects.dims import Atom, Dim, Shape, Variable
+from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.structured import RESULT, StructuredOp
 
 IndependentLoop = loop.NestOp | loop.EachOp | scalar.ReduceOp
@@ -32,6 +33,17 @@ def stored_buffers(op: Operation) -> set[SSAValue]:
 
 def loaded_buffers(op: Operation) -> set[SSAValue]:
     return {inner.source for inner in op.walk() if isinstance(inner, scalar.LoadOp)}
+
+
+def is_idempotent(nest: Operation) -> bool:
+    """Whether an iteration may run twice, since the nest reads nothing that it writes."""
+    return stored_buffers(nest).isdisjoint(loaded_buffers(nest))
+
+
+def widest_type(nest: Operation) -> DType:
+    """The widest element type that the nest loads, converts to or stores."""
+    values = [op.result for op in nest.walk() if isinstance(op, scalar.LoadOp | scalar.CastOp)]
+    return max(map(dtype_of, [*values, *stored_buffers(nest)]), key=lambda dtype: dtype.bytes)
 
 
 def is_direct(access: Access) -> bool:

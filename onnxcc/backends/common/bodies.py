@@ -8,13 +8,14 @@ branch, are masked off. At least one lane is always active.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from onnxcc.backends.common import storage
 from onnxcc.backends.common.accesses import Analysis, IndependentLoop, loops_in
+from onnxcc.backends.common.bounds import conjuncts
 from onnxcc.backends.common.memory import Buffer, Lanes, Scratch
 from onnxcc.backends.common.operations import lower_cast, lower_function
 from onnxcc.backends.targets.processors import Target
@@ -42,6 +43,7 @@ class BodyBuilder:
         self.values: dict[SSAValue, Scalar | Dim] = {}
         self.lanes: Lanes | None = None
         """The lanes of the enclosing vectorised axis, if there is one."""
+        self.assumed: Mapping[SSAValue, bool] = {}
 
     def value(self, value: SSAValue) -> Scalar:
         built = self.values[value]
@@ -91,8 +93,30 @@ class BodyBuilder:
     def step(self, op: Operation) -> None:
         self.values.update(zip(op.results, self._build(op), strict=False))
 
+    @contextmanager
+    def assuming(self, outcomes: Mapping[SSAValue, bool]) -> Iterator[None]:
+        """Build code in which some conditions have a known outcome, without the other arms."""
+        outer, self.assumed = self.assumed, {**self.assumed, **outcomes}
+        try:
+            yield
+        finally:
+            self.assumed = outer
+
+    def _outcome(self, condition: SSAValue) -> bool | None:
+        if not self.assumed or condition in self.assumed:
+            return self.assumed.get(condition)
+        return all(self.assumed.get(test) for test in conjuncts(condition)) or None
+
     def _build(self, op: Operation) -> Sequence[Scalar | Dim]:
         match op:
+            case scalar.ApplyOp() if op.result in self.assumed:
+                return [Scalar.literal(self.assumed[op.result], dtype_of(op.result))]
+            case scalar.ApplyOp() if (
+                op.function.data == "select" and (holds := self._outcome(op.inputs[0])) is not None
+            ):
+                return [self.values[op.inputs[1 if holds else 2]]]
+            case scalar.IfOp() if (holds := self._outcome(op.condition)) is not None:
+                return self.run((op.then if holds else op.otherwise).block)
             case scalar.ConstantOp():
                 return [storage.literal(op.value.data, dtype_of(op.result))]
             case scalar.ApplyOp():
@@ -178,6 +202,24 @@ class BodyBuilder:
             self.vector_loop(done, width, body)
             count, width = count % width, self.target.lanes()
         self.vector_loop(count, width, lambda step: body(done + step), narrow_tail)
+
+    def overlapping_loop(self, count: Dim, width: int, body: Callable[[Dim], object]) -> None:
+        """A `vector_loop` for steps that may run twice: the last vector steps back to fit."""
+        if isinstance(count, int):
+            if count <= 0:
+                return
+            width = min(width, 1 << count.bit_length() - 1)
+        if width == 1 or count % width == 0:
+            self.vector_loop(count, width, body)
+            return
+        vectors = kernels.opaque(dims.ceildiv(count, width) * dims.le(width, count))
+        with for_range(0, vectors) as step, self._inside(lanes := Lanes(width)):
+            body(kernels.opaque(dims.minimum(step * width, count - width)) + lanes.index)
+        if not dims.surely_le(width, count):
+            is_short = (integer(count) > 0) & (integer(count) < width)
+            lanes = Lanes(width, kernels.first_lanes(count, width))
+            with when(is_short), self._inside(lanes):
+                body(lanes.index)
 
     def _masked(self, condition: Scalar) -> Scalar:
         mask = self.lanes.mask if self.lanes else None

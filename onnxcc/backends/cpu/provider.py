@@ -11,12 +11,14 @@ from onnxcc.backends.common.reductions import split_reduction
 from onnxcc.backends.common.schedules import Schedule, SchedulingProvider
 from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
 from onnxcc.backends.cpu.attention.split_keys import split_keys
+from onnxcc.backends.cpu.borders import Borders
 from onnxcc.backends.cpu.dequantizing import DequantizingGemm
 from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.gemv import Gemv
 from onnxcc.backends.cpu.integers import IntegerRewrites
 from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
+from onnxcc.backends.cpu.pooling import SeparablePool
 from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
 from onnxcc.backends.cpu.sorting.insertion import InsertionSort
@@ -45,8 +47,10 @@ class CpuProvider(SchedulingProvider):
         DequantizingGemm,
         SmallKGemm,
         Gemm,
+        SeparablePool,
         Window,
         Scatter,
+        Borders,
         Transpose,
     )
     fallback = Generic

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.arithmetic import select
+from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, as_size, replaced, require
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -50,9 +52,7 @@ def pad(
         return pad_with(x, margins, tensors.reshape(value, ()).cast(x.dtype))
     if mode not in _SOURCES:
         raise CompileError(f"there is no mode '{mode}'")
-    for axis, (before, after) in margins.items():
-        x = _extend(x, axis, before, after, _SOURCES[mode])
-    return x
+    return _extend(x, margins, _SOURCES[mode]) if margins else x
 
 
 def pad_with(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
@@ -83,14 +83,31 @@ def _join_margins(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
     return x
 
 
-def _extend(
-    x: Tensor, axis: int, before: Dim, after: Dim, source: Callable[[Dim, Dim], Dim]
-) -> Tensor:
-    """Pad one axis by copying elements. Negative pads crop first."""
-    start, count = dims.maximum(-before, 0), as_size(x.shape[axis] + before + after)
-    kept = as_size(x.shape[axis] - start - dims.maximum(-after, 0))
-    require(dims.maximum(dims.lt(0, kept), dims.eq(count, 0)), "it cannot extend an empty axis")
-    positions = tensors.compute(
-        [count], lambda i: scalars.integer(start + source(i - dims.maximum(before, 0), kept))
-    )
-    return tensors.gather(x, positions, axis)
+def _extend(x: Tensor, margins: Margins, source: Callable[[Dim, Dim], Dim]) -> Tensor:
+    """Pad by copying elements. Negative pads crop first."""
+    shape, kept = list(x.shape), {}
+    for axis, (before, after) in margins.items():
+        shape[axis] = as_size(x.shape[axis] + before + after)
+        kept[axis] = as_size(x.shape[axis] - dims.maximum(-before, 0) - dims.maximum(-after, 0))
+        is_possible = dims.maximum(dims.lt(0, kept[axis]), dims.eq(shape[axis], 0))
+        require(is_possible, "it cannot extend an empty axis")
+
+    def position(axis: int, at: Dim) -> Scalar:
+        """The bounds test changes no result. It shows a schedule where the plain copy lies."""
+        before, size = margins[axis][0], kept[axis]
+        cropped, at = dims.maximum(-before, 0), at - dims.maximum(before, 0)
+        inside, outside = integer(cropped + at), integer(cropped + source(at, size))
+        return select(scalars.within([at], [size]), inside, outside)
+
+    if x.is_known and x.weights is None:  # gathers keep a tensor of sizes symbolic
+        for axis in margins:
+            x = tensors.gather(x, tensors.compute([shape[axis]], partial(position, axis)), axis)
+        return x
+
+    def element(*index: Dim) -> Scalar:
+        place = list(index)
+        for axis in margins:
+            place[axis] = position(axis, index[axis]).index(x.shape[axis])
+        return x[place]
+
+    return tensors.compute(shape, element)
