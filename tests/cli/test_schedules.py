@@ -79,13 +79,13 @@ def test_a_generic_schedule_comes_with_its_reason(command):
 @pytest.mark.parametrize(
     ("node", "why"),
     [
-        ("MaxPool <kernel_shape = [8, 8]> (x)", "no fixed window of 2 to 49 taps"),
+        ("MatMul(x, column)", "n is 1"),
         ("ReduceMax(x, last)", "it is no contraction, window or scatter"),
     ],
 )
 def test_only_a_near_miss_is_given_as_the_reason(node, why):
     text = f"(float[1, 16, 64, 64] x) => (float y) {{ y = {node} }}"
-    assert why in onnxcc.emit(model(text, last=[3]), "scheduled")
+    assert why in onnxcc.emit(model(text, last=[3], column=W[:64, :1]), "scheduled")
 
 
 @pytest.mark.parametrize(
