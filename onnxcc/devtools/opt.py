@@ -46,6 +46,7 @@ SUMMARIES = {
     "hoist-broadcasts": "Moves broadcasts between axes of one name out of fusion's way",
     "partition": "Gives each op to a provider",
     "split-reductions": "Reduces a large tensor to one value row by row",
+    "share-indices": "Puts channels last around a resampling, so that they share its indices",
     "approximate-winograd": "Convolves in 4x4 tiles, whose error follows their largest input",
     "winograd": "Convolves 3x3 windows with fewer multiplications",
     "add-channel": "Pads a colour image of bytes to four channels",

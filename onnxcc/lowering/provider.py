@@ -73,6 +73,8 @@ class Provider(ABC):
     """Whose memory holds the values that its kernels read and write."""
     computes_attention_operands: ClassVar[bool] = True
     """Whether ops may be fused into attention's queries, keys and values, or must be stored."""
+    splits_axes: ClassVar[bool] = False
+    """Whether an elementwise nest gets a loop for each factor of an axis that it would divide."""
     takes_any_island: bool = False
     """Whether it takes ops even where their work does not pay for the copies."""
     suffix: str = ""

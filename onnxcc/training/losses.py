@@ -13,7 +13,6 @@ from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import InputError
-from onnxcc.frontend.ops.activations import log_softmax
 from onnxcc.training.settings import Settings
 
 
@@ -68,7 +67,7 @@ class CrossEntropy(Loss):
 
     def _of(self, prediction: Tensor, target: Tensor) -> Tensor:
         axis = self.axis % prediction.rank
-        classes, logs = prediction.shape[axis], log_softmax(prediction.widen(), [axis])
+        classes, logs = prediction.shape[axis], tensors.log_softmax(prediction.widen(), [axis])
 
         def checked(*index: Dim) -> Scalar:
             label = target[index]

@@ -130,6 +130,23 @@ CASES = {
         d = Transpose <perm = [1, 2, 0]> (precise)""",
         "cpu.transpose",
     ),
+    "streams": case(
+        "float[n, m] x, float16[n, 2, m] half, int32[n, 70] whole",
+        "float sums, float run, float16 most, int32 back",
+        """sums = ReduceSumSquare(x, first) run = CumSum <exclusive = 1> (x, zero)
+        most = ReduceMax(half, first) back = CumSum <reverse = 1> (whole, zero)""",
+        "cpu.stream",
+        first=[0],
+        zero=0,
+    ),
+    "short_rows": case(
+        "float[3, n, m] planes, float[n, m] x, float[1, 9, n, m] depth",
+        "float pixels, float tiled, float spread",
+        """t = Transpose <perm = [1, 2, 0]> (planes) pixels = Add(t, bias)
+        tiled = Tile(x, repeats) spread = DepthToSpace <blocksize = 3> (depth)""",
+        bias=random(3),
+        repeats=[2, 3],
+    ),
     "strides": case(
         "float[n, m] x, uint8[n, m, 3] pixels, float[1, 1, n, m] image",
         "float halves, float fourths, float back, uint8 planes, float large",

@@ -163,6 +163,7 @@ EXAMPLES = {
     "cpu.scatter": "scatters",
     "cpu.top_k": "sorts",
     "cpu.insertion_sort": "sorts",
+    "cpu.stream": "streams",
     "cpu.transpose": "transposes",
     "cpu.generic": "tails",
 }

@@ -70,9 +70,31 @@ def loops_in(op: Operation) -> Iterator[Loop]:
     return (inner for inner in op.walk() if inner is not op and isinstance(inner, Loop))
 
 
-def has_uniform_loops(op: Operation) -> bool:
-    """Whether every loop inside `op` runs equally often, whatever the index and the data."""
-    return not any(isinstance(inner, scalar.WhileOp) or inner.slots() for inner in loops_in(op))
+def has_uniform_loops(op: Operation, along: SSAValue | None = None) -> bool:
+    """Whether every loop inside `op` runs equally often, whatever the index and the data.
+
+    With `along`, that need only hold for iterations that differ in this one axis.
+    """
+    return not any(
+        isinstance(inner, scalar.WhileOp)
+        or any(along is None or may_vary(value, along) for value in inner.slots().values())
+        for inner in loops_in(op)
+    )
+
+
+def may_vary(value: SSAValue, axis: SSAValue) -> bool:
+    """Whether `value` is a vector when `axis` is vectorised, as all that loops carry is."""
+    values = [value]
+    for each in values:
+        if isinstance(owner := each.owner, Block):
+            if each is axis or isinstance(owner.parent_op(), scalar.ForOp | scalar.WhileOp):
+                return True
+        elif owner.regions or (isinstance(owner, scalar.LoadOp) and _is_local(owner.source)):
+            return True
+        else:
+            operands = owner.variables if isinstance(owner, scalar.LoadOp) else owner.operands
+            values += [operand for operand in operands if operand not in values]
+    return False
 
 
 class Analysis:

@@ -137,6 +137,10 @@ class Scratch:
     def take(self, dtype: DType, count: Dim) -> Pointer:
         return Pointer((self.base + self._reserve(count * dtype.bytes)).address, dtype)
 
+    def array(self, dtype: DType, shape: Sequence[Dim]) -> Buffer:
+        memory = self.take(stored_as(dtype), dims.product(shape))
+        return Buffer(memory.address, TensorType.of(dtype, shape))
+
     def buffer(self, value: SSAValue, lanes: Lanes | None) -> Buffer:
         """The memory of a buffer that a nest allocates. A loop's tail reuses that of its body."""
         type_ = tensor_type(value)

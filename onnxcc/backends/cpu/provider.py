@@ -19,10 +19,12 @@ from onnxcc.backends.cpu.integers import IntegerRewrites
 from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
 from onnxcc.backends.cpu.pooling import SeparablePool
+from onnxcc.backends.cpu.sampling import share_indices
 from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
 from onnxcc.backends.cpu.sorting.insertion import InsertionSort
 from onnxcc.backends.cpu.sorting.top_k import TopK
+from onnxcc.backends.cpu.streams import Stream
 from onnxcc.backends.cpu.transposes import Transpose
 from onnxcc.backends.cpu.windows import Window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
@@ -52,8 +54,10 @@ class CpuProvider(SchedulingProvider):
         Scatter,
         Borders,
         Transpose,
+        Stream,
     )
     fallback = Generic
+    splits_axes = True
     NO_NEAR_MISS = "it is no contraction, window or scatter"
 
     def __init__(self, target: Target, options: Options) -> None:
@@ -82,6 +86,7 @@ class CpuProvider(SchedulingProvider):
         best, integers = (self.target, *self.target.isa_variants)[-1], self.integers
         return [
             applying("split-reductions", Level.EXTENDED, split_reduction),
+            applying("share-indices", Level.EXTENDED, share_indices),
             applying("approximate-winograd", Level.ON_REQUEST, approximate_winograd),
             applying("winograd", Level.ALL, use_winograd, integers.use_winograd),
             applying("add-channel", Level.EXTENDED, integers.add_channel),

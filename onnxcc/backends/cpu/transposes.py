@@ -18,7 +18,6 @@ from onnxcc.backends.common.runs import LONGEST_STRIDE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import grain, items
 from onnxcc.dialects import dims, loop, scalar
-from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import integer
@@ -26,7 +25,7 @@ from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.lowering.provider import Frame, Work
 
-ROWS, COLUMNS = 64, 64
+ROWS, COLUMNS = 32, 128
 LARGEST_TILE = 16
 MOST_STAGED_LOADS = 4
 
@@ -138,9 +137,10 @@ def _stage(
 ) -> Buffer:
     """Copy the block's elements of `load` to scratch memory, with contiguous columns."""
     source, pitch = body.source(load), columns.limit + LARGEST_TILE
-    stage = body.scratch.take(source.pointer.dtype, rows.limit * pitch)
+    stage = body.scratch.array(source.dtype, [rows.limit, pitch])
     sizes = [dims.bounds(span.extent)[1] for span in (rows, columns)]
-    side = 1 << int(min(body.target.lanes(stage.dtype), LARGEST_TILE, *sizes)).bit_length() - 1
+    longest = min(body.target.lanes(stage.pointer.dtype), LARGEST_TILE, *sizes)
+    side = 1 << (int(longest).bit_length() - 1)
 
     def at(row: Dim, column: Dim) -> Pointer:
         bind(row, column)
@@ -152,7 +152,7 @@ def _stage(
             column = opaque(dims.minimum(j, columns.count - side))
             row = opaque(dims.minimum(i, rows.count - side))
             tile = [at(row, column + n).load(0, side) for n in range(side)]
-            corner = stage + (row * pitch + column)
+            corner = stage.pointer + (row * pitch + column)
             for n, vector in enumerate(kernels.transpose(tile)):
                 corner.store(vector, n * pitch)
 
@@ -163,4 +163,4 @@ def _stage(
             copy_tiles(side)
         with kernels.otherwise():
             copy_tiles(1)
-    return Buffer(stage.address, TensorType.of(source.dtype, [rows.limit, pitch]))
+    return stage

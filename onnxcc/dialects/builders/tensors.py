@@ -456,6 +456,10 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return _widened(graph.SoftmaxOp, _floats(x), axes=tuple(sorted(axes)))
 
 
+def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return _widened(graph.LogSoftmaxOp, _floats(x), axes=tuple(sorted(axes)))
+
+
 def masked_softmax(x: Tensor) -> Tensor:
     """Softmax along the last axis, where a row of only -inf gives zeros instead of NaN."""
     return _widened(graph.SoftmaxOp, _floats(x), axes=(x.rank - 1,), masked=1)

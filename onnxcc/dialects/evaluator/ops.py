@@ -140,6 +140,14 @@ def _softmax(op: graph.SoftmaxOp, state: State, x: Array) -> Any:
 
 
 @_evaluate.register
+def _log_softmax(op: graph.LogSoftmaxOp, state: State, x: Array) -> Any:
+    shifted = x - x.max(op.axes.data, keepdims=True, initial=-np.inf)
+    ties = (shifted == 0).sum(op.axes.data, x.dtype, keepdims=True) - 1
+    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(op.axes.data, keepdims=True)
+    return shifted - np.log1p(ties + others)
+
+
+@_evaluate.register
 def _norm(op: graph.NormOp, state: State, x: Array) -> Any:
     def mean(values: Array) -> Any:
         return values.sum(op.axes.data, keepdims=True) / math.prod(x.shape[i] for i in op.axes.data)

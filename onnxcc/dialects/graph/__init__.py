@@ -27,6 +27,7 @@ from onnxcc.dialects.graph.elements import (
     UpdateOp,
 )
 from onnxcc.dialects.graph.reductions import (
+    LogSoftmaxOp,
     NormOp,
     ReduceOp,
     RowOp,
@@ -49,6 +50,7 @@ __all__ = [
     "DequantizeOp",
     "ElementwiseOp",
     "GatherOp",
+    "LogSoftmaxOp",
     "MatmulOp",
     "NonZeroOp",
     "NormOp",
@@ -94,6 +96,7 @@ OPS: list[type[Op]] = [
     ComputeOp,
     ReduceOp,
     SoftmaxOp,
+    LogSoftmaxOp,
     NormOp,
     ScanOp,
     UpdateOp,

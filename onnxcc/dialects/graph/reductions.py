@@ -67,6 +67,13 @@ class SoftmaxOp(RowOp):
 
 
 @op_definition
+class LogSoftmaxOp(RowOp):
+    """The logarithm of softmax, exact to the last places even where softmax is nearly 1."""
+
+    name = "graph.log_softmax"
+
+
+@op_definition
 class NormOp(RowOp):
     """d / sqrt(mean(d * d) + epsilon), where d is the input, less its mean if `centered`."""
 

@@ -135,16 +135,6 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return (0.5 * wide * step).cast(x.dtype)
 
 
-def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide = x.widen()
-    shifted = wide - tensors.reduce("max", wide, axes)
-    # The highest element adds exactly 1 to the sum, which would swallow what the small ones add.
-    is_highest = equal(shifted, 0)
-    ties = tensors.reduce("add", is_highest.cast(wide.dtype), axes) - 1
-    others = tensors.reduce("add", select(is_highest, 0, exp(shifted)), axes)
-    return (shifted - apply("log1p", ties + others)).cast(x.dtype)
-
-
 def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Hardmax over consecutive `axes`."""
     axis, end = axes[0], axes[-1] + 1
@@ -155,7 +145,7 @@ def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 _ACROSS_AXES: Mapping[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "Softmax": tensors.softmax,
-    "LogSoftmax": log_softmax,
+    "LogSoftmax": tensors.log_softmax,
     "Hardmax": _hardmax,
 }
 

@@ -11,7 +11,6 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.ops.activations import log_softmax
 from onnxcc.frontend.registry import operator
 
 
@@ -72,7 +71,7 @@ def softmax_cross_entropy_loss(
     reduction: str = "mean",
 ) -> list[Tensor]:
     _classes(scores)
-    log_prob = log_softmax(scores.widen(), [1])
+    log_prob = tensors.log_softmax(scores.widen(), [1])
     loss = negative_log_likelihood_loss(
         log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction
     )

@@ -214,6 +214,17 @@ def _nearest(
     return tensors.compute(shape, element) if sources else x
 
 
+def _cheapest_order(x: Tensor, axes: Mapping[int, Taps]) -> list[int]:
+    """An inner axis costs the most, so it goes when the tensor is smallest.
+
+    So do the batch and channels, which mostly turn out to keep their sizes.
+    """
+    leading = [axis for axis in sorted(axes) if axis < min(2, x.rank - 2)]
+    spatial = [axis for axis in sorted(axes) if axis not in leading]
+    grows = all(dims.surely_le(x.shape[axis], axes[axis].positions.shape[1]) for axis in spatial)
+    return [*leading, *spatial[::-1]] if grows else [*spatial, *leading]
+
+
 def _interpolated(x: Tensor, axes: Mapping[int, Taps]) -> Tensor:
     def along(y: Tensor, axis: int, taps: Taps) -> Tensor:
         return tensors.compute(
@@ -224,8 +235,7 @@ def _interpolated(x: Tensor, axes: Mapping[int, Taps]) -> Tensor:
     if not axes:
         return x
     y = as_floats(x)
-    # The last axis needs gathers, so it goes first, while the tensor is smallest.
-    for axis in sorted(axes, reverse=True):
+    for axis in _cheapest_order(x, axes):
         y = along(y, axis, axes[axis])
     return (clip(round_even(y), *x.dtype.limits) if x.dtype.is_integer else y).cast(x.dtype)
 

@@ -17,6 +17,7 @@ from onnxcc.lowering.fusion.elements import Elements
 from onnxcc.lowering.fusion.groups import WRITERS, Group, plan_groups
 from onnxcc.lowering.fusion.origins import note_origins
 from onnxcc.lowering.fusion.roots import build_root
+from onnxcc.lowering.fusion.splitting import build_split_nest
 from onnxcc.lowering.fusion.updates import copied_tensor, sink_updates
 from onnxcc.lowering.fusion.writers import build_writer
 from onnxcc.lowering.provider import Provider
@@ -27,12 +28,13 @@ def fuse(module: ModuleOp, providers: Sequence[Provider], merges: bool = True) -
     by_name = {provider.name: provider for provider in providers}
     for block in tensor_blocks(module):
         if isinstance(partition := block.parent_op(), program.PartitionOp):
-            inlines = by_name[partition.provider.data].computes_attention_operands
+            provider = by_name[partition.provider.data]
             sink_updates(block)
-            _fuse_block(block, plan_groups(block, merges, inlines))
+            groups = plan_groups(block, merges, provider.computes_attention_operands)
+            _fuse_block(block, groups, provider.splits_axes)
 
 
-def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group]) -> None:
+def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group], splits_axes: bool) -> None:
     ops = [op for op in block.ops if isinstance(op, graph.TensorOp)]
     elements = Elements()
     for op in ops:
@@ -40,7 +42,7 @@ def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group]) -> None:
             with building(block, before=op):
                 buffer = allocate(op.dtype, op.shape, _source_buffer(op, elements.buffers))
                 buffer.name_hint = op.result.name_hint
-                _build_group(group, buffer, elements)
+                _build_group(group, buffer, elements, splits_axes)
             note_origins(op, buffer, elements.buffers)
             elements.buffers[op.result] = buffer
     for op in reversed(ops):
@@ -57,7 +59,7 @@ def _source_buffer(op: graph.TensorOp, buffers: Mapping[SSAValue, SSAValue]) -> 
     return source
 
 
-def _build_group(group: Group, buffer: SSAValue, elements: Elements) -> None:
+def _build_group(group: Group, buffer: SSAValue, elements: Elements, splits_axes: bool) -> None:
     output, root = group.output, group.root
 
     def finish(index: Sequence[Dim], element: Scalar) -> None:
@@ -67,9 +69,14 @@ def _build_group(group: Group, buffer: SSAValue, elements: Elements) -> None:
         with elements.giving(root.result, element):
             store(elements.read(output.result, index), buffer, index)
 
-    if root is None:
+    def compute(index: Sequence[Dim]) -> None:
+        store(elements.compute(output, index), buffer, index)
+
+    if root is None and splits_axes:
+        build_split_nest(output.shape, compute)
+    elif root is None:
         with nest(output.shape) as index:
-            store(elements.compute(output, index), buffer, index)
+            compute(index)
     elif isinstance(root, WRITERS):
         build_writer(root, elements.read, buffer)
     elif group.attention is not None:

@@ -8,7 +8,7 @@ from functools import singledispatch
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
-from onnxcc.dialects.builders.arithmetic import apply, maximum, sqrt
+from onnxcc.dialects.builders.arithmetic import apply, equal, maximum, select, sqrt
 from onnxcc.dialects.builders.replay import Read
 from onnxcc.dialects.builders.scalars import Scalar, allocate, each, load, nest, reduce_over, store
 from onnxcc.dialects.builders.structured import build_structured
@@ -128,9 +128,16 @@ class _Row:
         self.is_filled = True
         return total
 
-    def finish_scaled(self, scale: Scalar, finish: Finish) -> None:
+    def sum(self, term: Callable[[Scalar], Scalar]) -> Scalar:
+        """Add up `term(x)` for each element x, and leave the elements as they are."""
+        return reduce_over("add", self.extents, lambda *inner: term(load(self.buffer, inner)))
+
+    def finish(self, change: Callable[[Scalar], Scalar], finish: Finish) -> None:
         with each(self.extents) as inner:
-            finish(_overlay(self.index, self.op.axes.data, inner), load(self.buffer, inner) * scale)
+            finish(_overlay(self.index, self.op.axes.data, inner), change(load(self.buffer, inner)))
+
+    def finish_scaled(self, scale: Scalar, finish: Finish) -> None:
+        self.finish(lambda x: x * scale, finish)
 
 
 @build_root.register
@@ -142,6 +149,18 @@ def _softmax(op: graph.SoftmaxOp, read: Read, finish: Finish) -> None:
             highest = maximum(highest, op.dtype.limits[0])
         total = row.reduce("add", lambda x: apply("decay", x - highest))
         row.finish_scaled(1 / (total if op.masked is None else maximum(total, 1)), finish)
+
+
+@build_root.register
+def _log_softmax(op: graph.LogSoftmaxOp, read: Read, finish: Finish) -> None:
+    with nest(graph.reduced_shape(op.shape, op.axes.data)) as index:
+        row = _Row(op, index, read)
+        highest = row.reduce("max", lambda x: x)
+        # The highest element adds exactly 1, which would swallow what the small ones add.
+        ties = row.sum(lambda x: equal(x - highest, 0).cast(op.dtype)) - 1
+        others = row.sum(lambda x: select(equal(x - highest, 0), 0, apply("decay", x - highest)))
+        logarithm = apply("log1p", ties + others)
+        row.finish(lambda x: x - highest - logarithm, finish)
 
 
 @build_root.register

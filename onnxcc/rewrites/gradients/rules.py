@@ -7,7 +7,7 @@ from functools import reduce
 
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.arithmetic import equal, select, sqrt
+from onnxcc.dialects.builders.arithmetic import apply, equal, exp, select, sqrt
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, build, replaced
 from onnxcc.dialects.builders.updates import destination
@@ -173,6 +173,14 @@ def _scan(op: graph.ScanOp, flow: Flow) -> Shares:
 def _softmax(op: graph.SoftmaxOp, flow: Flow) -> Shares:
     g, y = flow.gradient, Tensor(op.result)
     yield op.input, y * (g - tensors.reduce("add", g * y, op.axes.data))
+
+
+@pull_back.register
+def _log_softmax(op: graph.LogSoftmaxOp, flow: Flow) -> Shares:
+    """g - exp(y) * sum(g). Where exp(y) is nearly 1, expm1 keeps that from cancelling."""
+    g, y = flow.gradient, Tensor(op.result)
+    total = tensors.reduce("add", g, op.axes.data)
+    yield op.input, select(y > -0.5, g - total - apply("expm1", y) * total, g - exp(y) * total)
 
 
 @pull_back.register

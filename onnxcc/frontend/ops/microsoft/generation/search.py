@@ -13,7 +13,6 @@ from onnxcc.dialects.builders.arithmetic import equal, power, remainder, select
 from onnxcc.dialects.builders.tensors import Tensor, concat, full, narrow, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
-from onnxcc.frontend.ops.activations import log_softmax
 from onnxcc.frontend.ops.microsoft.generation.decoders import Decoder
 from onnxcc.frontend.ops.microsoft.generation.logits import Rules
 from onnxcc.frontend.ops.padding import pad_with
@@ -138,7 +137,7 @@ class BeamSearch:
     ) -> Choice:
         done, totals, hypotheses, scores = state
         (rows, vocabulary), beams, rules = logits.shape, self.beams, self.search.rules
-        sums = rules.apply(log_softmax(logits, [1]), sequences, is_first)
+        sums = rules.apply(tensors.log_softmax(logits, [1]), sequences, is_first)
         sums += reshape(totals, [rows, 1])
         # At most one candidate of each beam ends, so twice as many leave enough that go on.
         best, places = top_k(reshape(sums, [self.batch, beams * vocabulary]), 2 * beams)
