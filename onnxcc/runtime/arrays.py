@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_void_p, py_object
 from typing import Any, TypeAlias
 
@@ -29,6 +29,8 @@ _PYTHON_FUNCTIONS = (
     "PyList_SetItem",
     "PyLong_FromLong",
 )
+_STRING_FUNCTIONS = ("PyObject_GetItem", "PyLong_AsLongLong", "PyErr_Clear")
+_INT64 = np.dtype(np.int64)
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 """Each function's index in NumPy's C API table, which its ABI fixes."""
 _NUMPY_ABIS = ("1", "2")
@@ -57,17 +59,27 @@ def _interpreter() -> ctypes.Array[c_void_p] | None:
         *(numpy[place] for place in _NUMPY_FUNCTIONS.values()),
         *map(id, (dict, np.ndarray, None)),
         object.__basicsize__,
+        *interrupts.python_functions(_STRING_FUNCTIONS),
+        *map(id, (str, _INT64)),
     )
 
 
 def entry(
-    library: Library, context: c_void_p, options: RunOptions, owner: Callable[[int], object]
+    library: Library,
+    context: c_void_p,
+    options: RunOptions,
+    owner: Callable[[int], object],
+    handles: Mapping[str, int] | None,
 ) -> Entry:
-    """Bind the fast path to a context. `owner` takes ownership of the output at an address."""
+    """Bind the fast path to a context. `owner` takes ownership of the output at an address.
+
+    `handles` must have a handle for any string that is fed. Strings come out as their handles.
+    """
     inputs, outputs = library.c_inputs, library.c_outputs
-    is_plain = all(port.kind is Kind.TENSOR and not port.dtype.hasobject for port in inputs)
+    is_plain = all(port.kind is Kind.TENSOR for port in inputs)
     is_plain &= all(port.kind is not Kind.SEQUENCE for port in outputs)
-    run = library.binding(b"numpy-2")
+    takes_strings = any(port.dtype.hasobject for port in inputs)
+    run = library.binding(b"numpy-strings-1" if takes_strings else b"numpy-2")
     if not (is_plain and run and interrupts.TABLE and (python := _interpreter())):
         return lambda _: 0
     tables: tuple[ctypes.Array[Any], ...] = (
@@ -81,7 +93,7 @@ def entry(
     addresses = map(ctypes.addressof, tables)
     controls = map(ctypes.addressof, (interrupts.TABLE, options))
     plan: Any = _words(
-        ctypes.addressof(python), context.value or 0, *addresses, id(owner), *controls
+        ctypes.addressof(python), context.value or 0, *addresses, id(owner), *controls, id(handles)
     )
-    plan.referents = tables, owner, options
+    plan.referents = tables, owner, options, handles
     return functools.partial(_RUN(run), plan)

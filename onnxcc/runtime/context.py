@@ -68,7 +68,10 @@ def _output_at(library: Library, address: int) -> _Output:
 
 
 class Context(Member):
-    def __init__(self, library: Library, setup: Setup) -> None:
+    def __init__(
+        self, library: Library, setup: Setup, handles: Mapping[str, int] | None = None
+    ) -> None:
+        """`handles` encodes strings, for a library that takes them."""
         super().__init__(library, setup.pool)
         self.device_id = setup.device_id
         options = Options(ctypes.sizeof(Options), setup.threads, device_id=setup.device_id)
@@ -96,7 +99,7 @@ class Context(Member):
         self.output_types = [type_code(port.dtype) for port in library.c_outputs]
         self.options = RunOptions(ctypes.sizeof(RunOptions))
         owner = functools.partial(_output_at, library)
-        self.run_arrays = arrays.entry(library, self.handle, self.options, owner)
+        self.run_arrays = arrays.entry(library, self.handle, self.options, owner, handles)
         self._run_values = self._runner()
 
     def _raise_for(self, status: int) -> None:

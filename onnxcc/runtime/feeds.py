@@ -89,10 +89,14 @@ def _from_texts(texts: Any) -> NDArray[Any]:
     array = np.array(texts, object) if is_plain else np.asarray(texts)
     if array.dtype.kind not in "OSUT":
         raise ValueError(f"it holds {array.dtype}")
+    if array.dtype.kind == "U":
+        return array.astype(object)
     flat = array.ravel().tolist()
+    if set(map(type, flat)) <= {str}:
+        return array.astype(object, copy=False)
     if is_plain and not all(isinstance(each, str | bytes) for each in flat):
         raise ValueError("it holds something other than strings")
-    strings = (each.decode() if isinstance(each, bytes) else str(each) for each in flat)
+    strings = [each.decode() if isinstance(each, bytes) else str(each) for each in flat]
     return np.fromiter(strings, object, len(flat)).reshape(array.shape)
 
 

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxcc.errors import InputError, RunError
+from onnxcc.errors import RunError
 from onnxcc.runtime import values
 from onnxcc.runtime.context import Context, Setup
-from onnxcc.runtime.library import Library, numpy_type, type_code
+from onnxcc.runtime.library import Library, Port, numpy_type, type_code
 from onnxcc.runtime.output_buffers import OutputBuffers
 from onnxcc.runtime.python import engines
 from onnxcc.runtime.python.functions import FUNCTIONS
-from onnxcc.runtime.python.texts import Texts, table_of
+from onnxcc.runtime.python.texts import Constants, RunTexts
 
 _CALL = ctypes.CFUNCTYPE(None, c_void_p)
 """`python_call` of `c/python/provider.h`."""
@@ -44,7 +44,7 @@ class Provider:
 
     def __init__(self, library: Library, threads: int) -> None:
         assert library.python is not None
-        self.constants = table_of(json.loads(library.python.texts))
+        self.constants = Constants(json.loads(library.python.texts))
         partitions = engines.start(engines.partitions_of(library), threads)
         self.function = functools.cache(functools.partial(_function, partitions))
 
@@ -62,8 +62,10 @@ def _function(
 
 class _PythonContext(Context):
     def __init__(self, library: Library, setup: Setup, provider: Provider) -> None:
-        super().__init__(library, setup)
-        self.provider, self.texts = provider, Texts(provider.constants)
+        self.provider, self.texts = provider, RunTexts(provider.constants)
+        super().__init__(library, setup, self.texts.table)
+        self.input_names = [port.name for port in library.c_inputs]
+        self.decoders = [_decoder(port, self.texts) for port in library.outputs]
         self.results: dict[int, object] = {}
         """The results of each thread's last call, kept alive until the library has copied them."""
         self.failures: dict[str | None, BaseException] = {}
@@ -80,7 +82,8 @@ class _PythonContext(Context):
         self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
     ) -> list[Any]:
         try:
-            return list(self._outputs(iter(super().run(feeds, on_gpu, buffers))))
+            parts = iter(super().run(feeds, on_gpu, buffers))
+            return [decode(parts) for decode in self.decoders]
         except RunError as error:
             reported = str(error).rstrip("\ufffd")  # a long name is cut short
             for failure in self.failures.values():
@@ -91,41 +94,30 @@ class _PythonContext(Context):
                     raise RunError(f"{error}: {failure}") from failure
             raise
         finally:
-            self.texts.own.clear()
+            self.texts.forget()
             self.results, self.failures = {}, {}
 
     def run_accepted(
         self, given: Sequence[Any], on_gpu: Collection[str], buffers: OutputBuffers
     ) -> list[Any]:
-        parts = (part for value in given for part in (value if type(value) is tuple else [value]))
-        try:
-            encoded = [_each(self._encoded, part) for part in parts]
-        except ValueError as error:
-            raise InputError(str(error)) from None
-        return super().run_accepted(encoded, on_gpu, buffers)
-
-    def _outputs(self, parts: Iterator[Any]) -> Iterator[Any]:
-        for port in self.library.outputs:
-            if port.key_dtype is not None:
-                keys = self._from_handles(port.key_dtype, next(parts)).tolist()
-                yield _maps(keys, self._from_handles(port.dtype, next(parts)))
-            elif port.dtype.hasobject:
-                yield _each(self.texts.texts, next(parts))
-            else:
-                yield next(parts)
+        parts = [part for value in given for part in (value if type(value) is tuple else [value])]
+        if not (on_gpu or buffers):  # conversion may have made the inputs plain
+            outputs = self.run_arrays(dict(zip(self.input_names, parts, strict=True)))
+            if isinstance(outputs, list):
+                return outputs
+            self._raise_for(outputs)
+        return super().run_accepted([_each(self._encoded, part) for part in parts], on_gpu, buffers)
 
     def _encoded(self, array: NDArray[Any]) -> NDArray[Any]:
         return self.texts.handles(array) if array.dtype.hasobject else array
-
-    def _from_handles(self, dtype: np.dtype[Any], array: NDArray[Any]) -> NDArray[Any]:
-        return self.texts.texts(array) if dtype.hasobject else array
 
     def _argument(self, value: bytes) -> NDArray[Any]:
         _, code, shape, address = values.fields_of(value)
         dtype = numpy_type(code)
         if 0 in shape:  # it may have no address
             return np.zeros(shape, dtype)
-        return self._from_handles(dtype, values.array_at(address, shape, dtype, None).copy())
+        array = values.array_at(address, shape, dtype, None)
+        return self.texts.texts(array) if dtype.hasobject else array.copy()
 
     def answer(self, address: int) -> None:
         request = _Request.from_address(address)
@@ -137,10 +129,10 @@ class _PythonContext(Context):
     def _call(self, request: _Request) -> None:
         function = self.provider.function(request.function, request.attributes)
         given = function(*map(self._argument, values.values_at(request.arguments, request.count)))
-        arrays = given if isinstance(given, tuple) else (given,)
-        encoded = [np.asarray(self._encoded(array), order="C") for array in arrays]
-        results = values.blank(len(arrays))
-        for index, array in enumerate(arrays):
+        returned = given if isinstance(given, tuple) else (given,)
+        encoded = [np.asarray(self._encoded(array), order="C") for array in returned]
+        results = values.blank(len(returned))
+        for index, array in enumerate(returned):
             values.put_tensor(results, index, type_code(array.dtype), encoded[index])
         self.results[threading.get_ident()] = results, encoded
         request.results = ctypes.addressof(results)
@@ -163,10 +155,29 @@ def _answers(context: _PythonContext) -> Generator[None, int, None]:
             context.failures[None] = error
 
 
+def _decoder(port: Port, texts: RunTexts) -> Callable[[Iterator[Any]], Any]:
+    """A function that makes an output's value from the next of the library's outputs."""
+
+    def take(dtype: np.dtype[Any]) -> Callable[[Iterator[Any]], Any]:
+        return (lambda parts: _each(texts.texts, next(parts))) if dtype.hasobject else next
+
+    if port.key_dtype is None:
+        return take(port.dtype)
+    keys, rows = take(port.key_dtype), take(port.dtype)
+    return lambda parts: _maps(keys(parts).tolist(), rows(parts))
+
+
 def _maps(keys: list[Any], rows: NDArray[Any]) -> Any:
     if rows.ndim == 1:
         return dict(zip(keys, rows.tolist(), strict=False))
-    return list(map(dict, map(zip, repeat(keys), rows.tolist())))
+    if len(rows) <= 2 * len(keys):
+        return list(map(dict, map(zip, repeat(keys), rows.tolist())))
+    # For many rows, copying a dict and filling it by columns takes half the time.
+    maps = list(map(dict.copy, repeat(dict.fromkeys(keys), len(rows))))
+    for key, column in zip(keys, rows.T.tolist(), strict=False):
+        for each, value in zip(maps, column, strict=True):
+            each[key] = value
+    return maps
 
 
 def _each(convert: Callable[[NDArray[Any]], NDArray[Any]], value: Any) -> Any:

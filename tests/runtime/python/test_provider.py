@@ -89,14 +89,40 @@ def test_runs_in_many_threads_keep_their_strings_apart(text):
         assert list(pool.map(run, range(40))) == [f"{number}!" for number in range(40)]
 
 
-def test_two_texts_with_one_hash_are_refused(text, monkeypatch):
+def test_two_constants_with_one_hash_are_refused(text, monkeypatch):
     real = texts._hash
     monkeypatch.setattr(texts, "_hash", lambda text: real("same" if text == "other" else text))
-    with pytest.raises(onnxcc.InputError, match="'same' and 'other' have the same hash"):
-        text.run(None, {"x": [["other"]], "y": [""]})
+    assert text.run(["chosen"], {"x": [["other"]], "y": [""]})[0].tolist() == [["other"]]
     proto = model('() => (string y) { y = Constant<value_strings = ["same", "other"]>() }')
     with pytest.raises(onnxcc.CompileError, match="have the same hash"):
         session_of(proto)
+
+
+class Shouted(str):
+    def __str__(self):
+        return self.upper()
+
+
+@pytest.mark.parametrize("known", [1, 100])
+def test_each_run_numbers_its_own_strings_whatever_array_holds_them(known):
+    words = ", ".join(f'"w{n}"' for n in range(known))
+    session = session_of(
+        model(
+            f"""(string[n] x) => (string same, int64 code) {{ same = Identity(x)
+            code = ai.onnx.ml.LabelEncoder <keys_strings = [{words}],
+                values_int64s = {list(range(known))}> (x) }}""",
+            domains=ML,
+        )
+    )
+    for run in range(3):
+        plain = ["w0", f"new{run}", "", "W0", f"new{run}", "nan"]
+        odd = [b"w0", np.str_(f"new{run}"), "", Shouted("w0"), f"new{run}", np.nan]
+        strided = np.array(plain, object).repeat(2)[::2]
+        for x in (np.array(plain, object), np.array(plain), np.array(odd, object), strided, plain):
+            same, code = session.run(None, {"x": x})
+            assert (same.tolist(), code.tolist()) == (plain, [0, -1, -1, -1, -1, -1])
+    with pytest.raises(onnxcc.InputError, match="cannot become strings: it holds int64"):
+        session.run(None, {"x": np.int64([1])})
 
 
 def test_calls_run_inside_loops_and_strings_inside_sequences():

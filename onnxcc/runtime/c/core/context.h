@@ -9,6 +9,8 @@
 #include "../python/provider.h"
 #include "../os/system.h"
 
+enum { STRING_HANDLE = 8 }; /* an element type that only Python passes */
+
 enum { MAX_ERROR_LENGTH = 1024, MAX_THREADS = 4096 };
 
 /* The size of a value in version 1 of the API. Later versions only add to its end. */

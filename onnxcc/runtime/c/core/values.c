@@ -7,8 +7,6 @@
 
 #define MAX_AXIS_SIZE INT32_MAX
 
-enum { STRING_HANDLE = 8 }; /* only Python passes these */
-
 static const struct {
   const char *name;
   int64_t size;

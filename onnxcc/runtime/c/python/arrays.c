@@ -38,6 +38,10 @@ struct interpreter {
   int (*PyArray_SetBaseObject)(object *, object *);
   object *dict, *ndarray, *none;
   size_t header_size;
+  object *(*PyObject_GetItem)(object *, object *);
+  long long (*PyLong_AsLongLong)(object *);
+  void (*PyErr_Clear)(void);
+  object *str, *int64;
 };
 
 struct plan {
@@ -49,6 +53,7 @@ struct plan {
   object *owner; /* given an output's address, makes an object that frees the output in the end */
   const struct interrupts *interrupts;
   const onnxcc_run_options *options;
+  object *handles; /* maps any text to its handle */
 };
 
 static const struct array *fields_of(const struct interpreter *python, object *array) {
@@ -61,7 +66,35 @@ static bool has_type(const struct interpreter *python, object *value, object *wa
   return type == wanted;
 }
 
-/* Whether `given` is an array that the input can read in place. */
+/* Replaces a held array of objects by one of handles, if the objects are all exactly `str`. */
+static bool encode_texts(const struct plan *plan, size_t index) {
+  const struct interpreter *python = plan->python;
+  onnxcc_value *value = &plan->inputs[index];
+  object *const *texts = value->data;
+  python->Py_IncRef(python->int64);
+  object *encoded = python->PyArray_NewFromDescr(python->ndarray, python->int64, (int)value->rank,
+                                                 value->shape, NULL, NULL, 0, NULL);
+  if (!encoded) {
+    python->PyErr_Clear();
+    return false;
+  }
+  int64_t *handles = value->data = fields_of(python, encoded)->data;
+  int64_t done = 0, count = element_count(value);
+  for (; done < count && texts[done] && has_type(python, texts[done], python->str); done++) {
+    object *handle = python->PyObject_GetItem(plan->handles, texts[done]);
+    if (!handle) {
+      python->PyErr_Clear(); /* the general path meets the same error, and raises it */
+      break;
+    }
+    handles[done] = python->PyLong_AsLongLong(handle);
+    python->Py_DecRef(handle);
+  }
+  python->Py_DecRef(plan->held[index]);
+  plan->held[index] = encoded;
+  return done == count;
+}
+
+/* Whether `given` is an array that the input can read in place, or one of plain strings. */
 static bool describe_input(const struct plan *plan, size_t index, object *given) {
   const struct interpreter *python = plan->python;
   if (!has_type(python, given, python->ndarray))
@@ -77,7 +110,7 @@ static bool describe_input(const struct plan *plan, size_t index, object *given)
   for (int axis = 0; axis < array->rank; axis++)
     value->shape[axis] = array->shape[axis];
   value->data = array->data;
-  return true;
+  return value->type != STRING_HANDLE || encode_texts(plan, index);
 }
 
 static bool describe_inputs(const struct plan *plan, object *feeds) {
@@ -167,5 +200,7 @@ onnxcc_function onnxcc_binding(const char *name) {
     return (onnxcc_function)move_to_pool;
   if (strcmp(name, "share-generator-1") == 0)
     return (onnxcc_function)share_generator;
-  return strcmp(name, "numpy-2") == 0 ? (onnxcc_function)run_arrays : device_binding(name);
+  if (strcmp(name, "numpy-2") == 0 || strcmp(name, "numpy-strings-1") == 0)
+    return (onnxcc_function)run_arrays;
+  return device_binding(name);
 }
