@@ -228,6 +228,10 @@ class Instructions:
         if _sign(a) == "s":
             special = self.binary("or", is_zero, self.compare("eq", b, b.like(-1)))
         result = self.binary(opcode, a, self.select(special, b.like(1), b))
+        if a.lanes == 1 and a.dtype is DType.U64:
+            # Loop strength reduction would divide again in each step of an inner loop that uses
+            # the result in an address. It cannot see through this call, which emits no code.
+            result = self.intrinsic("expect", result, a.like(0))
         return (
             result if function == "rem" else self.select(special, self.binary("mul", a, b), result)
         )
