@@ -42,6 +42,14 @@ CASES = {
         eighths=np.round(random(301, 71) * 8) / 8,
         doubles=random(9, 7, dtype=np.float64),
     ),
+    "unpacked": case(
+        "float[n, m] a, float[m, 19] b, float[n, m] t, float[m, n] c, float[n, 77] x",
+        "float y, float z, float left, float thin",
+        """y = MatMul(a, b) z = Gemm <transB = 1> (a, t)
+        left = MatMul(c, x) thin = MatMul(x, w)""",
+        "cpu.packing_gemm",
+        w=random(77, 3) / 8,
+    ),
     "shallow": case(
         "float[n, m, 7] x, float[n, m, 33] skip",
         "float y",

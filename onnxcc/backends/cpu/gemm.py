@@ -130,6 +130,8 @@ class Gemm(Blocking, Schedule):
 
 
 class GemmBuilder:
+    items_per_thread = ITEMS_PER_THREAD
+
     def __init__(
         self, operands: GemmOperands, body: BodyBuilder, tile: Tile, blocking: Blocking
     ) -> None:
@@ -194,8 +196,9 @@ class GemmBuilder:
         def wanted(per_thread: int, others: Dim) -> Dim:
             return ceildiv(per_thread * THREADS.dim, maximum(dims.product(batch) * others, 1))
 
-        columns = self.column_blocks(wanted(ITEMS_PER_THREAD, rows))
-        for_threads = minimum(wanted(LEAST_ITEMS_PER_THREAD, columns), self.rows // self.least_rows)
+        columns = self.column_blocks(wanted(self.items_per_thread, rows))
+        least = min(LEAST_ITEMS_PER_THREAD, self.items_per_thread)
+        for_threads = minimum(wanted(least, columns), self.rows // self.least_rows)
         return [*batch, rows if self.mc == 1 else maximum(rows, for_threads), columns]
 
     def share(self) -> Work:
@@ -337,12 +340,17 @@ class GemmBuilder:
                     self.enter(item, row, column)
                     self.address(op).prefetch()
 
+    def columns(self, item: Item) -> Dim:
+        total, width = self.extents[-1], self.tile.columns
+        if total % width == 0:
+            return item.panels.count * width
+        if self.panels == 1:
+            return total
+        return opaque(dims.clamp(total - item.panels.start * width, 0, item.panels.count * width))
+
     def finish(self, item: Item) -> None:
-        body, width = self.body, self.tile.columns
+        body, columns = self.body, self.columns(item)
         sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [self.mc, self.stride]))
-        columns = item.panels.count * width
-        if self.extents[-1] % width != 0:
-            columns = opaque(dims.clamp(self.extents[-1] - item.panels.start * width, 0, columns))
         vectors = 1 if self.tile.dtype.is_float else REQUANTISING_VECTORS
         with for_range(0, item.rows.count) as row:
             self.fetch_operands(item, row + ROWS_AHEAD, columns)

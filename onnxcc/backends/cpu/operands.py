@@ -68,6 +68,21 @@ class GemmOperands:
             raise Unsuitable("the rhs is computed, and there is more than one run along k")
         return GemmOperands(op, source, guard, fixed_taps, run, loads[0], not is_stored, interleave)
 
+    @staticmethod
+    def plain(op: ContractOp, analysis: Analysis) -> GemmOperands | None:
+        """The operands of a matmul of floats whose rhs is stored in any layout, if it is one."""
+        lhs, rhs = steps(op.lhs), steps(op.rhs)
+        if not op.dtype.is_float or len(op.axes("k")) > 1 or op.sizes("n") == (1,):
+            return None
+        if len(lhs) != 1 or not _only_loads(rhs):
+            return None
+        source, weights, [k] = lhs[0], rhs[0], op.sizes("k")
+        if not (isinstance(source, scalar.LoadOp) and isinstance(weights, scalar.LoadOp)):
+            return None
+        if k != 1 and dims.stride(analysis.address(source), analysis.iterators[op][-1]) != 1:
+            return None
+        return GemmOperands(op, source, None, (), k, weights, False, 1)
+
     def tiles(self, target: Target) -> list[Tile]:
         """The register tiles that can multiply these operands, the best first."""
         dtype, term = self.op.dtype, self.op.term.data

@@ -7,14 +7,17 @@ from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
+from onnxcc.backends.cpu.dots import is_thin
+from onnxcc.backends.cpu.small_k import MOST_K
 from onnxcc.backends.cpu.tiles import Tile
 from onnxcc.backends.targets.processors import Target
-from onnxcc.dialects import dims, graph
+from onnxcc.dialects import dims, graph, program
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
-from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.rewrites.attention import attention_matmuls
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.matching import varies_with
@@ -22,6 +25,8 @@ from onnxcc.rewrites.matching import varies_with
 MULTIPLIED_TYPES = (DType.F32, DType.F64, DType.I32)
 FEW_CHANNELS = 16
 MOST_COPIES = 64
+MANY = 32
+"""With this many rows and columns for sure, a kernel of its own packs any rhs."""
 
 
 Packer = Callable[[Tensor], Tensor]
@@ -39,6 +44,11 @@ def pack_operands(target: Target, partition: Operation) -> None:
             return None
         if op in packed_by_their_kernel:
             return None
+        if _is_read_in_place(op):
+            in_place = _widened_on_reading(op.weights)
+            if in_place is None:
+                return None
+            return tensors.rebuild(op, [Tensor(op.input), in_place], op.shape)
         pack = _packer(target, op)
         if (coded := _dequantization(op.weights)) is not None and coded.shape == weights.shape[-2:]:
             tables = [_packed(x, pack) if x.rank else x for x in map(Tensor, coded.operands)]
@@ -57,8 +67,54 @@ def pack_operands(target: Target, partition: Operation) -> None:
 def _packer(target: Target, op: graph.ContractionOp) -> Packer:
     """Panels are interleaved as the best instruction reads them, unless ISA variants share them."""
     tile = Tile.choices(target, op.dtype, op.dtype, op.term, contiguous_k(op))[0]
+    if _takes_dot_products(op, tile):
+        return partial(contractions.packed, width=1)
     interleave = 1 if target.isa_variants else tile.step
     return partial(contractions.packed, width=tile.panel, interleave=interleave)
+
+
+def _is_float_matmul(op: graph.ContractionOp) -> bool:
+    is_coded = _dequantization(op.weights) is not None
+    return isinstance(op, graph.MatmulOp) and op.dtype.is_float and not is_coded
+
+
+def _takes_dot_products(op: graph.ContractionOp, tile: Tile) -> bool:
+    """Whether the weights have so few columns that each is best a panel of its own."""
+    k, columns = shape_of(op.weights)[-2:]
+    is_long = not dims.surely_le(k, MOST_K)
+    return _is_float_matmul(op) and is_long and is_thin(columns, k, tile) == 1
+
+
+def _is_read_in_place(op: graph.ContractionOp) -> bool:
+    """Whether the rhs is new each time, and a run may have too few rows or columns to pack it."""
+    source = op.weights
+    while isinstance(source.owner, graph.ViewOp | graph.CastOp):
+        source = source.owner.input
+    if not _is_float_matmul(op) or Tensor(source).is_known or _is_invariant(source, op):
+        return False
+    if isinstance(source.owner, graph.ElementwiseOp) and _copies(Tensor(op.weights)) > 1:
+        return False  # packing computes and stores only one of the copies
+    return not all(dims.surely_le(MANY, size) for size in op.shape[-2:])
+
+
+def _is_invariant(value: SSAValue, op: Operation) -> bool:
+    """Whether `op` is in a loop that `value` comes from outside of. It is packed once, there."""
+    loop = op.parent_op()
+    while loop is not None and not isinstance(loop, program.WhileOp):
+        loop = loop.parent_op()
+    return loop is not None and not loop.is_ancestor(value.owner)
+
+
+def _widened_on_reading(value: SSAValue) -> Tensor | None:
+    """`value`, such that its 16-bit source is not stored as float32 first, if it has one."""
+    op = value.owner
+    if isinstance(op, graph.CastOp) and dtype_of(op.input) in F16_AND_BF16:
+        is_widening = op.dtype is DType.F32
+        source = [Tensor(op.input)]
+        return tensors.build(graph.WidenOp, source, op.dtype, op.shape) if is_widening else None
+    if isinstance(op, graph.ViewOp) and (inner := _widened_on_reading(op.input)) is not None:
+        return tensors.rebuild(op, [inner], op.shape)
+    return None
 
 
 def contiguous_k(op: graph.ContractionOp) -> Dim:
@@ -79,17 +135,18 @@ def _packed(matrices: Tensor, pack: Packer) -> Tensor:
 
 def _packed_once(weights: Tensor, pack: Packer) -> Tensor:
     """Matrices that repeat along the last batch axis, as grouped heads' keys do, share panels."""
-    count = weights.shape[-3] if weights.rank > 2 else 1
-    if not isinstance(count, int) or (copies := _copies(weights, count)) == 1:
+    if (copies := _copies(weights)) == 1:
         return _packed(weights, pack)
-    distinct = pack(tensors.narrow(weights, -3, 0, count // copies, copies))
+    distinct = pack(tensors.narrow(weights, -3, 0, weights.shape[-3] // copies, copies))
     spread = tensors.unsqueeze(distinct, weights.rank - 2)
     spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
     return tensors.reshape(spread, weights.shape)
 
 
-def _copies(weights: Tensor, count: int) -> int:
+def _copies(weights: Tensor) -> int:
     """How many matrices in a row are sure to be equal."""
+    if weights.rank < 3 or not isinstance(count := weights.shape[-3], int):
+        return 1
     for copies in (n for n in range(min(count, MOST_COPIES), 1, -1) if count % n == 0):
         copy = dims.Variable(None, copies)
         index = [dims.Variable(None, size).dim for size in weights.shape]

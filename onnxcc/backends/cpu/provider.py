@@ -13,6 +13,7 @@ from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
 from onnxcc.backends.cpu.attention.split_keys import split_keys
 from onnxcc.backends.cpu.borders import Borders
 from onnxcc.backends.cpu.dequantizing import DequantizingGemm
+from onnxcc.backends.cpu.dots import DotGemm
 from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.gemv import Gemv
 from onnxcc.backends.cpu.integers import IntegerRewrites
@@ -26,6 +27,7 @@ from onnxcc.backends.cpu.sorting.insertion import InsertionSort
 from onnxcc.backends.cpu.sorting.top_k import TopK
 from onnxcc.backends.cpu.streams import Stream
 from onnxcc.backends.cpu.transposes import Transpose
+from onnxcc.backends.cpu.unpacked import AxpyGemm, PackingGemm
 from onnxcc.backends.cpu.windows import Window
 from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
 from onnxcc.backends.targets.processors import Target
@@ -45,11 +47,14 @@ class CpuProvider(SchedulingProvider):
         InsertionSort,
         TopK,
         FlashAttention,
+        DotGemm,
+        AxpyGemm,
         Gemv,
         DequantizingGemm,
         SmallKGemm,
         Gemm,
         SeparablePool,
+        PackingGemm,
         Window,
         Scatter,
         Borders,
