@@ -32,6 +32,14 @@ def private_cache():
         yield
 
 
+@pytest.fixture
+def without_direct_convolutions(monkeypatch):
+    """For tests of GEMMs and of Winograd's algorithm, whose small models would not reach them."""
+    from onnxcc.backends.cpu.direct import choice
+
+    monkeypatch.setattr(choice._Costs, "along_filters", lambda self: 0)
+
+
 def forbid_skipping(report):
     """With ONNXCC_TEST_NO_SKIPS, as under .ci/run, a skip fails unless it is for `HARDWARE`."""
     if report.skipped and not hasattr(report, "wasxfail") and os.getenv("ONNXCC_TEST_NO_SKIPS"):

@@ -48,6 +48,7 @@ SUMMARIES = {
     "split-reductions": "Reduces a large tensor to one value row by row",
     "share-indices": "Puts channels last around a resampling, so that they share its indices",
     "approximate-winograd": "Convolves in 4x4 tiles, whose error follows their largest input",
+    "direct-convolutions": "Vectorises a convolution along its pixels, where that costs less",
     "winograd": "Convolves 3x3 windows with fewer multiplications",
     "add-channel": "Pads a colour image of bytes to four channels",
     "pair-integers": "Multiplies small integers a word at a time",

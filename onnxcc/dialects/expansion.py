@@ -24,7 +24,7 @@ from onnxcc.dialects.builders.structured import Axis, build_structured
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.module import used_values
-from onnxcc.dialects.structured import RESULT, AttentionOp, ContractOp, SortOp, StructuredOp
+from onnxcc.dialects.structured import RESULT, AttentionOp, ContractOp, ConvOp, SortOp, StructuredOp
 
 ROW_ALIGNMENT = 16
 """The alignment of a row of scores in elements, so that no vector straddles two cache lines."""
@@ -100,6 +100,8 @@ def _expand(inliner: Inliner, block_rows: int, keeps: Keeps) -> None:
             _contraction(op, inliner)
         elif isinstance(op, SortOp):
             _merge_sort(op, inliner)
+        elif isinstance(op, ConvOp):
+            _convolution(op, inliner)
         else:
             assert isinstance(op, AttentionOp)
             _Attention(op, inliner, keeps).build(block_rows)
@@ -150,6 +152,26 @@ def _merge_sort(op: SortOp, inliner: Inliner) -> None:
         _, side = scalars.repeat_while(initial, lambda width, _: width < count, merge_runs)
         with scalars.each([wanted]) as (i,):
             inliner.inline(op.epilogue, (*batch, i, 0), load(order, [side.index(), i]))
+
+
+def _convolution(op: ConvOp, inliner: Inliner) -> None:
+    [filters], depth = op.sizes("n"), op.sizes("k")[-1]
+
+    def term(outer: Shape, *inner: Dim) -> Scalar:
+        (image, *pixel, number), (*tap, member) = outer, inner
+        geometry = zip(pixel, op.strides.data, tap, op.dilations.data, op.pads.data, strict=True)
+        place = [at * stride + i * dilation - pad for at, stride, i, dilation, pad in geometry]
+        channel = number // (filters // op.groups.data) * depth + member
+        index = op.index(batch=[image], n=[number], k=inner, place=place, channel=[channel])
+        x = scalars.guarded(
+            scalars.within(place, op.sizes("place")),
+            lambda: inliner.inline(op.image, index)[0],
+            Scalar.literal(0, op.dtype),
+        )
+        return x * inliner.inline(op.filter, index)[0]
+
+    with scalars.nest(op.sizes(*RESULT)) as index:
+        inliner.inline(op.epilogue, index, reduce_over("add", op.sizes("k"), partial(term, index)))
 
 
 class _Attention:

@@ -24,7 +24,9 @@ from xdsl.traits import NoTerminator
 
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import (
+    DimsAttr,
     IntAttr,
+    IntsAttr,
     TensorType,
     TextAttr,
     TextsAttr,
@@ -49,6 +51,9 @@ class StructuredOp(KernelOp):
     """The iterators of each region, in the regions' order. The last region is the epilogue."""
     TAKE_A_VALUE: ClassVar[Sequence[str]] = ("epilogue",)
     """The regions with one more argument after their axes."""
+
+    KEEPS_UNIT_AXES: ClassVar[bool] = False
+    """Whether axes of extent 1 are listed too, because a property has an entry for each axis."""
 
     iterators = prop_def(TextsAttr)
     traits = traits_def(NoTerminator())
@@ -152,6 +157,48 @@ class ContractOp(StructuredOp):
 
 
 @op_definition
+class ConvOp(StructuredOp):
+    """A convolution whose image keeps its own axes, so that it is read once and not for each tap.
+
+    The k axes are the window and a group's channels. Outside the image lie zeros.
+    """
+
+    name = "loop.conv"
+    SUMMED: ClassVar = "(k )+(place )+channel"
+    REGION_AXES: ClassVar = {
+        "image": ("batch", "place", "channel"),
+        "filter": ("n", "k"),
+        "epilogue": RESULT,
+    }
+    KEEPS_UNIT_AXES: ClassVar = True
+
+    strides = prop_def(IntsAttr)
+    dilations = prop_def(IntsAttr)
+    pads = prop_def(DimsAttr)
+    groups = prop_def(IntAttr)
+    variables = var_operand_def(i64)
+    image = region_def("single_block")
+    filter = region_def("single_block")
+    epilogue = region_def("single_block")
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return tuple(size for size in self.sizes("k")[:-1] if isinstance(size, int))
+
+    def verify_(self) -> None:
+        super().verify_()
+        expect(self.axes("batch") == [0], "it takes one batch axis, which comes first")
+        geometry = self.strides.data, self.dilations.data, self.pads.data
+        lists = self.window, self.sizes("k")[1:], self.sizes("m"), self.sizes("place"), *geometry
+        expect(len(set(map(len, lists))) == 1, "the ranks differ, or the window is not fixed")
+        steps = *self.window, *self.strides.data, *self.dilations.data, self.groups.data
+        expect(min(steps) > 0, "the window, strides, dilations and groups must be positive")
+        (filters, channels), groups = self.sizes("n", "channel"), self.groups.data
+        is_even = filters % groups == 0 and channels == self.sizes("k")[-1] * groups
+        expect(is_even, "the groups are uneven")
+
+
+@op_definition
 class AttentionOp(StructuredOp):
     """The epilogue gets `probability(softmax(score(query @ key))) @ value`, along the key axis.
 
@@ -215,4 +262,4 @@ class SortOp(StructuredOp):
         expect(not self.axes("m"), "it has no m axis")
 
 
-OPS: list[type[Op]] = [ContractOp, AttentionOp, SortOp]
+OPS: list[type[Op]] = [ContractOp, ConvOp, AttentionOp, SortOp]

@@ -10,6 +10,9 @@ from onnxcc.dialects import dims, graph
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dims import Dim
 
+MAX_VIEW_DEPTH = 8
+"""How many views are folded into one index expression."""
+
 
 def arguments(value: SSAValue, function: str) -> Sequence[SSAValue]:
     """The operands of `value`, if it is the result of `function`; else none."""
@@ -42,3 +45,16 @@ def varies_with(
         operands = (x for x in op.operands if shape_of(x))
         return any(varies_with(variable, x, index, steps - 2) for x in operands)
     return True
+
+
+def is_contiguous(value: SSAValue, axis: int) -> bool:
+    """Whether `axis` runs through consecutive elements of whatever `value` is a view of."""
+    axes = [dims.Variable(None, size) for size in shape_of(value)]
+    index: dims.Shape = tuple(each.dim for each in axes)
+    if shape_of(value)[axis] == 1:
+        return True
+    for _ in range(MAX_VIEW_DEPTH):
+        if not isinstance(value.owner, graph.ViewOp):
+            return dims.stride(dims.linearize(index, shape_of(value)), axes[axis]) == 1
+        index, value = value.owner.source_index(index), value.owner.input
+    return False

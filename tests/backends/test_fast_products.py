@@ -12,6 +12,8 @@ from onnxcc.options import Options
 from tests.lowering.programs import agree, program
 from tests.models import assert_same, check, compiled, model, ops_of, random, reference_outputs
 
+pytestmark = pytest.mark.usefixtures("without_direct_convolutions")
+
 ROWS = (0, 1, 2, 7, 150)
 
 

@@ -88,6 +88,17 @@ CASES = {
         first=random(17, 3, 3, 3),
         spread=random(35, 5, 2, 2) / 8,
     ),
+    "direct": case(
+        "float[1, 6, n, m] x, float[1, n, m, 20] pixels",
+        "float y, float z",
+        """y = Conv <group = 2, pads = [1, 2, 2, 1], strides = [1, 2]> (x, w)
+        planes = Transpose <perm = [0, 3, 1, 2]> (pixels)
+        sums = Conv <group = 10, pads = [1, 1, 1, 1]> (planes, pairs)
+        z = Transpose <perm = [0, 2, 3, 1]> (sums)""",
+        "cpu.direct_conv",
+        w=random(14, 3, 3, 3),
+        pairs=random(30, 2, 3, 3),
+    ),
     "winograd": case(
         "float[1, 17, n, m] x, uint8[1, 22, n, m] bytes",
         "float y, int32 z",
@@ -262,6 +273,12 @@ def test_a_tile_that_spans_two_panels_stays_inside(name, guards):
     test_each_schedule_stays_inside(name, "spanning", guards)
 
 
+@pytest.fixture(autouse=True)
+def direct_convolutions_only_in_their_case(request):
+    if "name" in request.fixturenames and request.getfixturevalue("name") != "direct":
+        request.getfixturevalue("without_direct_convolutions")
+
+
 @on_targets("sse2", "wide")
 @pytest.mark.parametrize(
     "name",
@@ -269,12 +286,14 @@ def test_a_tile_that_spans_two_panels_stays_inside(name, guards):
 )
 def test_each_schedule_stays_inside(name, target, guards):
     proto, schedule = CASES[name]
-    sizes = [(n, m) for n, m in SIZES if n or name not in ("convolutions", "winograd", "windows")]
+    needs_pixels = ("convolutions", "direct", "winograd", "windows")
+    sizes = [(n, m) for n, m in SIZES if n or name not in needs_pixels]
     sizes += [(1, 300), (150, 300)] if name == "attention" else []  # split and skipped keys
     assert_stays_inside(proto, (feed_for(proto, *each) for each in sizes), guards, target=target)
     assert not schedule or f"#{schedule}<" in onnxcc.emit(proto, "scheduled", target=target)
 
 
+@pytest.mark.usefixtures("without_direct_convolutions")
 def test_the_winograd_case_takes_that_route():
     ops = lowered(CASES["winograd"][0], "partitioned").walk()
     assert any(op.name == "graph.winograd_tiles" for op in ops)

@@ -23,6 +23,8 @@ from tests.backends.emulation import Emulated
 from tests.lowering.programs import agree, differences
 from tests.models import compiled, lowered, model, random
 
+pytestmark = pytest.mark.usefixtures("without_direct_convolutions")
+
 ROWS = (1, 2, 7, 19)
 NATIVE = [each.name for each in TARGETS.values() if each.runs_here]
 EXACT = {"rtol": 0, "atol": 0}

@@ -10,6 +10,7 @@ from onnxcc.dialects.dtypes import DType
 from tests.lowering.programs import agree, program
 from tests.models import model, ops_of
 
+pytestmark = pytest.mark.usefixtures("without_direct_convolutions")
 F32 = DType.F32
 EXACTLY = {"rtol": 0, "atol": 0}
 

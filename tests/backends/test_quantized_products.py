@@ -12,6 +12,8 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.options import Options
 from tests.models import check, compiled, model, ops_of, random, reference_outputs
 
+pytestmark = pytest.mark.usefixtures("without_direct_convolutions")
+
 
 def codes(*shape, dtype=np.uint8):
     return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)

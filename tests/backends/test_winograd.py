@@ -8,6 +8,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.options import Options
 from tests.models import check, compiled, model, onnxruntime_outputs, random, reference_outputs
 
+pytestmark = pytest.mark.usefixtures("without_direct_convolutions")
 WEIGHTS = random(19, 20, 3, 3) / 13
 IMAGE = random(2, 20, 14, 15)
 
@@ -32,8 +33,9 @@ def tiles(proto, **options):
 
 @pytest.fixture(scope="module")
 def convolve():
-    assert tiles(convolution()) == [2]
-    library = compiled(convolution())
+    options = {"disabled": ("direct-convolutions",)}
+    assert tiles(convolution(), **options) == [2]
+    library = compiled(convolution(), **options)
     return lambda x: library.run({"x": x})["y"]
 
 

@@ -20,7 +20,14 @@ PROTO = model(
 
 @pytest.fixture(scope="module")
 def text():
-    return onnxcc.emit(PROTO, "loop")
+    return onnxcc.emit(PROTO, "loop", disable=["direct-convolutions"])
+
+
+def test_a_direct_convolution_parses_back():
+    text = onnxcc.emit(PROTO, "loop")
+    assert "loop.conv" in text and to_text(parse(text)) == text
+    with pytest.raises(Exception, match="the groups are uneven"):
+        parse(text.replace("groups = 2", "groups = 3"))
 
 
 def test_they_parse_back(text):

@@ -42,7 +42,7 @@ def pack_operands(target: Target, partition: Operation) -> None:
         columns = weights.shape[-1] // groups
         if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or _is_packed(op.weights):
             return None
-        if op in packed_by_their_kernel:
+        if op in packed_by_their_kernel or (isinstance(op, graph.ConvOp) and op.is_direct):
             return None
         if _is_read_in_place(op):
             in_place = _widened_on_reading(op.weights)
@@ -178,7 +178,7 @@ def _is_packed(value: SSAValue) -> bool:
 def pad_few_channels(op: graph.ConvOp) -> Tensor | None:
     """Store the padding of an image with few channels, so that a window's row is one long run."""
     x, pads = Tensor(op.input), op.pads.data
-    if op.is_unpadded or not has_few_channels(op):
+    if op.is_direct or op.is_unpadded or not has_few_channels(op):
         return None
     if all(pad == 0 for pad in pads) and not all(isinstance(size, int) for size in op.reach):
         return None  # nothing shows that a window leaves the image

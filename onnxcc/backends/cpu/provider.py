@@ -13,6 +13,8 @@ from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
 from onnxcc.backends.cpu.attention.split_keys import split_keys
 from onnxcc.backends.cpu.borders import Borders
 from onnxcc.backends.cpu.dequantizing import DequantizingGemm
+from onnxcc.backends.cpu.direct.choice import direct_convolutions
+from onnxcc.backends.cpu.direct.schedule import DirectConv
 from onnxcc.backends.cpu.dots import DotGemm
 from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.gemv import Gemv
@@ -55,6 +57,7 @@ class CpuProvider(SchedulingProvider):
         Gemm,
         SeparablePool,
         PackingGemm,
+        DirectConv,
         Window,
         Scatter,
         Borders,
@@ -93,6 +96,7 @@ class CpuProvider(SchedulingProvider):
             applying("split-reductions", Level.EXTENDED, split_reduction),
             applying("share-indices", Level.EXTENDED, share_indices),
             applying("approximate-winograd", Level.ON_REQUEST, approximate_winograd),
+            applying("direct-convolutions", Level.EXTENDED, direct_convolutions(best)),
             applying("winograd", Level.ALL, use_winograd, integers.use_winograd),
             applying("add-channel", Level.EXTENDED, integers.add_channel),
             *tidy,

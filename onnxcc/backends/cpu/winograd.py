@@ -36,11 +36,12 @@ OUTLIER_SHARE = 1 / 3
 SIGNIFICAND_BITS = 24
 
 
-def _suits(op: graph.ConvOp) -> bool:
+def suits_winograd(op: graph.ConvOp) -> bool:
     geometry = op.window.data, op.strides.data, op.dilations.data, op.groups.data
     return (
         geometry == ((3, 3), (1, 1), (1, 1), 1)
         and op.term == "mul"
+        and not op.is_direct
         and all(dims.surely_le(FEWEST_CHANNELS, shape_of(x)[-1]) for x in op.operands)
         and min(dims.bounds(size)[1] for size in op.shape[1:3]) >= SHORTEST_SIDE
     )
@@ -48,7 +49,7 @@ def _suits(op: graph.ConvOp) -> bool:
 
 def _float_weights(op: graph.ConvOp) -> Weights | None:
     """The constant float32 weights, if they and the sizes of `op` suit Winograd's algorithm."""
-    weights = Tensor(op.weights).weights if op.dtype is DType.F32 and _suits(op) else None
+    weights = Tensor(op.weights).weights if op.dtype is DType.F32 and suits_winograd(op) else None
     return weights if weights is not None and weights.all(_is_safe) else None
 
 
@@ -160,7 +161,7 @@ def use_integer_winograd(op: graph.ConvOp) -> Tensor | None:
     are scaled back modulo 2**32, where only a power of two cannot be divided out until the end.
     """
     tile = 4
-    if op.dtype is not DType.I32 or not _suits(op) or contiguous_k(op) % 2 != 0:
+    if op.dtype is not DType.I32 or not suits_winograd(op) or contiguous_k(op) % 2 != 0:
         return None
     if (weights := Tensor(op.weights).known) is None or weights.dtype == object:
         return None

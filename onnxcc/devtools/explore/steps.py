@@ -20,6 +20,7 @@ from onnxcc.lowering.provider import Provider
 KINDS: dict[type[Operation], str] = {
     loop.NestOp: "kernel",
     structured.ContractOp: "kernel",
+    structured.ConvOp: "kernel",
     structured.AttentionOp: "kernel",
     structured.SortOp: "kernel",
     program.InputOp: "input",

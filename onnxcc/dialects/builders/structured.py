@@ -1,4 +1,4 @@
-"""Builds `loop.contract`, `loop.attention` and `loop.sort`."""
+"""Builds the structured ops of the `loop` dialect."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def build_structured(
     The index is 0 along the axes that the region does not have.
     """
     # An extent of 1 needs no axis, but each iterator other than batch and m must have one.
-    kept = [axis for axis, (_, extent) in enumerate(axes) if extent != 1]
+    kept = [axis for axis, (_, extent) in enumerate(axes) if extent != 1 or op_type.KEEPS_UNIT_AXES]
     for axis, (kind, _) in enumerate(axes):
         if kind not in ("batch", "m", *(axes[each][0] for each in kept)):
             bisect.insort(kept, axis)

@@ -187,6 +187,12 @@ class ConvOp(ContractionOp):
     dilations = prop_def(IntsAttr)
     pads = prop_def(DimsAttr)
     groups = prop_def(IntAttr)
+    direct = opt_prop_def(IntAttr)
+    """Set if it becomes a `loop.conv`, which takes its operands in any layout, and not a GEMM."""
+
+    @property
+    def is_direct(self) -> bool:
+        return self.direct is not None
 
     @property
     def reach(self) -> list[Dim]:
@@ -205,6 +211,7 @@ class ConvOp(ContractionOp):
     def verify_(self) -> None:
         super().verify_()
         expect(len(shape_of(self.input)) >= 3, "it takes at least one spatial axis")
+        expect(not self.is_direct or self.term == "mul", "a direct one takes no dot products")
         steps = *self.window.data, *self.strides.data, *self.dilations.data, self.groups.data
         expect(min(steps) > 0, "the window, strides, dilations and groups must be positive")
         batch, *spatial, channels = shape_of(self.input)

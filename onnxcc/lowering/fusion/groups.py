@@ -15,16 +15,16 @@ from functools import partial
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from onnxcc.dialects import dims, graph, winograd
-from onnxcc.dialects.attributes import shape_of
+from onnxcc.dialects import graph, winograd
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.fusion.updates import is_masked_cache, reading_deadlines
 from onnxcc.rewrites.attention import Attention, find_attentions
+from onnxcc.rewrites.matching import MAX_VIEW_DEPTH, is_contiguous
 
 MAX_GROUP_OPS = 64
-MAX_VIEW_DEPTH = 8
-"""Limits on the size of a kernel and of its index expressions."""
+"""A limit on the size of a kernel."""
 MAX_MASK_OPS = 12
 MASK_FUNCTIONS = (
     "add",
@@ -151,7 +151,9 @@ def _plan(
             for value, access in _reads(op, reader, is_packed_inside):
                 accesses[value].add(access)
         is_read_in_place = isinstance(op, graph.ContractionOp) and not is_packed_inside
-        if is_read_in_place and not _has_contiguous_rows(op.operands[0]):
+        if _is_direct_conv(op):
+            stored.add(_stored_image(op.operands[0]))
+        elif is_read_in_place and not is_contiguous(op.operands[0], -1):
             stored.add(op.operands[0])
         if isinstance(op, graph.WordsOp):
             stored.add(op.input)
@@ -218,7 +220,8 @@ def _reads(
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)
         else:
             repeats = isinstance(op, REPEATING) and not _shares_heads(op, reader)
-            repeats |= isinstance(op, graph.ContractionOp) and not is_packed_inside
+            is_staged = is_packed_inside or (_is_direct_conv(op) and value is op.operands[0])
+            repeats |= isinstance(op, graph.ContractionOp) and not is_staged
             yield value, reader.through(op, repeats)
 
 
@@ -231,14 +234,21 @@ def _shares_heads(op: graph.TensorOp, reader: _Access) -> bool:
     return bool(is_operand and is_broadcast)
 
 
-def _has_contiguous_rows(value: SSAValue) -> bool:
-    """Whether the last axis runs through consecutive elements of whatever `value` is a view of."""
-    axes = [dims.Variable(None, size) for size in shape_of(value)]
-    index: dims.Shape = tuple(axis.dim for axis in axes)
-    if shape_of(value)[-1] == 1:
-        return True
-    for _ in range(MAX_VIEW_DEPTH):
-        if not isinstance(value.owner, graph.ViewOp):
-            return dims.stride(dims.linearize(index, shape_of(value)), axes[-1]) == 1
-        index, value = value.owner.source_index(index), value.owner.input
-    return False
+def _is_direct_conv(op: graph.TensorOp) -> bool:
+    return isinstance(op, graph.ConvOp) and op.is_direct
+
+
+def _stored_image(value: SSAValue) -> SSAValue:
+    """What a direct convolution reads from memory. It widens and centres that as it goes."""
+    if not is_contiguous(value, -1) and not is_contiguous(value, -2):
+        return value
+    while True:
+        match op := value.owner:
+            case graph.ViewOp():
+                value = op.input
+            case graph.CastOp() if dtype_of(op.input).bytes <= op.dtype.bytes:
+                value = op.input
+            case graph.ElementwiseOp() if op.function.data == "sub" and not shape_of(op.inputs[1]):
+                value = op.inputs[0]
+            case _:
+                return value

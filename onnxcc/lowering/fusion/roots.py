@@ -15,7 +15,7 @@ from onnxcc.dialects.builders.structured import build_structured
 from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.functions import identity
-from onnxcc.dialects.structured import ContractOp
+from onnxcc.dialects.structured import ContractOp, ConvOp
 from onnxcc.lowering.fusion.selection import build_pack_bits, build_sort
 from onnxcc.lowering.fusion.winograd import build_tiles
 from onnxcc.rewrites.attention import rhs_index
@@ -63,7 +63,32 @@ def _matmul(op: graph.MatmulOp, read: Read, finish: Finish) -> None:
 
 @build_root.register
 def _conv(op: graph.ConvOp, read: Read, finish: Finish) -> None:
-    """An implicit GEMM: the pixels are m, the groups a batch, and the window and channels k."""
+    (_direct_conv if op.is_direct else _implicit_gemm)(op, read, finish)
+
+
+def _direct_conv(op: graph.ConvOp, read: Read, finish: Finish) -> None:
+    (batch, *pixels, filters), (_, *spatial, channels) = op.shape, shape_of(op.input)
+    rank, summed = len(op.shape), (*op.window.data, channels // op.groups.data)
+    kinds = {"batch": [batch], "m": pixels, "n": [filters], "k": summed, "place": spatial}
+    axes = [(kind, size) for kind, sizes in kinds.items() for size in sizes]
+
+    def image(index: Shape) -> Scalar:
+        return read(op.input, (index[0], *index[rank + len(summed) :]))
+
+    def weight(index: Shape) -> Scalar:
+        k = dims.linearize(index[rank : rank + len(summed)], summed)
+        return read(op.weights, (k, index[rank - 1]))
+
+    def epilogue(index: Shape, total: Scalar) -> None:
+        finish(index[:rank], total)
+
+    geometry = {key: getattr(op, key).data for key in ("strides", "dilations", "pads", "groups")}
+    axes.append(("channel", channels))
+    build_structured(ConvOp, op.dtype, axes, image, weight, epilogue, **geometry)
+
+
+def _implicit_gemm(op: graph.ConvOp, read: Read, finish: Finish) -> None:
+    """The pixels are m, the groups a batch, and the window and channels k."""
     _, *spatial, channels = shape_of(op.input)
     groups, rank = op.groups.data, len(op.shape) - 1
     depth, filters = channels // groups, op.shape[-1] // groups

@@ -1,0 +1,1 @@
+"""Direct convolution, whose vectors run along the pixels and not along the filters."""
