@@ -55,6 +55,7 @@ POOLS = [
     """{y} = AveragePool <kernel_shape = [2, 23], pads = [0, 11, 1, 11], strides = [1, 10],
         count_include_pad = 1> (x)""",
     '{y} = LpPool <kernel_shape = [4, 4], strides = [3, 3], auto_pad = "SAME_UPPER"> (x)',
+    "{y} = MaxPool <kernel_shape = [11, 1], pads = [5, 0, 5, 0], strides = [1, 2]> (x)",
 ]
 
 
@@ -115,6 +116,23 @@ def test_only_a_large_window_over_channels_takes_two_passes(side, schedule, targ
     node = f"{{y}} = MaxPool <kernel_shape = [{side}, {side}], pads = [1, 1, 1, 1]> (x)"
     proto = graph("float[n, 20, 20, 64] x", [channels_last(node)])
     assert schedules(proto, target=target) == [schedule]
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "Flatten(most)",
+        "Transpose <perm = [0, 2, 3, 1]> (most)",
+        "GlobalAveragePool(most)",
+        "Add(most, mean)",
+        "Concat <axis = 1> (most, mean)",
+    ],
+)
+def test_a_pool_keeps_its_schedule_whatever_reads_it(reader):
+    window = "<kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (x)"
+    nodes = f"most = MaxPool {window} mean = AveragePool {window} {{y}} = {reader}"
+    found = schedules(graph("float[n, 8, 20, 20] x", [nodes]))
+    assert found.count("separable_pool") == 1 + ("mean" in reader)
 
 
 MODES = ["constant", "reflect", "edge", "wrap"]

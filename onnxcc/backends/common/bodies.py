@@ -205,12 +205,13 @@ class BodyBuilder:
 
     def overlapping_loop(self, count: Dim, width: int, body: Callable[[Dim], object]) -> None:
         """A `vector_loop` for steps that may run twice: the last vector steps back to fit."""
-        if isinstance(count, int):
-            if count <= 0:
-                return
-            width = min(width, 1 << count.bit_length() - 1)
-        if width == 1 or count % width == 0:
-            self.vector_loop(count, width, body)
+        if width == 1 or count % width == 0 or (isinstance(count, int) and count < width):
+            self.vector_loop(dims.maximum(count, 0), width, body)
+            return
+        if isinstance(count, int) and (rest := count % width) <= width // 2:
+            last = 1 << (rest - 1).bit_length()
+            self.vector_loop(count - rest, width, body)
+            self.vector_loop(last, last, lambda step: body(count - last + step))
             return
         vectors = kernels.opaque(dims.ceildiv(count, width) * dims.le(width, count))
         with for_range(0, vectors) as step, self._inside(lanes := Lanes(width)):

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from xdsl.ir import Operation, SSAValue
+from xdsl.traits import Pure
 
 from onnxcc.backends.common import bounds
 from onnxcc.backends.common.accesses import (
     Access,
     Analysis,
     cost,
+    is_direct,
     is_idempotent,
     loops_in,
     widest_type,
@@ -35,11 +37,12 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.provider import Frame, Work
 
 PIECE = 8192
+"""The elements of a work item."""
 MOST_COST = 64
 """The body is built several times, and a long one gains little."""
 MOST_UNROLLED = 4
-MOST_MERGED = 64
-"""More elements after the padded axis fill whole vectors by themselves."""
+OPEN_SIZE = 64
+"""What the last axis is taken to hold, if only the run knows."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,9 @@ class Borders(Schedule):
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
-        _match(subject)
-        return cls(PIECE)
+        split = _match(subject)
+        inner = dims.product(split.nest.extents.data[split.axis + 1 :])
+        return cls(max(PIECE // (max(inner, 1) if isinstance(inner, int) else OPEN_SIZE), 1))
 
     def check(self, subject: Subject) -> None:
         self.require("piece", range(1, (1 << 16) + 1))
@@ -130,11 +134,9 @@ def _inequalities(
 
 
 def _merges(split: _Split, analysis: Analysis) -> bool:
-    """Whether the interior and a short last axis are one contiguous run, as an RGB image's is."""
+    """Whether the interior and the last axis are one contiguous run, as with channels last."""
     *_, padded, last = analysis.axes(split.nest)
     length, selects = split.nest.extents.data[-1], split.index_selects
-    if not isinstance(length, int) or length > MOST_MERGED:
-        return False
     chosen: dict[Atom, Dim] = {}
     for op in selects:
         index = bounds.as_index(op.inputs[1], analysis)
@@ -157,15 +159,32 @@ def _merges(split: _Split, analysis: Analysis) -> bool:
     return all(runs_on(op) for op in split.nest.body.walk() if isinstance(op, Op))
 
 
+def _invariants(split: _Split) -> list[Operation]:
+    """The ops that are the same along a row, and that no check or branch protects."""
+    block = split.nest.body.block
+    varying: set[SSAValue] = set(block.args[split.axis :])
+    found = []
+    for op in block.ops:
+        is_safe = op.has_trait(Pure) or (isinstance(op, scalar.LoadOp) and is_direct(op))
+        if is_safe and varying.isdisjoint(op.operands):
+            found.append(op)
+        else:
+            varying.update(op.results)
+    return found
+
+
 def _build(split: _Split, piece: int, body: BodyBuilder) -> Work:
     block, extents = split.nest.body.block, body.resolve(split.nest)
     outer, (length, *trailing) = extents[: split.axis], extents[split.axis :]
     inner, width = dims.product(trailing), body.target.lanes(widest_type(split.nest))
-    inside = split.end - split.start
+    invariants, inside = _invariants(split), split.end - split.start
     pieces = 1 if dims.surely_le(inside, piece) else dims.maximum(dims.ceildiv(inside, piece), 1)
 
     def run(row: Shape, step: Dim, element: Dim) -> None:
-        body.run(block, *row, *((step, element) if trailing else (step + element,)))
+        body.bind(block, [*row, *((step, element) if trailing else (step + element,))])
+        for op in block.ops:
+            if op not in invariants:
+                body.step(op)
 
     def border(row: Shape, first: Dim, count: Dim) -> None:
         def pixel(step: Dim) -> None:
@@ -183,6 +202,9 @@ def _build(split: _Split, piece: int, body: BodyBuilder) -> Work:
     start, end = opaque(split.start), opaque(split.end)
     with items_by_rows(body.frame, [pieces, *outer]) as place:
         number, row = 0 if pieces == 1 else place[0], place[1:]
+        body.values.update(zip(block.args, row, strict=False))
+        for op in invariants:
+            body.step(op)
         outside = dict.fromkeys(split.conditions, False)
         with body.assuming(outside), when(equal(integer(number), 0)):
             border(row, 0, start)
@@ -193,4 +215,5 @@ def _build(split: _Split, piece: int, body: BodyBuilder) -> Work:
             border(row, end, opaque(length - split.end))
     # Most of the body's ops are tests and indices, which the interior does without.
     item_cost = 2 * dims.minimum(length, piece) * inner
-    return Work(pieces * dims.product(outer), grain(item_cost), body.scratch.bytes)
+    rows = dims.product(outer) * dims.minimum(length * inner, 1)
+    return Work(pieces * rows, grain(item_cost), body.scratch.bytes)

@@ -61,6 +61,10 @@ class Target:
     def lanes(self, dtype: DType = DType.F32) -> int:
         return self.vector_bytes // dtype.bytes
 
+    def masks_loads(self, dtype: DType) -> bool:
+        """Whether a masked load is one instruction, and not a branch for each lane."""
+        return ("avx2" if dtype.bytes >= 4 else "avx512bw") in self.features
+
     def panel_columns(self, dtype: DType) -> int:
         return (self.panel_bytes or 2 * self.vector_bytes) // dtype.bytes
 

@@ -92,22 +92,29 @@ def _extend(x: Tensor, margins: Margins, source: Callable[[Dim, Dim], Dim]) -> T
         is_possible = dims.maximum(dims.lt(0, kept[axis]), dims.eq(shape[axis], 0))
         require(is_possible, "it cannot extend an empty axis")
 
-    def position(axis: int, at: Dim) -> Scalar:
-        """The bounds test changes no result. It shows a schedule where the plain copy lies."""
-        before, size = margins[axis][0], kept[axis]
-        cropped, at = dims.maximum(-before, 0), at - dims.maximum(before, 0)
-        inside, outside = integer(cropped + at), integer(cropped + source(at, size))
-        return select(scalars.within([at], [size]), inside, outside)
+    def copied(axis: int, at: Dim) -> Scalar:
+        before = margins[axis][0]
+        return integer(dims.maximum(-before, 0) + source(at - dims.maximum(before, 0), kept[axis]))
+
+    def table(axis: int) -> Tensor:
+        return tensors.compute([shape[axis]], partial(copied, axis))
 
     if x.is_known and x.weights is None:  # gathers keep a tensor of sizes symbolic
         for axis in margins:
-            x = tensors.gather(x, tensors.compute([shape[axis]], partial(position, axis)), axis)
+            x = tensors.gather(x, table(axis), axis)
         return x
 
+    # A schedule unrolls a border of known length. Any other would divide for each element.
+    tables = {axis: table(axis) for axis, pair in margins.items() if dims.symbols(*pair)}
+
+    def position(axis: int, at: Dim) -> Dim:
+        """The bounds test changes no result. It shows a schedule where the plain copy lies."""
+        before = margins[axis][0]
+        is_inside = scalars.within([at - dims.maximum(before, 0)], [kept[axis]])
+        outside = tables[axis][at] if axis in tables else copied(axis, at)
+        return select(is_inside, integer(at - before), outside).index(x.shape[axis])
+
     def element(*index: Dim) -> Scalar:
-        place = list(index)
-        for axis in margins:
-            place[axis] = position(axis, index[axis]).index(x.shape[axis])
-        return x[place]
+        return x[[position(axis, at) if axis in margins else at for axis, at in enumerate(index)]]
 
     return tensors.compute(shape, element)

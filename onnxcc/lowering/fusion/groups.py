@@ -20,6 +20,7 @@ from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.fusion.updates import is_masked_cache, reading_deadlines
+from onnxcc.lowering.fusion.windows import slides_window
 from onnxcc.rewrites.attention import Attention, find_attentions
 from onnxcc.rewrites.matching import MAX_VIEW_DEPTH, is_contiguous
 
@@ -74,6 +75,8 @@ class Group:
     size: int = 1
     attention: Attention | None = None
     """Set if the root is the second matmul of an attention, whose other ops are in the group."""
+    has_window: bool = False
+    """Whether a sliding window, such as a pool's, sets the loops as a root would."""
 
 
 @dataclass(frozen=True)
@@ -174,9 +177,17 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         return False
     if isinstance(op, FUSION_ROOTS):
         views = [view for view in reversed(reader.path) if isinstance(view, graph.BijectionOp)]
-        if group.root is not None or len(views) < len(reader.path):
+        if group.root is not None or group.has_window or len(views) < len(reader.path):
             return False
         group.root, group.views = op, tuple(views)
+    elif slides_window(op):
+        # A concat of more than two parts gives each its own nest.
+        is_part = isinstance(group.root, graph.ConcatOp) and reader.path == (group.root,)
+        has_own_nest = is_part and len(reader.path[0].operands) > 2
+        is_first = not group.has_window and (is_part or not (group.root or reader.path))
+        if not (has_own_nest or is_first):
+            return False
+        group.has_window = True
     group.size += 1
     return True
 

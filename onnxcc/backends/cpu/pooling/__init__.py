@@ -1,0 +1,1 @@
+"""Pooling as a separable filter."""
