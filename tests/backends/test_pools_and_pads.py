@@ -178,3 +178,12 @@ def test_fed_pads_in_each_mode(target):
 def test_padded_rows_need_no_mask_and_no_gather(target):
     proto = graph("float[n, 8, 50, 50] x", [*PADS, *POOLS], pads=[0, 0, 3, 3] * 2)
     assert "llvm.masked" not in onnxcc.emit(proto, "llvm", target=target)
+
+
+def test_a_wide_tail_with_a_loop_keeps_to_vectors_that_llvm_can_split():
+    node = "{y} = Col2Im <pads = [1, 1, 1, 1]> (x, image, block)"
+    proto = graph("float[1, 18, 168] x", [node], image=[3, 56], block=[3, 3])
+    text = onnxcc.emit(proto, "llvm", target="avx512")
+    assert set(re.findall(r"<(\d+) x float>", text)) == {"32", "16", "8"}
+    assert "masked.gather" not in text
+    assert_as_onnxruntime(proto, [{"x": random(1, 18, 168)}], None)

@@ -104,6 +104,9 @@ class Analysis:
         self.variables: dict[SSAValue, Variable] = {}
         self.iterators: dict[StructuredOp, list[Variable]] = {}
         """The variable of each axis of a structured op, which all of its regions share."""
+        inside = nest.body.walk() if isinstance(nest, loop.NestOp) else ()
+        self.has_branches = any(op.regions for op in inside)
+        """Whether this is a plain nest whose body holds a branch or a loop."""
         for op in nest.walk():
             if isinstance(op, IndependentLoop | scalar.ForOp):
                 for axis, extent in zip(op.body.block.args, self.resolve(op), strict=False):

@@ -8,6 +8,7 @@ branch, are masked off. At least one lane is always active.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -15,7 +16,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from onnxcc.backends.common import storage
 from onnxcc.backends.common.accesses import Analysis, IndependentLoop, loops_in
-from onnxcc.backends.common.bounds import conjuncts
+from onnxcc.backends.common.bounds import conjuncts, slack, variables_of
 from onnxcc.backends.common.memory import Buffer, Lanes, Scratch
 from onnxcc.backends.common.operations import lower_cast, lower_function
 from onnxcc.backends.targets.processors import Target
@@ -33,6 +34,7 @@ from onnxcc.lowering.provider import Frame
 
 INTERLEAVED_VECTORS = 4
 """The number of independent vectors in flight, to hide the latency of dependent instructions."""
+MOST_MASKED_TAPS = 7
 
 
 class BodyBuilder:
@@ -187,10 +189,20 @@ class BodyBuilder:
                 build(step * width, Lanes(width))
         rest = count % width
         if isinstance(rest, int) and rest and narrow_tail:
-            build(whole * width, Lanes(rest))
+            start = whole * width
+            for lanes in self._tail_widths(rest, width):
+                build(start, Lanes(lanes))
+                start += lanes
         elif rest != 0:
             with when(integer(rest) > 0):
                 build(whole * width, Lanes(width, kernels.first_lanes(rest, width)))
+
+    def _tail_widths(self, rest: int, width: int) -> list[int]:
+        """LLVM scalarises a vector that crosses a branch, unless it halves down to registers."""
+        if rest <= self.target.lanes() or width.bit_count() > 1 or not self.analysis.has_branches:
+            return [rest]
+        first = 1 << rest.bit_length() - 1
+        return [first, *self._tail_widths(rest - first, width)] if rest > first else [rest]
 
     def interleaved_loop(
         self, count: Dim, width: int, body: Callable[[Dim], object], narrow_tail: bool = True
@@ -238,8 +250,9 @@ class BodyBuilder:
     def _branch(self, op: scalar.IfOp) -> list[Scalar]:
         condition = self.value(op.condition)
         if condition.lanes > 1:
-            then = self._arm(op.then.block, condition, op.results)
-            otherwise = self._arm(op.otherwise.block, ~condition, op.results)
+            tests = [self.value(test) for test in conjuncts(op.condition)]
+            then = self._arm(op.then.block, tests, op.results)
+            otherwise = self._arm(op.otherwise.block, [~condition], op.results)
             return [select(condition, *pair) for pair in zip(then, otherwise, strict=True)]
         cells = [self._cell(result) for result in op.results]
         for arm, region in zip((when(condition), kernels.otherwise()), op.regions, strict=True):
@@ -247,12 +260,21 @@ class BodyBuilder:
                 _assign(cells, self.run(region.block))
         return [cell.get() for cell in cells]
 
-    def _arm(self, block: Block, condition: Scalar, results: Sequence[SSAValue]) -> list[Scalar]:
+    def _arm(
+        self, block: Block, tests: Sequence[Scalar], results: Sequence[SSAValue]
+    ) -> list[Scalar]:
+        """Build `block` for the lanes that pass all `tests`.
+
+        Tests that all lanes share stay out of the mask, so that it can be hoisted further.
+        """
         if block.first_op is block.last_op:
             return self.run(block)
-        mask, cells = self._masked(condition), [self._cell(result) for result in results]
+        mask = self._masked(functools.reduce(operator.and_, (x for x in tests if x.lanes > 1)))
+        shared = (test for test in tests if test.lanes == 1)
+        runs = functools.reduce(operator.and_, shared, kernels.any_lane(mask))
+        cells = [self._cell(result) for result in results]
         _assign(cells, [Scalar.literal(0, cell.dtype) for cell in cells])
-        with when(kernels.any_lane(mask)), self._inside(Lanes(condition.lanes, mask)):
+        with when(runs), self._inside(Lanes(mask.lanes, mask)):
             _assign(cells, self.run(block))
         return [cell.get() for cell in cells]
 
@@ -281,12 +303,33 @@ class BodyBuilder:
         extents = self._merged_extents(op)
         with ExitStack() as loops:
             outer = [0 if n == 1 else loops.enter_context(for_range(0, n)) for n in extents[:-1]]
-            if extents:
+            if taps := self._masked_taps(op, extents):
+                for tap in range(taps):
+                    body((*outer, tap))
+            elif extents:
                 count = dims.maximum(extents[-1], 0)
                 narrow = not isinstance(op, scalar.ReduceOp)
                 self.interleaved_loop(count, width, lambda last: body((*outer, last)), narrow)
             else:
                 body(())
+
+    def _masked_taps(self, op: IndependentLoop, extents: Sequence[Dim]) -> int:
+        """The length of the last axis if it is short and each step has its own mask, or else 0.
+
+        Such an axis is unrolled, so that its masks are computed outside the loops around it.
+        """
+        if self.lanes is None or not extents or any(loops_in(op)):
+            return 0
+        if not isinstance(taps := extents[-1], int) or not 1 < taps <= MOST_MASKED_TAPS:
+            return 0
+        tap, lanes = self.analysis.axes(op)[-1], dims.leaves(self.lanes.index)
+        branches = (inner for inner in op.body.block.ops if isinstance(inner, scalar.IfOp))
+        for test in (test for branch in branches for test in conjuncts(branch.condition)):
+            if (room := slack(test, self.analysis)) is not None and tap in dims.leaves(room):
+                outer = (x.value for x in variables_of(room) if x.value not in op.body.block.args)
+                if lanes & dims.leaves(*map(self.index, outer)):
+                    return taps
+        return 0
 
     def _reduce(self, op: scalar.ReduceOp) -> Scalar:
         dtype, combiner = dtype_of(op.result), op.combiner.data

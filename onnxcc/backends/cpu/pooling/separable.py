@@ -141,13 +141,13 @@ class _Passes:
                 self.pad(line, start)
                 self.pad(line + end, self.length(windows) - end)
         with items_by_rows(frame, counts) as (*plane, block):
-            count = opaque(dims.minimum(height - block * lines, lines))
+            top = opaque(block * lines)
+            bottom = opaque(dims.minimum(top + lines, height))
             for build in (partial(self.fill, start, end), partial(self.slide, windows)):
-                with for_range(0, count) as number:
+                with for_range(top, bottom) as number:
                     index: dict[Atom, Dim] = {self.row.pixel: first}
-                    outer = *plane, block * lines + number
-                    index.update(zip(pool.outer_axes, outer, strict=False))
-                    build(aligned + number * self.pitch, index)
+                    index.update(zip(pool.outer_axes, (*plane, number), strict=False))
+                    build(aligned + opaque(number - top) * opaque(self.pitch), index)
 
     def columns_inside(self, first: Dim, windows: Dim) -> tuple[Dim, Dim]:
         """The elements of a line that lie inside the image, for windows from `first` on."""
