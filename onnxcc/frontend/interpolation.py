@@ -73,18 +73,24 @@ def element_or_zero(x: Tensor, index: Sequence[Dim]) -> Scalar:
 def interpolate(
     x: Tensor, before: Sequence[Dim], axes: Sequence[Taps], point: Sequence[Dim], *after: Dim
 ) -> Scalar:
-    """`x[*before, ..., *after]` at one of the points of `axes`. Outside, `x` is zero."""
+    """`x[*before, ..., *after]` at one of the points of `axes`. Outside, `x` is zero.
+
+    Integers are blended as float64.
+    """
+    dtype = x.dtype if x.dtype.is_float else DType.F64
 
     def term(*taps: Dim) -> Scalar:
         pairs = list(zip(axes, taps, strict=True))
         place = [axis.positions[tap, *point].index() for axis, tap in pairs]
-        weight, *others = (axis.weights[tap, *point].cast(x.dtype) for axis, tap in pairs)
+        weight, *others = (axis.weights[tap, *point].cast(dtype) for axis, tap in pairs)
         for other in others:
             weight *= other
         # An infinity must not reach a point that lies exactly on its neighbour.
         counts = scalars.within(place, x.shape[len(before) :][: len(axes)]) & not_equal(weight, 0)
         zero = Scalar.literal(0, x.dtype)
-        return weight * scalars.guarded(counts, lambda: x[*before, *place, *after], zero)
+        return weight * scalars.guarded(counts, lambda: x[*before, *place, *after], zero).cast(
+            dtype
+        )
 
     return scalars.reduce_over("add", [axis.weights.shape[0] for axis in axes], term)
 

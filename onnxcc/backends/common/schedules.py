@@ -139,7 +139,11 @@ class SchedulingProvider(Provider):
             except Unsuitable as reason:
                 reasons.append(str(reason))
         why = reasons[0] if reasons else self.NO_NEAR_MISS
-        return [*variants, replace(self.fallback.default(subject), why=why).as_variant()]
+        return variants + [
+            replace(replace(schedule, why=why).as_variant(), condition=condition)
+            for condition, schedule in self.fallback.proposals(subject)
+            if condition != 0
+        ]
 
     def checked(self, op: loop.KernelOp, variant: Variant) -> Variant:
         kind, subject = self._kind(variant), self.subject(op)

@@ -15,7 +15,8 @@ from typing import Self
 from onnxcc.backends.common.accesses import cost, is_direct, loops_in, stored_buffers
 from onnxcc.backends.common.bodies import INTERLEAVED_VECTORS, BodyBuilder
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.loops import CHEAP_BODY, grain, items
+from onnxcc.backends.cpu.loops import grain, items
+from onnxcc.backends.cpu.vectorizing import CHEAP_BODY
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders.kernels import Cell, for_range, opaque

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from xdsl.ir import Block
+
 from onnxcc.backends.common.accesses import cost, is_direct, loops_in, stored_buffers
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import Buffer
@@ -64,20 +66,13 @@ class Transpose(Schedule):
                 index = replaced(place[:-1], axis, rows.origin + row)
                 body.bind(block, [*index, columns.origin + column])
 
-            staged = {load: _stage(body, load, rows, columns, bind) for load in loads}
-
-            def compute(row: Dim, column: Dim) -> None:
-                bind(row, column)
-                for op in block.ops:
-                    if isinstance(op, scalar.LoadOp) and op in staged:
-                        body.values[op.result] = staged[op].load([row, column], body.lanes)
-                    else:
-                        body.step(op)
-
-            with for_range(rows.skipped, rows.count) as row:
-                count, lanes = opaque(columns.count - columns.skipped), subject.target.lanes()
-                count = count if extents[-1] % lanes != 0 else lanes * opaque(count // lanes)
-                body.vector_loop(count, lanes, lambda i: compute(row, columns.skipped + i))
+            if (is_narrow := dims.le(extents[-1], LONGEST_STRIDE)) == 0:
+                _run_staged(body, block, loads, rows, columns, bind)
+            else:
+                with when(integer(is_narrow) > 0):
+                    _run_scalar(body, block, rows, columns, bind)
+                with kernels.otherwise():
+                    _run_staged(body, block, loads, rows, columns, bind)
         size = dims.minimum(extents[axis], self.rows) * dims.minimum(extents[-1], self.columns)
         return Work(dims.product(counts), grain(cost(list(block.ops)) * size), body.scratch.bytes)
 
@@ -128,6 +123,40 @@ class _Span:
         return _Span(extent, limit, origin, opaque(start - origin), count)
 
 
+def _run_scalar(
+    body: BodyBuilder, block: Block, rows: _Span, columns: _Span, bind: Callable[[Dim, Dim], None]
+) -> None:
+    """Run down each of a few columns. A vector along a row would be mostly masked off."""
+    with for_range(0, columns.count) as column, for_range(rows.skipped, rows.count) as row:
+        bind(row, column)
+        for op in block.ops:
+            body.step(op)
+
+
+def _run_staged(
+    body: BodyBuilder,
+    block: Block,
+    loads: Sequence[scalar.LoadOp],
+    rows: _Span,
+    columns: _Span,
+    bind: Callable[[Dim, Dim], None],
+) -> None:
+    staged = {load: _stage(body, load, rows, columns, bind) for load in loads}
+
+    def compute(row: Dim, column: Dim) -> None:
+        bind(row, column)
+        for op in block.ops:
+            if isinstance(op, scalar.LoadOp) and op in staged:
+                body.values[op.result] = staged[op].load([row, column], body.lanes)
+            else:
+                body.step(op)
+
+    with for_range(rows.skipped, rows.count) as row:
+        count, lanes = opaque(columns.count - columns.skipped), body.target.lanes()
+        count = count if columns.extent % lanes != 0 else lanes * opaque(count // lanes)
+        body.vector_loop(count, lanes, lambda i: compute(row, columns.skipped + i))
+
+
 def _stage(
     body: BodyBuilder,
     load: scalar.LoadOp,
@@ -146,7 +175,7 @@ def _stage(
         bind(row, column)
         return source.pointer + dims.linearize(body.resolve(load), source.shape)
 
-    def copy_tiles(side: int) -> None:
+    def copy_tiles() -> None:
         with for_range(0, columns.count, side) as j, for_range(0, rows.count, side) as i:
             # A tile at the edge moves back, and copies some elements again.
             column = opaque(dims.minimum(j, columns.count - side))
@@ -157,10 +186,10 @@ def _stage(
                 corner.store(vector, n * pitch)
 
     if (fills_tiles := dims.le(side, dims.minimum(rows.extent, columns.extent))) == 1:
-        copy_tiles(side)
+        copy_tiles()
     else:
         with when(integer(fills_tiles) > 0):
-            copy_tiles(side)
-        with kernels.otherwise():
-            copy_tiles(1)
+            copy_tiles()
+        with kernels.otherwise(), for_range(0, rows.count) as i, for_range(0, columns.count) as j:
+            stage.pointer.store(at(i, j).load(), i * pitch + j)
     return stage

@@ -234,7 +234,7 @@ def _interpolated(x: Tensor, axes: Mapping[int, Taps]) -> Tensor:
 
     if not axes:
         return x
-    y = as_floats(x)
+    y = x.widen()
     for axis in _cheapest_order(x, axes):
         y = along(y, axis, axes[axis])
     return (clip(round_even(y), *x.dtype.limits) if x.dtype.is_integer else y).cast(x.dtype)

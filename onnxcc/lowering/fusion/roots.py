@@ -182,7 +182,7 @@ def _log_softmax(op: graph.LogSoftmaxOp, read: Read, finish: Finish) -> None:
         row = _Row(op, index, read)
         highest = row.reduce("max", lambda x: x)
         # The highest element adds exactly 1, which would swallow what the small ones add.
-        ties = row.sum(lambda x: equal(x - highest, 0).cast(op.dtype)) - 1
+        ties = row.sum(lambda x: select(equal(x, highest), Scalar.literal(1, op.dtype), 0)) - 1
         others = row.sum(lambda x: select(equal(x - highest, 0), 0, apply("decay", x - highest)))
         logarithm = apply("log1p", ties + others)
         row.finish(lambda x: x - highest - logarithm, finish)
