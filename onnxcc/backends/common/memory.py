@@ -15,10 +15,12 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import TensorType, tensor_type
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import equal, select
+from onnxcc.dialects.builders.insertion import current
 from onnxcc.dialects.builders.kernels import Cell, Pointer
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim, Variable
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.module import block_of
 
 CACHE_LINE = 64
 
@@ -60,7 +62,8 @@ class Buffer:
 
     def _load(self, position: Dim, lanes: Lanes | None) -> Scalar:
         if lanes is None or not _vectors(position):
-            return self.pointer.load(position)
+            outer = _outer_part(position)
+            return (self.pointer + outer).load(position - outer)
         start, step = _progression(position, lanes)
         if step == 1:
             return self.pointer.load(start, lanes.count, lanes.mask)
@@ -111,6 +114,19 @@ class Buffer:
         start, step = _progression(position, lanes)
         place = start if step == 1 else kernels.splat(integer(position), lanes.count).index()
         self.pointer.store(kernels.splat(value, lanes.count), place, lanes.mask)
+
+
+def _outer_part(position: Dim) -> Dim:
+    """The terms from outside the current block, if another term is computed inside it.
+
+    Added to the pointer first, they stay outside the loop. LLVM would sink them to the load.
+    """
+    block = current().block
+    variables = (atom for atom in dims.leaves(position) if isinstance(atom, Variable))
+    inner = [x for x in variables if block_of(x.value) is block]
+    if all(x.value.owner is block for x in inner):
+        return 0
+    return dims.substitute(position, dict.fromkeys(inner, 0))
 
 
 def _progression(position: Dim, lanes: Lanes) -> tuple[Dim, Dim | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import singledispatch
 
-from onnxcc.dialects import dims, graph, winograd
+from onnxcc.dialects import dims, graph, scalar, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, equal, maximum, select, sqrt
@@ -22,6 +22,7 @@ from onnxcc.rewrites.attention import rhs_index
 from onnxcc.rewrites.matching import varies_with
 
 Finish = Callable[[Sequence[Dim], Scalar], None]
+LONGEST_COPIED_ROW = 4096
 
 
 def _overlay(outer: Sequence[Dim], axes: Sequence[int], inner: Sequence[Dim]) -> Shape:
@@ -138,28 +139,48 @@ class _Row:
         self.buffer = allocate(op.dtype, self.extents)
         self.is_filled = False
 
+    def element(self, inner: Shape) -> Scalar:
+        if self.is_filled:
+            return load(self.buffer, inner)
+        return self.read(self.op.input, _overlay(self.index, self.op.axes.data, inner))
+
     def reduce(
         self, combiner: str, change: Callable[[Scalar], Scalar], square: bool = False
     ) -> Scalar:
         """Replace each element x by `change(x)`, and combine those, or their squares."""
+        is_filled = True
 
         def term(*inner: Dim) -> Scalar:
-            source = _overlay(self.index, self.op.axes.data, inner)
-            old = load(self.buffer, inner) if self.is_filled else self.read(self.op.input, source)
-            store(new := change(old), self.buffer, inner)
+            nonlocal is_filled
+            new = change(self.element(inner))
+            if self.is_filled or not self._is_read_in_place(new, inner):
+                store(new, self.buffer, inner)
+            else:
+                is_filled = False
             return new * new if square else new
 
         total = reduce_over(combiner, self.extents, term)
-        self.is_filled = True
+        self.is_filled = is_filled
         return total
+
+    def _is_read_in_place(self, element: Scalar, inner: Shape) -> bool:
+        """Whether it lies in a long, contiguous row, whose copy would only crowd the cache."""
+        source, axes = element.value.owner, self.op.axes.data
+        index, variables = scalars.with_slots(_overlay(self.index, axes, inner))
+        return (
+            isinstance(source, scalar.LoadOp)
+            and (source.indices.data, list(source.variables)) == (index, variables)
+            and axes[-1] == len(index) - 1
+            and not dims.surely_le(dims.product(self.extents), LONGEST_COPIED_ROW)
+        )
 
     def sum(self, term: Callable[[Scalar], Scalar]) -> Scalar:
         """Add up `term(x)` for each element x, and leave the elements as they are."""
-        return reduce_over("add", self.extents, lambda *inner: term(load(self.buffer, inner)))
+        return reduce_over("add", self.extents, lambda *inner: term(self.element(inner)))
 
     def finish(self, change: Callable[[Scalar], Scalar], finish: Finish) -> None:
         with each(self.extents) as inner:
-            finish(_overlay(self.index, self.op.axes.data, inner), change(load(self.buffer, inner)))
+            finish(_overlay(self.index, self.op.axes.data, inner), change(self.element(inner)))
 
     def finish_scaled(self, scale: Scalar, finish: Finish) -> None:
         self.finish(lambda x: x * scale, finish)
