@@ -45,7 +45,8 @@ FAMILIES = {
     "outer sum": ("float[n, m] x", "y = ReduceSum(x, first)", ["stream"]),
     "short outer sum": ("float[8, m] x", "y = ReduceSum(x, first)", ["generic 4"]),
     "outer scan": ("float[n, m] x", "y = CumSum(x, zero)", ["stream"]),
-    "log-softmax": ("float[n, m] x", "y = LogSoftmax(x)", ["generic 0"]),
+    "log-softmax": ("float[n, m] x", "y = LogSoftmax(x)", ["generic 1", "generic 0"]),
+    "vocabulary": ("float[n, 50257] x", "y = LogSoftmax(x)", ["generic 0"]),
     "roi-align": (REGIONS, f"y = {ROI_ALIGN.format('')}", SHARED),
     "grid-sample": ("float[n, 32, 9, 9] x, float[n, 8, 8, 2] g", "y = GridSample(x, g)", SHARED),
     "resize": (

@@ -145,6 +145,8 @@ class Instructions:
         result = self.select(self.compare("lt", *((a, b) if function == "max" else (b, a))), b, a)
         if b.constant is not None and b.constant == b.constant:
             return result
+        # Frozen, or LLVM would merge the two selects and lose that instruction.
+        result = self.define(f"freeze {result}", result.dtype, result.lanes)
         return self.select(self.compare("ne", b, b), b, result)
 
     def _integer(self, function: str, a: Value, *rest: Value) -> Value:
