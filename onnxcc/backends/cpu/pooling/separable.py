@@ -43,6 +43,7 @@ OPEN_SIZE = 256
 MOST_UNROLLED_TAPS = 16
 MOST_SHUFFLED_STRIDE = 8
 """With a longer stride, the taps of one window fill the vectors, and not neighbouring windows."""
+FEW_CHANNELS = 4
 MOST_DIRECT_TAPS = 9
 """With channels last, a window this small is faster in one pass, by `cpu.window`."""
 
@@ -77,7 +78,10 @@ class SeparablePool(Schedule):
         row, (*outer, last) = pool.row, pool.extents
         is_column = last is row.pixel and (row.stride, row.tap) == (1, None)
         slides_over_channels = last is row.channel or (is_column and not pool.column_tests)
-        if not (outer and slides_over_channels and pool.rows * row.taps <= MOST_DIRECT_TAPS):
+        is_small = pool.rows * row.taps <= MOST_DIRECT_TAPS
+        # The first pass fills its vectors even if a pixel's channels cannot.
+        is_thin = row.taps > row.stride and dims.surely_le(pool.channels, FEW_CHANNELS)
+        if is_thin or not (outer and slides_over_channels and is_small):
             yield 1, cls.default(subject)
 
     def check(self, subject: Subject) -> None:
