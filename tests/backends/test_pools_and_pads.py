@@ -187,3 +187,12 @@ def test_a_wide_tail_with_a_loop_keeps_to_vectors_that_llvm_can_split():
     assert set(re.findall(r"<(\d+) x float>", text)) == {"32", "16", "8"}
     assert "masked.gather" not in text
     assert_as_onnxruntime(proto, [{"x": random(1, 18, 168)}], None)
+
+
+def test_a_flattened_pad_keeps_its_schedule_and_its_values():
+    node = '{y}_padded = Pad <mode = "edge"> (x, PADS) {y} = Flatten({y}_padded)'
+    pads = {"rows": [0, 19, 0, 0, 0, 0, 0, 0], "frame": [0, 1, 2, 0, 0, 1, 2, 0]}
+    nodes = [node.replace("PADS", name) for name in pads]
+    assert schedules(graph("float[2, 4, 9, 3] x", nodes, **pads)) == ["borders"] * 2
+    proto = graph("float[2, 4, w, 3] x", nodes, **pads)
+    assert_as_onnxruntime(proto, [{"x": random(2, 4, 2, 3)}], None)

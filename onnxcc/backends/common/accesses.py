@@ -152,17 +152,20 @@ class Analysis:
         ]
         return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)
 
+    def overrunning(self, axis: SSAValue) -> Analysis:
+        """This analysis for an axis that runs past its extent, so nothing may rely on that."""
+        free = copy(self)
+        free.variables = self.variables | {axis: Variable(axis, 2**62)}
+        return free
+
     def merged_extents(self, op: IndependentLoop, into: int = -1) -> Shape:
         """The loop's extents, with the contiguous axes before the axis `into` collapsed into it.
 
         A collapsed axis gets extent 1, and the axis `into` runs through the steps of all of them.
         """
-        free, extents = copy(self), list(self.resolve(op))
-        if not extents:
+        if not (extents := list(self.resolve(op))):
             return ()
-        # The axis will run past its extent, so no simplification may rely on that extent.
-        argument = op.body.block.args[into]
-        free.variables = self.variables | {argument: Variable(argument, 2**62)}
+        free = self.overrunning(argument := op.body.block.args[into])
         axes = free.axes(op)
         expressions: list[Dim] = []
         direct: set[SSAValue] = set()

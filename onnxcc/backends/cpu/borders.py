@@ -135,6 +135,7 @@ def _inequalities(
 
 def _merges(split: _Split, analysis: Analysis) -> bool:
     """Whether the interior and the last axis are one contiguous run, as with channels last."""
+    analysis = analysis.overrunning(split.nest.body.block.args[-1])
     *_, padded, last = analysis.axes(split.nest)
     length, selects = split.nest.extents.data[-1], split.index_selects
     chosen: dict[Atom, Dim] = {}

@@ -42,13 +42,14 @@ def build_split_nest(shape: Shape, body: Callable[[Shape], None]) -> None:
 
 
 def _divisors(built: loop.NestOp, steps: Shape, extents: Shape) -> dict[int, Dim]:
-    """For each axis that an address divides by a factor of its extent, that factor."""
+    """For each axis that an index divides by a factor of its extent, that factor."""
     known = {x.value: x.dim for x in dims.leaves(*steps) if isinstance(x, Variable)}
     last = max((axis for axis, extent in enumerate(extents) if extent != 1), default=0)
     found: dict[int, Dim] = {}
-    for load in (op for op in built.walk() if isinstance(op, scalar.LoadOp)):
-        index = load.resolve(lambda value: known.get(value, Variable(value).dim))
-        for dividend, divisor in _divisions(dims.linearize(index, load.indexed.shape)):
+    for op in (op for op in built.walk() if isinstance(op, scalar.LoadOp | scalar.IndexOp)):
+        index = op.resolve(lambda value: known.get(value, Variable(value).dim))
+        shape = op.indexed.shape if isinstance(op, scalar.LoadOp) else [1]
+        for dividend, divisor in _divisions(dims.linearize(index, shape)):
             for axis, (step, extent) in enumerate(zip(steps, extents, strict=True)):
                 is_divided = (atom := dims.as_atom(step)) and dims.stride(dividend, atom) == 1
                 is_factor = extent != divisor and extent % divisor == 0
