@@ -26,6 +26,7 @@ from onnxcc.options import (
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.rewrites.custom import USER_PASSES
 from onnxcc.rewrites.quantized import use_integer_contractions
+from onnxcc.rewrites.weight_only import keep_weights_quantized
 
 
 def pipeline(
@@ -47,6 +48,11 @@ def pipeline(
                 "integer-products",
                 Level.EXTENDED,
                 lambda m: use_integer_contractions(m, prefers_floats),
+            ),
+            Pass(
+                "quantized-weights",
+                Level.EXTENDED,
+                lambda m: keep_weights_quantized(m, "widen-floats" not in options.disabled),
             ),
             cse,
             canonicalize,

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.cpu.tiles import Accumulators, Tile
-from onnxcc.dialects.builders.arithmetic import equal, not_equal, select
+from onnxcc.dialects.builders.arithmetic import equal, fma, not_equal, select
 from onnxcc.dialects.builders.kernels import Cell, Pointer, Unit, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dims import MAX_SIZE, Dim, ceildiv, maximum, minimum
@@ -44,6 +44,9 @@ class PanelProduct:
     """0 to start the sums from zero."""
     gap: Dim | None
     """See `Tile.load_rhs`."""
+    scales: Pointer | None = None
+    """If given, the taps are consecutive runs of one row. Each is summed from zero, and added to
+    the sums times its own row of these."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ Arguments = TypeVar("Arguments", PanelProduct, RowProduct)
 
 
 def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
-    _call(unit, "gemm", _build_panel, tile, product)
+    _call(unit, "gemm" if product.scales is None else "scaled_gemm", _build_panel, tile, product)
 
 
 def multiply_row(unit: Unit, tile: Tile, product: RowProduct) -> None:
@@ -151,15 +154,14 @@ def _build_panel(tile: Tile, product: PanelProduct) -> None:
 def _build_tile(
     tile: Tile, product: PanelProduct, first_row: Dim, height: int, fetches: Sequence[_Stream]
 ) -> None:
-    block = Accumulators(tile, height, tile.columns)
     corner = product.sums + first_row * product.sums_stride
     places = [corner + row * product.sums_stride for row in range(height)]
-    with when(not_equal(integer(product.resumes), 0)):
-        block.set_rows(map(tile.load_accumulators, places))
 
-    with for_range(0, product.taps) as tap:
+    def rows_of(tap: Dim, start: Dim) -> list[Pointer]:
         addresses = product.table + (tap * product.table_stride + first_row)
-        inputs = [Pointer(addresses.load(r), tile.dtype) + product.start for r in range(height)]
+        return [Pointer(addresses.load(r), tile.dtype) + start for r in range(height)]
+
+    def add_run(block: Accumulators, inputs: Sequence[Pointer], tap: Dim) -> None:
         panel = product.panel + tap * product.run * tile.panel
 
         def multiply(start: Dim, end: Dim, words: int, streams: Sequence[_Stream]) -> None:
@@ -171,9 +173,29 @@ def _build_tile(
                     row = panel + (k + offset) * tile.panel
                     block.add_product(lhs, tile.load_rhs(row, product.gap))
 
+        if product.scales is not None:  # the run is whole turns, and the panel is in the cache
+            multiply(0, product.run, tile.unroll, ())
+            return
         unrolled = opaque(product.run // tile.unroll * tile.unroll)
         multiply(0, unrolled, tile.unroll, fetches)
         if tile.unroll > tile.step:
             multiply(unrolled, product.run, tile.step, ())
+
+    if product.scales is not None:
+        inputs = rows_of(0, product.start)
+        with for_range(0, product.taps) as tap:
+            block = Accumulators(tile, height, tile.columns)
+            add_run(block, [source + tap * product.run for source in inputs], tap)
+            scales = tile.load_accumulators(product.scales + tap * tile.columns)
+            for results, place in zip(block.get_rows(), places, strict=True):
+                terms = zip(results, scales, tile.load_accumulators(place), strict=True)
+                tile.store_accumulators([fma(*each) for each in terms], place)
+        return
+
+    block = Accumulators(tile, height, tile.columns)
+    with when(not_equal(integer(product.resumes), 0)):
+        block.set_rows(map(tile.load_accumulators, places))
+    with for_range(0, product.taps) as tap:
+        add_run(block, rows_of(tap, product.start), tap)
     for results, place in zip(block.get_rows(), places, strict=True):
         tile.store_accumulators(results, place)

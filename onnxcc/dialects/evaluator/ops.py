@@ -103,7 +103,9 @@ def _words(op: graph.WordsOp, state: State, x: Array) -> Array:
 @_evaluate.register
 def _dequantize(op: graph.DequantizeOp, state: State, words: Array, *parameters: Array) -> Any:
     rows, bits = np.arange(state.size(op.shape[0])), op.bits.data
-    codes = words[rows // op.per_word] >> (rows % op.per_word * bits)[:, None] & (1 << bits) - 1
+    codes = words[rows // op.per_word]
+    if op.per_word > 1:
+        codes = codes >> (rows % op.per_word * bits)[:, None] & (1 << bits) - 1
     scales, zero_points = (
         op.dtype.convert(x[rows // op.block.data] if x.ndim else x) for x in parameters
     )

@@ -105,8 +105,9 @@ class WordsOp(TensorOp):
 class DequantizeOp(TensorOp):
     """A matrix of `(code - zero_point) * scale`, dequantised where it is read and never folded.
 
-    An int32 word holds the unsigned codes of consecutive rows, the first in its lowest `bits`. Each
-    `block` rows share a row of scales and one of zero points, unless one zero point serves all.
+    An int32 word holds the unsigned codes of consecutive rows, the first in its lowest `bits`.
+    Codes of 8 bits may also be plain bytes, of either sign. Each `block` rows share a row of scales
+    and one of zero points, unless one zero point serves all.
     With `levels`, a code is an index into that table, as in FP4 and NF4.
     """
 
@@ -120,7 +121,7 @@ class DequantizeOp(TensorOp):
 
     @property
     def per_word(self) -> int:
-        return 32 // self.bits.data
+        return dtype_of(self.words).bits // self.bits.data
 
     def verify_(self) -> None:
         expect(self.bits.data in (2, 4, 8) and self.block.data > 0, "the bits or blocks are wrong")
@@ -128,7 +129,9 @@ class DequantizeOp(TensorOp):
         expect(has_levels, "it takes a level for each code")
         expect(len(self.shape) == 2 and self.dtype is DType.F32, "it gives a matrix of float32")
         rows, columns = self.shape
-        words = TensorType.of(DType.I32, (dims.ceildiv(rows, self.per_word), columns))
+        are_bytes = self.bits.data == 8 and dtype_of(self.words) in (DType.U8, DType.I8)
+        expect(are_bytes or dtype_of(self.words) is DType.I32, "the words must be int32")
+        words = TensorType.of(dtype_of(self.words), (dims.ceildiv(rows, self.per_word), columns))
         expect(self.words.type == words, f"the words must be {words.text()}")
         blocks = dims.ceildiv(rows, self.block.data), columns
         expect(shape_of(self.scales) == blocks, "the scales do not fit")

@@ -8,9 +8,7 @@ from typing import Any
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import V, equal, maximum, minimum, select
-from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor, replaced
-from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend import quantized
@@ -21,7 +19,7 @@ from onnxcc.frontend.registry import operator
 
 
 def _map_with_parameters(
-    function: Callable[..., Any], x: Tensor, *parameters: Tensor, axis: int, block_size: int
+    function: Callable[..., Tensor], x: Tensor, *parameters: Tensor, axis: int, block_size: int
 ) -> Tensor:
     """Apply `function` to each element and its per-tensor, per-axis or per-block parameters."""
     if block_size < 0:
@@ -29,21 +27,20 @@ def _map_with_parameters(
     if not block_size or all(parameter.size == 1 for parameter in parameters):
         if any(parameter.rank > 1 and parameter.size != 1 for parameter in parameters):
             raise CompileError("without a block size, the scale must be a scalar or a vector")
-        result: Tensor = function(x, *(along(parameter, x, axis) for parameter in parameters))
-        return result
+        return function(x, *(along(parameter, x, axis) for parameter in parameters))
     axis = axis_of(axis, x.rank)
     blocks = replaced(x.shape, axis, dims.ceildiv(x.shape[axis], block_size))
-    tables = [
-        tensors.with_shape(each, blocks) if each.rank else tensors.broadcast_to(each, blocks)
-        for each in parameters
-    ]
+    # A block that is longer than the axis would only make the view larger.
+    size = x.shape[axis]
+    length = min(block_size, max(size, 1)) if isinstance(size, int) else block_size
 
-    def element(*index: Dim) -> Scalar:
-        block = replaced(index, axis, index[axis] // block_size)
-        value: Scalar = function(x[index], *(table[block] for table in tables))
-        return value
+    def spread(table: Tensor) -> Tensor:
+        table = tensors.unsqueeze(tensors.with_shape(table, blocks), axis + 1)
+        table = tensors.broadcast_to(table, replaced(table.shape, axis + 1, length))
+        table = tensors.reshape(table, replaced(blocks, axis, blocks[axis] * length))
+        return tensors.narrow(table, axis, 0, size)
 
-    return tensors.compute(x.shape, element)
+    return function(x, *(spread(each) if each.rank else each for each in parameters))
 
 
 @operator("QuantizeLinear")

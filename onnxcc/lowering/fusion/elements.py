@@ -86,8 +86,9 @@ class Elements:
 
     def _dequantized(self, op: graph.DequantizeOp, row: Dim, column: Dim) -> Scalar:
         bits, block = op.bits.data, (row // op.block.data, column)
-        word = self.read(op.words, (row // op.per_word, column))
-        code = (word >> (row % op.per_word * bits)) & ((1 << bits) - 1)
+        code = self.read(op.words, (row // op.per_word, column))
+        if op.per_word > 1:
+            code = (code >> (row % op.per_word * bits)) & ((1 << bits) - 1)
         if op.levels is not None:
             code = _level(code, [Scalar.literal(level, op.dtype) for level in op.levels.data])
         zero_point = self.read(op.zero_points, block if shape_of(op.zero_points) else ())

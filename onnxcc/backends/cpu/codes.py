@@ -1,0 +1,86 @@
+"""Takes apart an rhs of `(code - zero_point) * scale`, so that a weight costs a GEMM less."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from onnxcc.backends.common.accesses import Analysis
+from onnxcc.dialects import dims, scalar
+from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.base import yielded
+from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.structured import ContractOp
+
+SPAN = 8
+"""The bits of a word that one shift serves. More would need more constants than registers."""
+GROUPS = (128, 64, 32, 16)
+"""How many steps of k may be summed before their common scale is applied."""
+
+
+def _operands(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
+    op = value.owner
+    if isinstance(op, scalar.ApplyOp) and op.function.data == function:
+        return tuple(op.operands)
+    return ()
+
+
+def _uncast(value: SSAValue) -> SSAValue:
+    return value.owner.input if isinstance(value.owner, scalar.CastOp) else value
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """An rhs of `unscaled * scale`, whose scale is the same for each `group` steps of k."""
+
+    unscaled: SSAValue
+    scale: SSAValue
+    group: int
+
+    @staticmethod
+    def of(op: ContractOp, analysis: Analysis) -> Scaled | None:
+        factors, k = _operands(yielded(op.rhs)[0], "mul"), op.sizes("k")[-1]
+        if not factors or not isinstance(load := _uncast(factors[1]).owner, scalar.LoadOp):
+            return None
+        for group in (size for size in GROUPS if isinstance(k, int) and k and k % size == 0):
+            outer, inner = dims.Variable(None, k // group), dims.Variable(None, group)
+            step = outer.dim * group + inner.dim
+            address = dims.substitute(analysis.address(load), {analysis.iterators[op][-1]: step})
+            if inner not in dims.leaves(address):
+                return Scaled(factors[0], factors[1], group)
+        return None
+
+
+@dataclass(frozen=True)
+class Field:
+    """A value `float((word >> shift) & mask) - zero_point`, with a small integer for zero point."""
+
+    word: SSAValue
+    shift: SSAValue
+    mask: int
+    zero_point: SSAValue
+
+    @staticmethod
+    def of(value: SSAValue) -> Field | None:
+        if not (terms := _operands(value, "sub")) or dtype_of(value) is not DType.F32:
+            return None
+        masked = _operands(_uncast(terms[0]), "and")
+        if not masked or not (shifted := _operands(masked[0], "shr")):
+            return None
+        mask, zero = Scalar(masked[1]).constant, Scalar(terms[1]).constant
+        is_small = zero in range(256) or dtype_of(_uncast(terms[1])) in (DType.U8, DType.I8)
+        if mask is None or mask not in (3, 15, 255) or dtype_of(shifted[0]) is not DType.I32:
+            return None
+        return Field(shifted[0], _uncast(shifted[1]), int(mask), terms[1]) if is_small else None
+
+    def extract(self, word: Scalar, shift: int, zero_point: Scalar) -> Scalar:
+        """The value, exactly, with no conversion and with one shift for a byte of codes.
+
+        The code stays in place, in the mantissa of a float whose exponent makes it count in ones.
+        """
+        whole, place = shift - shift % SPAN, shift % SPAN
+        base = Scalar.literal(2.0 ** (23 - place), DType.F32)
+        bits = ((word >> whole) & (self.mask << place)) | base.bitcast(DType.I32)
+        return bits.bitcast(DType.F32) - (base + zero_point)
