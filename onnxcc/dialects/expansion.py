@@ -16,10 +16,11 @@ from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.builders import scalars
-from onnxcc.dialects.builders.arithmetic import apply, maximum, minimum, select
+from onnxcc.dialects.builders.arithmetic import apply, maximum
 from onnxcc.dialects.builders.insertion import building, current, located
 from onnxcc.dialects.builders.replay import Replay
-from onnxcc.dialects.builders.scalars import Scalar, allocate, integer, load, reduce_over, store
+from onnxcc.dialects.builders.scalars import Scalar, allocate, load, reduce_over, store
+from onnxcc.dialects.builders.sorting import merge_sort
 from onnxcc.dialects.builders.structured import Axis, build_structured
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
@@ -99,7 +100,7 @@ def _expand(inliner: Inliner, block_rows: int, keeps: Keeps) -> None:
         if isinstance(op := inliner.op, ContractOp):
             _contraction(op, inliner)
         elif isinstance(op, SortOp):
-            _merge_sort(op, inliner)
+            _sort(op, inliner)
         elif isinstance(op, ConvOp):
             _convolution(op, inliner)
         else:
@@ -116,42 +117,15 @@ def _contraction(op: ContractOp, inliner: Inliner) -> None:
         inliner.inline(op.epilogue, index, reduce_over("add", op.sizes("k"), partial(term, index)))
 
 
-def _merge_sort(op: SortOp, inliner: Inliner) -> None:
-    """A bottom-up merge sort, which passes the positions back and forth between two rows."""
+def _sort(op: SortOp, inliner: Inliner) -> None:
     wanted, count = op.sizes("n", "key")
     with scalars.nest(op.sizes("batch")) as batch:
-        keys, order = allocate(op.operand_dtype, [count]), allocate(DType.I64, [2, count])
+        keys = allocate(op.operand_dtype, [count])
         with scalars.each([count]) as (i,):
             store(inliner.inline(op.key, (*batch, 0, i))[0], keys, [i])
-            store(integer(i), order, [0, i])
-
-        def overtakes(right: Scalar, left: Scalar) -> Scalar:
-            return load(keys, [right.index()]) < load(keys, [left.index()])
-
-        def merge_runs(width: Scalar, side: Scalar) -> list[Scalar]:
-            def merge(pair: Dim) -> list[Scalar]:
-                start = width * (2 * pair)
-                middle, end = minimum(start + width, count), minimum(start + 2 * width, count)
-
-                def take(step: Dim, i: Scalar, j: Scalar) -> list[Scalar]:
-                    left, right = (
-                        load(order, [side.index(), minimum(at, end - 1).index()]) for at in (i, j)
-                    )
-                    from_right = (i >= middle) | ((j < end) & overtakes(right, left))
-                    place = [1 - side.index(), start.index() + step]
-                    store(select(from_right, right, left), order, place)
-                    return [i + (~from_right).cast(DType.I64), j + from_right.cast(DType.I64)]
-
-                scalars.repeat((end - start).index(), [start, middle], take)
-                return []
-
-            scalars.repeat(((2 * width + (count - 1)) / (2 * width)).index(), (), merge)
-            return [2 * width, 1 - side]
-
-        initial = [integer(1), integer(0)]
-        _, side = scalars.repeat_while(initial, lambda width, _: width < count, merge_runs)
-        with scalars.each([wanted]) as (i,):
-            inliner.inline(op.epilogue, (*batch, i, 0), load(order, [side.index(), i]))
+        position = merge_sort(count, lambda a, b: load(keys, [a]) < load(keys, [b]))
+        with scalars.each([wanted]) as (n,):
+            inliner.inline(op.epilogue, (*batch, n, 0), position(n))
 
 
 def _convolution(op: ConvOp, inliner: Inliner) -> None:

@@ -42,7 +42,7 @@ def _is_discontinuous(op: Operation) -> bool:
         return function.name in STEP_FUNCTIONS or (function.compares and not _joins_at_zero(op))
     if isinstance(op, graph.CastOp | scalar.CastOp):
         return not dtype_of(op.result).is_float
-    return isinstance(op, graph.SortOp | graph.SuppressOp | scalar.BitcastOp)
+    return isinstance(op, graph.SortOp | graph.SortRowsOp | graph.SuppressOp | scalar.BitcastOp)
 
 
 def _joins_at_zero(test: graph.ElementwiseOp | scalar.ApplyOp) -> bool:

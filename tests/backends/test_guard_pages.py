@@ -201,11 +201,13 @@ CASES = {
         step=[-2],
     ),
     "sorts": case(
-        "float[n, m] x",
-        "int64 order, int64 found",
+        "float[n, m] x, float[1, m, 4] boxes, float[1, n, m] scores",
+        "int64 order, int64 found, int64 kept, float rows",
         """k = Shape <start = 1> (x) sorted, order = TopK(x, k)
-        positive = Relu(x) found = NonZero(positive)""",
+        positive = Relu(x) found = NonZero(positive) rows = Unique <axis = 0> (positive)
+        kept = NonMaxSuppression(boxes, scores, k, half, half)""",
         "cpu.top_k",
+        half=np.float32(0.5),
     ),
     "gathers": case(
         "float[n, m] x, int64[n, m] places, float[n, 3] few",

@@ -5,7 +5,8 @@ import pytest
 
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.dialects.dtypes import DType
-from tests.models import assert_same, compiled, model, onnxruntime_outputs, ops_of, random
+from tests.lowering.programs import agree
+from tests.models import assert_same, check, compiled, model, onnxruntime_outputs, ops_of, random
 
 
 def schedules(shape, k, axis=-1):
@@ -87,7 +88,7 @@ def test_non_zero_keeps_a_few_bits_for_each_element():
     assert library.workspace_bytes < x.size
 
 
-def test_suppression_sorts_more_candidates_when_the_first_all_overlap():
+def test_suppression_goes_on_past_any_number_of_overlapping_boxes():
     proto = model(
         """(float[1, n, 4] boxes, float[1, 1, n] scores) => (int64 y) {
             y = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, overlap) }""",
@@ -102,3 +103,47 @@ def test_suppression_sorts_more_candidates_when_the_first_all_overlap():
         scores = -np.arange(1000, dtype=np.float32).reshape(1, 1, -1)
         got = library.run({"boxes": boxes, "scores": scores})["y"]
         assert got[:, 2].tolist() == [0, *apart][:3]
+
+
+def test_unique_orders_long_rows_by_their_first_difference():
+    text = """(float[n, m] x) => (float y, int64 first, int64 inverse) {
+        y, first, inverse = Unique <axis = 0> (x) }"""
+    proto, rng = model(text), np.random.default_rng(0)
+    assert len(ops_of(proto, "optimized", "graph.sort_rows")) == 1
+    kinds = np.float32(rng.random((30, 40)) < 0.05)
+    feeds = ({"x": kinds[rng.integers(30, size=count)]} for count in (1, 2, 500))
+    check(proto, *feeds, oracle=lambda _, feed: np.unique(feed["x"], True, True, axis=0))
+
+
+def test_unique_takes_long_rows_with_nans_and_zeros_of_either_sign_as_equal():
+    x = np.tile(np.float32([np.nan, 0]), (4, 10))
+    x[1] *= -1
+    x[2, -1], x[3, 0] = -1, np.inf
+    proto = model("(float[4, 20] x) => (int64 y) { rows, firsts, y = Unique <axis = 0> (x) }")
+    assert agree(proto, {"x": x}).run({"x": x})["y"].tolist() == [2, 2, 1, 0]
+
+
+def test_suppression_of_many_boxes_takes_longer_blocks():
+    proto = model(
+        """(float[1, n, 4] boxes, float[1, 2, n] scores) => (int64 y) {
+            y = NonMaxSuppression(boxes, scores, most, overlap, least) }""",
+        most=[40],
+        overlap=np.float32([0.1]),
+        least=np.float32([-1]),
+    )
+    check(proto, {"boxes": random(1, 70001, 4), "scores": random(1, 2, 70001).round(1)})
+
+
+@pytest.mark.parametrize("count", [0, 1, 65])
+def test_selection_at_fixed_sizes_and_without_optional_inputs(count):
+    proto = model(
+        f"""(float[2, {count}, 4] boxes, float[2, 5, {count}] scores)
+            => (int64 none, int64 some, int64 found, int64 best, int64 firsts) {{
+            none = NonMaxSuppression(boxes, scores)  some = NonMaxSuppression(boxes, scores, most)
+            positive = Relu(scores)  found = NonZero(positive)
+            top, best = TopK <axis = 1> (scores, most)
+            rows, firsts = Unique <axis = 1> (positive) }}""",
+        most=[2],
+    )
+    feed = {"boxes": random(2, count, 4), "scores": random(2, 5, count)}
+    assert agree(proto, feed).run(feed)["none"].shape == (0, 3)

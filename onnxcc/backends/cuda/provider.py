@@ -45,8 +45,8 @@ class CudaProvider(SchedulingProvider):
             shape_of(op.input)[-1], LONGEST_SORTED_ROW
         ):
             return f"it sorts only rows of at most {LONGEST_SORTED_ROW} elements"
-        if isinstance(op, graph.SuppressOp):
-            return "it chooses boxes one after another"
+        if isinstance(op, graph.SuppressOp | graph.SortRowsOp):
+            return "each of its steps waits for the one before"
         return None
 
     def prefers_floats(self, op: graph.ContractionOp) -> bool:

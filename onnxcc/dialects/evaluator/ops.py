@@ -201,11 +201,13 @@ def _write_rows(
 
 @_evaluate.register
 def _sort(op: graph.SortOp, state: State, x: Array) -> Any:
-    count = state.size(op.shape[-1])
-    if not op.descending.data:
-        return np.argsort(x, kind="stable")[..., :count]
-    # Reversing before and after keeps ties in their order.
-    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count]
+    order = _descending(x) if op.descending.data else np.argsort(x, kind="stable")
+    return order[..., : state.size(op.shape[-1])]
+
+
+def _descending(x: Array) -> Any:
+    """Reversing before and after the sort keeps ties in their order."""
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
 
 
 @_evaluate.register
@@ -222,20 +224,35 @@ def _non_zero(op: graph.NonZeroOp, state: State, words: Array, _: Array) -> Any:
 
 
 @_evaluate.register
-def _suppress(op: graph.SuppressOp, state: State, boxes: Array, threshold: Array) -> Any:
-    limit, kept = state.size(op.shape[0]), list[int]()
-    low, high = boxes[:, :2], boxes[:, 2:]
+def _sort_rows(op: graph.SortRowsOp, state: State, x: Array) -> Any:
+    return np.lexsort([np.arange(len(x)), *x.T[::-1]])
+
+
+@_evaluate.register
+def _suppress(
+    op: graph.SuppressOp, state: State, boxes: Array, scores: Array, overlap: Array, *least: Array
+) -> Any:
+    result = np.full(state.shape(op.shape), -1, np.int32)
     with np.errstate(all="ignore"):
-        areas = (high - low).prod(1)
-        for box in range(len(boxes)):
-            if len(kept) == limit:
-                break
-            sides = np.minimum(high[kept], high[box]) - np.maximum(low[kept], low[box])
-            shared = sides.prod(1)
-            overlaps = shared / (areas[kept] + areas[box] - shared) > threshold
-            if not (overlaps & (sides > 0).all(1)).any():
-                kept.append(box)
-    return np.array(kept + [-1] * (limit - len(kept)), np.int64)
+        a, b = boxes[..., :2], boxes[..., 2:]
+        corners = np.minimum(a, b), np.maximum(a, b)
+        low, high = (a - b / 2, a + b / 2) if op.centered.data else corners
+        for image, label in np.ndindex(scores.shape[:2]):
+            order = _descending(own := scores[image, label])
+            left = order[own[order] > least[0]] if least else order
+            for place in range(result.shape[-1]):
+                if not left.size:
+                    break
+                result[image, label, place] = left[0]
+                left = left[1:][~_overlap_first(low[image, left], high[image, left], overlap)]
+    return result
+
+
+def _overlap_first(low: Array, high: Array, threshold: Array) -> Any:
+    """For each later box, whether its intersection over union with the first is too large."""
+    sides = np.minimum(high[1:], high[0]) - np.maximum(low[1:], low[0])
+    shared, areas = sides.prod(1), (high - low).prod(1)
+    return (sides > 0).all(1) & (shared / (areas[0] + areas[1:] - shared) > threshold)
 
 
 @_evaluate.register

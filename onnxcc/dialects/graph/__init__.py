@@ -35,7 +35,7 @@ from onnxcc.dialects.graph.reductions import (
     SoftmaxOp,
     reduced_shape,
 )
-from onnxcc.dialects.graph.selection import NonZeroOp, PackBitsOp, SortOp, SuppressOp
+from onnxcc.dialects.graph.selection import NonZeroOp, PackBitsOp, SortOp, SortRowsOp, SuppressOp
 from onnxcc.dialects.graph.views import BroadcastOp, ReshapeOp, SliceOp, TransposeOp, WidenOp
 
 __all__ = [
@@ -64,6 +64,7 @@ __all__ = [
     "SliceOp",
     "SoftmaxOp",
     "SortOp",
+    "SortRowsOp",
     "SuppressOp",
     "TensorOp",
     "TransposeOp",
@@ -101,6 +102,7 @@ OPS: list[type[Op]] = [
     ScanOp,
     UpdateOp,
     SortOp,
+    SortRowsOp,
     PackBitsOp,
     NonZeroOp,
     SuppressOp,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from xdsl.irdl import operand_def, prop_def
+from xdsl.irdl import operand_def, opt_operand_def, prop_def
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import DimsAttr, IntAttr, TensorType, dtype_of, shape_of
@@ -31,6 +31,21 @@ class SortOp(TensorOp):
         wanted = TensorType.of(DType.I64, (*shape[:-1], self.shape[-1]))
         expect(self.result.type == wanted, f"the result must be {wanted.text()}")
         expect(dims.lt(shape[-1], self.shape[-1]) != 1, "the result is longer than the input")
+
+
+@op_definition
+class SortRowsOp(TensorOp):
+    """The positions that put a matrix's rows in lexicographic order, by `sort`'s rules."""
+
+    name = "graph.sort_rows"
+    input = operand_def(TensorType)
+
+    def verify_(self) -> None:
+        shape = shape_of(self.input)
+        expect(dtype_of(self.input) is not DType.STRING, "it cannot sort strings")
+        expect(len(shape) == 2, "it takes a matrix")
+        wanted = TensorType.of(DType.I64, shape[:1])
+        expect(self.result.type == wanted, f"the result must be {wanted.text()}")
 
 
 @op_definition
@@ -70,18 +85,25 @@ class NonZeroOp(TensorOp):
 
 @op_definition
 class SuppressOp(TensorOp):
-    """Greedy non-maximum suppression: the positions of the boxes that are kept, padded with -1.
+    """Greedy non-maximum suppression: for each image and class, the boxes kept, padded with -1.
 
-    A row of `boxes` has two low edges and two high ones. Boxes are kept in order until the result
-    is full, except those whose intersection over union with a kept one exceeds `threshold`.
+    Boxes whose scores exceed `least` are tried from the best down, until the result's row is full.
+    One is dropped if its intersection over union with a kept one exceeds `overlap`. A box is two
+    opposite corners or, if `centered`, its centre and its sides.
     """
 
     name = "graph.suppress"
+    centered = prop_def(IntAttr)
     boxes = operand_def(TensorType)
-    threshold = operand_def(TensorType)
+    scores = operand_def(TensorType)
+    overlap = operand_def(TensorType)
+    least = opt_operand_def(TensorType)
 
     def verify_(self) -> None:
-        dtype = dtype_of(self.boxes)
-        expect(dtype.is_float and shape_of(self.boxes)[1:] == (4,), "it takes rows of four floats")
-        expect(self.threshold.type == TensorType.of(dtype, ()), "the threshold does not fit")
-        expect(self.dtype is DType.I64 and len(self.shape) == 1, "the result must be an i64 vector")
+        shape = shape_of(self.scores)
+        expect(all(dtype_of(x) is DType.F32 for x in self.operands), "it takes float32")
+        expect(len(shape) == 3, "the scores must be [image, class, box]")
+        expect(shape_of(self.boxes) == (shape[0], shape[2], 4), "the boxes must be [image, box, 4]")
+        expect(not any(map(shape_of, self.operands[2:])), "the thresholds must be scalars")
+        has_rows = self.shape[:-1] == shape[:-1]
+        expect(self.dtype is DType.I32 and has_rows, "the result must have a row of i32 per class")

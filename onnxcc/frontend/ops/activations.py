@@ -20,8 +20,7 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axis_of
-from onnxcc.frontend.ops.generators import coordinates
-from onnxcc.frontend.ops.reductions import position_of_extreme
+from onnxcc.frontend.ops.reductions import position_of_extreme, positions_along
 from onnxcc.frontend.registry import Node, operator
 
 _single = DType.F32.number
@@ -139,7 +138,8 @@ def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Hardmax over consecutive `axes`."""
     axis, end = axes[0], axes[-1] + 1
     rows = tensors.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:end]), *x.shape[end:]])
-    is_first = equal(coordinates(rows.shape, axis), position_of_extreme("max", rows, axis))
+    places = positions_along(rows, axis)
+    is_first = equal(places, position_of_extreme("max", rows, axis).cast(places.dtype))
     return tensors.reshape(is_first.cast(x.dtype), x.shape)
 
 

@@ -72,13 +72,19 @@ def reduce(
     return result if keepdims else tensors.squeeze(result, *axes)
 
 
+def positions_along(x: Tensor, axis: int) -> Tensor:
+    """Each element's position, as an int32 where that is enough: a vector holds twice as many."""
+    dtype = DType.I32 if dims.surely_le(x.shape[axis], dims.MAX_SIZE) else DType.I64
+    return coordinates(x.shape, axis).cast(dtype)
+
+
 def position_of_extreme(combiner: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where the "min" or "max" is along `axis`, which stays. A NaN beats every number."""
     is_extreme = equal(x, tensors.reduce(combiner, x, [axis]))
     if x.dtype.is_float:
         is_extreme |= is_nan(x)
-    candidates = select(is_extreme, coordinates(x.shape, axis), 0 if last else x.shape[axis])
-    return tensors.reduce("max" if last else "min", candidates, [axis])
+    candidates = select(is_extreme, positions_along(x, axis), 0 if last else x.shape[axis])
+    return tensors.reduce("max" if last else "min", candidates, [axis]).cast(DType.I64)
 
 
 @operator("ArgMax", "ArgMin")

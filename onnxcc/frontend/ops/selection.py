@@ -18,6 +18,9 @@ from onnxcc.frontend.registry import operator
 from onnxcc.frontend.values import flag
 from onnxcc.runtime.python import functions
 
+MOST_SORTED_COLUMNS = 16
+"""Up to this width, a radix sort for each column beats a merge sort of whole rows."""
+
 
 @operator("NonZero")
 def non_zero(x: Tensor) -> Tensor:
@@ -69,7 +72,7 @@ def unique(
     if keys.dtype is DType.STRING:  # a handle does not tell where its text comes in order
         [keys] = call(functions.text_ranks, [rows], (DType.I64, rows.shape))
     order = _lexicographic_order(keys)
-    is_new = _differs_from_previous(tensors.gather(rows, order))
+    is_new = _differs_from_previous(rows, order)
     firsts = tensors.gather(order, true_positions(is_new))
     groups = tensors.scan("add", is_new.cast(DType.I64), 0) - 1
     inverse = tensors.scatter(tensors.full([count], 0, DType.I64), [order], groups)
@@ -83,6 +86,18 @@ def unique(
 
 
 def _lexicographic_order(rows: Tensor) -> Tensor:
+    count, width = rows.shape
+
+    def by_merging() -> list[Tensor]:
+        return [tensors.build(graph.SortRowsOp, [rows.widen()], DType.I64, [count])]
+
+    if isinstance(is_short := dims.le(width, MOST_SORTED_COLUMNS), int):
+        return _order_by_columns(rows) if is_short else by_merging()[0]
+    condition = tensors.sizes([is_short], ()) > 0
+    return control.if_else(condition, lambda: [_order_by_columns(rows)], by_merging)[0]
+
+
+def _order_by_columns(rows: Tensor) -> Tensor:
     """The order of the rows, by a stable sort on each column from the last to the first."""
     count, width = rows.shape
 
@@ -102,13 +117,15 @@ def _lexicographic_order(rows: Tensor) -> Tensor:
     return tensors.with_shape(order, [count])
 
 
-def _differs_from_previous(rows: Tensor) -> Tensor:
-    """Whether each row is the first or differs from the one before. NaNs are equal, as in NumPy."""
+def _differs_from_previous(rows: Tensor, order: Tensor) -> Tensor:
+    """Whether each row in `order` differs from the one before. NaNs are equal, as in NumPy."""
     count, width = rows.shape
 
     def element(i: Dim) -> Scalar:
+        own, previous = (order[at].index(count) for at in (i, dims.maximum(i - 1, 0)))
+
         def differs(j: Dim) -> Scalar:
-            a, b = rows[i, j], rows[dims.maximum(i - 1, 0), j]
+            a, b = rows[own, j], rows[previous, j]
             return not_equal(a, b) & ~(is_nan(a) & is_nan(b))
 
         return equal(integer(i), 0) | scalars.reduce_over("max", [width], differs)

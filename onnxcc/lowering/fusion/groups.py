@@ -47,6 +47,8 @@ REPEATING = (
     graph.BroadcastOp
     | graph.GatherOp
     | graph.ComputeOp
+    | graph.SortRowsOp
+    | graph.SuppressOp
     | graph.UnpackOp
     | winograd.PatchesOp
     | winograd.TilesOp
@@ -62,7 +64,14 @@ FUSION_ROOTS = (
     | winograd.TilesOp
 )
 """Ops that bring their own loops, and can pass each result on to an epilogue."""
-WRITERS = graph.ConcatOp | graph.UpdateOp | graph.NonZeroOp | graph.SuppressOp | winograd.PatchesOp
+WRITERS = (
+    graph.ConcatOp
+    | graph.UpdateOp
+    | graph.SortRowsOp
+    | graph.NonZeroOp
+    | graph.SuppressOp
+    | winograd.PatchesOp
+)
 """Ops that write their result in several steps, and so are always stored."""
 
 

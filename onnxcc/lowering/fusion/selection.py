@@ -11,6 +11,8 @@ from onnxcc.dialects import dims, graph, structured
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import (
+    equal,
+    is_nan,
     maximum,
     minimum,
     not_equal,
@@ -20,6 +22,7 @@ from onnxcc.dialects.builders.arithmetic import (
 )
 from onnxcc.dialects.builders.replay import Read
 from onnxcc.dialects.builders.scalars import Scalar, allocate, each, integer, load, nest, store
+from onnxcc.dialects.builders.sorting import merge_sort
 from onnxcc.dialects.builders.structured import build_structured
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
@@ -27,7 +30,7 @@ from onnxcc.dialects.dtypes import DType
 WORD = graph.PackBitsOp.WORD
 
 
-def _sort_key(x: Scalar) -> Scalar:
+def sort_key(x: Scalar) -> Scalar:
     """A signed integer that orders as `x` does. Both zeros are equal, and so are all NaNs."""
     dtype = DType.I64 if x.dtype.bytes == 8 else DType.I32
     lowest, highest = dtype.limits
@@ -44,7 +47,7 @@ def build_sort(op: graph.SortOp, read: Read, finish: Callable[[Shape, Scalar], N
     axes += [("n", op.shape[-1]), ("key", shape_of(op.input)[-1])]
 
     def key(index: Shape) -> Scalar:
-        ascending = _sort_key(read(op.input, (*index[:-2], index[-1])))
+        ascending = sort_key(read(op.input, (*index[:-2], index[-1])))
         return ~ascending if op.descending.data else ascending
 
     def epilogue(index: Shape, position: Scalar) -> None:
@@ -53,25 +56,67 @@ def build_sort(op: graph.SortOp, read: Read, finish: Callable[[Shape, Scalar], N
     build_structured(structured.SortOp, DType.I64, axes, key, epilogue)
 
 
+def build_sort_rows(op: graph.SortRowsOp, read: Read, target: SSAValue) -> None:
+    """A merge sort. Equal rows take longest to compare, so a union-find remembers them."""
+    count, width = shape_of(op.input)
+    with nest(()):
+        parents = allocate(DType.I64, [count])
+        with each([count]) as (row,):
+            store(integer(row), parents, [row])
+
+        def parent(row: Scalar) -> Scalar:
+            return load(parents, [row.index(count)])
+
+        def root(row: Dim) -> Scalar:
+            climb = lambda at: not_equal(parent(at), at), lambda at: [parent(at)]
+            return scalars.repeat_while([integer(row)], *climb)[0]
+
+        def compare(a: Scalar, b: Scalar) -> Scalar:
+            def step(column: Scalar, *_: Scalar) -> list[Scalar]:
+                places = ([row.index(count), column.index(width)] for row in (a, b))
+                return [column + 1, *(read(op.input, place) for place in places)]
+
+            def is_tied(column: Scalar, x: Scalar, y: Scalar) -> Scalar:
+                return (equal(x, y) | (is_nan(x) & is_nan(y))) & (column < width)
+
+            zero = Scalar.literal(0, dtype_of(op.input))
+            x, y = map(sort_key, scalars.repeat_while([integer(0), zero, zero], is_tied, step)[1:])
+            later = maximum(a, b)
+            store(select(equal(x, y), minimum(a, b), later), parents, [later.index(count)])
+            return x < y
+
+        def precedes(first: Dim, second: Dim) -> Scalar:
+            a, b = root(first), root(second)
+            return scalars.guarded(
+                not_equal(a, b), lambda: compare(a, b), Scalar.literal(False, DType.BOOL)
+            )
+
+        position = merge_sort(count, precedes)
+        with each([count]) as (n,):
+            store(position(n), target, [n])
+
+
 def build_pack_bits(
     op: graph.PackBitsOp, read: Read, finish: Callable[[Shape, Scalar], None]
 ) -> None:
     [count] = shape_of(op.input)
-    whole = count // WORD
-
-    def packed(first: Dim, flags: Dim) -> Scalar:
-        def bit(i: Dim) -> Scalar:
-            one = Scalar.literal(1, DType.U64)
-            return select(read(op.input, [first + i]), one << integer(i).cast(DType.U64), 0)
-
-        return scalars.reduce_over("add", [flags], bit)
-
     with nest(op.shape) as (word,):
-        [bits] = scalars.branch(
-            Scalar.literal(False, DType.BOOL) if whole == 0 else integer(word) < whole,
-            lambda: [packed(word * WORD, WORD)],
-            lambda: [packed(word * WORD, count % WORD)],
-        )
+
+        def bit(i: Dim) -> Scalar:
+            weight = Scalar.literal(1, DType.U64) << integer(i).cast(DType.U64)
+            return select(read(op.input, [word * WORD + i]), weight, 0)
+
+        def last_word() -> Sequence[Scalar]:
+            none = Scalar.literal(0, DType.U64)
+            return scalars.repeat(count % WORD, [none], lambda i, bits: [bits | bit(i)])
+
+        if count // WORD == 0:
+            [bits] = last_word()
+        else:
+            is_full = integer(word) < count // WORD
+            [bits] = scalars.branch(
+                is_full, lambda: [scalars.reduce_over("add", [WORD], bit)], last_word
+            )
         finish((word,), bits)
 
 
@@ -90,40 +135,3 @@ def build_non_zero(op: graph.NonZeroOp, read: Read, target: SSAValue) -> None:
         bits = read(op.words, [word])
         first = read(op.ends, [word]) - popcount(bits).cast(DType.I64)
         scalars.repeat_while([bits, first], lambda rest, _: not_equal(rest, 0), write_lowest)
-
-
-def _overlaps(a: Sequence[Scalar], b: Sequence[Scalar], threshold: Scalar) -> Scalar:
-    """Whether the intersection over union exceeds `threshold`. A box is four edges and an area."""
-    height, width = (minimum(a[i + 2], b[i + 2]) - maximum(a[i], b[i]) for i in (0, 1))
-    shared = height * width
-    return (height > 0) & (width > 0) & (shared / (a[4] + b[4] - shared) > threshold)
-
-
-def build_suppress(op: graph.SuppressOp, read: Read, target: SSAValue) -> None:
-    """Each box is compared with vectors of the kept ones, so boxes after the last cost nothing."""
-    [limit], count = op.shape, shape_of(op.boxes)[0]
-    with nest(()):
-        kept, threshold = allocate(dtype_of(op.boxes), [5, limit]), read(op.threshold, ())
-
-        def consider(position: Scalar, filled: Scalar) -> list[Scalar]:
-            box = [read(op.boxes, [position.index(count), edge]) for edge in range(4)]
-            box.append((box[2] - box[0]) * (box[3] - box[1]))
-
-            def suppresses(other: Dim) -> Scalar:
-                earlier = [load(kept, [row, other]) for row in range(len(box))]
-                return _overlaps(earlier, box, threshold).cast(DType.I32)
-
-            def keep() -> list[Scalar]:
-                for row, value in enumerate(box):
-                    store(value, kept, [row, filled.index(limit)])
-                store(position, target, [filled.index(limit)])
-                return [filled + 1]
-
-            is_free = scalars.reduce_over("max", [filled.index(limit)], suppresses) <= 0
-            return [position + 1, *scalars.branch(is_free, keep, lambda: [filled])]
-
-        with each([limit]) as index:
-            store(integer(-1), target, index)
-        scalars.repeat_while(
-            [integer(0), integer(0)], lambda at, filled: (at < count) & (filled < limit), consider
-        )

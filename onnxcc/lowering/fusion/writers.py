@@ -16,7 +16,8 @@ from onnxcc.dialects.builders.scalars import Scalar, integer, load, nest, store
 from onnxcc.dialects.builders.tensors import replaced
 from onnxcc.dialects.builders.updates import destination, start_of
 from onnxcc.dialects.dims import Dim
-from onnxcc.lowering.fusion.selection import build_non_zero, build_suppress
+from onnxcc.lowering.fusion.selection import build_non_zero, build_sort_rows
+from onnxcc.lowering.fusion.suppression import build_suppress
 from onnxcc.lowering.fusion.winograd import build_patches
 
 
@@ -26,6 +27,7 @@ def build_writer(op: graph.TensorOp, read: Read, target: SSAValue) -> None:
 
 
 build_writer.register(winograd.PatchesOp, build_patches)
+build_writer.register(graph.SortRowsOp, build_sort_rows)
 build_writer.register(graph.NonZeroOp, build_non_zero)
 build_writer.register(graph.SuppressOp, build_suppress)
 

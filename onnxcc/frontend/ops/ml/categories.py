@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.arithmetic import equal, is_nan, minimum, select
+from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
@@ -15,49 +13,30 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
 from onnxcc.frontend import strings
 from onnxcc.frontend.ops.ml.attributes import ABSENT, ML, one_of, require_count
+from onnxcc.frontend.ops.ml.tables import mapped
 from onnxcc.frontend.registry import operator
 
 UNUSED = "_Unused"
 
 
-def position_in(keys: Array, x: Tensor) -> Tensor:
-    """The last position of each element in `keys`, or `len(keys)` if absent. NaN matches NaN."""
-    if not keys.size:
-        return tensors.full(x.shape, 0, DType.I64)
-    key_type = DType.of(keys.dtype)
-    if (key_type is DType.STRING, key_type.is_float) != (x.dtype is DType.STRING, x.dtype.is_float):
-        raise CompileError(f"its input is {x.dtype}, and its keys are {key_type}")
-    if x.dtype is not key_type or key_type is DType.STRING:
-        common = DType.F64 if key_type.is_float else DType.I64
-        keys, x = common.convert(keys), x.cast(common)
-    distinct, from_end = np.unique(keys[::-1], return_index=True)
-    table, positions = tensors.constant(distinct), tensors.constant(len(keys) - 1 - from_end)
-    last = len(distinct) - 1
-
-    def search(*index: Dim) -> Scalar:
-        value = x[index]
-
-        def halve(_: Dim, low: Scalar, stride: Scalar) -> Sequence[Scalar]:
-            probe = minimum(low + stride, last)
-            return select(table[probe.index()] <= value, probe, low), stride >> 1
-
-        steps = max(last.bit_length(), 1)
-        place, _ = scalars.repeat(steps, [integer(0), integer(1 << (steps - 1))], halve)
-        found = select(equal(table[place.index()], value), positions[place.index()], len(keys))
-        # NaN is sorted last.
-        return select(is_nan(value), positions[last], found) if np.isnan(distinct[-1]) else found
-
-    return tensors.compute(x.shape, search)
+def position_in(keys: Array, x: Tensor, dtype: DType = DType.I64) -> Tensor:
+    """The last position of each element in `keys`, or `len(keys)` if absent."""
+    return look_up(x, keys, dtype.convert(np.arange(len(keys))), dtype.convert([len(keys)]))
 
 
 def look_up(x: Tensor, keys: Array, values: Array, default: Array) -> Tensor:
+    """The value of the last key that equals each element. NaN matches NaN."""
     require_count("values", len(keys), values)
     require_count("default", 1, default)
-    if values.size and values.dtype != default.dtype:
+    if not keys.size:
+        return tensors.broadcast_to(tensors.constant(default.reshape(())), x.shape)
+    if values.dtype != default.dtype:
         types = DType.of(values.dtype), DType.of(default.dtype)
         raise CompileError("its values are {}, and its default is {}".format(*types))
-    table = np.concatenate([values.astype(default.dtype), default])
-    return tensors.gather(tensors.constant(table), position_in(keys, x))
+    key_type = DType.of(keys.dtype)
+    if (key_type is DType.STRING, key_type.is_float) != (x.dtype is DType.STRING, x.dtype.is_float):
+        raise CompileError(f"its input is {x.dtype}, and its keys are {key_type}")
+    return mapped(x, keys, np.concatenate([values, default]))
 
 
 def _text(text: str) -> Array:
@@ -127,12 +106,13 @@ def one_hot_encoder(
     categories = one_of("categories", cats_int64s, cats_strings)
     if not categories.size:
         raise CompileError("it has no categories")
-    positions = position_in(categories, x if x.dtype is DType.STRING else x.cast(DType.I64))
+    x = x if x.dtype is DType.STRING else x.cast(DType.I64)
+    positions = position_in(categories, x, DType.I32)
 
     def element(*index: Dim) -> Scalar:
         position = positions[index[:-1]]
         if not zeros:
             scalars.check(position < len(categories), "a value is in none of its categories")
-        return equal(position, integer(index[-1])).cast(DType.F32)
+        return equal(position, integer(index[-1]).cast(DType.I32)).cast(DType.F32)
 
     return tensors.compute([*x.shape, len(categories)], element)

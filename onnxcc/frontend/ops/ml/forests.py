@@ -86,7 +86,15 @@ class Forest:
                 return [so_far]
 
             # In the trees' order, as ONNX Runtime adds them: rounding decides a tied vote.
-            return scalars.repeat(walks.teams, [Scalar.literal(nothing, dtype)], count)[0]
+            start = Scalar.literal(nothing, dtype)
+            if columns > 1:
+                return scalars.repeat(walks.teams, [start], count)[0]
+            # A `while` stays scalar. Vectors of samples would gather each weight, even for one.
+            return scalars.repeat_while(
+                [scalars.integer(0), start],
+                lambda team, _: team < walks.teams,
+                lambda team, so_far: [team + 1, *count(team.index(walks.teams), so_far)],
+            )[1]
 
         totals = tensors.compute([x.shape[0], groups, columns], total)
         totals = tensors.reshape(totals, [x.shape[0], self.target_count])
