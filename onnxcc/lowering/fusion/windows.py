@@ -16,5 +16,5 @@ def slides_window(op: graph.TensorOp) -> bool:
                 {slots[atom].owner for atom in dims.leaves(index) if atom in slots}
                 for index in load.indices.data
             )
-            return {op.body.block, total.body.block} in blocks
+            return any(owners == {op.body.block, total.body.block} for owners in blocks)
     return False

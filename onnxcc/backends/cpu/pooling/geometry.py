@@ -76,7 +76,7 @@ class Pool:
 
 def find_pool(subject: Subject) -> Pool:
     nest, analysis = subject.nest, subject.nest_analysis
-    total, *others = [*loops_in(nest)] or [None]
+    total, others = next(loops := loops_in(nest), None), list(loops)
     if others or not isinstance(total, scalar.ReduceOp) or total.parent_op() is not nest:
         raise OtherKind("it is not one reduction for each element")
     image, tests = _padded_load(total, analysis)
