@@ -43,7 +43,7 @@ class SortRowsOp(TensorOp):
     def verify_(self) -> None:
         shape = shape_of(self.input)
         expect(dtype_of(self.input) is not DType.STRING, "it cannot sort strings")
-        expect(len(shape) == 2, "it takes a matrix")
+        expect(len(shape) == 2 and shape[1] != 0, "it takes a matrix with columns")
         wanted = TensorType.of(DType.I64, shape[:1])
         expect(self.result.type == wanted, f"the result must be {wanted.text()}")
 

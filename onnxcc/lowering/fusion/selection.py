@@ -8,11 +8,10 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from onnxcc.dialects import dims, graph, structured
-from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import (
     equal,
-    is_nan,
     maximum,
     minimum,
     not_equal,
@@ -71,25 +70,27 @@ def build_sort_rows(op: graph.SortRowsOp, read: Read, target: SSAValue) -> None:
             climb = lambda at: not_equal(parent(at), at), lambda at: [parent(at)]
             return scalars.repeat_while([integer(row)], *climb)[0]
 
+        def keys(a: Dim, b: Dim, column: Dim) -> list[Scalar]:
+            return [sort_key(read(op.input, [row, column])) for row in (a, b)]
+
         def compare(a: Scalar, b: Scalar) -> Scalar:
-            def step(column: Scalar, *_: Scalar) -> list[Scalar]:
-                places = ([row.index(count), column.index(width)] for row in (a, b))
-                return [column + 1, *(read(op.input, place) for place in places)]
+            rows = a.index(count), b.index(count)
 
-            def is_tied(column: Scalar, x: Scalar, y: Scalar) -> Scalar:
-                return (equal(x, y) | (is_nan(x) & is_nan(y))) & (column < width)
+            def if_different(column: Dim) -> Scalar:
+                return select(equal(*keys(*rows, column)), width - 1, integer(column))
 
-            zero = Scalar.literal(0, dtype_of(op.input))
-            x, y = map(sort_key, scalars.repeat_while([integer(0), zero, zero], is_tied, step)[1:])
+            x, y = keys(*rows, scalars.reduce_over("min", [width], if_different).index(width))
             later = maximum(a, b)
             store(select(equal(x, y), minimum(a, b), later), parents, [later.index(count)])
             return x < y
 
         def precedes(first: Dim, second: Dim) -> Scalar:
-            a, b = root(first), root(second)
-            return scalars.guarded(
-                not_equal(a, b), lambda: compare(a, b), Scalar.literal(False, DType.BOOL)
-            )
+            def break_tie() -> Scalar:
+                a, b = root(first), root(second)
+                return scalars.guarded(not_equal(a, b), lambda: compare(a, b), x < y)
+
+            x, y = keys(first, second, 0)
+            return scalars.guarded(equal(x, y), break_tie, x < y)
 
         position = merge_sort(count, precedes)
         with each([count]) as (n,):

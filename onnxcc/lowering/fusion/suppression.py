@@ -108,6 +108,7 @@ def build_suppress(op: graph.SuppressOp, read: Read, target: SSAValue) -> None:
 
         def consider(best: Scalar, filled: Scalar) -> list[Scalar]:
             position, place = queue.pop(best), filled.index(limit)
+            following = queue.best()
             numbers = [read(op.boxes, (image, position, i)) for i in range(4)]
             box = _box(numbers, bool(op.centered.data))
 
@@ -115,15 +116,13 @@ def build_suppress(op: graph.SuppressOp, read: Read, target: SSAValue) -> None:
                 earlier = [load(kept, [row, other]) for row in range(len(box))]
                 return _overlaps(earlier, box, threshold).cast(DType.I32)
 
-            def keep() -> list[Scalar]:
-                for row, value in enumerate(box):
-                    store(value, kept, [row, place])
-                store(integer(position).cast(DType.I32), target, (image, label, place))
-                return [filled + 1]
-
-            is_free = reduce_over("max", [place], suppresses) <= 0
-            [following] = scalars.branch(is_free, keep, lambda: [filled])
-            return [queue.best(), following]
+            is_kept = reduce_over("max", [place], suppresses) <= 0
+            # A branch here would be mispredicted, so the next box overwrites one that is dropped.
+            for row, value in enumerate(box):
+                store(value, kept, [row, place])
+            number = select(is_kept, integer(position), -1).cast(DType.I32)
+            store(number, target, (image, label, place))
+            return [following, filled + is_kept.cast(DType.I64)]
 
         with each([limit]) as (place,):
             store(Scalar.literal(-1, DType.I32), target, (image, label, place))
