@@ -30,6 +30,15 @@ AREA = 4
 """A box is two low edges, two high ones and, at this place, its area."""
 
 
+def _highest_of_few(count: Dim, term: Callable[[Dim], Scalar], lowest: Scalar) -> Scalar:
+    """A maximum that stays scalar while it is short: a vector would wait for recent stores."""
+    return scalars.branch(
+        integer(count) <= 8,
+        lambda: scalars.repeat(count, [lowest], lambda i, so_far: [maximum(so_far, term(i))]),
+        lambda: [reduce_over("max", [count], term)],
+    )[0]
+
+
 class _Queue:
     """Yields the boxes from the best down, as a tournament with one winner for each block.
 
@@ -75,7 +84,9 @@ class _Queue:
 
     def best(self) -> Scalar:
         """The highest rank that is left, or `NO_RANK`."""
-        return reduce_over("max", [self.blocks], lambda block: load(self.winners, [block]))
+        return _highest_of_few(
+            self.blocks, lambda block: load(self.winners, [block]), integer(NO_RANK)
+        )
 
     def pop(self, best: Scalar) -> Dim:
         """Remove the box of rank `best`, and give its position."""
@@ -116,7 +127,7 @@ def build_suppress(op: graph.SuppressOp, read: Read, target: SSAValue) -> None:
                 earlier = [load(kept, [row, other]) for row in range(len(box))]
                 return _overlaps(earlier, box, threshold).cast(DType.I32)
 
-            is_kept = reduce_over("max", [place], suppresses) <= 0
+            is_kept = _highest_of_few(place, suppresses, Scalar.literal(0, DType.I32)) <= 0
             # A branch here would be mispredicted, so the next box overwrites one that is dropped.
             for row, value in enumerate(box):
                 store(value, kept, [row, place])
