@@ -145,6 +145,8 @@ class ContractOp(StructuredOp):
     }
 
     term = prop_def(TextAttr)
+    finite = opt_prop_def(IntAttr)
+    """Set if the rhs is sure to be finite, so that the padding's terms may be left out."""
     variables = var_operand_def(i64)
     lhs = region_def("single_block")
     rhs = region_def("single_block")

@@ -66,7 +66,7 @@ DIRECT = {
     "groups-in-a-network": Layer(128, 128, (56, 56), (3, 3), groups=32, layouts="ll"),
     "last-layer": Layer(64, 3, (128, 128), (3, 3), layouts="lf"),
     "waveform": Layer(1, 512, (16000,), (10,), "strides = [5]"),
-    "volume": Layer(16, 32, (16, 32, 32), (3, 3, 3)),
+    "volume": Layer(4, 24, (16, 32, 32), (3, 3, 3)),
 }
 NOT_DIRECT = {
     "first-layer": Layer(3, 32, (224, 224), (3, 3), "strides = [2, 2]", layouts="fl"),

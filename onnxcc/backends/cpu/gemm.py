@@ -18,6 +18,7 @@ from onnxcc.backends.common.accesses import is_direct
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE, Buffer
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
+from onnxcc.backends.cpu.column_major import ColumnMajor
 from onnxcc.backends.cpu.loops import grain
 from onnxcc.backends.cpu.microkernel import (
     ROW_PANELS,
@@ -321,6 +322,7 @@ class GemmBuilder:
                     sums_stride=self.stride,
                     resumes=i + j,
                     gap=self.gap(item, panel),
+                    padding=self.zeros if self.op.finite and self.operands.guard else None,
                 )
                 multiply_panel(self.body.frame.unit, self.tile, product)
 
@@ -351,6 +353,12 @@ class GemmBuilder:
     def finish(self, item: Item) -> None:
         body, columns = self.body, self.columns(item)
         sums = Buffer(self.sums.address, TensorType.of(self.tile.dtype, [self.mc, self.stride]))
+        lanes = body.target.lanes(self.tile.dtype)
+        is_in_squares = self.mc % lanes == 0 and self.stride % lanes == 0
+        if is_in_squares and (turned := ColumnMajor.find(self.op, body.analysis, lanes)):
+            rows, first = (item.rows.start, item.rows.count), item.panels.start * self.tile.columns
+            turned.finish(body, sums, item.batch, rows, (first, columns))
+            return
         vectors = 1 if self.tile.dtype.is_float else REQUANTISING_VECTORS
         with for_range(0, item.rows.count) as row:
             self.fetch_operands(item, row + ROWS_AHEAD, columns)

@@ -6,8 +6,8 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from onnxcc.dialects import graph
-from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects import dims, graph
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
@@ -50,6 +50,12 @@ def joined_rows(weights: Tensor, bits: int) -> Tensor:
     for part in lower:
         word = (word << bits) | (part & ((1 << bits) - 1))
     return word
+
+
+def is_exact_in_float32(op: graph.ContractionOp) -> bool:
+    """Whether every partial sum of an integer contraction fits a float's significand."""
+    k = dims.bounds(shape_of(op.weights)[-2])[1]
+    return k * magnitude(op.input) * magnitude(op.weights) <= 2**24
 
 
 def magnitude(value: SSAValue) -> int:

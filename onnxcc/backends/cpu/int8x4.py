@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.ir import SSAValue
 
-from onnxcc.backends.cpu.int16x2 import LOOKBACK, as_dot_product, value_range
+from onnxcc.backends.cpu.int16x2 import LOOKBACK, as_dot_product, is_exact_in_float32, value_range
 from onnxcc.backends.cpu.packing import contiguous_k, padded_image
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import tensors
@@ -38,6 +38,10 @@ class _Bytes:
     """They broadcast to the value, and have a K of 1. One known number is part of `middle`."""
     codes: Tensor | None = None
     """Bytes in memory that differ from the value only by `middle` and the zero points, if any."""
+
+    @property
+    def stored_type(self) -> DType:
+        return DType.U8 if self.codes is None else self.codes.dtype
 
     def needs_offset(self, dtype: DType) -> bool:
         return self.middle != _CENTRES[dtype] or bool(self.zero_points)
@@ -196,3 +200,21 @@ def _varies_along(x: Tensor, axis: int) -> bool:
     axes = [dims.Variable(None, size) for size in x.shape]
     is_filled = dims.surely_le(1, x.shape[axis])
     return not is_filled or varies_with(axes[axis], x.value, [each.dim for each in axes])
+
+
+def widen_in_window(op: graph.ConvOp) -> Tensor | None:
+    """A depthwise convolution of bytes -> one of floats that reads the bytes, padding and all.
+
+    It has no K to fill words with, and a float's multiply-add is one instruction.
+    """
+    if op.dtype is not DType.I32 or op.term != "mul" or not op.is_depthwise:
+        return None
+    found = _as_bytes(op.input, None)
+    if found is None or (zero := found.zero(dtype := found.stored_type)) is None:
+        return None
+    if not is_exact_in_float32(op):
+        return None
+    codes, pads = found.narrowed(dtype), (0,) * len(op.pads.data)
+    image = codes if op.is_unpadded else padded_image(op, codes, op.groups.data, zero)
+    operands = [image.cast(DType.F32) - zero.cast(DType.F32), Tensor(op.weights).cast(DType.F32)]
+    return tensors.rebuild(op, operands, op.shape, DType.F32, pads=pads).cast(op.dtype)

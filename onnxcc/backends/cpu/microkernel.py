@@ -7,8 +7,11 @@ alike. Each accumulator takes its terms in order, so no choice of blocks changes
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, TypeVar
 
 from onnxcc.backends.common.memory import CACHE_LINE
@@ -47,6 +50,8 @@ class PanelProduct:
     scales: Pointer | None = None
     """If given, the taps are consecutive runs of one row. Each is summed from zero, and added to
     the sums times its own row of these."""
+    padding: Pointer | None = None
+    """If given, a tile skips each tap for which all its rows have this address."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,10 @@ Arguments = TypeVar("Arguments", PanelProduct, RowProduct)
 
 
 def multiply_panel(unit: Unit, tile: Tile, product: PanelProduct) -> None:
-    _call(unit, "gemm" if product.scales is None else "scaled_gemm", _build_panel, tile, product)
+    kind = "gemm" if product.scales is None else "scaled_gemm"
+    _call(
+        unit, kind if product.padding is None else f"{kind}_skipping", _build_panel, tile, product
+    )
 
 
 def multiply_row(unit: Unit, tile: Tile, product: RowProduct) -> None:
@@ -196,6 +204,17 @@ def _build_tile(
     with when(not_equal(integer(product.resumes), 0)):
         block.set_rows(map(tile.load_accumulators, places))
     with for_range(0, product.taps) as tap:
-        add_run(block, rows_of(tap, product.start), tap)
+        inputs = rows_of(tap, product.start)
+        with _unless_padding(product, inputs):
+            add_run(block, inputs, tap)
     for results, place in zip(block.get_rows(), places, strict=True):
         tile.store_accumulators(results, place)
+
+
+def _unless_padding(
+    product: PanelProduct, inputs: Sequence[Pointer]
+) -> AbstractContextManager[None]:
+    if product.padding is None:
+        return nullcontext()
+    zeros = (product.padding + product.start).address
+    return when(reduce(operator.or_, (not_equal(source.address, zeros) for source in inputs)))

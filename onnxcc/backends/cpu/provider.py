@@ -18,6 +18,7 @@ from onnxcc.backends.cpu.direct.schedule import DirectConv
 from onnxcc.backends.cpu.dots import DotGemm
 from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.gemv import Gemv
+from onnxcc.backends.cpu.int8x4 import widen_in_window
 from onnxcc.backends.cpu.integers import IntegerRewrites
 from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
@@ -100,7 +101,7 @@ class CpuProvider(SchedulingProvider):
             applying("winograd", Level.ALL, use_winograd, integers.use_winograd),
             applying("add-channel", Level.EXTENDED, integers.add_channel),
             *tidy,
-            applying("pair-integers", Level.EXTENDED, integers.use_dot_products),
+            applying("pair-integers", Level.EXTENDED, widen_in_window, integers.use_dot_products),
             *tidy,
             self.own_pass("pack", Level.BASIC, partial(pack_operands, self.target)),
             *tidy,

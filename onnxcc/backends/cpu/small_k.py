@@ -16,6 +16,7 @@ from onnxcc.backends.common.accesses import cost, is_direct, loaded_buffers, sto
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
+from onnxcc.backends.cpu.column_major import ColumnMajor
 from onnxcc.backends.cpu.gemm import (
     MC_RANGE,
     PANELS,
@@ -75,6 +76,7 @@ class SmallKGemm(Schedule):
             (_is_narrow(n, tile) or dims.surely_le(k, MOST_K))
             and dims.surely_le(cost(operands.epilogue), MOST_EPILOGUE_COST)
             and not dims.surely_le(operands.rows, LEAST_ROWS - 1)
+            and ColumnMajor.find(operands.op, subject.analysis, tile.lanes) is None
         ):
             yield 1, schedule
 

@@ -34,6 +34,8 @@ from onnxcc.lowering.provider import Frame, Unsuitable, Work
 VECTORS = 2
 MOST_PIXELS = 4
 """Their accumulators leave half of sixteen registers to the inputs and the weights."""
+WIDE_WINDOW = 7
+"""From this width on, twice the pixels pay for their code by the loads that they share."""
 MOST_TAPS = 49
 """The window is unrolled, so this bounds the size of the code."""
 
@@ -49,10 +51,13 @@ class Window(Schedule):
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
-        pixels = _match(subject).nest.extents.data[-2]
+        window = _match(subject)
+        most, vectors, pixels = MOST_PIXELS, VECTORS, window.nest.extents.data[-2]
+        if window.taps[-1] >= WIDE_WINDOW:
+            most, vectors = 2 * most, VECTORS * subject.target.vector_registers // 32
         if not isinstance(pixels, int) or pixels <= 0:
             return cls(MOST_PIXELS, VECTORS)
-        return cls(math.ceil(pixels / math.ceil(pixels / MOST_PIXELS)), VECTORS)
+        return cls(math.ceil(pixels / math.ceil(pixels / most)), vectors)
 
     def check(self, subject: Subject) -> None:
         self.require("pixels", range(1, 9))

@@ -198,6 +198,10 @@ class ConvOp(ContractionOp):
         return self.direct is not None
 
     @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups.data == shape_of(self.input)[-1] == self.shape[-1]
+
+    @property
     def reach(self) -> list[Dim]:
         """How far the windows span along each spatial axis, padding included."""
         axes = zip(

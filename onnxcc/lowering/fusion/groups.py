@@ -73,6 +73,8 @@ WRITERS = (
     | winograd.PatchesOp
 )
 """Ops that write their result in several steps, and so are always stored."""
+READ_BY_ROWS = graph.ContractionOp | winograd.PatchesOp
+"""Ops that read each row of their first operand many times, which repays making it contiguous."""
 
 
 @dataclass(eq=False)
@@ -162,8 +164,8 @@ def _plan(
             reader.group.attention = reader.group.attention or ending_in.get(op)
             for value, access in _reads(op, reader, is_packed_inside):
                 accesses[value].add(access)
-        is_read_in_place = isinstance(op, graph.ContractionOp) and not is_packed_inside
-        if _is_direct_conv(op):
+        is_read_in_place = isinstance(op, READ_BY_ROWS) and not is_packed_inside
+        if _widens_its_image(op):
             stored.add(_stored_image(op.operands[0]))
         elif is_read_in_place and not is_contiguous(op.operands[0], -1):
             stored.add(op.operands[0])
@@ -184,6 +186,8 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
     group = reader.group
     if others or reader.repeats or isinstance(op, WRITERS) or group.size >= MAX_GROUP_OPS:
         return False
+    if _reads_winograd_tiles(op) and any(map(_moves_last_axis, reader.path)):
+        return False  # its branch for each pixel needs vectors of channels
     if isinstance(op, FUSION_ROOTS):
         views = [view for view in reversed(reader.path) if isinstance(view, graph.BijectionOp)]
         if group.root is not None or group.has_window or len(views) < len(reader.path):
@@ -199,6 +203,15 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         group.has_window = True
     group.size += 1
     return True
+
+
+def _reads_winograd_tiles(op: graph.TensorOp) -> bool:
+    sources = (value.owner for value in used_values(op))
+    return isinstance(op, graph.ComputeOp) and any(isinstance(x, winograd.TilesOp) for x in sources)
+
+
+def _moves_last_axis(op: graph.TensorOp) -> bool:
+    return isinstance(op, graph.TransposeOp) and op.perm.data[-1] != len(op.shape) - 1
 
 
 def _is_mask_for_attention(op: graph.TensorOp, readers: set[_Access]) -> bool:
@@ -240,7 +253,7 @@ def _reads(
             yield value, reader if shape_of(value) == op.shape else replace(reader, repeats=True)
         else:
             repeats = isinstance(op, REPEATING) and not _shares_heads(op, reader)
-            is_staged = is_packed_inside or (_is_direct_conv(op) and value is op.operands[0])
+            is_staged = is_packed_inside or (_widens_its_image(op) and value is op.operands[0])
             repeats |= isinstance(op, graph.ContractionOp) and not is_staged
             yield value, reader.through(op, repeats)
 
@@ -254,12 +267,16 @@ def _shares_heads(op: graph.TensorOp, reader: _Access) -> bool:
     return bool(is_operand and is_broadcast)
 
 
-def _is_direct_conv(op: graph.TensorOp) -> bool:
-    return isinstance(op, graph.ConvOp) and op.is_direct
+def _widens_its_image(op: graph.TensorOp) -> bool:
+    """Whether `op` is a convolution that converts each element about once, as it loads it."""
+    if not isinstance(op, graph.ConvOp):
+        return False
+    is_window = op.is_depthwise and op.is_unpadded and is_contiguous(op.input, -1)
+    return op.is_direct or (is_window and dtype_of(_stored_image(op.input)).bytes == 1)
 
 
 def _stored_image(value: SSAValue) -> SSAValue:
-    """What a direct convolution reads from memory. It widens and centres that as it goes."""
+    """The tensor that the image `value` is widened and centred from."""
     if not is_contiguous(value, -1) and not is_contiguous(value, -2):
         return value
     while True:

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import singledispatch
 
+import numpy as np
+from xdsl.ir import SSAValue
+
 from onnxcc.dialects import dims, graph, scalar, winograd
-from onnxcc.dialects.attributes import shape_of
+from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, equal, maximum, select, sqrt
 from onnxcc.dialects.builders.replay import Read
 from onnxcc.dialects.builders.scalars import Scalar, allocate, each, load, nest, reduce_over, store
 from onnxcc.dialects.builders.structured import build_structured
-from onnxcc.dialects.builders.tensors import replaced
+from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim, Shape
+from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.functions import identity
 from onnxcc.dialects.structured import ContractOp, ConvOp
 from onnxcc.lowering.fusion.selection import build_pack_bits, build_sort
@@ -23,6 +27,7 @@ from onnxcc.rewrites.matching import varies_with
 
 Finish = Callable[[Sequence[Dim], Scalar], None]
 LONGEST_COPIED_ROW = 4096
+WIDE_PADDING = 2
 
 
 def _overlay(outer: Sequence[Dim], axes: Sequence[int], inner: Sequence[Dim]) -> Shape:
@@ -116,7 +121,24 @@ def _implicit_gemm(op: graph.ConvOp, read: Read, finish: Finish) -> None:
     def epilogue(index: Shape, total: Scalar) -> None:
         finish((*index[:rank], column(index)), total)
 
-    build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term)
+    notes = {"finite": 1} if _has_wide_padding(op) and _is_finite(op.weights) else {}
+    build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term, **notes)
+
+
+def _has_wide_padding(op: graph.ConvOp) -> bool:
+    """Whether many rows of the result have whole rows of taps in the padding."""
+    return any(not dims.surely_le(pad, WIDE_PADDING - 1) for pad in op.pads.data[:-1])
+
+
+def _is_finite(weights: SSAValue) -> bool:
+    while isinstance(weights.owner, graph.ViewOp):
+        weights = weights.owner.input
+    values = Tensor(weights).weights
+    return not dtype_of(weights).is_float or (values is not None and values.all(_all_finite))
+
+
+def _all_finite(values: Array) -> bool:
+    return bool(np.isfinite(values).all())
 
 
 @build_root.register

@@ -9,10 +9,10 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.module import tensor_blocks
-from onnxcc.lowering.fusion.groups import MAX_VIEW_DEPTH
 from onnxcc.lowering.partition.ordering import gather_providers
 from onnxcc.lowering.partition.placement import Placement, Placements, can_follow, place
 from onnxcc.lowering.provider import HOST, Provider
+from onnxcc.rewrites.matching import MAX_VIEW_DEPTH
 
 
 def partition(module: ModuleOp, providers: Sequence[Provider]) -> None:

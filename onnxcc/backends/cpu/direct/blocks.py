@@ -47,16 +47,18 @@ class Span:
         period = self.stride // math.gcd(self.stride, self.dilation)
         return min(period, self.window) if self.overlaps else self.window
 
+    @property
+    def hop(self) -> int:
+        """The distance in a phase between two taps that share it."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
     def locate(self, tap: Dim) -> tuple[Dim, Dim]:
         """The phase that a tap reads, and how far along it."""
-        hop = self.dilation // math.gcd(self.stride, self.dilation)
-        return tap % self.phases, tap // self.phases * hop
+        return tap % self.phases, tap // self.phases * self.hop
 
     @property
     def halo(self) -> int:
-        shift = self.locate(self.window - 1)[1]
-        assert isinstance(shift, int)
-        return shift
+        return (self.window - 1) // self.phases * self.hop
 
     @property
     def length(self) -> Dim:
@@ -141,5 +143,7 @@ class Block:
 
     def offset(self, tap: Sequence[Dim]) -> Dim:
         """Where a tap reads for the block's first result."""
-        phase, shift = zip(*map(Span.locate, self.spans, tap), strict=True)
-        return dims.linearize(phase, self.phases) * self.plane + shift[-2] * self.pitch + shift[-1]
+        places = list(map(Span.locate, self.spans, tap))
+        plane = dims.linearize([phase for phase, _ in places], self.phases)
+        (_, row), (_, column) = places[-2:]
+        return plane * self.plane + row * self.pitch + column

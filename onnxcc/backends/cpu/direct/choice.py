@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from onnxcc.backends.cpu.int16x2 import magnitude
+from onnxcc.backends.cpu.int16x2 import is_exact_in_float32
 from onnxcc.backends.cpu.small_k import MOST_K
 from onnxcc.backends.cpu.windows import MOST_TAPS
-from onnxcc.backends.cpu.winograd import SIGNIFICAND_BITS, suits_winograd
+from onnxcc.backends.cpu.winograd import suits_winograd
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import graph
 from onnxcc.dialects.attributes import shape_of
@@ -34,7 +34,7 @@ ADDRESS = 2
 """The cost of finding one pixel's address for one tap, which a GEMM does for each group."""
 UNALIGNED = 1.1
 """How much a direct convolution loses by loads that straddle cache lines."""
-STAGING, COLD_STAGING, CACHED_WEIGHTS = 1, 8, 1 << 16
+STAGING, COLD_STAGING, CACHED_WEIGHTS = 1, 8, 1 << 17
 """The cost of copying a weight once for each image, and that if there are too many to be cached."""
 WINDOW = 1.5
 """How much a depthwise window loses by loading more than a GEMM does."""
@@ -52,7 +52,9 @@ def direct_convolutions(target: Target) -> Pattern:
             return None
         dtype = op.dtype if op.dtype.is_float else DType.F32
         costs = _Costs(op, channels, filters, target.lanes(dtype))
-        if costs.along_filters() <= costs.along_pixels() or not _is_exact_in(dtype, op):
+        if costs.along_filters() <= costs.along_pixels():
+            return None
+        if op.dtype is not dtype and not is_exact_in_float32(op):
             return None
         operands = [Tensor(value).cast(dtype) for value in op.operands]
         return tensors.rebuild(op, operands, op.shape, dtype, direct=1).cast(op.dtype)
@@ -60,15 +62,8 @@ def direct_convolutions(target: Target) -> Pattern:
     return choose_vector_axis
 
 
-def _is_exact_in(dtype: DType, op: graph.ConvOp) -> bool:
-    if op.dtype is dtype:
-        return True
-    k = typical(shape_of(op.weights)[0])
-    return bool(k * magnitude(op.input) * magnitude(op.weights) <= 2**SIGNIFICAND_BITS)
-
-
-def typical(size: Dim) -> int:
-    return size if isinstance(size, int) else TYPICAL_SIDE
+def typical(size: Dim, stride: int = 1) -> int:
+    return size if isinstance(size, int) else math.ceil(TYPICAL_SIDE / stride)
 
 
 def _padded(count: int, unit: int) -> int:
@@ -99,13 +94,14 @@ class _Costs:
                 cost /= 4 if groups == 1 else math.gcd(depth, 4)
             elif suits_winograd(op) and Tensor(op.weights).is_known:
                 cost = cost * WINOGRAD + WINOGRAD_TRANSFORM * (self.channels + self.filters)
-            cost += (groups - 1) * taps * self.lanes * ADDRESS
+            cost += groups * taps * self.lanes * ADDRESS
         elif depth == 1 and groups > 1 and taps <= MOST_TAPS:
             cost = taps * _padded(groups, self.lanes) * WINDOW
         else:  # the generic schedule
             cost = taps * groups * _padded(depth, self.lanes if depth > 1 else 1) * COPY
         cost += 0 if is_contiguous(op.input, -1) else TRANSPOSE * self.inputs
-        return cost + (SCATTER * self.filters if _is_stored_as_planes(op.result) else 0)
+        turning = 2 * TRANSPOSE if columns > 1 else SCATTER
+        return cost + (turning * self.filters if _is_stored_as_planes(op.result) else 0)
 
     def along_pixels(self) -> float:
         op = self.op
