@@ -196,3 +196,10 @@ def test_a_flattened_pad_keeps_its_schedule_and_its_values():
     assert schedules(graph("float[2, 4, 9, 3] x", nodes, **pads)) == ["borders"] * 2
     proto = graph("float[2, 4, w, 3] x", nodes, **pads)
     assert_as_onnxruntime(proto, [{"x": random(2, 4, 2, 3)}], None)
+
+
+def test_overlapping_strided_blocks_are_read_without_gathers():
+    node = "{y} = Col2Im <pads = [1, 1, 1, 1], strides = [2, 2]> (x, image, block)"
+    proto = graph("float[n, 18, 196] x", [node], image=[28, 28], block=[3, 3])
+    assert "masked.gather" not in onnxcc.emit(proto, "llvm", target="avx512")
+    assert_as_onnxruntime(proto, [{"x": random(1, 18, 196)}], None)

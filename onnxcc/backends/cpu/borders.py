@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from xdsl.ir import Operation, SSAValue
-from xdsl.traits import Pure
 
 from onnxcc.backends.common import bounds
 from onnxcc.backends.common.accesses import (
     Access,
     Analysis,
     cost,
-    is_direct,
     is_idempotent,
     loops_in,
     widest_type,
@@ -26,6 +24,7 @@ from onnxcc.backends.common.accesses import (
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import grain, items_by_rows
+from onnxcc.backends.cpu.vectorizing import invariant_ops
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import Op
@@ -160,25 +159,12 @@ def _merges(split: _Split, analysis: Analysis) -> bool:
     return all(runs_on(op) for op in split.nest.body.walk() if isinstance(op, Op))
 
 
-def _invariants(split: _Split) -> list[Operation]:
-    """The ops that are the same along a row, and that no check or branch protects."""
-    block = split.nest.body.block
-    varying: set[SSAValue] = set(block.args[split.axis :])
-    found = []
-    for op in block.ops:
-        is_safe = op.has_trait(Pure) or (isinstance(op, scalar.LoadOp) and is_direct(op))
-        if is_safe and varying.isdisjoint(op.operands):
-            found.append(op)
-        else:
-            varying.update(op.results)
-    return found
-
-
 def _build(split: _Split, piece: int, body: BodyBuilder) -> Work:
     block, extents = split.nest.body.block, body.resolve(split.nest)
     outer, (length, *trailing) = extents[: split.axis], extents[split.axis :]
     inner, width = dims.product(trailing), body.target.lanes(widest_type(split.nest))
-    invariants, inside = _invariants(split), split.end - split.start
+    invariants = invariant_ops(split.nest, block.args[split.axis :])
+    inside = split.end - split.start
     pieces = 1 if dims.surely_le(inside, piece) else dims.maximum(dims.ceildiv(inside, piece), 1)
 
     def run(row: Shape, step: Dim, element: Dim) -> None:

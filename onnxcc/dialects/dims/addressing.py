@@ -19,13 +19,16 @@ def linearize(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
             return dividend - divisor * floordiv(dividend, divisor)
         return atom.dim
 
-    def calls(dim: Dim) -> int:
-        return len({atom for monomial in terms(dim) for atom in monomial if isinstance(atom, Call)})
-
-    if not calls(position):
+    if not (calls := _calls(position)):
         return position
     rejoined: Dim = sum(c * product(map(expanded, m)) for m, c in terms(position).items())
-    return rejoined if calls(rejoined) < calls(position) else position
+    return rejoined if len(_calls(rejoined)) < len(calls) else position
+
+
+def _calls(dim: Dim) -> set[Call]:
+    """The calls in `dim`, those inside other calls too."""
+    outer = {atom for monomial in terms(dim) for atom in monomial if isinstance(atom, Call)}
+    return outer.union(*(_calls(argument) for call in outer for argument in call.args))
 
 
 def delinearize(position: Dim, shape: Sequence[Dim]) -> Shape:
