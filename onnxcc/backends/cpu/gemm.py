@@ -45,6 +45,8 @@ MC_RANGE, KC_RANGE = range(1, 1025), range(1, 65537)
 ITEMS_PER_THREAD = 4
 """Enough that a thread which is held up can be helped out."""
 LEAST_ITEMS_PER_THREAD = 2
+CACHED_WEIGHTS = 1 << 17
+"""An rhs of up to this many elements is likely to stay in one core's cache."""
 ROWS_AHEAD = 6
 """How far the epilogue prefetches."""
 REQUANTISING_VECTORS = 4
@@ -208,6 +210,8 @@ class GemmBuilder:
         self.build(counts, frame.first_item, frame.end_item)
         items, outputs = dims.product(counts), dims.product(self.extents)
         cost = outputs * (self.taps * self.run // 4 + len(self.operands.epilogue))
+        # With few rows, streaming a large rhs takes longer than the arithmetic.
+        cost += 2 * maximum(self.extents[-1] * self.taps * self.run - CACHED_WEIGHTS, 0)
         return Work(items, grain(cost // maximum(items, 1)), self.body.scratch.bytes)
 
     def build(self, counts: Sequence[Dim], first: Dim, end: Dim) -> None:

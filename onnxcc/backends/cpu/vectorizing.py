@@ -28,6 +28,7 @@ from onnxcc.dialects.dtypes import DType
 CARRYING_VECTORS = 4
 """Several accumulators hide the latency of a short sum, and share its loop's overhead."""
 SHORT_BODY = 8
+FEW_LANES = 4
 CHEAP_BODY = 16
 """The `cost` up to which a body is bound by its accesses, and not by its arithmetic."""
 SHORT_LOOP = 15
@@ -46,7 +47,10 @@ def choose_vectors(subject: Subject) -> int:
     is_mostly_tail = all(isinstance(n, int) and n < 2 * lanes and n % lanes for n in lengths)
     outside = sum(analysis.contiguous_accesses(inner, last) for inner in innermost)
     inside = sum(analysis.contiguous_accesses(op, analysis.axes(op)[-1]) for op in innermost)
-    if not is_mostly_tail and outside < inside:
+    is_narrow = dims.surely_le(analysis.merged_extents(nest)[-1], FEW_LANES)
+    if not is_mostly_tail and (outside < inside or (is_narrow and outside == inside > 0)):
+        return 0
+    if _is_integer_scan(nest) and analysis.contiguous_accesses(nest, last) < 0:
         return 0
     return CARRYING_VECTORS if _is_one_short_sum(nest) else 1
 
@@ -83,6 +87,15 @@ def _is_one_short_sum(nest: loop.NestOp) -> bool:
     if len(loops) != 1 or not isinstance(loops[0], scalar.ReduceOp):
         return False
     return sum(not op.has_trait(Pure) for op in loops[0].walk()) <= SHORT_BODY
+
+
+def _is_integer_scan(nest: loop.NestOp) -> bool:
+    """Whether the only loop carries integers, whose sums have no latency for vectors to hide."""
+    match list(loops_in(nest)):
+        case [scalar.ForOp() as scan]:
+            is_cheap = dims.surely_le(cost(list(scan.body.block.ops)), CHEAP_BODY)
+            return is_cheap and all(dtype_of(value).is_integer for value in scan.results)
+    return False
 
 
 def _indirect_loads(nest: loop.NestOp) -> Iterator[tuple[scalar.LoadOp, bool]]:

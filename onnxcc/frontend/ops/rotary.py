@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.arithmetic import equal, select
+from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.builders.tensors import Tensor, reshape, with_shape
+from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.heads import merge_heads, require_rank, split, split_heads
 from onnxcc.frontend.registry import operator
@@ -16,12 +19,26 @@ def rotate_by_angles(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
     tensors.require(dims.le(2 * pairs, size), "a head of {} has no {} pairs", size, pairs)
     cos, sin = (tensors.unsqueeze(angles.widen(), 1) for angles in (cos, sin))
     turned, rest = split(x.widen(), 3, 2 * pairs, tensors.as_size(size - 2 * pairs))
-    side = 4 if interleaved else 3
-    paired = reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
-    real, imaginary = (tensors.squeeze(half, side) for half in split(paired, side, 1, 1))
+    if interleaved:
+        return tensors.concat([_rotate_neighbours(turned, cos, sin), rest], 3).cast(x.dtype)
+    first, second = split(reshape(turned, [*x.shape[:3], 2, pairs]), 3, 1, 1)
+    real, imaginary = tensors.squeeze(first, 3), tensors.squeeze(second, 3)
     parts = real * cos - imaginary * sin, real * sin + imaginary * cos
-    paired = tensors.concat([tensors.unsqueeze(part, side) for part in parts], side)
+    paired = tensors.concat([tensors.unsqueeze(part, 3) for part in parts], 3)
     return tensors.concat([reshape(paired, turned.shape), rest], 3).cast(x.dtype)
+
+
+def _rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Each feature is computed in its own place, so that a vector needs one swap and no scatter."""
+    cos, sin = (tensors.broadcast_to(each, [*x.shape[:3], each.shape[3]]) for each in (cos, sin))
+
+    def element(*index: Dim) -> Scalar:
+        *row, feature = index
+        partner = x[*row, feature + 1 - 2 * (feature % 2)]
+        signed = select(equal(integer(feature % 2), 0), -partner, partner)
+        return x[index] * cos[*row, feature // 2] + signed * sin[*row, feature // 2]
+
+    return tensors.compute(x.shape, element)
 
 
 def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
