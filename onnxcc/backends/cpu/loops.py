@@ -31,6 +31,12 @@ def grain(cost_per_item: Dim) -> Dim:
     return dims.ceildiv(LEAST_SHARED_COST, dims.maximum(cost_per_item, 1))
 
 
+def shared_piece(length: Dim, rows: Dim, limit: int, unit: int) -> Dim:
+    """How much of a row a work item takes: `limit`, or fewer `unit`s if threads would be idle."""
+    parts = dims.ceildiv(dims.THREADS.dim, dims.maximum(rows, 1))
+    return dims.clamp(dims.ceildiv(length, unit * parts) * unit, min(unit, limit), limit)
+
+
 @contextmanager
 def items(frame: Frame, counts: Sequence[Dim]) -> Iterator[Shape]:
     """The index among `counts` of each item that the kernel is called for."""

@@ -14,13 +14,15 @@ from xdsl.traits import Pure
 from onnxcc.backends.common.accesses import Analysis, cost, has_uniform_loops
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.loops import grain, items
+from onnxcc.backends.cpu.loops import grain, items, shared_piece
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.builders.kernels import for_range, opaque
 from onnxcc.dialects.dims import Dim, Variable
 from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
-PIECE = 128
+PIECE = 1024
+LINE = 16
+"""Threads that share a row take at least a cache line of it each."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Scatter(Schedule):
     name = "cpu.scatter"
 
     piece: int
-    """How many steps of the last axis go through the series together."""
+    """The most steps of the last axis that go through the series together."""
     vectors: int
     """1 to vectorise the piece, and 0 not to."""
 
@@ -62,9 +64,10 @@ def _series_of(nest: loop.KernelOp) -> scalar.ForOp:
     raise OtherKind("it is no series of stores")
 
 
-def _build_series(nest: loop.NestOp, body: BodyBuilder, piece: int, width: int) -> Work:
+def _build_series(nest: loop.NestOp, body: BodyBuilder, limit: int, width: int) -> Work:
     series, block = _series_of(nest), nest.body.block
     *outer, length = body.analysis.merged_extents(nest)
+    piece = shared_piece(length, dims.product(outer), limit, LINE)
     counts = [*outer, dims.ceildiv(length, piece)]
 
     def one_step(step: Dim, *index: Dim) -> None:
@@ -76,9 +79,10 @@ def _build_series(nest: loop.NestOp, body: BodyBuilder, piece: int, width: int) 
                 body.step(op)
 
     with items(body.frame, counts) as (*index, number):
-        count = 1 if piece == 1 else opaque(dims.clamp(length - number * piece, 0, piece))
+        first = opaque(number * opaque(piece))
+        count = 1 if piece == 1 else opaque(dims.clamp(length - first, 0, piece))
         with for_range(0, series.extents.data[0]) as step:
-            body.vector_loop(count, width, lambda i: one_step(step, *index, number * piece + i))
+            body.vector_loop(count, width, lambda i: one_step(step, *index, first + i))
     item_cost = cost([series]) * dims.minimum(length, piece)
     return Work(dims.product(counts), grain(item_cost), body.scratch.bytes)
 

@@ -15,7 +15,7 @@ from typing import Self
 from onnxcc.backends.common.accesses import cost, is_direct, loops_in, stored_buffers
 from onnxcc.backends.common.bodies import INTERLEAVED_VECTORS, BodyBuilder
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.loops import grain, items
+from onnxcc.backends.cpu.loops import grain, items, shared_piece
 from onnxcc.backends.cpu.vectorizing import CHEAP_BODY
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
@@ -53,18 +53,17 @@ class Stream(Schedule):
         carrier, body = _carrier(subject), subject.builder(frame)
         *outer, length = subject.analysis.merged_extents(subject.nest)
         lanes = subject.target.lanes()
-        parts = dims.ceildiv(dims.THREADS.dim, dims.maximum(dims.product(outer), 1))
-        vectors = dims.clamp(dims.ceildiv(length, lanes * parts), 1, self.columns // lanes)
-        counts = [*outer, dims.ceildiv(length, lanes * vectors)]
+        piece = shared_piece(length, dims.product(outer), self.columns, lanes)
+        counts = [*outer, dims.ceildiv(length, piece)]
         with items(frame, counts) as (*index, number):
-            first = opaque(number * lanes * opaque(vectors))
+            first = opaque(number * opaque(piece))
             unit = lanes if length % lanes == 0 else 1
-            count = unit * opaque(dims.clamp(length - first, 0, lanes * vectors) // unit)
+            count = unit * opaque(dims.clamp(length - first, 0, piece) // unit)
             columns = _Columns(body, subject.nest, carrier, (*index, first), count, self.columns)
             columns.start()
             columns.advance(_steps(subject, carrier), self.rows)
             columns.finish()
-        item_cost = cost(list(subject.nest.body.block.ops)) * dims.minimum(length, lanes * vectors)
+        item_cost = cost(list(subject.nest.body.block.ops)) * dims.minimum(length, piece)
         return Work(dims.product(counts), grain(item_cost), body.scratch.bytes)
 
 

@@ -18,7 +18,7 @@ from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import Buffer
 from onnxcc.backends.common.runs import LONGEST_STRIDE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.loops import grain, items
+from onnxcc.backends.cpu.loops import grain, items_by_rows
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque, when
@@ -58,7 +58,7 @@ class Transpose(Schedule):
             dims.ceildiv(extents[-1], self.columns),
         )
         counts = [*replaced(extents[:-1], axis, down), across]
-        with items(frame, counts) as place:
+        with items_by_rows(frame, counts) as place:
             rows = _Span.of(extents[axis], self.rows, place[axis])
             columns = _Span.of(extents[-1], self.columns, place[-1])
 

@@ -229,8 +229,18 @@ def lane(value: Scalar, position: int) -> Scalar:
 
 
 def transpose(rows: Sequence[Scalar]) -> list[Scalar]:
-    """Transpose a square of vectors in registers, by swapping ever smaller off-diagonal blocks."""
+    """Transpose a square of vectors in registers.
+
+    Vectors of up to 16 bytes are zipped, which is one instruction everywhere. Wider ones swap ever
+    smaller off-diagonal blocks, since AVX2 cannot zip across the halves of a register.
+    """
     vectors, count = list(rows), len(rows)
+    if count * rows[0].dtype.bytes <= 16:
+        half = count // 2
+        zips = [[start + x // 2 + x % 2 * count for x in range(count)] for start in (0, half)]
+        for _ in range(1, count.bit_length()):
+            vectors = [shuffle(vectors[i::half], lanes) for i in range(half) for lanes in zips]
+        return vectors
     for step in (count >> level for level in range(1, count.bit_length())):
         for i in (i for i in range(count) if not i & step):
             pair, lanes = (vectors[i], vectors[i + step]), range(count)
