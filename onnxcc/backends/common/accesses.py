@@ -209,7 +209,7 @@ def cost(ops: Sequence[Operation]) -> Dim:
     for op in ops:
         if op.regions:
             inside = cost([inner for region in op.regions for inner in region.block.ops])
-            total += inside * _trips(op)
+            total += inside * trips(op)
         elif isinstance(op, scalar.ApplyOp):
             is_cheap = has_instruction(op.function.data, dtype_of(op.inputs[-1]).widened)
             total += 1 if is_cheap else TRANSCENDENTAL_COST
@@ -218,7 +218,7 @@ def cost(ops: Sequence[Operation]) -> Dim:
     return total
 
 
-def _trips(op: Operation) -> Dim:
+def trips(op: Operation) -> Dim:
     if not isinstance(op, Loop):
         return 1
     if isinstance(op, scalar.WhileOp) or op.slots():

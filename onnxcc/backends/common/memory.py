@@ -67,14 +67,14 @@ class Buffer:
         start, step = _progression(position, lanes)
         if step == 1:
             return self.pointer.load(start, lanes.count, lanes.mask)
-        if step is None or dims.bounds(step) != (0, 1):
+        if step is None or not _is_mostly_one(step):
             return self._gather(position, lanes)
-        # The stride is 0 or 1 at run time, since the axis may be broadcast.
         result = Cell(self.pointer.dtype, lanes.count)
         with kernels.when(equal(integer(step), 1)):
             result.set(self.pointer.load(start, lanes.count, lanes.mask))
         with kernels.otherwise():
-            result.set(self.pointer.load(start))
+            is_broadcast = dims.bounds(step) == (0, 1)
+            result.set(self.pointer.load(start) if is_broadcast else self._gather(position, lanes))
         return result.get()
 
     def _gather(self, position: Dim, lanes: Lanes) -> Scalar:
@@ -114,6 +114,12 @@ class Buffer:
         start, step = _progression(position, lanes)
         place = start if step == 1 else kernels.splat(integer(position), lanes.count).index()
         self.pointer.store(kernels.splat(value, lanes.count), place, lanes.mask)
+
+
+def _is_mostly_one(step: Dim) -> bool:
+    """Whether a stride is that of an axis that may be broadcast, or is the fed step of a slice."""
+    low, high = dims.bounds(step)
+    return (low, high) == (0, 1) or low < 0 < high
 
 
 def _outer_part(position: Dim) -> Dim:

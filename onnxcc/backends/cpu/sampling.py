@@ -6,21 +6,21 @@ last, each position is worked out once, and is read for a whole vector of channe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import Block, SSAValue
 
-from onnxcc.backends.common.accesses import may_vary
+from onnxcc.backends.common.accesses import loops_in, may_vary, trips
 from onnxcc.dialects import dims, graph, scalar
 from onnxcc.dialects.builders import scalars, tensors
-from onnxcc.dialects.builders.replay import replay
+from onnxcc.dialects.builders.replay import Read, replay
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape, Variable
+from onnxcc.dialects.dtypes import DType
 
 FEWEST_CHANNELS = 8
-LARGEST_SOURCE = 32
-"""A source of over this many times the result's size is mostly not read, and stays as it is."""
 
 
 def share_indices(op: graph.ComputeOp) -> Tensor | None:
@@ -43,34 +43,49 @@ def _sampled(op: graph.ComputeOp, axis: int) -> tuple[Tensor, int] | None:
         index = load.resolve(lambda value: (variable if value is channel else Variable(value)).dim)
         positions = [i for i, at in enumerate(index) if variable in dims.leaves(at)]
         from_data = (value for value in load.variables if not isinstance(value.owner, Block))
-        is_gather = any(may_vary(value, last) for value in from_data)
+        is_gather = last not in load.variables and any(may_vary(x, last) for x in from_data)
         if not is_gather or [index[i] for i in positions] != [variable.dim]:
             return None
         found.add((load.source, positions[0]))
     if len(found) != 1:
         return None
     [(value, position)] = found
-    source = Tensor(value)
-    blends = len(loads) > 1 or any(isinstance(inner, scalar.ReduceOp) for inner in op.walk())
-    is_sparse = dims.surely_le(LARGEST_SOURCE * dims.product(op.shape), source.size)
-    return (source, position) if blends and not is_sparse else None
+    return (Tensor(value), position) if _reads(op, value) != 1 else None
+
+
+def _reads(op: graph.ComputeOp, source: SSAValue) -> Dim:
+    """About how many elements of `source` go into each element of the result."""
+    loads = sum(isinstance(x, scalar.LoadOp) and x.source is source for x in op.walk())
+    return loads * dims.product(trips(each) for each in loops_in(op))
 
 
 def _with_channels_last(op: graph.ComputeOp, axis: int, source: Tensor, position: int) -> Tensor:
-    """The transposes are `compute` ops, since fusion would inline views and so undo them."""
-    moved = source
-    if position != source.rank - 1:
-        shape = _to_end(source.shape, position)
-        moved = tensors.compute(shape, lambda *index: source[_from_end(index, position)])
+    """The transposes are `compute` ops, since fusion would inline views and so undo them.
 
-    def read(value: SSAValue, index: Sequence[Dim]) -> Scalar:
+    A source with more elements than are read is not worth transposing, and is read with a stride.
+    """
+    # Sizes that both have, such as the batch, cancel out. That often settles it at compile time.
+    old, new = Counter(source.shape), Counter(op.shape)
+    elements, results = (dims.product(each.elements()) for each in (old - new, new - old))
+    is_dense = dims.lt(elements, results * _reads(op, source.value))
+    if position == source.rank - 1:
+        is_dense = 0
+    first, *rest = _to_end(source.shape, position)
+    moved = tensors.compute([first * is_dense, *rest], lambda *at: source[_from_end(at, position)])
+
+    def read_moved(value: SSAValue, index: Sequence[Dim]) -> Scalar:
         if value is source.value:
             return moved[_to_end(index, position)]
         return scalars.load(value, index)
 
-    result = tensors.compute(
-        _to_end(op.shape, axis), lambda *index: replay(op, _from_end(index, axis), read)
-    )
+    def element(*at: Dim) -> Scalar:
+        def arm(read: Read) -> Callable[[], list[Scalar]]:
+            return lambda: [replay(op, _from_end(at, axis), read)]
+
+        condition = Scalar.literal(is_dense, DType.BOOL)
+        return scalars.branch(condition, arm(read_moved), arm(scalars.load))[0]
+
+    result = tensors.compute(_to_end(op.shape, axis), element)
     return tensors.compute(op.shape, lambda *index: result[_to_end(index, axis)])
 
 

@@ -107,11 +107,11 @@ def _indirect_loads(nest: loop.NestOp) -> Iterator[tuple[scalar.LoadOp, bool]]:
 
 
 def shares_indices(subject: Subject) -> bool:
-    """Whether a loop reads rows along the last axis at indices from data, as resampling does."""
+    """Whether a loop reads at indices from data that the last axis shares, as resampling does."""
     nest, analysis = subject.nest, subject.nest_analysis
     inner, last = {op for each in loops_in(nest) for op in each.walk()}, analysis.axes(nest)[-1]
     return any(
-        load in inner and not differs and dims.stride(analysis.address(load), last) == 1
+        load in inner and not differs and dims.stride(analysis.address(load), last) != 0
         for load, differs in _indirect_loads(nest)
     )
 
