@@ -66,6 +66,18 @@ def test_each_family_gets_its_schedules(family, target):
     assert found == [*tables, *expected]
 
 
+@pytest.mark.parametrize(("length", "prefetches"), [(50257, True), (1000, False)])
+def test_a_softmax_prefetches_only_long_rows(length, prefetches):
+    text = onnxcc.emit(one_node(f"float[n, {length}] x", "y = Softmax(x)"), "kernel")
+    assert ("kernel.prefetch" in text) == prefetches
+
+
+def test_a_sparsely_sampled_tensor_is_not_transposed():
+    inputs = "float[1, 20, 99, 99] x, float[2, 4] regions, int64[2] images"
+    proto = one_node(inputs, f"y = {ROI_ALIGN.format('')}")
+    assert schedules(proto, "avx2") == SHARED[1:]
+
+
 def test_a_tile_divides_no_index():
     text = onnxcc.emit(one_node("float[n, m] x", "y = Tile(x, twice)"), "loop")
     assert "mod(" not in text and "floordiv(" not in text
@@ -92,7 +104,7 @@ def test_resampling_with_shared_indices_is_right():
         f"""({REGIONS}, float[n, 6, 7, 2] grid, float[1, 3, h, w] image)
             => (float mean, float fixed, float sampled, float small, float large) {{
             mean = {ROI_ALIGN.format("")}
-            fixed = {ROI_ALIGN.format(", sampling_ratio = 2")}
+            fixed = {ROI_ALIGN.format(", sampling_ratio = 1")}
             sampled = GridSample(x, grid)
             small = Resize <mode = "linear", antialias = 1> (image, "", "", sizes)
             large = Resize <mode = "cubic"> (x, "", scales)
@@ -107,7 +119,8 @@ def test_resampling_with_shared_indices_is_right():
         "grid": random(2, 6, 7, 2),
         "image": random(1, 3, 40, 67),
     }
-    check(proto, feed, atol=1e-4)
+    sparse = {"regions": feed["regions"][1:2], "images": feed["images"][:1]}
+    check(proto, feed, feed | sparse, atol=1e-4)
 
 
 def test_outer_reductions_are_the_same_bits_on_any_number_of_threads():
@@ -117,3 +130,12 @@ def test_outer_reductions_are_the_same_bits_on_any_number_of_threads():
         outputs = compiled(proto, threads).run({"x": x})
         np.testing.assert_array_equal(outputs["z"], np.cumsum(x, 0))
         np.testing.assert_array_equal(outputs["y"], outputs["z"][-1:])
+
+
+def test_log_softmax_keeps_small_terms_and_counts_ties():
+    library = compiled(one_node("float[n, m] x", "y = LogSoftmax(x)"))
+    for length in (3, 5000):
+        x = np.full((20, length), -30, np.float32)
+        x[:, 0], x[::2, -1] = 0, 0
+        others = (x < 0).sum(1, keepdims=True) * np.exp(-30.0) + (x[:, -1:] == 0)
+        np.testing.assert_allclose(library.run({"x": x})["y"], x - np.log1p(others), rtol=1e-5)

@@ -18,6 +18,7 @@ from onnxcc.backends.common.accesses import (
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.schedules import Fallback, Subject
 from onnxcc.backends.cpu import vectorizing
+from onnxcc.backends.cpu.prefetching import PrefetchingBuilder
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders.kernels import for_range, opaque
 from onnxcc.dialects.dims import Dim, Shape
@@ -92,8 +93,9 @@ class Generic(Fallback):
             raise Unsuitable("its inner loops vary in length, so vectors must be 0")
 
     def build(self, subject: Subject, frame: Frame) -> Work:
-        nest, body = subject.nest, subject.nest_builder(frame)
-        block = nest.body.block
+        nest, block = subject.nest, subject.nest.body.block
+        builder = BodyBuilder if self.vectors else PrefetchingBuilder
+        body = builder(subject.nest_frame(frame), subject.target, subject.nest_analysis)
         step_cost = dims.maximum(cost(list(block.ops)), 1)
         if self.vectors or (block.args and not any(loops_in(nest))):
             return _build_rows(subject, body, self.vectors, step_cost)
