@@ -158,6 +158,12 @@ CASES = {
         first=[0],
         zero=0,
     ),
+    "sampling": case(
+        "float[1, 19, 3, m] x, float[1, n, 2, 2] grid",
+        "float y, float z",
+        'y = GridSample(x, grid) z = Resize <mode = "linear"> (x, "", scales)',
+        scales=np.float32([1, 1, 1, 2]),
+    ),
     "short_rows": case(
         "float[3, n, m] planes, float[n, m] x, float[1, 9, n, m] depth",
         "float pixels, float tiled, float spread",

@@ -99,6 +99,7 @@ def test_neighbouring_elements_are_loaded_as_vectors(inputs, nodes):
     assert loads and all(each.startswith("vector") for each in loads)
 
 
+@pytest.mark.slow
 def test_resampling_with_shared_indices_is_right():
     proto = model(
         f"""({REGIONS}, float[n, 6, 7, 2] grid, float[1, 3, h, w] image)

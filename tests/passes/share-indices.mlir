@@ -1,7 +1,7 @@
 // RUN: onnxcc opt %s -p partition,share-indices | filecheck %s
 
-%x = graph.input <port = "x", axes = ["", ""]> : f32[32, 100]
-%few = graph.input <port = "few", axes = ["", ""]> : f32[3, 100]
+%x = graph.input <port = "x", axes = ["", ""]> : f32[32, 40]
+%few = graph.input <port = "few", axes = ["", ""]> : f32[3, 40]
 %taps = graph.input <port = "taps", axes = ["", ""]> : i64[2, 50]
 
 %y = graph.compute : f32[32, 50] over (%channel < 32, %point < 50) {
@@ -12,7 +12,7 @@
   }
   scalar.yield(%sum)
 }
-// CHECK: graph.compute : f32[100, 32]
+// CHECK: graph.compute : f32[40, 32]
 // CHECK: graph.compute : f32[50, 32]
 // CHECK: graph.compute : f32[32, 50]
 
