@@ -29,7 +29,13 @@ _PYTHON_FUNCTIONS = (
     "PyList_SetItem",
     "PyLong_FromLong",
 )
-_STRING_FUNCTIONS = ("PyObject_GetItem", "PyLong_AsLongLong", "PyErr_Clear")
+_STRING_FUNCTIONS = (
+    "PyObject_GetItem",
+    "PyLong_AsLongLong",
+    "PyErr_Clear",
+    "PyObject_GetAttrString",
+    "PyUnicode_FromKindAndData",
+)
 _INT64 = np.dtype(np.int64)
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 """Each function's index in NumPy's C API table, which its ABI fixes."""

@@ -125,6 +125,14 @@ def test_each_run_numbers_its_own_strings_whatever_array_holds_them(known):
         session.run(None, {"x": np.int64([1])})
 
 
+def test_fixed_width_texts_keep_their_code_points_however_many_differ():
+    session = session_of(model("(string[n] x) => (string y) { y = Identity(x) }"))
+    words = ["é", "", "a\0b", "a", "\U0001f600", *(f"w{n % 5000}" for n in range(12000))]
+    for dtype in ("U", "U40", ">U5"):
+        assert session.run(None, {"x": np.array(words, dtype)})[0].tolist() == words
+    assert session.run(None, {"x": np.array([], "U3")})[0].shape == (0,)
+
+
 def test_calls_run_inside_loops_and_strings_inside_sequences():
     proto = model(
         """(seq(string[n]) lines, optional(string) end) => (seq(string[n]) marked) {

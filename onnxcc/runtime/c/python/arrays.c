@@ -7,6 +7,7 @@
 
 enum {
   C_CONTIGUOUS = 1,
+  ALIGNED = 0x100,
   EQUALS = 2,
   LARGEST_COPIED_OUTPUT = 1 << 14, /* up to here, copying is cheaper than wrapping */
 };
@@ -20,6 +21,12 @@ struct array {
   const intptr_t *shape, *strides;
   object *base, *dtype;
   int flags;
+};
+
+/* What follows the header of a dtype, likewise. */
+struct dtype {
+  object *scalar_type;
+  char kind, code, byte_order;
 };
 
 struct interpreter {
@@ -41,6 +48,8 @@ struct interpreter {
   object *(*PyObject_GetItem)(object *, object *);
   long long (*PyLong_AsLongLong)(object *);
   void (*PyErr_Clear)(void);
+  object *(*PyObject_GetAttrString)(object *, const char *);
+  object *(*PyUnicode_FromKindAndData)(int, const void *, intptr_t);
   object *str, *int64;
 };
 
@@ -66,32 +75,84 @@ static bool has_type(const struct interpreter *python, object *value, object *wa
   return type == wanted;
 }
 
-/* Replaces a held array of objects by one of handles, if the objects are all exactly `str`. */
-static bool encode_texts(const struct plan *plan, size_t index) {
+/* The handle of a `str`, or -1 with an exception set. */
+static int64_t handle_of(const struct plan *plan, object *text) {
+  const struct interpreter *python = plan->python;
+  object *found = text ? python->PyObject_GetItem(plan->handles, text) : NULL;
+  int64_t handle = found ? python->PyLong_AsLongLong(found) : -1;
+  python->Py_DecRef(found);
+  return handle;
+}
+
+static bool encode_objects(const struct plan *plan, object *const *texts, int64_t count,
+                           int64_t *handles) {
+  for (int64_t i = 0; i < count; i++)
+    if (!texts[i] || !has_type(plan->python, texts[i], plan->python->str) ||
+        (handles[i] = handle_of(plan, texts[i])) < 0)
+      return false;
+  return true;
+}
+
+/* Each text is `width` code points, padded with zeros. Making a `str` of one is slow, so a
+ * direct-mapped cache remembers where equal texts stood before. */
+static bool encode_code_points(const struct plan *plan, const uint32_t *texts, int64_t width,
+                               int64_t count, int64_t *handles) {
+  enum { CACHE_BITS = 9 }; /* a frame beyond 4 KiB would need a stack probe on Windows */
+  uint32_t earlier[1 << CACHE_BITS] = {0};
+  for (int64_t i = 0; i < count; i++) {
+    const uint32_t *text = texts + i * width;
+    int64_t length = width;
+    while (length && !text[length - 1])
+      length--;
+    uint32_t hash = 0;
+    for (int64_t j = 0; j < length; j++)
+      hash = 31 * hash + text[j];
+    uint32_t *slot = &earlier[hash * 2654435761u >> (32 - CACHE_BITS)];
+    if (i && memcmp(text, texts + *slot * width, (size_t)width * sizeof *text) == 0) {
+      handles[i] = handles[*slot];
+    } else {
+      object *made = plan->python->PyUnicode_FromKindAndData(sizeof *text, text, length);
+      handles[i] = handle_of(plan, made);
+      plan->python->Py_DecRef(made);
+      if (handles[i] < 0)
+        return false;
+    }
+    *slot = (uint32_t)i;
+  }
+  return true;
+}
+
+/* The code points in an element of a native, aligned array of kind "U", or else 0. */
+static int64_t text_width(const struct interpreter *python, object *given) {
+  const struct array *array = fields_of(python, given);
+  const struct dtype *dtype = (const void *)((const char *)array->dtype + python->header_size);
+  if (dtype->kind != 'U' || dtype->byte_order != '=' || !(array->flags & ALIGNED))
+    return 0;
+  object *bytes = python->PyObject_GetAttrString(given, "itemsize");
+  int64_t width = bytes ? python->PyLong_AsLongLong(bytes) / 4 : 0;
+  python->Py_DecRef(bytes);
+  python->PyErr_Clear();
+  return width;
+}
+
+/* Replaces a held array of texts by one of handles. With a `width` of 0, it holds objects. */
+static bool encode_texts(const struct plan *plan, size_t index, int64_t width) {
   const struct interpreter *python = plan->python;
   onnxcc_value *value = &plan->inputs[index];
-  object *const *texts = value->data;
   python->Py_IncRef(python->int64);
   object *encoded = python->PyArray_NewFromDescr(python->ndarray, python->int64, (int)value->rank,
                                                  value->shape, NULL, NULL, 0, NULL);
-  if (!encoded) {
-    python->PyErr_Clear();
-    return false;
+  bool is_done = false;
+  if (encoded) {
+    int64_t *handles = fields_of(python, encoded)->data, count = element_count(value);
+    is_done = width ? encode_code_points(plan, value->data, width, count, handles)
+                    : encode_objects(plan, value->data, count, handles);
+    value->data = handles;
+    python->Py_DecRef(plan->held[index]);
+    plan->held[index] = encoded;
   }
-  int64_t *handles = value->data = fields_of(python, encoded)->data;
-  int64_t done = 0, count = element_count(value);
-  for (; done < count && texts[done] && has_type(python, texts[done], python->str); done++) {
-    object *handle = python->PyObject_GetItem(plan->handles, texts[done]);
-    if (!handle) {
-      python->PyErr_Clear(); /* the general path meets the same error, and raises it */
-      break;
-    }
-    handles[done] = python->PyLong_AsLongLong(handle);
-    python->Py_DecRef(handle);
-  }
-  python->Py_DecRef(plan->held[index]);
-  plan->held[index] = encoded;
-  return done == count;
+  python->PyErr_Clear(); /* the general path meets the same error, and raises it */
+  return is_done;
 }
 
 /* Whether `given` is an array that the input can read in place, or one of plain strings. */
@@ -100,17 +161,20 @@ static bool describe_input(const struct plan *plan, size_t index, object *given)
   if (!has_type(python, given, python->ndarray))
     return false;
   const struct array *array = fields_of(python, given);
-  if (python->PyObject_RichCompareBool(array->dtype, plan->input_dtypes[index], EQUALS) != 1 ||
-      !(array->flags & C_CONTIGUOUS) || array->rank > ONNXCC_MAX_RANK)
+  int32_t type = (int32_t)onnxcc_model.inputs[index]->described->type;
+  int64_t width = type == STRING_HANDLE ? text_width(python, given) : 0;
+  object *wanted = plan->input_dtypes[index];
+  bool is_typed = width || python->PyObject_RichCompareBool(array->dtype, wanted, EQUALS) == 1;
+  if (!is_typed || !(array->flags & C_CONTIGUOUS) || array->rank > ONNXCC_MAX_RANK)
     return false;
   onnxcc_value *value = &plan->inputs[index];
   value->kind = ONNXCC_TENSOR;
-  value->type = (int32_t)onnxcc_model.inputs[index]->described->type;
+  value->type = type;
   value->rank = array->rank;
   for (int axis = 0; axis < array->rank; axis++)
     value->shape[axis] = array->shape[axis];
   value->data = array->data;
-  return value->type != STRING_HANDLE || encode_texts(plan, index);
+  return type != STRING_HANDLE || encode_texts(plan, index, width);
 }
 
 static bool describe_inputs(const struct plan *plan, object *feeds) {
