@@ -88,15 +88,17 @@ class Blocks:
         combine: Callable[[Scalar, Scalar], Scalar],
         partial: Cell,
         term: Callable[[Dim], Scalar],
+        vectors: int = 1,
     ) -> None:
-        """Combine `term(i)` for each i below `count` into the lanes of `partial`."""
+        """Combine `term(i)` for each i below `count` into `partial`, several `vectors` at a time."""
 
         def step(i: Dim) -> None:
-            new = combine(old := partial.get(), term(i))
+            value = kernels.splat(term(i), self.body.lanes.count if self.body.lanes else 1)
+            new = combine(old := partial.get(), kernels.combine_lanes(value, combine, self.lanes))
             mask = self.body.lanes.mask if self.body.lanes else None
             partial.set(new if mask is None else select(mask, new, old))
 
-        self.along(count, step)
+        self.body.interleaved_loop(count, self.lanes * vectors, step, narrow_tail=False)
 
     def load_queries(self, item: Item) -> None:
         body = self.body

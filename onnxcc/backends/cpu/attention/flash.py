@@ -33,6 +33,10 @@ from onnxcc.dialects.structured import AttentionOp
 from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
 BLOCK_ROWS, BLOCK_KEYS, KEYS_PER_PART = 144, 128, 256
+BLOCK_BYTES = 512 << 10
+"""The second-level cache that such a block needs."""
+REGISTERS_PER_VECTOR = 8
+"""An exponential is a long dependency chain, so as many run at once as there is room for."""
 FEWEST_SHARED_ROWS = 32
 """Each block of rows packs the keys again, so blocks are smaller only if a thread would be idle."""
 ASSUMED_PEAK = -4096.0
@@ -56,7 +60,9 @@ class FlashAttention(Schedule):
             raise OtherKind("it is no loop.attention")
         if not softmax.is_online(op):
             return cls(BLOCK_ROWS, kc=0, keys_per_part=0)
-        return cls(BLOCK_ROWS, BLOCK_KEYS, KEYS_PER_PART)
+        # Larger blocks pack and rescale less often, but a mask hides fewer of them whole.
+        factor = 1 if softmax.can_hide_keys(op) else max(subject.target.l2_bytes // BLOCK_BYTES, 1)
+        return cls(factor * BLOCK_ROWS, factor * BLOCK_KEYS, KEYS_PER_PART)
 
     def check(self, subject: Subject) -> None:
         op = subject.op
@@ -190,6 +196,7 @@ class FlashBuilder(Blocks):
     def exponentiate(self, item: Item, keys: Share) -> None:
         """Turn the scores into weights, and bring what the row has summed so far to their scale."""
         body, op = self.body, self.op
+        vectors = body.target.vector_registers // REGISTERS_PER_VECTOR
 
         def rescaling(row: Dim) -> None:
             old, new = (x.load([row], body.lanes) for x in (self.previous, self.highest))
@@ -213,7 +220,7 @@ class FlashBuilder(Blocks):
                     self.scores.store(power, [row, key], body.lanes)
                 return power
 
-            self.folded(keys.count, operator.add, total, exponential)
+            self.folded(keys.count, operator.add, total, exponential, vectors)
             whole = kernels.combine_lanes(total.get(), operator.add)
             self.totals.store(self.totals.load([row], None) * factor + whole, [row], None)
             if self.is_online:
