@@ -44,7 +44,7 @@ def schedules(proto):
         ("float[m, k] a, float[k, n] b", MATMUL, {}, ["dot_gemm", "axpy_gemm", "packing_gemm"]),
         ("float[m, k] a, float[n, k] b", TRANSPOSED, {}, ["dot_gemm", "packing_gemm"]),
         ("float16[1, 64] a, float16[n, 64] b", TRANSPOSED, {}, ["dot_gemm"]),
-        ("float[8, k] a, float[k, 8] b", MATMUL, {}, ["axpy_gemm"]),
+        ("float[8, 999] a, float[999, 8] b", MATMUL, {}, ["axpy_gemm"]),
         ("float[64, k] a, float[k, 64] b", MATMUL, {}, ["gemm"]),
         ("float[m, 96] a", MATMUL, {"b": random(96, 2)}, ["dot_gemm"]),
         ("float[m, 96] a", MATMUL, {"b": random(96, 64)}, ["gemm"]),
@@ -95,3 +95,15 @@ def test_few_columns_of_weights_give_a_row_the_same_bits_in_any_batch(tmp_path):
     assert_same(whole, a @ weights, atol=1e-4)
     for rows in (1, 2, 5):
         np.testing.assert_array_equal(library.run({"a": a[:rows]})["y"], whole[:rows])
+
+
+def test_a_long_k_is_split_in_the_same_way_for_any_threads(tmp_path):
+    proto = model("(float[3, k] a, float[k, 5] b) => (float y) { y = MatMul(a, b) }")
+    parts, rest = ops_of(proto, "loop", "loop.contract")
+    assert (parts.sizes("k"), rest.axes("batch")) == ((4096,), [])
+    one, many = libraries(proto, tmp_path, (1, 3))
+    for k in (0, 7, 4096, 30001):
+        feed = {"a": random(3, k), "b": random(k, 5)}
+        y = one.run(feed)["y"]
+        assert_same(y, np.float32(feed["a"].astype(float) @ feed["b"]), atol=1e-3)
+        np.testing.assert_array_equal(many.run(feed)["y"], y)

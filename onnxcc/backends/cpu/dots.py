@@ -108,10 +108,10 @@ class _DotBuilder(UnpackedBuilder):
     def multiply(self, item: Item) -> None:
         if self.copies:
             self.copy_columns(item)
-        most_rows = STREAMS if self.tile.target.vector_registers > 16 else STREAMS - 1
-        height, width = _side(self.rows, most_rows), _side(self.extents[-1], STREAMS)
+        most_columns = STREAMS if self.tile.target.vector_registers > 16 else STREAMS - 1
+        height, width = _side(self.rows, STREAMS), _side(self.extents[-1], most_columns)
         # A lone row or column is bound by memory, and gets a tile of its own.
-        lone_row = equal(integer(item.rows.count), 1), 1, width
+        lone_row = equal(integer(item.rows.count), 1), 1, _side(self.extents[-1], STREAMS)
         lone_column = equal(integer(self.columns(item)), 1), height, 1
         tiles = [] if isinstance(self.rows, int) or self.copies else [lone_row]
         tiles += [] if isinstance(self.extents[-1], int) else [lone_column]
@@ -155,14 +155,14 @@ class _DotBuilder(UnpackedBuilder):
 
         def step(k: Dim, first: Dim) -> None:
             assert self.body.lanes is not None
-            lhs = [self.active(x.load(first, lanes, self.body.lanes.mask)) for x in sources]
-            for j, column in enumerate(columns):
-                if self.copies:
-                    rhs = self.copy.load(column * self.pitch + first, lanes)
-                else:
-                    rhs = self.rhs(item, column, k)
-                for vector, line in zip(lhs, cells, strict=True):
-                    line[j].set(fma(vector, rhs, line[j].get()))
+            if self.copies:
+                rhs = [self.copy.load(column * self.pitch + first, lanes) for column in columns]
+            else:
+                rhs = [self.rhs(item, column, k) for column in columns]
+            for source, line in zip(sources, cells, strict=True):
+                lhs = self.active(source.load(first, lanes, self.body.lanes.mask))
+                for vector, cell in zip(rhs, line, strict=True):
+                    cell.set(fma(lhs, vector, cell.get()))
 
         self.along(self.run, step)
         for (i, row), (j, column) in product(enumerate(rows), enumerate(columns)):

@@ -28,6 +28,7 @@ from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
 from onnxcc.backends.cpu.sorting.insertion import InsertionSort
 from onnxcc.backends.cpu.sorting.top_k import TopK
+from onnxcc.backends.cpu.split_k import split_k
 from onnxcc.backends.cpu.streams import Stream
 from onnxcc.backends.cpu.transposes import Transpose
 from onnxcc.backends.cpu.unpacked import AxpyGemm, PackingGemm
@@ -96,6 +97,7 @@ class CpuProvider(SchedulingProvider):
         return [
             applying("split-reductions", Level.EXTENDED, split_reduction),
             applying("share-indices", Level.EXTENDED, share_indices),
+            self.own_pass("split-k", Level.EXTENDED, split_k),
             applying("approximate-winograd", Level.ON_REQUEST, approximate_winograd),
             applying("direct-convolutions", Level.EXTENDED, direct_convolutions(best)),
             applying("winograd", Level.ALL, use_winograd, integers.use_winograd),
