@@ -48,7 +48,7 @@ def _quantized(value: SSAValue, skips_rounding: bool) -> Tensor | None:
     if dtype_of(value) is not DType.F32 or k * n < FEWEST_ELEMENTS or n < FEWEST_COLUMNS:
         return None
     row, column = Variable(None, k), Variable(None, n)
-    index = (*[0] * len(batch), row.dim, column.dim)
+    index: Shape = (*(0 for _ in batch), row.dim, column.dim)
     value, index = _source(value, index, (DType.F32, *F16_AND_BF16) if skips_rounding else ())
     if not (factors := arguments(value, "mul")) or not (terms := arguments(factors[0], "sub")):
         return None

@@ -90,7 +90,7 @@ class Blocks:
         term: Callable[[Dim], Scalar],
         vectors: int = 1,
     ) -> None:
-        """Combine `term(i)` for each i below `count` into `partial`, several `vectors` at a time."""
+        """Combine `term(i)` for each i below `count` into `partial`, `vectors` at a time."""
 
         def step(i: Dim) -> None:
             value = kernels.splat(term(i), self.body.lanes.count if self.body.lanes else 1)
