@@ -9,6 +9,7 @@ The compile time is the time to the first answer: a true one needs an empty ONNX
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -19,6 +20,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
+from benchmark import OPERATOR_RATIOS
 from cliff_cases import CASES, Case, Feeds
 from cliff_variations import VARIATIONS
 
@@ -75,6 +77,7 @@ def main() -> int:
     cli.add_argument("--provider", default="CPUExecutionProvider", help="onnxcc's provider")
     cli.add_argument("--each", type=float, default=0, help="the least ratio of any case")
     cli.add_argument("--mean", type=float, default=0, help="the least geometric mean")
+    cli.add_argument("--record", action="store_true", help="keep the ratios for report.py")
     args = cli.parse_args()
     known = CASES | VARIATIONS
     if unknown := [name for name in args.names if name not in known]:
@@ -92,6 +95,11 @@ def main() -> int:
         print(f"{name:26}{figures}", flush=True)
     if not ratios:
         return 1
+    if args.record:
+        kept = json.loads(OPERATOR_RATIOS.read_text()) if OPERATOR_RATIOS.exists() else {}
+        kept.setdefault(str(args.threads), {}).update(ratios)
+        OPERATOR_RATIOS.parent.mkdir(parents=True, exist_ok=True)
+        OPERATOR_RATIOS.write_text(json.dumps(kept, indent=1))
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
     print(f"geometric mean {mean:.2f} of {len(ratios)} cases; worst {worst} {ratios[worst]:.3f}")
     return int(len(ratios) < len(names) or ratios[worst] < args.each or mean < args.mean)

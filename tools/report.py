@@ -4,7 +4,7 @@
     python tools/report.py vit gpt2/decode  # these again, keeping the other results
     python tools/report.py --rewrite        # the page alone, from the kept results
 
-It needs the zoo (tools/zoo.py), ONNX Runtime and OpenVINO.
+It needs the zoo (tools/zoo.py), ONNX Runtime, OpenVINO and the ratios of `cliffs.py --record`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmark import SPEED_SET, ZOO, cases_by_model, compare_model
+from benchmark import OPERATOR_RATIOS, SPEED_SET, ZOO, cases_by_model, compare_model
 from report_page import RUNTIMES, write_page
 from startup import compare_compiles, empty_cache, measure_startup
 from workload import count_work
@@ -99,8 +99,11 @@ def main() -> int:
         parser.error("--rounds, --starts and --threads must be at least 1")
     if args.rewrite and not args.results.exists():
         parser.error(f"there are no results in {args.results}")
+    if not OPERATOR_RATIOS.exists():
+        parser.error("first run tools/cliffs.py --record, on one thread and on two")
     right = args.rewrite or measure(args)
-    print(write_page(json.loads(args.results.read_text()), args.page))
+    results, ratios = (json.loads(path.read_text()) for path in (args.results, OPERATOR_RATIOS))
+    print(write_page(results, ratios, args.page))
     return 0 if right else 1
 
 

@@ -10,6 +10,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from cliff_cases import CASES
+from cliff_variations import VARIATIONS
+
 from onnxcc.devtools.profile.limits import Limits
 
 RUNTIMES = {"onnxcc": "onnxcc", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
@@ -28,13 +31,17 @@ PAGE = """\
 
 {speed}
 
+## Single operators
+
+{operators}
+
 ## Compiling, loading and memory
 
 {startup}
 
 ## Method
 
-`python tools/report.py` measures all of this and writes this page. `tools/zoo.py` builds the models.
+`python tools/report.py` measures the models and writes this page. `tools/zoo.py` builds the models.
 
 | Figure | How it is measured |
 |---|---|
@@ -42,6 +49,7 @@ PAGE = """\
 | Speed-up | The median, over the turns, of the faster peer's time divided by onnxcc's. The answers are first compared with ONNX Runtime's, on two sets of inputs |
 | Limits | The best that a compiled float32 matrix product in the cache, and a compiled sum over 512 MiB, reach |
 | Of the limit | The least time that the model's products and convolutions need at those limits, divided by onnxcc's time. Their operations count as the model writes them, and their weights as read from memory once. Winograd's method, integer arithmetic and weights that stay in the cache can each take it above 100% |
+| Single operators | `tools/cliffs.py --more --record`: ONNX Runtime's fastest run over onnxcc's, from five turns each in one process, once their answers agree. The mean is geometric |
 | Compile | `onnxcc compile` with an empty cache, so it includes compiling the C runtime. `tools/startup.py --baseline` times another checkout beside it |
 | With other weights | The same command next, on a copy of the model whose tensors of weights have their elements rotated |
 | First answer | A new process with a warm cache, from its start to its first answer: the fastest of several, on the model's first case |
@@ -51,7 +59,7 @@ For a model of your own, use [`onnxcc bench` and `onnxcc profile`](usage.md#meas
 """  # noqa: E501
 
 
-def write_page(results: dict[str, Any], page: Path) -> str:
+def write_page(results: dict[str, Any], ratios: dict[str, dict[str, float]], page: Path) -> str:
     """Write the page, and return its first sentence."""
     cases, limits = list(results["cases"].values()), Limits(**results["limits"])
     if not (right := [case for case in cases if case["is_right"]]):
@@ -63,6 +71,7 @@ def write_page(results: dict[str, Any], page: Path) -> str:
         chart=chart.name,
         hardware=textwrap.fill(_hardware(results["machine"], limits), 100),
         speed=_speed(cases, limits),
+        operators=_operators(ratios),
         startup=_startup(results["models"]),
         rounds=" or ".join(map(str, rounds)),
     )
@@ -116,6 +125,17 @@ def _speed(cases: Sequence[dict[str, Any]], limits: Limits) -> str:
 
     titles = ["Case", *(f"{name}, ms" for name in RUNTIMES.values()), "Speed-up", "Of the limit"]
     return _table(titles, map(row, cases))
+
+
+def _operators(ratios: dict[str, dict[str, float]]) -> str:
+    rows = []
+    for title, cases in (("Operators and short patterns", CASES), ("Variations", VARIATIONS)):
+        for threads, measured in sorted(ratios.items()):
+            if own := {name: ratio for name, ratio in measured.items() if name in cases}:
+                mean, least = statistics.geometric_mean(own.values()), sorted(own, key=own.get)[:3]
+                worst = ", ".join(f"`{name}` {own[name]:.2f}" for name in least)
+                rows.append([title, str(len(own)), threads, f"**{mean:.2f}**", worst])
+    return _table(["Set", "Cases", "Threads", "Mean over ONNX Runtime", "The worst"], rows)
 
 
 def _startup(models: dict[str, Any]) -> str:
