@@ -43,6 +43,19 @@ def _has_fixed_layout(op: graph.TensorOp) -> bool:
 
 
 @SINK_TRANSPOSES.add
+def cancel_across_reshape(outer: graph.TransposeOp) -> Tensor | None:
+    """transpose(reshape(transpose(x))) -> reshape(x), as when an image's pixels become tokens."""
+    reshape = outer.input.owner
+    if not isinstance(reshape, graph.ReshapeOp) or not (inner := _transposition([reshape.input])):
+        return None
+    x, index = Tensor(inner.input), [dims.Variable(None, size).dim for size in outer.shape]
+    source = inner.source_index(reshape.source_index(outer.source_index(index)))
+    if dims.linearize(source, x.shape) != dims.linearize(index, outer.shape):
+        return None
+    return tensors.rebuild(reshape, [x], outer.shape)
+
+
+@SINK_TRANSPOSES.add
 def through_op(
     op: graph.ElementwiseOp
     | graph.CastOp
