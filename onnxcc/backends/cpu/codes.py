@@ -42,7 +42,9 @@ class Scaled:
     @staticmethod
     def of(op: ContractOp, analysis: Analysis) -> Scaled | None:
         factors, k = _operands(yielded(op.rhs)[0], "mul"), op.sizes("k")[-1]
-        if not factors or not isinstance(load := _uncast(factors[1]).owner, scalar.LoadOp):
+        if not factors or not op.dtype.is_float:
+            return None
+        if not isinstance(load := _uncast(factors[1]).owner, scalar.LoadOp):
             return None
         for group in (size for size in GROUPS if isinstance(k, int) and k and k % size == 0):
             outer, inner = dims.Variable(None, k // group), dims.Variable(None, group)
