@@ -15,7 +15,6 @@ from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.gemm import (
     KC_RANGE,
     MC_RANGE,
-    PANELS,
     Blocking,
     GemmBuilder,
     Item,
@@ -40,8 +39,7 @@ AXPY_COLUMNS = 2048
 """Long runs suit the hardware's prefetcher, and the sums still fit the first-level cache."""
 AXPY_STEPS = 8
 """How many rows of the rhs are added between a load of the sums and their store."""
-PACKING_ROWS, PACKING_STEPS = 288, 256
-"""Each block of rows packs the rhs again, so blocks are taller than those of `#cpu.gemm`."""
+PACKING_COLUMNS, PACKING_STEPS = 128, 256
 
 
 def find_matmul(subject: Subject) -> tuple[GemmOperands, Tile]:
@@ -103,7 +101,10 @@ class PackingGemm(Blocking, Schedule):
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
-        return cls(PACKING_ROWS, PANELS * find_matmul(subject)[1].columns, PACKING_STEPS)
+        """Each block of rows packs the rhs again, so it is as tall as half the cache allows."""
+        tile = find_matmul(subject)[1]
+        rows = subject.target.l2_bytes // 2 // (PACKING_STEPS * tile.dtype.bytes)
+        return cls(rows, PACKING_COLUMNS, PACKING_STEPS)
 
     def check(self, subject: Subject) -> None:
         self.require("mc", MC_RANGE)
