@@ -58,3 +58,15 @@ def is_contiguous(value: SSAValue, axis: int) -> bool:
             return dims.stride(dims.linearize(index, shape_of(value)), axes[axis]) == 1
         index, value = value.owner.source_index(index), value.owner.input
     return False
+
+
+def stays_contiguous(
+    shape: dims.Shape, views: Sequence[graph.BijectionOp], axis: int, run: int | None = None
+) -> bool:
+    """Whether an axis of `shape` has a stride of 1 after `views`, at least within each `run`."""
+    index = [dims.Variable(None, size).dim for size in shape]
+    step = dims.Variable(None, run or shape[axis])
+    index[axis] = step.dim + (dims.Variable(None, shape[axis] // run).dim * run if run else 0)
+    for view in views:
+        index, shape = list(view.result_index(index)), view.shape
+    return dims.stride(dims.linearize(index, shape), step) == 1

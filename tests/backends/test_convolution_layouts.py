@@ -72,3 +72,17 @@ def test_a_depthwise_window_reads_bytes(dtype, zero, attributes):
     check(
         proto, *({"x": np.random.default_rng(0).integers(0, 256, s).astype(dtype)} for s in shapes)
     )
+
+
+@pytest.mark.parametrize(("perm", "kernels"), [([0, 1, 2, 3], 2), ([0, 2, 3, 1], 1)])
+def test_upsampled_pixels_are_gathered_unless_their_channels_stay_together(perm, kernels):
+    proto = model(
+        f"""(float[n, 5, 7, 20] x) => (float y) {{
+            planes = Transpose<perm = [0, 3, 1, 2]>(x)
+            larger = ConvTranspose<strides = [2, 2]>(planes, w)
+            y = Transpose<perm = {perm}>(larger)
+        }}""",
+        w=random(20, 16, 2, 2),
+    )
+    assert len(schedules(proto)) == kernels
+    check(proto, {"x": random(2, 5, 7, 20)})

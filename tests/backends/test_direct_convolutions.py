@@ -117,7 +117,16 @@ def test_any_geometry_in_either_layout(always_direct, layer, layouts):
     assert_same(compiled(proto).run(feed)["y"], *onnxruntime_outputs(proto, feed), atol=1e-4)
 
 
-@pytest.mark.parametrize(("layouts", "strides"), [("ff", 1), ("fl", 2), ("lf", 2)])
+@pytest.mark.parametrize(
+    ("layouts", "strides"),
+    [
+        ("ff", 2),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("ff", 1), ("fl", 2), ("lf", 2)]
+        ),
+    ],
+)
 def test_sizes_that_only_a_run_knows(always_direct, layouts, strides):
     attributes = f'auto_pad = "SAME_LOWER", strides = [{strides}, {strides}]'
     layer = Layer(4, 6, ("h", "w"), (4, 3), attributes, 2, layouts)

@@ -22,10 +22,12 @@ from onnxcc.dialects.module import used_values
 from onnxcc.lowering.fusion.updates import is_masked_cache, reading_deadlines
 from onnxcc.lowering.fusion.windows import slides_window
 from onnxcc.rewrites.attention import Attention, find_attentions
-from onnxcc.rewrites.matching import MAX_VIEW_DEPTH, is_contiguous
+from onnxcc.rewrites.matching import MAX_VIEW_DEPTH, is_contiguous, stays_contiguous
 
 MAX_GROUP_OPS = 64
 """A limit on the size of a kernel."""
+CHANNEL_RUN = 8
+"""So many consecutive channels are stored as a vector."""
 MAX_MASK_OPS = 12
 MASK_FUNCTIONS = (
     "add",
@@ -192,6 +194,8 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         views = [view for view in reversed(reader.path) if isinstance(view, graph.BijectionOp)]
         if group.root is not None or group.has_window or len(views) < len(reader.path):
             return False
+        if isinstance(op, graph.ConvOp) and _scatters_channels(op, views):
+            return False
         group.root, group.views = op, tuple(views)
     elif slides_window(op):
         # A concat of more than two parts gives each its own nest.
@@ -203,6 +207,19 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         group.has_window = True
     group.size += 1
     return True
+
+
+def _scatters_channels(op: graph.ConvOp, views: Sequence[graph.BijectionOp]) -> bool:
+    """Whether neither a pixel's channels nor a row's pixels stay together, as in a pixel shuffle.
+
+    A second kernel that gathers them is faster than an epilogue that scatters them.
+    """
+    run = CHANNEL_RUN if op.shape[-1] % CHANNEL_RUN == 0 else None
+    return not (
+        op.shape[-1] == 1
+        or stays_contiguous(op.shape, views, -2)
+        or stays_contiguous(op.shape, views, -1, run)
+    )
 
 
 def _reads_winograd_tiles(op: graph.TensorOp) -> bool:

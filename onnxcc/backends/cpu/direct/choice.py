@@ -24,7 +24,7 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.rewrites.driver import Pattern
-from onnxcc.rewrites.matching import is_contiguous
+from onnxcc.rewrites.matching import is_contiguous, stays_contiguous
 
 TYPICAL_SIDE = 56
 """Stands in for a size that only a run knows."""
@@ -120,14 +120,13 @@ class _Costs:
 
 
 def _is_stored_as_planes(value: SSAValue) -> bool:
-    """Whether the epilogue of `value` ends in a transpose that makes the width the last axis."""
-    while users := [use.operation for use in value.uses]:
-        if all(isinstance(op, graph.TransposeOp) for op in users):
-            [op, *_] = users
-            assert isinstance(op, graph.TransposeOp)
-            return op.perm.data[-1] == len(op.shape) - 2
-        follower = users[0]
-        if not isinstance(follower, graph.ElementwiseOp | graph.CastOp):
+    """Whether the views in the epilogue of `value` make its width the contiguous axis."""
+    shape, views = shape_of(value), list[graph.BijectionOp]()
+    while value.first_use is not None:
+        follower = value.first_use.operation
+        if isinstance(follower, graph.BijectionOp):
+            views.append(follower)
+        elif not isinstance(follower, graph.ElementwiseOp | graph.CastOp):
             break
         value = follower.result
-    return False
+    return bool(views) and shape[-2] != 1 and stays_contiguous(shape, views, -2)
