@@ -142,6 +142,7 @@ DECIDED_BY_VALUES = {
 }
 
 
+@pytest.mark.usefixtures("without_direct_convolutions")
 @pytest.mark.parametrize("case", DECIDED_BY_VALUES)
 def test_values_that_decide_the_code_are_guarded(case, work, root):
     first, second = DECIDED_BY_VALUES[case]()

@@ -72,6 +72,7 @@ def feeds():
         }
 
 
+@pytest.mark.usefixtures("without_direct_convolutions")
 def test_the_broad_model_reaches_winograd_and_attention(broad):
     assert ops_of(broad, "partitioned", "graph.winograd_patches")
     assert ops_of(broad, "loop", "loop.attention")
@@ -82,6 +83,7 @@ def test_the_broad_model_reaches_winograd_and_attention(broad):
     ("target", "cpus"),
     [("aarch64-linux", ["cortex-a53", "neoverse-n1"]), ("x86_64-linux", ["qemu64", "Haswell"])],
 )
+@pytest.mark.usefixtures("without_direct_convolutions")
 def test_emulated_processors_agree_with_the_evaluator(broad, target, cpus, tmp_path):
     library, module = Emulated(broad, target, tmp_path), lowered(broad, "graph")
     for feed in feeds():
@@ -108,6 +110,18 @@ def test_a_portable_library_runs_the_best_kernels(target, instruction, older, ne
     for cpu in (*older, newer):
         assert not differences(library.run(cpu, feed), expected)
         assert (instruction in trace.read_text()) == (cpu == newer), cpu
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "cpu"), [("aarch64-linux", "cortex-a53"), ("x86_64-linux", "Haswell")]
+)
+def test_direct_convolutions_on_emulated_processors(target, cpu, tmp_path):
+    text = "(float[1, 6, h, w] x) => (float y) { y = Conv <group = 3, pads = [1, 1, 1, 1]> (x, f) }"
+    proto, feed = model(text, f=random(9, 2, 3, 3)), {"x": random(1, 6, 11, 21)}
+    assert ops_of(proto, "loop", "loop.conv")
+    result = Emulated(proto, target, tmp_path).run(cpu, feed)
+    assert not differences(result, evaluate(lowered(proto, "graph"), feed), **TOLERANCES)
 
 
 @pytest.mark.slow
