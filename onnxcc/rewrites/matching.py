@@ -64,7 +64,7 @@ def stays_contiguous(
     shape: dims.Shape, views: Sequence[graph.BijectionOp], axis: int, run: int | None = None
 ) -> bool:
     """Whether an axis of `shape` has a stride of 1 after `views`, at least within each `run`."""
-    index = [dims.Variable(None, size).dim for size in shape]
+    index: list[Dim] = [dims.Variable(None, size).dim for size in shape]
     step = dims.Variable(None, run or shape[axis])
     index[axis] = step.dim + (dims.Variable(None, shape[axis] // run).dim * run if run else 0)
     for view in views:
