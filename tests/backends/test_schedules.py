@@ -154,6 +154,15 @@ def code_of(op, provider, variant):
     return to_text(outliner.unit.module), call.work
 
 
+# With enough channels to fill four vectors.
+WIDE_WINDOW = model(
+    """(float[1, n, m, 80] x) => (float y) {
+        planes = Transpose <perm = [0, 3, 1, 2]> (x)
+        sums = Conv <group = 80> (planes, w)
+        y = Transpose <perm = [0, 2, 3, 1]> (sums)
+    }""",
+    w=random(80, 1, 3, 3),
+)
 EXAMPLES = {
     "cpu.flash_attention": "attention",
     "cpu.gemv": "integers",
@@ -184,6 +193,7 @@ EXAMPLES = {
 def test_each_parameter_steers_the_code(kind):
     is_cpu = kind.name in EXAMPLES
     proto = CASES[EXAMPLES[kind.name]][0] if is_cpu else GPU_MODEL
+    proto = WIDE_WINDOW if kind.name == "cpu.window" else proto
     compilation = compiler.Compilation(proto, Options(**{} if is_cpu else CUDA))
     ops = list(kernel_ops(compilation.lower("scheduled"), compilation.providers))
     suited = [pair for pair in ops if is_accepted(*pair, Variant(kind.name))]
@@ -226,6 +236,6 @@ def test_tied_axes_get_a_schedule_of_their_own():
     nodes = "s = Add(a, b) y = ReduceSum(s, last)"
     proto = model(f"(float[40, n] a, float[40, n] b) => (float y) {{ {nodes} }}", last=[1])
     [op] = ops_of(proto, "scheduled", "loop.nest")
-    tied, general = op.variants
+    tied, general = (each for each in op.variants if each.condition == 1)
     assert (tied.tied, general.tied) == (True, False) and tied.label != general.label
     check(proto, *({"a": random(40, 50), "b": random(40, n, seed=1)} for n in (50, 1)))

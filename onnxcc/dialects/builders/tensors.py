@@ -57,7 +57,8 @@ class Tensor(Operand):
 
     @property
     def is_known(self) -> bool:
-        return self.weights is not None or isinstance(self.value.owner, graph.SizesOp)
+        """Whether this is a constant, even one whose values are elided, or a tensor of sizes."""
+        return isinstance(self.value.owner, program.ConstantOp | graph.SizesOp)
 
     @property
     def known(self) -> Array | None:

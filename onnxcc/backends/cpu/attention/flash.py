@@ -93,7 +93,8 @@ class FlashBuilder(Blocks):
     def __init__(self, schedule: FlashAttention, op: AttentionOp, body: BodyBuilder) -> None:
         [keys], self.is_online = op.sizes("key"), softmax.is_online(op)
         is_one_block = not schedule.kc or dims.surely_le(keys, schedule.kc)
-        super().__init__(op, body, schedule.mc, keys if is_one_block else schedule.kc)
+        rows = int(min(schedule.mc, max(dims.bounds(op.rows)[1], 1)))  # no scratch for more
+        super().__init__(op, body, rows, keys if is_one_block else schedule.kc)
         self.skips_blocks = not is_one_block and softmax.can_hide_keys(op)
         self.keys_per_part = schedule.keys_per_part
         self.is_split = split_keys.is_split(op, self.keys_per_part) if op.workspace else 0
