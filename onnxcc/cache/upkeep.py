@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from onnxcc.cache import places, workspaces
@@ -17,7 +17,7 @@ from onnxcc.system.lazy import shutil
 DEFAULT_SIZE = "10G"
 MAX_ENTRIES_PER_MODEL = 128
 """A model that is specialised again for every run must not push out all the others."""
-MAX_PACKS = 1000
+MAX_PACKS = 256
 """Each compilation reads the keys of every pack."""
 BLOCK = 4096
 """The least space that a file takes on a disk."""
@@ -41,15 +41,20 @@ class Item:
     """The files that differ only in suffix. They are used and removed together."""
 
     def __init__(self) -> None:
-        self.files: dict[str, Path] = {}
+        self.entries: dict[str, os.DirEntry[str]] = {}
         self.size, self.last_use = 0, 0.0
 
-    def add(self, path: Path) -> None:
-        parts = [path, *path.rglob("*")] if path.suffix == ".zig" else [path]
-        own, *inner = map(os.lstat, parts)
-        self.size += sum(max(status.st_size, BLOCK) for status in (own, *inner))
-        self.last_use = max(self.last_use, own.st_mtime)
-        self.files[path.suffix] = path
+    @property
+    def files(self) -> dict[str, Path]:
+        return {suffix: Path(entry) for suffix, entry in self.entries.items()}
+
+    def add(self, suffix: str, entry: os.DirEntry[str]) -> None:
+        status = entry.stat(follow_symlinks=False)
+        self.size += max(status.st_size, BLOCK)
+        if suffix == ".zig":
+            self.size += sum(max(part.lstat().st_size, BLOCK) for part in Path(entry).rglob("*"))
+        self.last_use = max(self.last_use, status.st_mtime)
+        self.entries[suffix] = entry
 
     def remove(self) -> None:
         for suffix, path in self.files.items():
@@ -65,35 +70,35 @@ class Item:
         return None
 
 
-def _own_files() -> list[Path]:
-    found: list[Path] = []
+def _own_files() -> list[os.DirEntry[str]]:
+    """Each compilation lists them, and a `Path` for each would take five times as long."""
+    found: list[os.DirEntry[str]] = []
     for name, pattern in _OWN_NAMES.items():
         if folder := places.readable_folder(name):
-            with contextlib.suppress(OSError):
-                found += [
-                    folder / each for each in os.listdir(folder) if re.fullmatch(pattern, each)
-                ]
+            is_own = re.compile(pattern).fullmatch
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                found += [entry for entry in entries if is_own(entry.name)]
     return found
 
 
 def items() -> list[Item]:
     """The cache's items, the most recently used first."""
-    found: dict[str, Item] = {}
-    for path in _own_files():
-        if path.suffix != ".lock":
+    found: dict[str, Item] = defaultdict(Item)
+    for entry in _own_files():
+        stem, _, suffix = entry.name.rpartition(".")
+        if suffix != "lock":
             with contextlib.suppress(OSError):
-                found.setdefault(path.stem, Item()).add(path)
+                found[stem].add(f".{suffix}", entry)
     return sorted(found.values(), key=lambda item: -item.last_use)
 
 
 def _remove_leftovers() -> None:
     for folder in filter(None, map(places.readable_folder, _OWN_NAMES)):
         workspaces.remove_abandoned(folder)
-    for path in _own_files():
-        if path.suffix == ".lock":
-            with contextlib.suppress(OSError), locks.attempt(path, is_folder=False) as is_held:
-                if is_held:
-                    path.unlink()
+    for path in [Path(entry) for entry in _own_files() if entry.name.endswith(".lock")]:
+        with contextlib.suppress(OSError), locks.attempt(path, is_folder=False) as is_held:
+            if is_held:
+                path.unlink()
 
 
 def make_room(size: int) -> bool:
@@ -105,9 +110,9 @@ def make_room(size: int) -> bool:
     variants: Counter[tuple[str, str]] = Counter()
     packs = 0
     for item in items():
-        kinds = [(s, p.name[:16]) for s, p in item.files.items() if s in (".report", ".json")]
+        kinds = [(s, p.name[:16]) for s, p in item.entries.items() if s in (".report", ".json")]
         variants.update(kinds)
-        packs += (is_pack := ".pack" in item.files)
+        packs += (is_pack := ".pack" in item.entries)
         is_surplus = any(variants[kind] >= MAX_ENTRIES_PER_MODEL for kind in kinds)
         is_surplus |= is_pack and packs >= MAX_PACKS
         if is_surplus or (room := room - item.size) < 0:
