@@ -33,6 +33,15 @@ def private_cache():
 
 
 @pytest.fixture
+def without_kernel_cache(monkeypatch):
+    """For tests that plant a fault in a schedule: a cached kernel would hide it, or spread it."""
+    from onnxcc.cache.packs import Packs
+
+    monkeypatch.setattr(Packs, "_unread", {})
+    monkeypatch.setattr(Packs, "write", lambda self: None)
+
+
+@pytest.fixture
 def without_direct_convolutions(monkeypatch):
     """For tests of GEMMs and of Winograd's algorithm, whose small models would not reach them."""
     from onnxcc.backends.cpu.direct import choice

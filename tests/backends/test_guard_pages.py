@@ -321,12 +321,14 @@ def faults(proto, guards):
 
 
 @pytest.mark.parametrize("access", ["load", "store"])
+@pytest.mark.usefixtures("without_kernel_cache")
 def test_a_tail_without_its_mask_is_caught(guards, monkeypatch, access):
     real = getattr(Pointer, access)
     monkeypatch.setattr(Pointer, access, lambda *arguments: real(*arguments[:3]))
     assert faults(model("(float[n] x) => (float y) { y = Neg(x) }"), guards) == ["high"]
 
 
+@pytest.mark.usefixtures("without_kernel_cache")
 def test_a_read_before_a_weight_is_caught(guards, monkeypatch):
     load = memory.Buffer._load
 
@@ -338,6 +340,7 @@ def test_a_read_before_a_weight_is_caught(guards, monkeypatch):
     assert faults(proto, guards) == ["low"]
 
 
+@pytest.mark.usefixtures("without_kernel_cache")
 def test_a_write_before_a_piece_of_scratch_is_caught(guards, monkeypatch):
     real = gemm.GemmBuilder.__init__
 

@@ -41,11 +41,11 @@ def children():
     }
 
 
+@pytest.mark.usefixtures("without_kernel_cache")
 def test_the_bytes_are_the_same_for_any_number_of_workers(tmp_path, monkeypatch, eager):
     libraries, before = set(), children()
     for count in (0, 1, 3):
         monkeypatch.setattr(workers, "cpu_count", lambda count=count: count + 1)
-        monkeypatch.setattr("onnxcc.cache.packs.FOLDER", "none")
         (folder := tmp_path / str(count)).mkdir()
         Compilation(PROTO, Options()).build(folder / "model.so", folder)
         libraries.add((folder / "model.so").read_bytes())

@@ -109,6 +109,7 @@ def corrupt(root, *functions):
 
 @pytest.mark.parametrize("functions", [["tanh"], ["neg", "exp"]], ids=["alone", "fused"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_kernel_cache")
 def test_a_faulty_schedule_is_found(command, monkeypatch, functions):
     schedule = provider.CpuProvider.build_kernel
 

@@ -156,6 +156,7 @@ def test_the_other_lowerings_agree(name, build):
 
 
 @pytest.mark.parametrize("name", ["added -inf", "added lowest", "repeated heads", "sinks"])
+@pytest.mark.usefixtures("without_kernel_cache")
 def test_hidden_blocks_are_skipped(name, monkeypatch):
     """With the search for NaN among the values switched off, one shows which blocks are summed."""
     monkeypatch.setattr(hidden, "_magnitude", lambda blocks, *_: blocks.number(10))
@@ -256,3 +257,15 @@ def test_grouped_heads_share_their_packed_keys():
     )
     assert [op.shape[0] for op in ops_of(proto, "partitioned", "graph.pack")] == [2]
     check(proto, *({"q": random(6, m, 8), "k": random(2, 1, 8, 21)} for m in (1, 9)))
+
+
+@pytest.mark.parametrize("target", [None, "sse2"])
+def test_attention_in_float64(target):
+    inputs = INPUTS.replace("float", "double")
+    proto = model(f"({inputs}) => (double y) {{ {SCORES} p = Softmax(s) y = MatMul(p, v) }}")
+    assert ops_of(proto, "loop", "loop.attention")
+    library, unfused = compiled(proto, target=target), lowered(proto, "graph")
+    for keys in (1, 6, 45):
+        each = {name: random(2, 4, keys, 8, dtype=np.float64, seed=ord(name)) for name in "qk"}
+        each |= {"v": random(2, 4, keys, 20, dtype=np.float64), "keep": np.ones((keys, keys), bool)}
+        assert_same(library.run(each)["y"], evaluate(unfused, each)["y"], 1e-12, 1e-12)

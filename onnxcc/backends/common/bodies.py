@@ -28,6 +28,7 @@ from onnxcc.dialects.builders.arithmetic import apply, fma, select
 from onnxcc.dialects.builders.kernels import Cell, for_range, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Atom, Dim, Shape
+from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity
 from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.provider import Frame
@@ -205,14 +206,19 @@ class BodyBuilder:
         return [first, *self._tail_widths(rest - first, width)] if rest > first else [rest]
 
     def interleaved_loop(
-        self, count: Dim, width: int, body: Callable[[Dim], object], narrow_tail: bool = True
+        self,
+        count: Dim,
+        width: int,
+        body: Callable[[Dim], object],
+        narrow_tail: bool = True,
+        dtype: DType = DType.F32,
     ) -> None:
-        """A `vector_loop` that is several vectors wide, followed by single vectors for the rest."""
+        """A `vector_loop` that is several vectors of `dtype` wide, then single vectors."""
         done: Dim = 0
-        if width > self.target.lanes():
+        if width > (single := self.target.lanes(dtype)):
             done = kernels.opaque(count // width) * width
             self.vector_loop(done, width, body)
-            count, width = count % width, self.target.lanes()
+            count, width = count % width, single
         self.vector_loop(count, width, lambda step: body(done + step), narrow_tail)
 
     def overlapping_loop(self, count: Dim, width: int, body: Callable[[Dim], object]) -> None:

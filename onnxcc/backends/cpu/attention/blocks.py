@@ -98,7 +98,8 @@ class Blocks:
             mask = self.body.lanes.mask if self.body.lanes else None
             partial.set(new if mask is None else select(mask, new, old))
 
-        self.body.interleaved_loop(count, self.lanes * vectors, step, narrow_tail=False)
+        width = self.lanes * vectors
+        self.body.interleaved_loop(count, width, step, narrow_tail=False, dtype=self.op.dtype)
 
     def load_queries(self, item: Item) -> None:
         body = self.body
