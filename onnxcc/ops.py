@@ -28,12 +28,12 @@ from onnxcc.dialects.builders.arithmetic import (
 )
 from onnxcc.dialects.builders.contractions import matmul
 from onnxcc.dialects.builders.scalars import Scalar, checked_index
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import (
     Tensor,
     broadcast_to,
     compute,
     constant,
-    require,
     reshape,
     transpose,
 )

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.insertion import Scope, current, emit, nested, resumed
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
@@ -70,7 +71,7 @@ class Branch(Generic[T]):
             raise failures[0][1]
         for path, failure in failures:
             is_spared = dims.eq(tensors.bind(path.condition()), 0)
-            tensors.require(is_spared, str(failure).replace("{", "{{").replace("}", "} "))
+            require(is_spared, str(failure).replace("{", "{{").replace("}", "} "))
         return Branch(paths)
 
     def merge(self, results: Callable[[T], Sequence[Value]]) -> Sequence[Value]:

@@ -18,8 +18,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from onnxcc.dialects import dims, program
-from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import current
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.dims import Atom, Dim, Shape
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.evaluator.state import NUMPY_FUNCTIONS
@@ -88,7 +88,7 @@ def _guessed(size: Dim, guess: Dim, shape: Shape, axis: int) -> Dim:
         return size
     guesses, scope = _guesses.get(_Guesses()), current()
     if (site := (scope.session.location, axis)) in guesses.taken:
-        tensors.require(dims.eq(size, guess), "a size of {} must be {}", size, guess)
+        require(dims.eq(size, guess), "a size of {} must be {}", size, guess)
         return guess
     blocks = tuple(outer.block for outer in scope.outwards())
     guesses.open.append(_Guess(site, dims.eq(size, guess), shape, blocks))

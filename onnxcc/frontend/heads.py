@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import select, sqrt, tanh
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, narrow, replaced, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -28,7 +29,7 @@ def require_together(first: Tensor | None, second: Tensor | None, names: str) ->
 def split_heads(x: Tensor, count: Dim) -> Tensor:
     """Split [batch, position, feature] into `count` heads."""
     require_rank(x, 3, "a query, key or value")
-    tensors.require(dims.le(1, count), "there cannot be {} heads", count)
+    require(dims.le(1, count), "there cannot be {} heads", count)
     return tensors.move_axis(reshape(x, [*x.shape[:2], count, x.shape[2] // count]), 2, 1)
 
 
@@ -48,7 +49,7 @@ def repeat_heads(x: Tensor, count: Dim, axis: int = 1) -> Tensor:
     if shared == count:
         return x
     is_even = dims.le(1, shared) * dims.eq(count % shared, 0) if shared != 0 else 0
-    tensors.require(is_even, "{} heads do not make {} groups", count, shared)
+    require(is_even, "{} heads do not make {} groups", count, shared)
     groups = replaced(x.shape, axis, shared, count // shared)
     copies = tensors.broadcast_to(tensors.unsqueeze(x, axis + 1), groups)
     return reshape(copies, replaced(x.shape, axis, count))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.arithmetic import equal
+from onnxcc.dialects.builders.shapes import require, same_size
 from onnxcc.dialects.builders.tensors import Tensor, gather
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -20,7 +21,7 @@ def by_group(
 
     A loop takes each group that is in use once, with all its rows, so the others cost nothing.
     """
-    rows, choices = tensors.same_size(x.shape[0], groups.shape[0]), groups.shape[1]
+    rows, choices = same_size(x.shape[0], groups.shape[0]), groups.shape[1]
     chosen = tensors.reshape(groups, [total := rows * choices])
     order = tensors.argsort(chosen)
 
@@ -29,7 +30,7 @@ def by_group(
         group = gather(chosen, gather(order, done))
         members = tensors.reduce("add", equal(chosen, group).cast(DType.I64), [0])
         size, number = tensors.bind(members, signed=False), tensors.bind(group)
-        tensors.require(dims.le(0, number) * dims.lt(number, count), "there is no group {}", number)
+        require(dims.le(0, number) * dims.lt(number, count), "there is no group {}", number)
         sources = tensors.narrow(order, 0, start, size) / choices
         return done + size < total, [done + size], [transform(gather(x, sources), number)]
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import Array, DType
@@ -55,13 +56,13 @@ class Unranked:
         shapes = [self.shapes[k if k in cases else cases[0]] for k in range(len(self.shapes))]
         if len(set(shapes)) == 1:
             return shapes[0]
-        return tuple(tensors.as_size(self.choose(sizes)) for sizes in zip(*shapes, strict=True))
+        return tuple(as_size(self.choose(sizes)) for sizes in zip(*shapes, strict=True))
 
     def of_rank(self, rank: int) -> Tensor:
         """The tensor, required to have this rank."""
         actual = self.choose([len(shape) for shape in self.shapes])
         is_right = dims.eq(actual, rank) if rank in self.ranks else 0
-        tensors.require(is_right, "a tensor of rank {} must have rank {}", actual, rank)
+        require(is_right, "a tensor of rank {} must have rank {}", actual, rank)
         cases = [case for case, shape in enumerate(self.shapes) if len(shape) == rank]
         return tensors.reshape(self.data, self.shape_among(cases))
 
@@ -72,8 +73,8 @@ class Unranked:
             return self
         rank = self.choose([len(shape) for shape in self.shapes])
         message = f"a tensor has rank {{}}, and the limit is {MAX_ITEM_RANK}"
-        tensors.require(self.choose(list(map(int, fits))), message, rank)
-        case = tensors.as_size(self.choose([sum(fits[:k]) for k in range(len(fits))]))
+        require(self.choose(list(map(int, fits))), message, rank)
+        case = as_size(self.choose([sum(fits[:k]) for k in range(len(fits))]))
         return Unranked(self.data, case, tuple(itertools.compress(self.shapes, fits)))
 
 
@@ -148,7 +149,7 @@ class PackedSequence:
         if self.starts is not None:
             start = tensors.bind(tensors.entry(self.starts, position), signed=False)
         elif position == self.length - 1:
-            start = tensors.as_size(self.data.shape[0] - count)
+            start = as_size(self.data.shape[0] - count)
         else:
             start = self.start_of(position)
         flat = tensors.narrow(self.data, 0, start, count)
@@ -173,7 +174,7 @@ class Maybe:
         message = "the optional holds no value"
         if self.value is None:
             raise CompileError(message)
-        tensors.require(tensors.bind(self.present), message)
+        require(tensors.bind(self.present), message)
         return self.value
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.builders.shapes import as_size, require
+from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.errors import CompileError
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from onnxcc.dialects import graph
 from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.shapes import broadcast_shapes, same_size
 from onnxcc.dialects.builders.tensors import Tensor, build, replaced, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -28,8 +29,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.rank == 1:
         y = matmul(tensors.unsqueeze(a, 0), b)
         return reshape(y, replaced(y.shape, -2))
-    k = tensors.same_size(a.shape[-1], b.shape[-2], "the inner sizes {} and {} differ")
-    batch = tensors.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    k = same_size(a.shape[-1], b.shape[-2], "the inner sizes {} and {} differ")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left = with_shape(a.widen(), replaced(a.shape, -1, k))
     left = tensors.broadcast_to(left, (*batch, *left.shape[-2:]))
     right = tensors.to_rank(with_shape(b.widen(), replaced(b.shape, -2, k)), left.rank)

@@ -1,7 +1,6 @@
 """Builds `graph` ops. Each function works out the result's shape, and checks what it must.
 
-A size that is surely wrong is an error now; one that may be wrong gets a check for the run. Small
-results that follow from constants and sizes are worked out at once, and never become ops.
+Small results that follow from constants and sizes are worked out at once, and never become ops.
 """
 
 from __future__ import annotations
@@ -19,14 +18,19 @@ from onnxcc.dialects.attributes import Bare, TensorType, tensor_type
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import Literal, Operand
 from onnxcc.dialects.builders.insertion import (
-    current,
     emit,
     emit_located,
-    fresh_relative,
     fresh_symbol,
 )
 from onnxcc.dialects.builders.scalars import Scalar
-from onnxcc.dialects.dims import Dim, Poly, Shape, Symbol
+from onnxcc.dialects.builders.shapes import (
+    as_size,
+    broadcast_shapes,
+    never_stretches,
+    require,
+    same_size,
+)
+from onnxcc.dialects.dims import Dim, Poly, Shape
 from onnxcc.dialects.dtypes import F16_AND_BF16, Array, DType, Number
 from onnxcc.dialects.evaluator import folding
 from onnxcc.dialects.weights import Weights
@@ -182,25 +186,7 @@ def iota(count: Dim) -> Tensor:
     return compute([count], scalars.integer)
 
 
-# Sizes and checks
-
-
-def require(condition: Dim, message: str, *values: Dim) -> None:
-    """Refuse the model or end the run unless `condition` holds. `values` fill the `{}`s."""
-    if condition == 0:
-        raise CompileError(message.format(*values))
-    scope, key = current(), ("required", condition)
-    if isinstance(condition, Poly) and not scope.recall(key):
-        scope.memo[key] = True
-        emit_located(program.CheckOp.of(condition=condition, message=message, values=values))
-
-
-def same_size(a: Dim, b: Dim, message: str = "sizes {} and {} must be equal") -> Dim:
-    """Require two sizes to be equal, and give the simpler way to write them."""
-    require(dims.eq(a, b), message, a, b)
-    # Prefer a number, then a symbol that records which sizes broadcast to it, then the shortest.
-    pair = sorted((a, b), key=str) if dims.hinted(a) == dims.hinted(b) else (a, b)
-    return min(pair, key=lambda n: (isinstance(n, Poly), len(dims.covered(n)) < 2, len(str(n))))
+# Sizes from tensors
 
 
 def bind(value: Tensor, signed: bool = True) -> Dim:
@@ -214,36 +200,6 @@ def bind(value: Tensor, signed: bool = True) -> Dim:
             return element
     symbol = fresh_symbol("v" if signed else "n", signed)
     emit_located(program.BindOp.of([value.value], symbol=symbol))
-    return symbol
-
-
-def as_size(dim: Dim) -> Dim:
-    """Check that `dim` is a valid size. A long or signed expression is bound to a new symbol."""
-    dim = _by_hint(dim)
-    if isinstance(dim, int) or (dims.surely_le(0, dim) and len(str(dim)) < dims.LONGEST_SIZE):
-        require(dims.le(0, dim), "a size of {} is negative", dim)
-        return dim
-    return _named(dim, fresh_symbol)
-
-
-def _by_hint(size: Dim) -> Dim:
-    """Bind a size to a symbol such as `batch.2`, if it equals `batch` when those axes agree."""
-    hint = dims.as_atom(dims.hinted(size))
-    if not isinstance(hint, Symbol) or isinstance(dims.as_atom(size), Symbol):
-        return size
-    if hint.name not in current().session.symbol_names:
-        return size  # a rewrite does not know which names are free
-    parts = [dims.covered(part) for part in dims.as_call(size, "broadcast") or ()]
-    covers = frozenset().union(*parts) if all(parts) else ()
-    return _named(size, lambda: fresh_relative(hint, covers))
-
-
-def _named(size: Dim, new_symbol: Callable[[], Poly]) -> Poly:
-    scope, key = current(), ("size", size)
-    if scope.recall(key) is None:
-        scope.memo[key] = new_symbol()
-        emit_located(program.BindOp.of(symbol=scope.memo[key], size=size))
-    symbol: Poly = scope.recall(key)
     return symbol
 
 
@@ -300,32 +256,6 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, perm)
 
 
-def _one_only_together(size: Dim, other: Dim) -> bool:
-    """Whether `size` can be 1 only when `other` is, so that it is never stretched to it."""
-    if dims.eq(size, 1) == 0:
-        return True
-    # As when a table is sliced to a sequence's length: min(seq, 512) against seq.
-    for clamped, free in ((size, other), (other, size)):
-        limits = dims.as_call(clamped, "min") or ()
-        if free in limits and all(limit == free or dims.surely_le(2, limit) for limit in limits):
-            return True
-    return False
-
-
-def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    """The shape that all of `shapes` broadcast to. `broadcast_to` emits the checks."""
-    result: list[Dim] = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            both = result[axis], size
-            if 1 not in both and _one_only_together(*both) and _one_only_together(*both[::-1]):
-                result[axis] = same_size(*both, "cannot broadcast sizes {} and {}")
-            else:
-                common = dims.broadcast(*both)
-                result[axis] = common if common in both else _by_hint(common)
-    return tuple(result)
-
-
 def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if x.rank > len(shape):
         raise CompileError(f"cannot broadcast shape {list(x.shape)} to {list(shape)}")
@@ -333,7 +263,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     for axis, (size, wanted) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
         if size not in (1, wanted):
             fits = dims.eq(size, wanted)
-            if _one_only_together(size, wanted):
+            if never_stretches(size, wanted):
                 source[axis] = wanted
             else:
                 fits = dims.maximum(fits, dims.eq(size, 1))

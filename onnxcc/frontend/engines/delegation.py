@@ -12,6 +12,7 @@ from onnxcc.dialects import dims, program
 from onnxcc.dialects.base import node_location
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import fresh_symbol, located
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array
@@ -87,7 +88,7 @@ class Delegation:
         # Sizes that do not fit get our own errors, and the code after the call may rely on them.
         for location, condition, message, values in checks:
             with located(location):
-                tensors.require(condition, message, *values)
+                require(condition, message, *values)
         for name, array in known.items():
             if array is not None:
                 scope.define(name, tensors.from_known(array, results[name].dtype))

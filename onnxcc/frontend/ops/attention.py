@@ -10,6 +10,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import not_equal
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, iota
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -23,7 +24,7 @@ def _padded(mask: Tensor, total: Dim) -> Tensor:
     mask = tensors.to_rank(mask, max(mask.rank, 1))
     if (given := mask.shape[-1]) == total:
         return mask
-    tensors.require(dims.le(given, total), "a mask of {} keys exceeds the {} given", given, total)
+    require(dims.le(given, total), "a mask of {} keys exceeds the {} given", given, total)
 
     def element(*index: Dim) -> Scalar:
         hidden = Scalar.literal(-math.inf if mask.dtype.is_float else 0, mask.dtype)

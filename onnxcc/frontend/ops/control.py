@@ -9,6 +9,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.arithmetic import not_equal
 from onnxcc.dialects.builders.insertion import current
+from onnxcc.dialects.builders.shapes import as_size, require, same_size
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
@@ -116,9 +117,7 @@ def _common_row(table: Tensor) -> Shape:
     zeros = tensors.full([1, table.shape[1]], 0, DType.I64)
     highest = tensors.reduce("max", tensors.concat([table, zeros], 0), [0])
     differs = tensors.reduce("max", not_equal(table, highest), [0, 1])
-    tensors.require(
-        dims.eq(tensors.bind(differs), 0), "a stacked output changes shape between steps"
-    )
+    require(dims.eq(tensors.bind(differs), 0), "a stacked output changes shape between steps")
     return tensors.as_dims(highest, signed=False)
 
 
@@ -170,7 +169,7 @@ def _scan(
 def _common_length(rows: Sequence[Tensor]) -> Dim:
     count = rows[0].shape[0]
     for x in rows[1:]:
-        count = tensors.same_size(count, x.shape[0], "scanned inputs have lengths {} and {}")
+        count = same_size(count, x.shape[0], "scanned inputs have lengths {} and {}")
     return count
 
 
@@ -224,12 +223,12 @@ def scan_batches(
         )
         longest = _common_length(rows)
         count = longest if lengths is None else tensors.bind(values[-1], signed=False)
-        tensors.require(dims.le(count, longest), "a length of {} exceeds {}", count, longest)
+        require(dims.le(count, longest), "a length of {} exceeds {}", count, longest)
         backwards = directions or [0] * num_scan_inputs
         used = [_directed(narrow(x, 0, 0, count), b) for x, b in zip(rows, backwards, strict=True)]
 
         def padded(_: int, x: Tensor) -> Tensor:
-            padding = tensors.full([tensors.as_size(longest - count), *x.shape[1:]], 0, x.dtype)
+            padding = tensors.full([as_size(longest - count), *x.shape[1:]], 0, x.dtype)
             return tensors.with_shape(tensors.concat([x, padding], 0), [longest, *x.shape[1:]])
 
         return _scan(count, states, used, body.build, padded)

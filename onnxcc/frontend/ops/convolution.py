@@ -9,6 +9,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, move_axis, replaced, reshape, with_shape
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
@@ -30,13 +31,13 @@ def _kernel(
 
 
 def _per_group(count: Dim, group: int, name: str) -> Dim:
-    tensors.require(dims.eq(count % group, 0), f"{{}} {name} do not make {group} groups", count)
+    require(dims.eq(count % group, 0), f"{{}} {name} do not make {group} groups", count)
     return count // group
 
 
 def _channels_last(x: Tensor, channels: Dim) -> Tensor:
     message = "the input has {} channels, but the weights take {}"
-    tensors.require(dims.eq(x.shape[1], channels), message, x.shape[1], channels)
+    require(dims.eq(x.shape[1], channels), message, x.shape[1], channels)
     return move_axis(with_shape(x.widen(), replaced(x.shape, 1, channels)), 1, -1)
 
 
@@ -149,7 +150,7 @@ def _polyphase(
         skipped = dims.minimum(before // stride, reach)
         pads.append(reach - skipped)
         starts.append(before - skipped * stride)
-        counts.append(tensors.as_size(dims.ceildiv(starts[-1] + sizes[axis], stride)))
+        counts.append(as_size(dims.ceildiv(starts[-1] + sizes[axis], stride)))
     y = contractions.conv(
         image,
         reshape(weights, [dims.product(taps) * channels, group * phases * filters]),

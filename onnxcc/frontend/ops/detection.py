@@ -10,6 +10,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import ceil, clip, floor, maximum, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.shapes import as_size
 from onnxcc.dialects.builders.tensors import Tensor, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -104,7 +105,7 @@ def crop_and_resize(
         raise CompileError(f"there is no mode '{mode}'")
     wide, regions = x.widen(), with_shape(rois.widen(), [*rois.shape[:1], 4])
     images = with_shape(batch_indices, regions.shape[:1])
-    counts = [tensors.as_size(size) for size in crop_size]
+    counts = [as_size(size) for size in crop_size]
 
     def points(axis: int) -> Tensor:
         extent, steps = x.shape[2 + axis] - 1, counts[axis] - 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, tensors
+from onnxcc.dialects.builders.shapes import broadcast_shapes, same_size
 from onnxcc.dialects.builders.tensors import Tensor, reshape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -42,7 +43,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     sizes: dict[str, Dim] = {}
     for term in terms:
         for label, size in zip(term.labels, term.tensor.shape, strict=True):
-            [sizes[label]] = tensors.broadcast_shapes([sizes.get(label, 1)], [size])
+            [sizes[label]] = broadcast_shapes([sizes.get(label, 1)], [size])
     terms = [
         _Term(tensors.broadcast_to(term.tensor, [sizes[x] for x in term.labels]), term.labels)
         for term in terms
@@ -92,7 +93,7 @@ def _diagonal(x: Tensor, labels: Labels) -> _Term:
     """The elements whose coordinates agree wherever a label repeats."""
     sizes: dict[str, Dim] = {}
     for label, size in zip(labels, x.shape, strict=True):
-        sizes[label] = tensors.same_size(sizes.get(label, size), size)
+        sizes[label] = same_size(sizes.get(label, size), size)
     unique = list(sizes)
     if len(unique) == len(labels):
         return _Term(x, labels)

@@ -11,6 +11,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import arithmetic, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import apply, equal, not_equal, select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import broadcast_shapes, require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -81,7 +82,7 @@ def nonzero_divisor(divisor: Tensor) -> Tensor:
         return divisor
     if divisor.weights is None and (known := divisor.known) is not None:
         for value in known.flat:
-            tensors.require(1 - dims.eq(value, 0), "integer division by zero")
+            require(1 - dims.eq(value, 0), "integer division by zero")
         return divisor
 
     def element(*index: Dim) -> Scalar:
@@ -112,7 +113,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
 @operator("Pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.splat is not None and (simple := _simple_power(x, exponent.splat)) is not None:
-        return tensors.broadcast_to(simple, tensors.broadcast_shapes(x.shape, exponent.shape))
+        return tensors.broadcast_to(simple, broadcast_shapes(x.shape, exponent.shape))
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(x, exponent)
     # A float32 would lose whether a large integer exponent is odd.
@@ -138,7 +139,7 @@ def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
 
     Negative powers truncate.
     """
-    shape = tensors.broadcast_shapes(x.shape, exponent.shape)
+    shape = broadcast_shapes(x.shape, exponent.shape)
     bases, counts = (tensors.broadcast_to(each.widen(), shape) for each in (x, exponent))
 
     def step(result: Scalar, square: Scalar, bits: Scalar) -> list[Scalar]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import tanh
+from onnxcc.dialects.builders.shapes import as_size, require, same_size
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -43,7 +44,7 @@ def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -
     require_rank(x, 4, "the input")
     y = scale * x.widen()
     if bias:
-        tensors.same_size(len(bias), x.shape[1], "it has {} biases for {} channels")
+        same_size(len(bias), x.shape[1], "it has {} biases for {} channels")
         y += tensors.reshape(tensors.constant(bias, y.dtype), [len(bias), 1, 1])
     return y.cast(x.dtype)
 
@@ -59,6 +60,6 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tens
         size = x.shape[axis]
         count: Dim = scale[axis - 2] if scale else size - before - after
         needed = before + dims.maximum(after, count)
-        tensors.require(dims.le(needed, size), "it needs {} pixels, and has {}", needed, size)
-        x = tensors.narrow(x, axis, before, tensors.as_size(count))
+        require(dims.le(needed, size), "it needs {} pixels, and has {}", needed, size)
+        x = tensors.narrow(x, axis, before, as_size(count))
     return x

@@ -8,7 +8,8 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import ceil, equal, maximum, not_equal, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.builders.shapes import as_size, require
+from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError

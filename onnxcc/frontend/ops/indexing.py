@@ -8,7 +8,8 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import remainder, select
 from onnxcc.dialects.builders.scalars import Scalar, checked_index, integer
-from onnxcc.dialects.builders.tensors import Tensor, replaced, require
+from onnxcc.dialects.builders.shapes import require
+from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.builders.updates import write_rows
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType

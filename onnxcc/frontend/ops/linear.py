@@ -8,6 +8,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, control, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.shapes import as_size, same_size
 from onnxcc.dialects.builders.tensors import Tensor, compute, gather
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -77,7 +78,7 @@ def square_matrices(x: Tensor) -> Tensor:
     """`x` as float64[count, size, size]."""
     if x.rank < 2 or not x.dtype.is_float:
         raise CompileError(f"it takes matrices of floats, not {x.dtype}{list(x.shape)}")
-    size = tensors.same_size(x.shape[-2], x.shape[-1], "a matrix of {} by {} is not square")
+    size = same_size(x.shape[-2], x.shape[-1], "a matrix of {} by {} is not square")
     return tensors.reshape(x.cast(DType.F64), [dims.product(x.shape[:-2]), size, size])
 
 
@@ -102,7 +103,7 @@ def det(x: Tensor) -> Tensor:
     count, size, _ = matrices.shape
 
     def step(i: Dim, carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        pivots, rest = _eliminate(carried[1], tensors.as_size(size - 1 - i))
+        pivots, rest = _eliminate(carried[1], as_size(size - 1 - i))
         return flag(True), [carried[0] * pivots, rest], []
 
     initial = [tensors.full([count], 1, DType.F64), matrices]

@@ -8,6 +8,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, power, select, sqrt
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -98,7 +99,7 @@ def group_normalization(
 ) -> Tensor:
     channels = _channels(x)
     is_even = dims.eq(channels % num_groups, 0) if num_groups > 0 else 0
-    tensors.require(is_even, f"{{}} channels do not make {num_groups} groups", channels)
+    require(is_even, f"{{}} channels do not make {num_groups} groups", channels)
     members = channels // num_groups
     grouped = tensors.with_shape(x, tensors.replaced(x.shape, 1, num_groups * members))
     grouped = tensors.reshape(grouped, tensors.replaced(x.shape, 1, num_groups, members))

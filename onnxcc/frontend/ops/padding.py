@@ -9,7 +9,8 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.builders.tensors import Tensor, as_size, replaced, require
+from onnxcc.dialects.builders.shapes import as_size, require
+from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
 from onnxcc.frontend.axes import axes_of

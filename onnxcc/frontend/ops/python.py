@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import fresh_symbol
+from onnxcc.dialects.builders.shapes import broadcast_shapes, require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -44,7 +45,7 @@ def _pattern(pattern: str) -> str:
 
 @operator("StringConcat")
 def string_concat(x: Tensor, y: Tensor) -> Tensor:
-    shape = tensors.broadcast_shapes(x.shape, y.shape)
+    shape = broadcast_shapes(x.shape, y.shape)
     arguments = [tensors.broadcast_to(_typed(each, STRING), shape) for each in (x, y)]
     return call(functions.concatenate, arguments, (STRING, shape))[0]
 
@@ -140,7 +141,7 @@ def zip_map(
         raise CompileError(f"it takes rank 1 or 2, not {x.rank}")
     rows = tensors.to_rank(x, 2)
     message = "it has {} keys for {} columns"
-    tensors.require(dims.eq(keys.size, rows.shape[1]), message, keys.size, rows.shape[1])
+    require(dims.eq(keys.size, rows.shape[1]), message, keys.size, rows.shape[1])
     return Map(keys, tensors.with_shape(rows, [rows.shape[0], keys.size]))
 
 

@@ -13,6 +13,7 @@ from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import V, apply, exp, log, select, sqrt
 from onnxcc.dialects.builders.insertion import emit_located
 from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -128,7 +129,7 @@ def multinomial(
     if logits.rank != 2:
         raise CompileError(f"it takes a matrix, not rank {logits.rank}")
     rows, classes = logits.shape
-    tensors.require(dims.le(1, classes), "there is no class to draw")
+    require(dims.le(1, classes), "there is no class to draw")
     wide = logits.cast(DType.F64)
     totals = tensors.scan("add", exp(wide - tensors.reduce("max", wide, [1])), 1)
     fractions = uniform([rows, sample_size], DType.F64, seed)
@@ -171,6 +172,6 @@ def dropped(x: Tensor, ratio: Tensor, stream: Tensor) -> Sequence[Tensor]:
     """Apply dropout, and return the result and the mask."""
     wide = x.widen()
     rate = tensors.reshape(ratio, ()).cast(wide.dtype)
-    tensors.require(tensors.bind((rate >= 0) & (rate < 1)), "the ratio must lie in [0, 1)")
+    require(tensors.bind((rate >= 0) & (rate < 1)), "the ratio must lie in [0, 1)")
     kept = _drawn(stream, x.shape, wide.dtype) >= rate
     return (wide * kept.cast(wide.dtype) * (1 / (1 - rate))).cast(x.dtype), kept

@@ -10,6 +10,7 @@ from typing import Any
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import arithmetic, contractions, control, tensors
 from onnxcc.dialects.builders.arithmetic import maximum, select, sigmoid, tanh
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, entry, narrow, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -127,7 +128,7 @@ class Layer:
         lengths = with_shape(self.lengths, [batch])
         is_wrong = tensors.reduce("max", (lengths < 0) | (lengths > steps), [0])
         message = "a sequence's length is not between 0 and {}"
-        tensors.require(dims.eq(tensors.bind(is_wrong), 0), message, steps)
+        require(dims.eq(tensors.bind(is_wrong), 0), message, steps)
         return tensors.unsqueeze(lengths, 1)
 
 

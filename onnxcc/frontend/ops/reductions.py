@@ -9,7 +9,8 @@ from functools import partial
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import equal, exp, is_nan, log, select, sqrt
-from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.builders.shapes import as_size, require
+from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity

@@ -19,6 +19,7 @@ from onnxcc.dialects.builders.arithmetic import (
     select,
 )
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -83,7 +84,7 @@ class Stretch:
                 raise CompileError(f"a scale must be positive and finite, not {known}")
             new, old = known.as_integer_ratio()
             if old <= LARGEST_EXACT_DENOMINATOR and new <= dims.MAX_SIZE:
-                size = tensors.as_size(length * new // old)
+                size = as_size(length * new // old)
                 return Stretch(length, size, scale, one, new if old == 1 else None)
 
         def scaled() -> Scalar:
@@ -140,7 +141,7 @@ class Stretch:
 def _numbers(values: Tensor, count: int, name: str) -> list[Tensor]:
     """Split a vector into scalars. Those that a Concat took from a constant stay known."""
     message = f"'{name}' has {{}} values, but must have {count}"
-    tensors.require(dims.eq(values.size, count), message, values.size)
+    require(dims.eq(values.size, count), message, values.size)
     if isinstance(op := values.value.owner, graph.ConcatOp) and values.shape == (count,):
         parts = [Tensor(part) for part in op.inputs]
         return [x for part in parts for x in _numbers(part, static_size(part.size, name), name)]
@@ -187,7 +188,7 @@ def _cropped(stretches: Mapping[int, Stretch], roi: Tensor | None) -> dict[int, 
 def _changed(stretches: Mapping[int, Stretch]) -> dict[int, Stretch]:
     for each in stretches.values():
         fits = dims.le(dims.minimum(each.size, 1), each.length) if each.factor is None else 1
-        tensors.require(fits, "an empty axis cannot be resized to {}", each.size)
+        require(fits, "an empty axis cannot be resized to {}", each.size)
     return {axis: each for axis, each in stretches.items() if not each.is_identity}
 
 
@@ -261,7 +262,7 @@ def resize(
     axes = axes_of(axes or range(x.rank), x.rank)
     unused = 0 if scales is None else scales.size  # an empty tensor stands for a missing one
     if sizes is not None and (unused == 0 or static_size(sizes.size, "the number of sizes")):
-        tensors.require(dims.eq(unused, 0), "it takes 'scales' or 'sizes', not both")
+        require(dims.eq(unused, 0), "it takes 'scales' or 'sizes', not both")
         stretches = _to_sizes(x, axes, sizes, keep_aspect_ratio_policy)
     elif scales is not None:
         stretches = _by_scales(x, axes, scales)

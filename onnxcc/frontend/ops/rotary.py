@@ -6,6 +6,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import equal, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -16,9 +17,9 @@ from onnxcc.frontend.registry import operator
 def rotate_by_angles(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Rotate pairs of features by angles of [batch, position, pair]. Further features stay."""
     size, pairs = x.shape[3], cos.shape[2]
-    tensors.require(dims.le(2 * pairs, size), "a head of {} has no {} pairs", size, pairs)
+    require(dims.le(2 * pairs, size), "a head of {} has no {} pairs", size, pairs)
     cos, sin = (tensors.unsqueeze(angles.widen(), 1) for angles in (cos, sin))
-    turned, rest = split(x.widen(), 3, 2 * pairs, tensors.as_size(size - 2 * pairs))
+    turned, rest = split(x.widen(), 3, 2 * pairs, as_size(size - 2 * pairs))
     if interleaved:
         return tensors.concat([_rotate_neighbours(turned, cos, sin), rest], 3).cast(x.dtype)
     first, second = split(reshape(turned, [*x.shape[:3], 2, pairs]), 3, 1, 1)

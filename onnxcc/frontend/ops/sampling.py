@@ -6,6 +6,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import clip, minimum, remainder, round_even, select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import same_size
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -87,9 +88,9 @@ def grid_sample(
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: bool = False) -> Tensor:
     if theta.rank != 3:
         raise CompileError(f"'theta' must have rank 3, not {theta.rank}")
-    rank = static_size(tensors.same_size(theta.shape[1], size.size - 2), "the grid's rank")
+    rank = static_size(same_size(theta.shape[1], size.size - 2), "the grid's rank")
     batch, _, *spatial = tensors.as_dims(tensors.with_shape(size, [rank + 2]), signed=False)
-    batch = tensors.same_size(theta.shape[0], batch)
+    batch = same_size(theta.shape[0], batch)
     matrices = tensors.with_shape(theta.widen(), [batch, rank, rank + 1])
 
     def element(image: Dim, *index: Dim) -> Scalar:

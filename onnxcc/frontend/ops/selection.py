@@ -8,7 +8,8 @@ from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import control, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, is_nan, not_equal, popcount
 from onnxcc.dialects.builders.scalars import Scalar, integer
-from onnxcc.dialects.builders.tensors import Tensor, as_size, require
+from onnxcc.dialects.builders.shapes import as_size, require
+from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.frontend.axes import axis_of

@@ -9,7 +9,8 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.scalars import Scalar
-from onnxcc.dialects.builders.tensors import Tensor, narrow, require
+from onnxcc.dialects.builders.shapes import as_size, require, same_size
+from onnxcc.dialects.builders.tensors import Tensor, narrow
 from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -57,7 +58,7 @@ def _place(sequence: AnySequence, position: Dim, last: Dim) -> Dim:
     count = sequence.length
     fits = dims.le(-count, position) * dims.le(position, last)
     require(fits, "position {} is out of range for a sequence of length {}", position, count)
-    return tensors.as_size(position + dims.lt(position, 0) * count)
+    return as_size(position + dims.lt(position, 0) * count)
 
 
 @operator("SequenceAt")
@@ -78,7 +79,7 @@ def _spliced(sequence: AnySequence, start: Dim, removed: int, *new: AnyTensor) -
         return old.data.shape[0] if position == old.length else old.start_of(position)
 
     def splice(x: Tensor, begin: Dim, end: Dim, middle: Tensor) -> Tensor:
-        tail = narrow(x, 0, end, tensors.as_size(x.shape[0] - end))
+        tail = narrow(x, 0, end, as_size(x.shape[0] - end))
         return tensors.concat([narrow(x, 0, 0, begin), middle, tail], 0)
 
     data = splice(old.data, offset(start), offset(start + removed), added.data)
@@ -118,9 +119,7 @@ def split_to_sequence(
             piece = narrow(x, axis, i, 1)
             return piece if keepdims else tensors.squeeze(piece, axis)
         if split.rank == 0:
-            return narrow(
-                x, axis, i * chunk, tensors.as_size(dims.minimum(chunk, total - i * chunk))
-            )
+            return narrow(x, axis, i * chunk, as_size(dims.minimum(chunk, total - i * chunk)))
         size, end = (tensors.bind(narrow(y, 0, i, 1), signed=False) for y in (split, ends))
         require(dims.le(size, end) * dims.le(end, total), "a part has a negative size")
         return narrow(x, axis, end - size, size)
@@ -187,7 +186,7 @@ def sequence_map(
     count = sequence.length
     for other in others:
         if not isinstance(other, Tensor):
-            tensors.same_size(count, other.length, "the sequences have lengths {} and {}")
+            same_size(count, other.length, "the sequences have lengths {} and {}")
 
     operands = [x.indexed() if isinstance(x, PackedSequence) else x for x in (sequence, *others)]
 

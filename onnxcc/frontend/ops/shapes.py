@@ -9,7 +9,8 @@ import numpy as np
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.tensors import Tensor, as_size, replaced, require
+from onnxcc.dialects.builders.shapes import as_size, broadcast_shapes, require
+from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
@@ -160,7 +161,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 @operator("Expand")
 def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     sizes = [as_size(size) for size in shape]
-    result = tensors.broadcast_shapes(x.shape, sizes)
+    result = broadcast_shapes(x.shape, sizes)
     for size, full in zip(sizes[::-1], result[::-1], strict=False):
         fits = dims.maximum(dims.eq(size, full), dims.eq(size, 1))
         require(fits, "cannot broadcast sizes {} and {}", size, full)

@@ -8,6 +8,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import apply, equal, floor, maximum, select
 from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -20,8 +21,8 @@ MEL_CORNER_HERTZ = 700
 
 
 def _positive(size: Dim, name: str) -> Dim:
-    tensors.require(dims.le(1, size), f"{name} is {{}}, and must be at least 1", size)
-    return tensors.as_size(size)
+    require(dims.le(1, size), f"{name} is {{}}, and must be at least 1", size)
+    return as_size(size)
 
 
 def _sample(x: Tensor, index: Sequence[Dim]) -> Scalar:
@@ -35,7 +36,7 @@ def _require_signal(x: Tensor) -> None:
         raise CompileError(f"it takes floats, not {x.dtype}")
     parts = x.shape[-1]
     message = "the last axis has size {}, and must have 1 for real values or 2 for complex ones"
-    tensors.require(dims.le(1, parts) * dims.le(parts, 2), message, parts)
+    require(dims.le(1, parts) * dims.le(parts, 2), message, parts)
 
 
 def _transformed(
@@ -111,14 +112,14 @@ def stft(
         frame_length = samples if window is None else window.size
     length, step = _positive(frame_length, "the frame length"), _positive(frame_step, "the step")
     message = "a frame of {} samples is longer than the signal of {}"
-    tensors.require(dims.le(length, samples), message, length, samples)
+    require(dims.le(length, samples), message, length, samples)
     weights = None if window is None else tensors.with_shape(window, [length])
 
     def element(row: Dim, frame: Dim, part: Dim, time: Dim) -> Scalar:
         value = _sample(signal, [row, frame * step + time, part])
         return value if weights is None else value * weights[time].cast(DType.F64)
 
-    frames = tensors.as_size((samples - length) // step + 1)
+    frames = as_size((samples - length) // step + 1)
     y = _transformed([batch, frames], length, element, fourier.transform)
     return (narrow(y, 2, 0, length // 2 + 1) if onesided else y).cast(signal.dtype)
 
@@ -133,7 +134,7 @@ def mel_weight_matrix(
     *,
     output_datatype: DType = DType.F32,
 ) -> Tensor:
-    bands, length = tensors.as_size(num_mel_bins), tensors.as_size(dft_length)
+    bands, length = as_size(num_mel_bins), as_size(dft_length)
     low, high = (
         apply("log1p", reshape(edge, ()).cast(DType.F64) / MEL_CORNER_HERTZ)
         for edge in (lower_edge_hertz, upper_edge_hertz)

@@ -11,6 +11,7 @@ from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.base import dims_in
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.insertion import emit, emit_located, fresh_symbol, nested
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Atom, Dim
 from onnxcc.dialects.dtypes import DType
@@ -100,7 +101,7 @@ def _while(op: program.WhileOp, flow: Flow) -> Shares:
         for x, g in list(zip(results, flow.gradients, strict=True))[len(initial) :]:
             if g is not None:
                 message = "a value that the loop collects changes its size"
-                tensors.require(dims.eq(x.size * count, g.size), message)
+                require(dims.eq(x.size * count, g.size), message)
                 seeds.append((x.value, _step_of(g, at, x)))
         shares = backpropagate(ops, seeds, [*(state[i].value for i in floats), *captured])
         sums = [a + b for a, b in list(zip(gradients, shares, strict=True))[len(floats) :]]

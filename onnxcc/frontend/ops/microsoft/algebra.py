@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnxcc.dialects.builders import control, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, select, sqrt
 from onnxcc.dialects.builders.scalars import Scalar, integer
+from onnxcc.dialects.builders.shapes import same_size
 from onnxcc.dialects.builders.tensors import Tensor, compute
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -23,7 +24,7 @@ def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
         raise CompileError(f"there is no metric '{metric}'")
     if (a.rank, b.rank) != (2, 2):
         raise CompileError(f"it takes two matrices, not ranks {a.rank} and {b.rank}")
-    features = tensors.same_size(a.shape[1], b.shape[1], "rows of {} and {} features differ")
+    features = same_size(a.shape[1], b.shape[1], "rows of {} and {} features differ")
     rows, columns = a.widen(), tensors.transpose(b.widen(), [1, 0])
 
     def distance(i: Dim, j: Dim) -> Scalar:

@@ -10,6 +10,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, squeeze, unsqueeze, with_shape
 from onnxcc.dialects.builders.updates import write_rows
 from onnxcc.dialects.dims import Dim
@@ -35,7 +36,7 @@ def _is_padding(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
     """Convert any form of mask to padding flags that broadcast to [batch, head, query, key]."""
     if mask.rank == 4:  # a square for the longest sequence, of which the last rows so far apply
         fits = dims.le(length, total) * dims.le(total, dims.minimum(*mask.shape[2:]))
-        tensors.require(fits, "the mask does not reach position {}", total)
+        require(fits, "the mask does not reach position {}", total)
         return (
             tensors.strided(mask, [0, 0, total - length, 0], [*mask.shape[:2], length, total]) < 1
         )
@@ -44,7 +45,7 @@ def _is_padding(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
     require_rank(mask, 1, "a mask of lengths")
     has_starts = dims.eq(mask.size, 2 * batch)
     fits = dims.maximum(dims.eq(mask.size, batch), has_starts, dims.eq(mask.size, 3 * batch + 2))
-    tensors.require(fits, "a mask of {} lengths does not fit a batch of {}", mask.size, batch)
+    require(fits, "a mask of {} lengths does not fit a batch of {}", mask.size, batch)
 
     def element(entry: Dim, key: Dim) -> Scalar:
         start = mask[entry + has_starts * batch].cast(DType.I64) * has_starts
@@ -65,7 +66,7 @@ def _written(buffer: Tensor, new: Tensor, start: Dim) -> Tensor:
     capacity, length = buffer.shape[axis], new.shape[axis]
     buffer = with_shape(buffer, tensors.replaced(new.shape, axis, capacity))
     message = "a cache of {} positions has no room for {} after {}"
-    tensors.require(dims.le(start + length, capacity), message, capacity, length, start)
+    require(dims.le(start + length, capacity), message, capacity, length, start)
     return write_rows(buffer, new, axis, tensors.sizes([start], ()))
 
 
@@ -73,7 +74,7 @@ def _along_beams(cache: Tensor, indirection: Tensor, past: Dim) -> Tensor:
     """Each beam's history. `indirection` names the beam that holds each of its past positions."""
     require_rank(indirection, 3, "cache_indirection")
     _, beams, reach = indirection.shape
-    tensors.require(dims.le(past, reach), "cache_indirection does not reach position {}", past)
+    require(dims.le(past, reach), "cache_indirection does not reach position {}", past)
     indirection = tensors.reshape(indirection, [cache.shape[0], reach])
 
     def source(entry: Dim, position: Dim) -> Scalar:
@@ -131,7 +132,7 @@ def multi_head_attention(
             past = past_key.shape[2]
             present = [tensors.concat(pair, 2) for pair in ([past_key, key], [past_value, value])]
         else:
-            past = tensors.as_size(past_sequence_length)
+            past = as_size(past_sequence_length)
             present = [_written(past_key, key, past), _written(past_value, value, past)]
         key, value = (narrow(x, 2, 0, past + key.shape[2]) for x in present)
         if cache_indirection is not None:
@@ -244,7 +245,7 @@ def _self_attention(
     if past is not None:
         require_rank(past, 5, "the past")
         if past_present_share_buffer and past_sequence_length is not None:
-            old = tensors.as_size(past_sequence_length)
+            old = as_size(past_sequence_length)
             present = [_written(past, present[0], old)]
         else:
             old, present = past.shape[3], [tensors.concat([past, *present], 3)]

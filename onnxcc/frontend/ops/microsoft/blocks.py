@@ -10,6 +10,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, replaced, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -83,7 +84,7 @@ def matmul_nbits(
             tensors.move_axis(x, 0, 1) if x.rank else x for x in (rows, steps, zeros)
         )
         groups = tensors.reshape(g_idx, [g_idx.size])
-        tensors.require(dims.le(k, groups.size), "g_idx has only {} elements", groups.size)
+        require(dims.le(k, groups.size), "g_idx has only {} elements", groups.size)
 
         def element(row: Dim, column: Dim) -> Scalar:
             at = scalars.checked_index(groups[row], blocks, from_end=False)

@@ -8,6 +8,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import clip, maximum, round_even
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, with_shape
 from onnxcc.dialects.builders.updates import replace_tail
 from onnxcc.dialects.dims import Dim
@@ -34,7 +35,7 @@ def kept_lengths(ends: Tensor, added: Tensor, dropped: Tensor, total: Dim, store
 def evicted(ends: Tensor, capacity: Dim, window: int) -> Tensor:
     """How many of `ends` positions a windowed cache has dropped. When full, it keeps the window."""
     message = "a cache of {} positions cannot hold a window of {}"
-    tensors.require(dims.le(window, capacity), message, capacity, window)
+    require(dims.le(window, capacity), message, capacity, window)
     stride = dims.maximum(capacity - window + 1, 1)
     return (maximum(ends - capacity, 0) + (stride - 1)) / stride * stride
 
@@ -86,7 +87,7 @@ class CacheFormat:
         if self.bits == 8:
             return steps.cast(DType.I8)
         size = x.shape[3]
-        tensors.require(dims.eq(size % 2, 0), "a head of {} does not fill whole bytes", size)
+        require(dims.eq(size % 2, 0), "a head of {} does not fill whole bytes", size)
         low, high = (narrow(steps + middle, 3, i, size // 2, 2).cast(DType.U8) for i in (0, 1))
         return low | (high << 4)
 

@@ -8,6 +8,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, not_equal, remainder, select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, unsqueeze, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -33,7 +34,7 @@ class Hasher:
             raise CompileError("max_ngram_size must be at least 2, and n_head_per_ngram at least 1")
         require_rank(self.multipliers, 1, "the multipliers")
         count = self.multipliers.size
-        tensors.require(dims.lt(self.reach, count), "there are only {} multipliers", count)
+        require(dims.lt(self.reach, count), "there are only {} multipliers", count)
 
     def history(self, past: Tensor | None, new: Tensor, default: Tensor) -> Tensor:
         shape = new.shape[0], self.reach

@@ -10,6 +10,7 @@ from typing import Any
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import clip, equal, log, maximum, minimum, select, sigmoid
+from onnxcc.dialects.builders.shapes import require, same_size
 from onnxcc.dialects.builders.tensors import Tensor, narrow, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -106,7 +107,7 @@ def _choose(logits: Tensor, k: int, earlier_wins: bool = False) -> Tensor:
     """Each token's `k` best experts. ONNX Runtime's kernels differ in how they break ties."""
     require_rank(logits, 2, "router_probs")
     count = logits.shape[1]
-    tensors.require(dims.le(1, k) * dims.le(k, count), "cannot choose {} of {} experts", k, count)
+    require(dims.le(1, k) * dims.le(k, count), "cannot choose {} of {} experts", k, count)
     if earlier_wins:
         return tensors.argsort(logits, descending=True, count=k)
     backwards = narrow(logits, 1, count - 1, count, -1)
@@ -151,9 +152,7 @@ def _mix(
 def _rows(weights: Tensor, count: Dim, length: Dim) -> Tensor:
     """View the weights as [expert, N, K]. Older exports give the same memory another shape."""
     require_rank(weights, 3, "the experts' weights")
-    tensors.same_size(
-        weights.shape[0], count, "there are weights for {} experts, and logits for {}"
-    )
+    same_size(weights.shape[0], count, "there are weights for {} experts, and logits for {}")
     return reshape(weights, [count, weights.shape[1] * weights.shape[2] // length, length])
 
 
@@ -208,7 +207,7 @@ def _quantized(
         offsets = tensors.constant(0 if is_fp4 else 2 ** (bits - 1), F32)
     else:
         fields, wanted = unpacked(zero_points, bits), shape[zero_points.rank - 1]
-        tensors.require(dims.le(wanted, fields.shape[-1]), "there are too few zero points")
+        require(dims.le(wanted, fields.shape[-1]), "there are too few zero points")
         offsets = reshape(narrow(fields, -1, 0, wanted), shape)
     steps = reshape(scales.cast(F32) if is_fp4 else scales, shape)
     levels = E2M1 if is_fp4 else ()

@@ -6,6 +6,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, maximum, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, reshape, unsqueeze, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -49,7 +50,7 @@ def _rotated(
 ) -> tuple[Tensor, Tensor]:
     if cos is None or sin is None:
         raise CompileError("do_rotary needs the tables of cosines and sines")
-    tensors.require(dims.le(key.shape[2], query.shape[2]), "there are more new keys than queries")
+    require(dims.le(key.shape[2], query.shape[2]), "there are more new keys than queries")
     return (
         rotate(query, angles, cos, sin, interleaved),
         rotate(key, narrow(angles, 1, 0, key.shape[2]), cos, sin, interleaved),
@@ -106,7 +107,7 @@ def group_query_attention(
     key_format = caches.CacheFormat.of(k_quant_type, k_scale, kv_cache_bit_width, key)
     value_format = caches.CacheFormat.of(v_quant_type, v_scale, kv_cache_bit_width, value)
     batch, _, length, _ = query.shape
-    total = tensors.as_size(total_sequence_length)
+    total = as_size(total_sequence_length)
     ends = reshape(seqlens_k, [batch]).cast(DType.I64) + 1
     if query_seqlens is None:
         queries, added = (tensors.full([batch], x.shape[2], DType.I64) for x in (query, key))
@@ -222,8 +223,8 @@ def sparse_attention(
     query, key, value = _by_head(query, key, value, num_heads, kv_num_heads)
     require_rank(past_key, 4, "the past")
     batch, _, length, _ = query.shape
-    total, stored = tensors.as_size(total_sequence_length), past_key.shape[2]
-    tensors.require(dims.le(total, stored), "a cache of {} cannot hold {} positions", stored, total)
+    total, stored = as_size(total_sequence_length), past_key.shape[2]
+    require(dims.le(total, stored), "a cache of {} cannot hold {} positions", stored, total)
     past_value = with_shape(past_value, past_key.shape)
     ends = reshape(key_total_sequence_lengths, [batch]).cast(DType.I64)
     added, dropped = (tensors.full([batch], count, DType.I64) for count in (length, 0))
@@ -265,6 +266,4 @@ def _dense_layouts(offsets: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
 
         return scalars.repeat((end - start).index(), [Scalar.literal(False, DType.BOOL)], step)[0]
 
-    return tensors.compute(
-        [rows.shape[0], count, rows.shape[1], tensors.as_size(edges - 1)], element
-    )
+    return tensors.compute([rows.shape[0], count, rows.shape[1], as_size(edges - 1)], element)

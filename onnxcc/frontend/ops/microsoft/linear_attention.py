@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.arithmetic import exp, not_equal, select, sigmoid, sqrt
+from onnxcc.dialects.builders.shapes import as_size
 from onnxcc.dialects.builders.tensors import Tensor, reshape, squeeze, unsqueeze, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -140,7 +141,7 @@ def _unpacked(packed: Tensor, state: Tensor | None) -> list[Tensor]:
     if state is None or state.rank != 4:
         raise CompileError("a packed query, key and value need an initial_state of rank 4")
     _, count, value_size, key_size = state.shape
-    shared = tensors.as_size((packed.shape[-1] - count * value_size) // (2 * key_size))
+    shared = as_size((packed.shape[-1] - count * value_size) // (2 * key_size))
     shapes = [(shared, key_size), (shared, key_size), (count, value_size)]
     parts = split(packed, packed.rank - 1, *map(dims.product, shapes))
     return [reshape(x, [*x.shape[:-1], *shape]) for x, shape in zip(parts, shapes, strict=True)]

@@ -15,6 +15,7 @@ from llvmlite import binding as llvm
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, move_axis, reshape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -40,7 +41,7 @@ def block_size() -> int:
 def _blocks(channels: Dim) -> Dim:
     block = block_size()
     message = f"{{}} channels are not blocks of {block}: {_ELSEWHERE}"
-    tensors.require(dims.eq(channels % block, 0), message, channels)
+    require(dims.eq(channels % block, 0), message, channels)
     return channels // block
 
 
@@ -69,9 +70,7 @@ def reorder_input(x: Tensor, *, channels_last: bool = False) -> Tensor:
 def reorder_output(x: Tensor, *, channels: int, channels_last: bool = False) -> Tensor:
     x = _plain(x)
     fits = dims.eq(_blocks(x.shape[1]), dims.ceildiv(channels, block_size()))
-    tensors.require(
-        fits, f"{{}} channels are not padded to {{}}: {_ELSEWHERE}", channels, x.shape[1]
-    )
+    require(fits, f"{{}} channels are not padded to {{}}: {_ELSEWHERE}", channels, x.shape[1])
     y = tensors.narrow(x, 1, 0, channels)
     return move_axis(y, 1, -1) if channels_last else y
 

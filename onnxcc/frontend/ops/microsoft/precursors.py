@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions, tensors
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -72,8 +73,8 @@ def unfold(x: Tensor, *, size: int, dim: int = -1, step: int = 1) -> Tensor:
     if size < 1 or step < 1:
         raise CompileError(f"the size and the step must be positive, not {size} and {step}")
     length = x.shape[axis := axis_of(dim, x.rank)]
-    tensors.require(dims.le(size, length), "a window of {} exceeds an axis of {}", size, length)
-    count: Dim = tensors.as_size((length - size) // step + 1)
+    require(dims.le(size, length), "a window of {} exceeds an axis of {}", size, length)
+    count: Dim = as_size((length - size) // step + 1)
     return tensors.compute(
         [*tensors.replaced(x.shape, axis, count), size],
         lambda *index: x[tensors.replaced(index[:-1], axis, index[axis] * step + index[-1])],

@@ -8,6 +8,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, minimum
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, narrow, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -28,8 +29,8 @@ class Ragged:
     def of(offsets: Tensor, total: Dim) -> Ragged:
         """`offsets` has the start of each sequence, and then the end of the last."""
         require_rank(offsets, 1, "the offsets of the sequences")
-        tensors.require(dims.le(2, offsets.size), "there must be at least one sequence")
-        offsets, batch = offsets.cast(DType.I64), tensors.as_size(offsets.size - 1)
+        require(dims.le(2, offsets.size), "there must be at least one sequence")
+        offsets, batch = offsets.cast(DType.I64), as_size(offsets.size - 1)
 
         def length(entry: Dim) -> Scalar:
             start, end = offsets[entry], offsets[entry + 1]

@@ -9,6 +9,7 @@ import numpy as np
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require, same_size
 from onnxcc.dialects.builders.tensors import Tensor, iota, narrow, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.errors import CompileError
@@ -26,7 +27,7 @@ def _with_pairs(table: Tensor, pairs: int) -> Tensor:
     """ONNX Runtime reads a wider table's memory as rows of `pairs`, and not its first columns."""
     require_rank(table, 2, "a table of angles")
     rows, width = table.shape
-    tensors.require(dims.le(pairs, width), "a table of {} angles has no {} pairs", width, pairs)
+    require(dims.le(pairs, width), "a table of {} angles has no {} pairs", width, pairs)
     return reshape(narrow(reshape(table, [table.size]), 0, 0, rows * pairs), [rows, pairs])
 
 
@@ -83,7 +84,7 @@ def multimodal_rotary_embedding(
     by_head, pairs = _by_head(x, cos, num_heads), sum(mrope_section)
     batch, _, length, size = by_head.shape
     turned = rotary_embedding_dim or size
-    tensors.same_size(pairs, turned // 2, "mrope_section has {} pairs, and must have {}")
+    same_size(pairs, turned // 2, "mrope_section has {} pairs, and must have {}")
     positions, count = with_shape(position_ids, [3, batch, length]), cos.shape[0]
     streams = _streams(mrope_section, mrope_layout == 1)
 

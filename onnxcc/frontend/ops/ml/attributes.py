@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
+from onnxcc.dialects.builders.shapes import same_size
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
@@ -60,5 +61,5 @@ def samples(x: Tensor, dtype: DType = DType.F32) -> Tensor:
 
 def with_features(x: Tensor, count: int) -> Tensor:
     """`x`, whose last axis must hold `count` features."""
-    tensors.same_size(x.shape[-1], count, "it is given {} features, and was fitted to {}")
+    same_size(x.shape[-1], count, "it is given {} features, and was fitted to {}")
     return tensors.with_shape(x, tensors.replaced(x.shape, -1, count))

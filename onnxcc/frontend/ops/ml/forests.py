@@ -17,6 +17,7 @@ from onnxcc.dialects import dims
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import apply, equal, select
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Array, DType
@@ -110,7 +111,7 @@ class Forest:
         if (features := self.branches.features).size:
             require_below("the feature", features, int(DType.I32.limits[1]))
             last, message = int(features.max()), "it reads feature {}, and is given {} features"
-            tensors.require(dims.le(last + 1, x.shape[1]), message, last, x.shape[1])
+            require(dims.le(last + 1, x.shape[1]), message, last, x.shape[1])
 
     def _grouped_roots(self, nodes: Array, levels: Sequence[Array]) -> Array:
         """A row of trees for each target if no tree votes for two, as in boosting; else one row."""

@@ -10,6 +10,7 @@ import onnx
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import not_equal
+from onnxcc.dialects.builders.shapes import as_size, require
 from onnxcc.dialects.builders.tensors import Tensor, narrow, replaced, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -59,7 +60,7 @@ def decoder_only(
 
     def step(sequences: Tensor, caches: Sequence[Tensor]) -> Sequence[Tensor]:
         rows, length = sequences.shape
-        generated = tensors.as_size(length - ids.shape[1])
+        generated = as_size(length - ids.shape[1])
         visible = tensors.concat([prompt_mask, tensors.full([rows, generated], 1, DType.I32)], 1)
         return _run(decoder, _last(sequences), words + (generated - 1), visible, *caches)
 
@@ -112,7 +113,7 @@ def without_left_padding(ids: Tensor, pad: int) -> Tensor:
 def _token_matrix(ids: Tensor) -> Tensor:
     if ids.rank != 2 or ids.dtype is not DType.I32:
         raise CompileError(f"tokens must be a matrix of int32, not {ids.dtype}{list(ids.shape)}")
-    tensors.require(dims.le(1, ids.shape[1]), "the prompt is empty")
+    require(dims.le(1, ids.shape[1]), "the prompt is empty")
     return ids
 
 

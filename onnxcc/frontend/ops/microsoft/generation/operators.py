@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.tensors import Tensor, as_size, narrow, require
+from onnxcc.dialects.builders.shapes import as_size, require
+from onnxcc.dialects.builders.tensors import Tensor, narrow
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import control, tensors
 from onnxcc.dialects.builders.arithmetic import equal, power, remainder, select
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.builders.tensors import Tensor, concat, full, narrow, reshape, with_shape
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -70,7 +71,7 @@ class Search:
         """The last sequences and state, and the flat records of all steps."""
         rows, start = self.decoder.prompt.shape
         message = "max_length is {}, and must exceed the prompt's length of {}"
-        tensors.require(dims.lt(start, self.max_length), message, self.max_length, start)
+        require(dims.lt(start, self.max_length), message, self.max_length, start)
 
         def advance(
             sequences: Tensor, outputs: Sequence[Tensor], state: Sequence[Tensor], is_first: bool
@@ -103,7 +104,7 @@ class Search:
     def _next_logits(self, logits: Tensor) -> Tensor:
         rows, (_, length, width) = self.decoder.prompt.shape[0], logits.shape
         fits = dims.le(self.vocabulary, width) * dims.le(1, length)
-        tensors.require(fits, "{} by {} logits are too few", length, width)
+        require(fits, "{} by {} logits are too few", length, width)
         last = tensors.strided(logits, [0, length - 1, 0], [logits.shape[0], 1, self.vocabulary])
         return with_shape(tensors.squeeze(last, 1), [rows, self.vocabulary]).cast(F32)
 
