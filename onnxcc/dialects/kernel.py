@@ -231,6 +231,8 @@ class MultiplyAccumulateOp(Op):
 
     name = "kernel.multiply_accumulate"
     instruction = prop_def(TextAttr)
+    partial = opt_prop_def(IntAttr)
+    """Set if the accumulator's words hold the instruction's partial sums, still to be added up."""
     lhs = operand_def()
     rhs = operand_def()
     accumulator = operand_def()

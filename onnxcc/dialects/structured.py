@@ -147,6 +147,8 @@ class ContractOp(StructuredOp):
     term = prop_def(TextAttr)
     finite = opt_prop_def(IntAttr)
     """Set if the rhs is sure to be finite, so that the padding's terms may be left out."""
+    int8_blocks = opt_prop_def(IntAttr)
+    """See `graph.MatmulOp`."""
     variables = var_operand_def(i64)
     lhs = region_def("single_block")
     rhs = region_def("single_block")

@@ -31,6 +31,13 @@ def _uncast(value: SSAValue) -> SSAValue:
     return value.owner.input if isinstance(value.owner, scalar.CastOp) else value
 
 
+def _is_shared(load: scalar.LoadOp, group: int, op: ContractOp, analysis: Analysis) -> bool:
+    """Whether each `group` steps of k load the same element."""
+    outer, inner = dims.Variable(None, op.sizes("k")[-1] // group), dims.Variable(None, group)
+    step = {analysis.iterators[op][-1]: outer.dim * group + inner.dim}
+    return inner not in dims.leaves(dims.substitute(analysis.address(load), step))
+
+
 @dataclass(frozen=True)
 class Scaled:
     """An rhs of `unscaled * scale`, whose scale is the same for each `group` steps of k."""
@@ -47,10 +54,7 @@ class Scaled:
         if not isinstance(load := _uncast(factors[1]).owner, scalar.LoadOp):
             return None
         for group in (size for size in GROUPS if isinstance(k, int) and k and k % size == 0):
-            outer, inner = dims.Variable(None, k // group), dims.Variable(None, group)
-            step = outer.dim * group + inner.dim
-            address = dims.substitute(analysis.address(load), {analysis.iterators[op][-1]: step})
-            if inner not in dims.leaves(address):
+            if _is_shared(load, group, op, analysis):
                 return Scaled(factors[0], factors[1], group)
         return None
 
@@ -86,3 +90,40 @@ class Field:
         base = Scalar.literal(2.0 ** (23 - place), DType.F32)
         bits = ((word >> whole) & (self.mask << place)) | base.bitcast(DType.I32)
         return bits.bitcast(DType.F32) - (base + zero_point)
+
+
+@dataclass(frozen=True)
+class PackedCodes:
+    """An rhs of `(code - zero_point) * scale`, whose words hold the codes of consecutive steps."""
+
+    field: Field
+    load: scalar.LoadOp
+    scale: SSAValue
+    group: int
+    """How many steps of k share a scale and a zero point."""
+
+    @staticmethod
+    def of(op: ContractOp, analysis: Analysis) -> PackedCodes | None:
+        if not (scaled := Scaled.of(op, analysis)) or not (field := Field.of(scaled.unscaled)):
+            return None
+        load, shift, zeros = field.word.owner, field.shift.owner, _uncast(field.zero_point).owner
+        if not (isinstance(load, scalar.LoadOp) and isinstance(shift, scalar.IndexOp)):
+            return None
+        codes = PackedCodes(field, load, scaled.scale, scaled.group)
+        k, per_word = analysis.iterators[op][-1].dim, 32 // codes.bits
+        is_in_order = analysis.resolve(shift) == (k % per_word * codes.bits,)
+        has_zero_point = codes.zero_point is not None or (
+            isinstance(zeros, scalar.LoadOp) and _is_shared(zeros, scaled.group, op, analysis)
+        )
+        is_packed = is_in_order and _is_shared(load, per_word, op, analysis)
+        return codes if is_packed and has_zero_point else None
+
+    @property
+    def bits(self) -> int:
+        return self.field.mask.bit_length()
+
+    @property
+    def zero_point(self) -> int | None:
+        """The zero point, if all weights have the same."""
+        number = Scalar(self.field.zero_point).constant
+        return None if number is None else int(number)

@@ -77,10 +77,10 @@ class DequantizingGemm(Blocking, Schedule):
         return DequantizingBuilder(operands, subject.builder(frame), tile, self).share()
 
 
-class _Dequantizer:
+class Dequantizer:
     """Gives the rows of one stored panel as vectors. What several rows read is loaded once."""
 
-    def __init__(self, builder: DequantizingBuilder, item: Item, panel: Dim) -> None:
+    def __init__(self, builder: GemmBuilder, item: Item, panel: Dim) -> None:
         self.builder, self.body, self.item, self.panel = builder, builder.body, item, panel
         self.loaded: dict[tuple[scalar.LoadOp, Shape], Scalar] = {}
 
@@ -118,9 +118,9 @@ class _Dequantizer:
             self.loaded[key] = body.source(op).load(key[1], body.lanes)
         body.values[value] = self.loaded[key]
 
-    def load_zero_points(self, k: Dim) -> None:
+    def load_zero_points(self, weight: SSAValue, k: Dim) -> None:
         """Ahead of the loop over a group, so that what follows from them is computed only once."""
-        if (field := Field.of(self.builder.weight)) is not None:
+        if (field := Field.of(weight)) is not None:
             self.row(field.zero_point, k)
 
 
@@ -171,7 +171,7 @@ class DequantizingBuilder(GemmBuilder):
     def sum_panels(self, item: Item, panels: Sequence[Dim]) -> None:
         tile, width, scaled = self.tile.panel_wide(), self.tile.panel, self.scaled
         source = Pointer(self.table.load(0), tile.dtype)
-        readers = [_Dequantizer(self, item, panel) for panel in panels]
+        readers = [Dequantizer(self, item, panel) for panel in panels]
 
         def add_group(blocks: Sequence[Accumulators], first: Dim) -> None:
             with self.steps(first) as steps:
@@ -193,7 +193,7 @@ class DequantizingBuilder(GemmBuilder):
             return
         with for_range(0, self.groups) as number:
             for reader in readers:
-                reader.load_zero_points(number * self.group)
+                reader.load_zero_points(self.weight, number * self.group)
             blocks = [Accumulators(tile, 1, width) for _ in panels]
             add_group(blocks, number * self.group)
             for (total, place), reader in zip(results(blocks), readers, strict=True):
@@ -203,10 +203,10 @@ class DequantizingBuilder(GemmBuilder):
     def dequantize_slice(self, item: Item, panel: Dim, groups: Share, parts: Dim) -> None:
         width = self.tile.panel
         with for_range(0, parts) as part, for_range(0, groups.count) as number:
-            reader = _Dequantizer(self, item, panel * self.tile.span + part)
+            reader = Dequantizer(self, item, panel * self.tile.span + part)
             first = opaque(groups.start + number) * self.group
             if self.scaled is not None:
-                reader.load_zero_points(first)
+                reader.load_zero_points(self.weight, first)
                 scales = reader.row(self.scaled.scale, first)
                 self.scales.store(scales, number * self.tile.columns + part * width)
             rows = self.dequantized + (part * self.slice_size + number * self.group * width)

@@ -11,6 +11,7 @@ from onnxcc.backends.common.reductions import split_reduction
 from onnxcc.backends.common.schedules import Schedule, SchedulingProvider
 from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
 from onnxcc.backends.cpu.attention.split_keys import split_keys
+from onnxcc.backends.cpu.block_gemm import BlockGemm
 from onnxcc.backends.cpu.borders import Borders
 from onnxcc.backends.cpu.dequantizing import DequantizingGemm
 from onnxcc.backends.cpu.direct.choice import direct_convolutions
@@ -37,6 +38,7 @@ from onnxcc.backends.cpu.winograd import approximate_winograd, use_winograd
 from onnxcc.backends.targets.processors import Target
 from onnxcc.cache.digests import digest
 from onnxcc.dialects import graph, loop
+from onnxcc.dialects.functions import DOTS
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import AttentionOp, ContractOp
@@ -53,6 +55,7 @@ class CpuProvider(SchedulingProvider):
         FlashAttention,
         DotGemm,
         AxpyGemm,
+        BlockGemm,
         Gemv,
         DequantizingGemm,
         SmallKGemm,
@@ -76,7 +79,9 @@ class CpuProvider(SchedulingProvider):
         self.integers = IntegerRewrites(target)
 
     def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
-        used = {op.term.data} if isinstance(op, ContractOp) else set()
+        used: set[str] = set()
+        if isinstance(op, ContractOp):
+            used = {op.term.data} if op.int8_blocks is None else set(DOTS)
         return {
             number: each
             for number, each in enumerate([self, *self.isa_variants])

@@ -206,7 +206,7 @@ class Accumulators:
     def add_product(self, lhs: Iterable[Scalar], rhs: Iterable[Scalar]) -> None:
         """One step along K, with the words of each row and vectors of the columns' words."""
         tile, rows = self.tile, iter(lhs)
-        pieces = [piece for vector in rhs for piece in _split(vector, self.n * tile.step)]
+        pieces = [piece for vector in rhs for piece in split(vector, self.n * tile.step)]
         for cells in self.cells:
             left = self._lhs_register(rows)
             for cell, right in zip(cells, pieces, strict=True):
@@ -220,7 +220,7 @@ class Accumulators:
         return _joined([first, *(next(rows, first) for _ in range(1, self.m))])
 
     def set_rows(self, rows: Iterable[Sequence[Scalar]]) -> None:
-        remaining = ([x for vector in row for x in _split(vector, self.n)] for row in rows)
+        remaining = ([x for vector in row for x in split(vector, self.n)] for row in rows)
         for cells in self.cells:
             first = next(remaining)
             others = (next(remaining, first) for _ in range(1, self.m))
@@ -232,7 +232,7 @@ class Accumulators:
         count = max(self.tile.lanes // self.n, 1)
         for row in range(self.rows):
             cells = self.cells[row // self.m]
-            pieces = [_split(cell.get(), self.n)[row % self.m] for cell in cells]
+            pieces = [split(cell.get(), self.n)[row % self.m] for cell in cells]
             yield [_joined(pieces[i : i + count]) for i in range(0, len(pieces), count)]
 
 
@@ -249,7 +249,7 @@ def _at(vector: Scalar, lanes: Iterable[int]) -> Scalar:
     return kernels.shuffle([vector], list(lanes))
 
 
-def _split(vector: Scalar, lanes: int) -> list[Scalar]:
+def split(vector: Scalar, lanes: int) -> list[Scalar]:
     return [_at(vector, range(start, start + lanes)) for start in range(0, vector.lanes, lanes)]
 
 

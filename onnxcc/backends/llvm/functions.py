@@ -85,7 +85,7 @@ class FunctionWriter(Instructions):
                 return self.shuffled(inputs, list(op.lanes.data))
             case kernel.MultiplyAccumulateOp():
                 row = self.target.find_instruction(op.instruction.data, dtype)
-                return self.multiply_accumulate(row, *inputs)
+                return self.multiply_accumulate(row, *inputs, partial=op.partial is not None)
             case kernel.IotaOp():
                 numbers = ", ".join(str(Value.of(lane, dtype)) for lane in range(lanes))
                 return Value(f"<{numbers}>", dtype, lanes)

@@ -170,7 +170,13 @@ class Instructions:
         return self.binary(function, a, *rest)
 
     def multiply_accumulate(
-        self, row: MatrixInstruction, lhs: Value, rhs: Value, accumulator: Value | None = None
+        self,
+        row: MatrixInstruction,
+        lhs: Value,
+        rhs: Value,
+        accumulator: Value | None = None,
+        *,
+        partial: bool = False,
     ) -> Value:
         """Call the intrinsic of a row of the table, on vectors of words."""
         dtype, lanes = row.accumulator, row.m * row.n
@@ -184,6 +190,9 @@ class Instructions:
         arguments = (operands[name] for name in row.arguments)
         call = self.declared_call(type_name(given, count), f"llvm.{row.intrinsic}", *arguments)
         result = self.define(call, given, count)
+        if partial and accumulator is not None:
+            sums = self.binary("add", self._reinterpret(accumulator, given), result)
+            return self._reinterpret(sums, dtype)
         if given is not dtype:
             ones = Value.of(0x10001, dtype, lanes)
             result = self._dot("dot2", self._reinterpret(result, dtype), ones)

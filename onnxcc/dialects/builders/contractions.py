@@ -18,16 +18,16 @@ def _require_alike(a: Tensor, b: Tensor) -> None:
         raise CompileError(f"cannot multiply {a.dtype} by {b.dtype}")
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's `matmul`."""
+def matmul(a: Tensor, b: Tensor, **properties: int) -> Tensor:
+    """NumPy's `matmul`, as a `graph.MatmulOp` with the `properties`."""
     _require_alike(a, b)
     if not (a.rank and b.rank):
         raise CompileError("a matrix product does not take a scalar")
     if b.rank == 1:
-        y = matmul(a, tensors.unsqueeze(b, 1))
+        y = matmul(a, tensors.unsqueeze(b, 1), **properties)
         return reshape(y, y.shape[:-1])
     if a.rank == 1:
-        y = matmul(tensors.unsqueeze(a, 0), b)
+        y = matmul(tensors.unsqueeze(a, 0), b, **properties)
         return reshape(y, replaced(y.shape, -2))
     k = same_size(a.shape[-1], b.shape[-2], "the inner sizes {} and {} differ")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -37,7 +37,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     shared = [1 if size == 1 else full for size, full in zip(right.shape, batch, strict=False)]
     right = tensors.broadcast_to(right, (*shared, *right.shape[-2:]))
     shape = replaced(left.shape, -1, right.shape[-1])
-    return build(graph.MatmulOp, [left, right], left.dtype, shape).cast(a.dtype)
+    return build(graph.MatmulOp, [left, right], left.dtype, shape, **properties).cast(a.dtype)
 
 
 def conv(

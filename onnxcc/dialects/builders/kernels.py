@@ -249,9 +249,12 @@ def transpose(rows: Sequence[Scalar]) -> list[Scalar]:
     return vectors
 
 
-def multiply_accumulate(instruction: str, lhs: Scalar, rhs: Scalar, accumulator: Scalar) -> Scalar:
+def multiply_accumulate(
+    instruction: str, lhs: Scalar, rhs: Scalar, accumulator: Scalar, partial: bool = False
+) -> Scalar:
     operands, type_ = [lhs.value, rhs.value, accumulator.value], accumulator.value.type
-    return Scalar(emit_pure(kernel.MultiplyAccumulateOp, operands, type_, instruction=instruction))
+    properties = {"instruction": instruction, **({"partial": 1} if partial else {})}
+    return Scalar(emit_pure(kernel.MultiplyAccumulateOp, operands, type_, **properties))
 
 
 def any_lane(mask: Scalar) -> Scalar:

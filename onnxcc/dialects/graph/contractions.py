@@ -165,6 +165,8 @@ class MatmulOp(ContractionOp):
     """A batched GEMM of [..., M, K] by [..., K, N]. A batch axis of the weights may be 1."""
 
     name = "graph.matmul"
+    int8_blocks = opt_prop_def(IntAttr)
+    """The lhs may be rounded to int8, with a scale for each block of up to this many along K."""
 
     def verify_(self) -> None:
         super().verify_()

@@ -64,7 +64,8 @@ def _matmul(op: graph.MatmulOp, read: Read, finish: Finish) -> None:
     def epilogue(index: Shape, total: Scalar) -> None:
         finish(index[:-1], total)
 
-    build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term)
+    notes = {} if op.int8_blocks is None else {"int8_blocks": op.int8_blocks.data}
+    build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term, **notes)
 
 
 @build_root.register

@@ -56,7 +56,7 @@ def matmul_nbits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` only permits less precision than the float32 that is used."""
+    """An `accuracy_level` of 4 permits int8. The others permit less than the float32 used."""
     per_byte = _per_byte(bits)
     if weight_prepacked:
         raise CompileError("weights that are prepacked for CUDA are not supported")
@@ -96,7 +96,8 @@ def matmul_nbits(
     if b.size == 0:  # the projection is left out
         y = tensors.full(replaced(a.shape, -1, n), 0, F32)
     else:
-        y = contractions.matmul(a.widen(), weights())
+        rounding = {"int8_blocks": block_size} if accuracy_level == 4 else {}
+        y = contractions.matmul(a.widen(), weights(), **rounding)
     if bias is not None:
         y += with_shape(bias.widen(), [n])
     return y.cast(a.dtype)
