@@ -55,6 +55,7 @@ SUMMARIES = {
     "add-channel": "Pads a colour image of bytes to four channels",
     "pair-integers": "Multiplies small integers a word at a time",
     "pack": "Lays out weights as the matrix kernel reads them",
+    "tie-embeddings": "Looks a table up in the panels of a matmul with the same weights",
     "narrow-weights": "Stores weights in 16 bits where that is exact",
     "keep-halves": "Stores 16-bit factors in 16 bits (cuda)",
     "hoist-invariants": "Moves out of a loop what no step changes",

@@ -68,6 +68,16 @@ CASES = {
         bytes=small(96, 51),
         steps=random(51) / 8,
     ),
+    "blocks": case(
+        "float[n, 96] x",
+        "float y",
+        """exact = Sign(x)
+        y = com.microsoft.MatMulNBits <K = 96, N = 101, block_size = 32, accuracy_level = 4>
+            (exact, codes, s, zeros)""",
+        codes=small(101, 3, 16).view(np.uint8),
+        s=random(101 * 3) / 8,
+        zeros=small(101 * 2).view(np.uint8),
+    ),
     "integers": case(
         "uint8[n, 68] x, int8[n, 70] pairs, uint8[n, 7] odd, uint8[1, 3, m, 7] image",
         "int32 a, int32 b, int32 c, int32 d",

@@ -75,7 +75,11 @@ def values_of(name, op, provider):
     if provider.name == "cuda":
         return ["fma", "mma.f16", "mma.bf16"]
     operands, _ = find_gemm(provider.subject(op))
-    return [tile.name for each in operands.tiles(provider.target) for tile in each.heights()]
+    names = [tile.name for each in operands.tiles(provider.target) for tile in each.heights()]
+    if op.int8_blocks is not None:
+        rows = provider.target.instructions
+        names += [f"{row.name}.{name.partition('.')[2]}" for row in rows for name in names]
+    return names
 
 
 def draw_variant(draw, op, provider):
@@ -165,6 +169,7 @@ WIDE_WINDOW = model(
 )
 EXAMPLES = {
     "cpu.flash_attention": "attention",
+    "cpu.block_gemm": "blocks",
     "cpu.gemv": "integers",
     "cpu.dequantizing_gemm": "decoding",
     "cpu.small_k_gemm": "shallow",

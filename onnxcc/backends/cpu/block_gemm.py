@@ -78,7 +78,7 @@ class BlockProduct:
         if (block := next((size for size in BLOCKS if most % size == 0), None)) is None:
             raise OtherKind(f"its blocks are no multiple of {BLOCKS[-1]}")
         for row in subject.target.instructions:
-            if _multiplies(row, codes.field.mask, block):
+            if row.intrinsic and _multiplies(row, codes.field.mask, block):
                 return BlockProduct(codes, block, row)
         raise OtherKind(f"no instruction multiplies bytes by codes of {codes.bits} bits")
 

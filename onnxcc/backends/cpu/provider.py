@@ -45,6 +45,7 @@ from onnxcc.dialects.structured import AttentionOp, ContractOp
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Pattern, Patterns
+from onnxcc.rewrites.tied_weights import tie_embeddings
 
 
 class CpuProvider(SchedulingProvider):
@@ -111,6 +112,7 @@ class CpuProvider(SchedulingProvider):
             applying("pair-integers", Level.EXTENDED, widen_in_window, integers.use_dot_products),
             *tidy,
             self.own_pass("pack", Level.BASIC, partial(pack_operands, self.target)),
+            self.own_pass("tie-embeddings", Level.EXTENDED, tie_embeddings),
             *tidy,
             applying("narrow-weights", Level.EXTENDED, *narrowing_patterns(best)),
         ]
