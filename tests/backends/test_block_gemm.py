@@ -1,9 +1,12 @@
 """MatMulNBits with `accuracy_level=4` multiplies integers, and rounds as that level defines."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import onnxcc
+from tests.backends.emulation import Emulated
 from tests.models import assert_same, compiled, model, onnxruntime_outputs, random
 
 CASES = {
@@ -119,3 +122,11 @@ def test_a_row_depends_on_no_other_and_is_as_close_as_onnxruntimes():
         np.testing.assert_array_equal(library.run({"plain_x": x[rows]})["plain"], y[rows])
     exact, [theirs] = x[6:] @ weights_of("plain")[1], onnxruntime_outputs(proto, {"plain_x": x[6:]})
     assert np.linalg.norm(y[6:] - exact) < 1.05 * np.linalg.norm(theirs - exact)
+
+
+@pytest.mark.slow
+def test_a_portable_library_takes_sdot_on_arm(tmp_path):
+    names = ["plain", "zeros", "two"]
+    library = Emulated(products(*names), "aarch64-linux", tmp_path)
+    assert_rounds(partial(library.run, "max"), names, names)
+    assert_rounds(partial(library.run, "cortex-a53"), names, ())

@@ -7,7 +7,7 @@
 
 // The table is the head's transpose, so the lookup reads the head's panels.
 %rows = graph.gather(%table, %ids) <axis = 0> : f32[n, 8]
-// CHECK-NOT: f32[256, 8]
+// CHECK-NOT: graph.gather
 // CHECK: [[HEAD:%[0-9]+]] = graph.unpack
 // CHECK-NEXT: %rows = graph.compute
 // CHECK: scalar.load([[HEAD]])
