@@ -68,6 +68,12 @@ CASES = {
         bytes=small(96, 51),
         steps=random(51) / 8,
     ),
+    "cached": case(
+        "float[1, 6, n, 32] q, float[1, 2, m, 32] k, float[1, 2, m, 80] v",
+        "float y",
+        "y = Attention(q, k, v)",
+        "cpu.decoding_attention",
+    ),
     "blocks": case(
         "float[n, 96] x",
         "float y",
@@ -306,7 +312,9 @@ def test_each_schedule_stays_inside(name, target, guards):
     proto, schedule = CASES[name]
     needs_pixels = ("convolutions", "direct", "winograd", "windows")
     sizes = [(n, m) for n, m in SIZES if n or name not in needs_pixels]
-    sizes += [(1, 300), (150, 300)] if name == "attention" else []  # split and skipped keys
+    sizes += (
+        [(1, 300), (150, 300)] if name in ("attention", "cached") else []
+    )  # split and skipped keys
     assert_stays_inside(proto, (feed_for(proto, *each) for each in sizes), guards, target=target)
     assert not schedule or f"#{schedule}<" in onnxcc.emit(proto, "scheduled", target=target)
 

@@ -168,6 +168,7 @@ WIDE_WINDOW = model(
     w=random(80, 1, 3, 3),
 )
 EXAMPLES = {
+    "cpu.decoding_attention": "cached",
     "cpu.flash_attention": "attention",
     "cpu.block_gemm": "blocks",
     "cpu.gemv": "integers",

@@ -18,5 +18,5 @@
 
 %x = graph.elementwise add(%rows, %more) : f32[n, 8]
 %y = graph.matmul(%x, %head) : f32[n, 256]
-// CHECK: %y = graph.matmul(%x, [[HEAD]])
+// CHECK: graph.matmul(%x, [[HEAD]])
 graph.output(%y) <port = "y", axes = ["", ""]>

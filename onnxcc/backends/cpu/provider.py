@@ -9,6 +9,7 @@ from typing import ClassVar
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import split_reduction
 from onnxcc.backends.common.schedules import Schedule, SchedulingProvider
+from onnxcc.backends.cpu.attention.decoding import DecodingAttention
 from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
 from onnxcc.backends.cpu.attention.split_keys import split_keys
 from onnxcc.backends.cpu.block_gemm import BlockGemm
@@ -53,6 +54,7 @@ class CpuProvider(SchedulingProvider):
     schedules: ClassVar[Sequence[type[Schedule]]] = (
         InsertionSort,
         TopK,
+        DecodingAttention,
         FlashAttention,
         DotGemm,
         AxpyGemm,

@@ -243,10 +243,25 @@ def transpose(rows: Sequence[Scalar]) -> list[Scalar]:
         return vectors
     for step in (count >> level for level in range(1, count.bit_length())):
         for i in (i for i in range(count) if not i & step):
-            pair, lanes = (vectors[i], vectors[i + step]), range(count)
-            vectors[i] = shuffle(pair, [count + x - step if x & step else x for x in lanes])
-            vectors[i + step] = shuffle(pair, [count + x if x & step else x + step for x in lanes])
+            vectors[i], vectors[i + step] = _swap_blocks(vectors[i], vectors[i + step], step)
     return vectors
+
+
+def _swap_blocks(a: Scalar, b: Scalar, step: int) -> tuple[Scalar, Scalar]:
+    """Swap the odd blocks of `step` lanes in `a` with the even ones in `b`."""
+    count = a.lanes
+    return (
+        shuffle((a, b), [count + x - step if x & step else x for x in range(count)]),
+        shuffle((a, b), [count + x if x & step else x + step for x in range(count)]),
+    )
+
+
+def sum_each(square: Sequence[Scalar]) -> Scalar:
+    """The vector of the sums of the square's rows: a transpose that adds as it goes."""
+    if (half := len(square) // 2) == 0:
+        return square[0]
+    pairs = (_swap_blocks(square[i], square[i + half], half) for i in range(half))
+    return sum_each([low + high for low, high in pairs])
 
 
 def multiply_accumulate(

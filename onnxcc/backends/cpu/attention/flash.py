@@ -90,6 +90,9 @@ def common_split(op: AttentionOp, variants: Sequence[Variant]) -> int:
 
 
 class FlashBuilder(Blocks):
+    row_unit = 1
+    """The rows of an item are a multiple of this."""
+
     def __init__(self, schedule: FlashAttention, op: AttentionOp, body: BodyBuilder) -> None:
         [keys], self.is_online = op.sizes("key"), softmax.is_online(op)
         is_one_block = not schedule.kc or dims.surely_le(keys, schedule.kc)
@@ -99,13 +102,17 @@ class FlashBuilder(Blocks):
         self.keys_per_part = schedule.keys_per_part
         self.is_split = split_keys.is_split(op, self.keys_per_part) if op.workspace else 0
 
-    def share(self) -> Work:
-        """Build the kernel, whose items the threads share."""
-        op, batch = self.op, self.op.sizes("batch")
-        heads, blocks = dims.maximum(dims.product(batch), 1), ceildiv(op.rows, self.mc)
+    def row_blocks(self) -> Dim:
+        rows, heads = self.op.rows, dims.maximum(dims.product(self.op.sizes("batch")), 1)
+        blocks = ceildiv(rows, self.mc)
         for per_thread, least_rows in ((2, FEWEST_SHARED_ROWS), (1, self.tile.rows)):
             wanted = ceildiv(per_thread * THREADS.dim, heads)
-            blocks = dims.maximum(blocks, dims.minimum(wanted, op.rows // least_rows))
+            blocks = dims.maximum(blocks, dims.minimum(wanted, rows // least_rows))
+        return blocks
+
+    def share(self) -> Work:
+        """Build the kernel, whose items the threads share."""
+        op, batch, blocks = self.op, self.op.sizes("batch"), self.row_blocks()
         parts = dims.select(self.is_split, ceildiv(self.keys, self.keys_per_part), 1)
         with items(self.body.frame, [*batch, opaque(blocks), opaque(parts)]) as (
             *outer,
@@ -113,7 +120,9 @@ class FlashBuilder(Blocks):
             part,
         ):
             keys = Share.of(self.keys, parts, part)
-            item = Item(outer, Share.of(op.rows, blocks, block), keys)
+            unit = self.row_unit
+            units = Share.of(op.rows // unit, blocks, block)
+            item = Item(outer, Share(units.start * unit, units.count * unit), keys)
             self.load_queries(item)
             self.fold_keys(item)
             if self.is_split != 1:
@@ -166,10 +175,16 @@ class FlashBuilder(Blocks):
             fold(Share(start, opaque(dims.clamp(item.keys.end - start, 0, self.kc))))
 
     def fold_block(self, item: Item, keys: Share) -> None:
-        self.pack_keys(item, keys)
-        self.multiply(item, self.queries, self.key_panels, self.depth, keys.count, self.scores)
+        self.multiply_keys(item, keys)
         self.apply_scores(item, keys)
         self.exponentiate(item, keys)
+        self.multiply_values(item, keys)
+
+    def multiply_keys(self, item: Item, keys: Share) -> None:
+        self.pack_keys(item, keys)
+        self.multiply(item, self.queries, self.key_panels, self.depth, keys.count, self.scores)
+
+    def multiply_values(self, item: Item, keys: Share) -> None:
         self.pack_values(item, keys)
         self.multiply(
             item, self.scores, self.value_panels, keys.count, self.columns, self.accumulators
