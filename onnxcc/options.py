@@ -62,6 +62,16 @@ class GpuSettings:
 
 
 @record
+class Language:
+    """What the runtime's generation loop needs to know of a language model."""
+
+    context_length: int
+    stop_ids: tuple[int, ...]
+    text_files: Binding | None = None
+    """The bytes of a ZIP archive with the tokenizer's files, for a library that stands alone."""
+
+
+@record
 class Options:
     """The `repr` is part of the cache key, so it must show all that affects the library."""
 
@@ -106,6 +116,8 @@ class Options:
     """Whether kernels and calls that do not depend on each other may run at the same time."""
     profiles: bool = False
     """Whether the library can report each launch to `runtime/launches.py`."""
+    language: Language | None = field(default=None, kw_only=True)
+    """Set for the step model of a decoder, whose library then has the generation loop."""
 
     @property
     def engines(self) -> list[str]:

@@ -42,7 +42,7 @@ from onnxcc.frontend.reader import (
 )
 from onnxcc.frontend.specialization import import_specialized
 from onnxcc.lowering import statistics
-from onnxcc.lowering.host.description import add_description, add_partitions
+from onnxcc.lowering.host.description import add_description, add_language, add_partitions
 from onnxcc.options import (
     PYTHON,
     Options,
@@ -184,6 +184,8 @@ class Compilation:
         add_description(module, self.description, self.contents)
         if self.engines.partitions:
             add_partitions(module, self.engines.partitions)
+        if self.options.language:
+            add_language(module, self.options.language)
         self.progress("emit")
         parts = Builder(module, self.target, self.simulates).parts(code)
         for op in (op for op in module.ops if isinstance(op, kernel.WeightsOp)):

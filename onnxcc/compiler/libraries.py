@@ -151,9 +151,8 @@ def write_compiled(
             library.parent.mkdir()
         needs = platform.system_libraries if is_static else ()
         template = build(options, library, folder)
-        text = header.write_header(template.ports, checked_prefix(options.prefix), needs).encode(
-            "ascii"
-        )
+        prefix, generates = checked_prefix(options.prefix), bool(options.language)
+        text = header.write_header(template.ports, prefix, needs, generates).encode("ascii")
         files: dict[str, Path | bytes] = {output.name: library, output.with_suffix(".h").name: text}
         if has_imports:
             imports = linker.import_library(library, output.name, platform)

@@ -84,7 +84,7 @@ class Context(Member):
         else:
             status = library.context_create(options, self.handle)
         weakref.finalize(self, _free, library, self.handle, setup.pool).atexit = False
-        self._raise_for(status)
+        self.raise_for(status)
         if setup.pool:
             setup.pool.add(self)
         self.generator = setup.generator  # the library keeps its address
@@ -102,13 +102,13 @@ class Context(Member):
         self.run_arrays = arrays.entry(library, self.handle, self.options, owner, handles)
         self._run_values = self._runner()
 
-    def _raise_for(self, status: int) -> None:
+    def raise_for(self, status: int) -> None:
         if status:
             message = self.library.last_error(self.handle).decode(errors="replace")
             raise _ERRORS.get(status, RunError)(message)
 
     def follow(self, stream: int) -> None:
-        self._raise_for(self.library.follow_stream(self.handle, stream))
+        self.raise_for(self.library.follow_stream(self.handle, stream))
 
     def watch(self, flag: CancelFlag | None) -> None:
         """Make runs stop once `flag` is set. The caller keeps it alive until it is replaced."""
@@ -118,7 +118,7 @@ class Context(Member):
             raise CancelledError("the run was cancelled")
 
     def release_workspace(self) -> None:
-        self._raise_for(self.library.workspace_release(self.handle))
+        self.raise_for(self.library.workspace_release(self.handle))
 
     def run(
         self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
@@ -127,7 +127,7 @@ class Context(Member):
         outputs = 0 if on_gpu or buffers else self.run_arrays(feeds)
         if isinstance(outputs, list):
             return outputs
-        self._raise_for(outputs)
+        self.raise_for(outputs)
         given = accept_all(self.library.inputs, feeds, self.borrow)
         return self.run_accepted(given, on_gpu, buffers or {})
 
@@ -142,7 +142,7 @@ class Context(Member):
         try:
             if buffers:
                 held.append(self._bind_buffers(buffers))
-            self._raise_for(self._run_values())
+            self.raise_for(self._run_values())
         finally:
             self.options.targets = None
         return [

@@ -26,6 +26,7 @@ API_VERSION = 1
 MAX_RANK = 16
 DESCRIPTION_SYMBOL = "onnxcc_description"
 PYTHON_SYMBOL = "onnxcc_python"
+LANGUAGE_SYMBOL = "onnxcc_language"
 CPU, CUDA = 0, 1
 """The values of `onnxcc_device`."""
 
@@ -213,9 +214,7 @@ class Library:
         def has(name: str) -> bool:
             return hasattr(native, start + name)
 
-        def function(name: str, result: Any, *parameters: Any) -> Any:
-            return ctypes.CFUNCTYPE(result, *parameters)((start + name, native))
-
+        function = self.function
         if not has("api_version"):
             raise LoadError(f"{path} is a library, but not one that onnxcc compiled")
         if (version := function("api_version", c_int32)()) > API_VERSION:
@@ -250,6 +249,11 @@ class Library:
         self.is_simulated = self.uses_gpu and bool(function("is_simulated", c_int32)())
         if self.uses_gpu:
             self.follow_stream = function("follow_stream", c_int, c_void_p, c_void_p)
+
+    def function(self, name: str, result: Any, *parameters: Any) -> Any:
+        """A function of the C API, by its name without `onnxcc_`."""
+        symbol = (self._prefix or "onnxcc_") + name
+        return ctypes.CFUNCTYPE(result, *parameters)((symbol, self.image.native))
 
     def record(self, kind: type[_Record], symbol: str) -> _Record | None:
         """Exported data, if the library has it."""

@@ -17,7 +17,7 @@ from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
-from onnxcc.lowering.host.description import has_device_code
+from onnxcc.lowering.host.description import has_device_code, has_language
 from onnxcc.lowering.statistics import count_launches
 
 
@@ -76,8 +76,8 @@ class Builder:
     def parts(self, code: ObjectCode) -> Parts:
         """Start to compile the functions that `code` does not have yet."""
         module, platform = self.module, self.target.platform
-        runtime, ptx = runtime_parts(has_device_code(module), self.simulates), None
-        if runtime:
+        uses_gpu, ptx = has_device_code(module), None
+        if uses_gpu:
             if platform.architecture.is_virtual:
                 raise CompileError(f"code for {platform.name} cannot use a GPU: use the CPU alone")
             ptx = None if self.simulates else machine.to_ptx(write_nvvm(module))
@@ -92,6 +92,6 @@ class Builder:
             [code.add(source) for source in (host, *self._simulated())],
             sorted(set(code.members.values())),
             weights,
-            runtime,
+            runtime_parts(uses_gpu, self.simulates, has_language(module)),
             Summary(len(launches), launches.total(), size, len(self._on_grid)),
         )

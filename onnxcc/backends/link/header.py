@@ -23,10 +23,10 @@ def describe_ports(module: ModuleOp) -> str:
     return "\n".join(lines)
 
 
-def write_header(ports: str, prefix: str | None = None, needs: Sequence[str] = ()) -> str:
+def write_header(ports: str, prefix: str | None = None, needs: Sequence[str] = (), generates: bool = False) -> str:
     """The header's text. `needs` are the linker flags that the library requires."""
     linking = [" *", f" * Link it with {' '.join(needs)}."] if needs else []
-    return "\n".join([MARK, ports, *linking, " */", "", renamed_header(prefix)])
+    return "\n".join([MARK, ports, *linking, " */", "", renamed_header(prefix, generates)])
 
 
 def _type_of(parts: Sequence[program.PortOp]) -> str:

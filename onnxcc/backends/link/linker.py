@@ -30,7 +30,7 @@ from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
 
 C_FLAGS = ("-std=c11", "-Os", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 """The runtime has no loop worth unrolling, and -O2 takes half as long again to compile."""
-_SWITCHES = {"device": "-DWITH_DEVICE"}
+_SWITCHES = {"device": "-DWITH_DEVICE", "generation": "-DWITH_GENERATION"}
 """The parts that `runtime.c` includes on request."""
 _LOCK, _LINKED = f"turn-{0:024}.lock", "linked"
 _UNITS = {
@@ -66,8 +66,9 @@ def find_toolchain(platform: Platform) -> Toolchain:
     raise CompileError("linking needs the ziglang package, or a C compiler named cc")
 
 
-def runtime_parts(uses_gpu: bool, simulates: bool) -> list[str]:
-    return ["device", *["simulator"] * simulates] if uses_gpu else []
+def runtime_parts(uses_gpu: bool, simulates: bool, generates: bool) -> list[str]:
+    wanted = {"device": uses_gpu, "simulator": uses_gpu and simulates, "generation": generates}
+    return [part for part, is_wanted in wanted.items() if is_wanted]
 
 
 def is_static(library: Path) -> bool:
@@ -157,7 +158,7 @@ def preparing(options: Options) -> Iterator[Callable[[], object]]:
     This module is quick to import, so the block can be the import of the compiler.
     """
     platform, prefix = find_target(options.target).platform, checked_prefix(options.prefix)
-    parts = runtime_parts("cuda" in options.providers, options.simulates)
+    parts = runtime_parts("cuda" in options.providers, options.simulates, bool(options.language))
 
     def prepare() -> None:
         if (store := cache.folder("toolchain")) is None:

@@ -13,7 +13,7 @@ from onnxcc import runtime
 from onnxcc.errors import CompileError
 
 _NAME = re.compile(r"\bonnxcc_\w+")
-_HEADER = "onnxcc.h"
+_HEADERS = "onnxcc.h", "llm/generate.h"
 
 
 def checked_prefix(prefix: str | None) -> str | None:
@@ -27,13 +27,15 @@ def checked_prefix(prefix: str | None) -> str | None:
     return None if stem == "onnxcc" else stem
 
 
-def _header() -> str:
-    return (runtime.C_SOURCES / _HEADER).read_text(encoding="ascii")
+def _header(generates: bool) -> str:
+    names = _HEADERS if generates else _HEADERS[:1]
+    return "\n".join((runtime.C_SOURCES / name).read_text(encoding="ascii") for name in names)
 
 
 @functools.cache
 def _api() -> frozenset[str]:
-    return frozenset(re.findall(r"^ONNXCC_API .*?\b(onnxcc_\w+)\(", _header(), re.MULTILINE))
+    declared = re.findall(r"^ONNXCC_API .*?\b(onnxcc_\w+)\(", _header(generates=True), re.MULTILINE)
+    return frozenset(declared)
 
 
 def renamed(symbol: str, prefix: str | None) -> str:
@@ -47,8 +49,8 @@ def renamed_source(text: str, prefix: str | None) -> str:
     return _NAME.sub(lambda name: renamed(name[0], prefix), text)
 
 
-def renamed_header(prefix: str | None) -> str:
+def renamed_header(prefix: str | None, generates: bool) -> str:
     if prefix is None:
-        return _header()
-    text = _header().replace("ONNXCC_FUNCTIONS", f"ONNXCC_FUNCTIONS_{prefix}")
+        return _header(generates)
+    text = _header(generates).replace("ONNXCC_FUNCTIONS", f"ONNXCC_FUNCTIONS_{prefix}")
     return _NAME.sub(lambda name: renamed(name[0], prefix) if name[0] in _api() else name[0], text)

@@ -16,9 +16,10 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.kernel import WEIGHTS_SYMBOL, Address, Field
 from onnxcc.dialects.program import Part
 from onnxcc.dialects.weights import Weights, derive
+from onnxcc.options import Language
 from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.description import Description
-from onnxcc.runtime.library import DESCRIPTION_SYMBOL, PYTHON_SYMBOL, Kind
+from onnxcc.runtime.library import DESCRIPTION_SYMBOL, LANGUAGE_SYMBOL, PYTHON_SYMBOL, Kind
 from onnxcc.runtime.python.engines import PARTITIONS_SYMBOL, Partition
 
 ALIGNMENT = 64
@@ -133,15 +134,34 @@ def add_description(module: ModuleOp, description: Description, contents: Conten
 
 def add_partitions(module: ModuleOp, partitions: Sequence[tuple[Partition, bytes]]) -> None:
     """Lay the engines' models after the weights, so that a copy of the library can start them."""
-    end = max((offset + each.nbytes for offset, each in kernel.weights_of(module)), default=0)
-    table = []
-    for partition, model in partitions:
-        data = Weights(np.frombuffer(model, np.uint8))
-        module.body.block.add_op(kernel.WeightsOp.of(offset=end, value=data))
-        table.append((vars(partition), end, len(model)))
-        end += len(model)
+    table = [
+        (vars(partition), _append_bytes(module, np.frombuffer(model, np.uint8)), len(model))
+        for partition, model in partitions
+    ]
     fields = json.dumps(table), Address(WEIGHTS_SYMBOL)
     module.body.block.add_op(kernel.RecordOp.of(symbol=PARTITIONS_SYMBOL, fields=fields))
+
+
+def add_language(module: ModuleOp, language: Language) -> None:
+    """Add the `struct language` of `runtime/c/llm/state.h`."""
+    files: tuple[Field, Field] = None, 0
+    if archive := language.text_files:
+        files = Address(WEIGHTS_SYMBOL, _append_bytes(module, archive.array)), archive.array.nbytes
+    fields = language.context_length, len(language.stop_ids), language.stop_ids, *files
+    module.body.block.add_op(kernel.RecordOp.of(symbol=LANGUAGE_SYMBOL, fields=fields))
+
+
+def has_language(module: ModuleOp) -> bool:
+    """Whether a module of `kernel` IR needs the generation loop."""
+    records = (op for op in module.ops if isinstance(op, kernel.RecordOp))
+    return any(op.symbol.data == LANGUAGE_SYMBOL for op in records)
+
+
+def _append_bytes(module: ModuleOp, data: Array) -> int:
+    """Lay bytes after the weights, and give their offset."""
+    end = max((offset + each.nbytes for offset, each in kernel.weights_of(module)), default=0)
+    module.body.block.add_op(kernel.WeightsOp.of(offset=end, value=Weights(data)))
+    return end
 
 
 def _port(parts: Sequence[program.PortOp], weights: WeightTable, overwrites: int = -1) -> Field:

@@ -33,3 +33,11 @@
 #else
 #include "gpu/no_device.c"
 #endif
+
+#ifdef WITH_GENERATION
+#include "llm/caches.c"
+#include "llm/generation.c"
+#include "llm/sampler.c"
+#else
+#include "llm/no_generation.c"
+#endif

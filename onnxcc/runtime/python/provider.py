@@ -105,7 +105,7 @@ class _PythonContext(Context):
             outputs = self.run_arrays(dict(zip(self.input_names, parts, strict=True)))
             if isinstance(outputs, list):
                 return outputs
-            self._raise_for(outputs)
+            self.raise_for(outputs)
         return super().run_accepted([_each(self._encoded, part) for part in parts], on_gpu, buffers)
 
     def _encoded(self, array: NDArray[Any]) -> NDArray[Any]:

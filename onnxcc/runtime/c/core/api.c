@@ -54,7 +54,7 @@ static onnxcc_status set_up(onnxcc_context *context, const onnxcc_options *optio
   if (own->device_id < 0)
     return fail(context, ONNXCC_INVALID_ARGUMENT, "the device_id is negative");
   if (set_up_threads(context))
-    return (onnxcc_status)atomic_load(&context->status);
+    return status_of(context);
   const char *missing = missing_cpu_feature(onnxcc_model.cpu_features[0]);
   if (missing)
     return fail(context, ONNXCC_UNSUPPORTED_CPU,
@@ -67,11 +67,13 @@ static onnxcc_status set_up(onnxcc_context *context, const onnxcc_options *optio
   context->slots = calloc((size_t)onnxcc_model.slot_count + 1, sizeof *context->slots);
   context->inputs = calloc(onnxcc_input_count() * PARTS + 1, sizeof *context->inputs);
   context->staging = calloc(onnxcc_output_count() + 1, sizeof *context->staging);
-  if (!context->slots || !context->inputs || !context->staging)
+  context->extents =
+      calloc(onnxcc_input_count() + onnxcc_output_count() + 1, sizeof *context->extents);
+  if (!context->slots || !context->inputs || !context->staging || !context->extents)
     return fail(context, ONNXCC_OUT_OF_MEMORY, "out of memory");
   if (onnxcc_model.device)
     open_device(context, launcher);
-  return (onnxcc_status)atomic_load(&context->status);
+  return status_of(context);
 }
 
 static onnxcc_status create_context(const onnxcc_options *options, const struct launcher *launcher,
@@ -104,6 +106,7 @@ void onnxcc_context_free(onnxcc_context *context) {
   if (!context)
     return;
   onnxcc_pool_free(context->own_pool);
+  release_generation(context);
   if (context->device)
     close_device(context);
   release_on_host(context);
@@ -111,6 +114,7 @@ void onnxcc_context_free(onnxcc_context *context) {
   free(context->slots);
   free(context->inputs);
   free(context->staging);
+  free(context->extents);
   free(context);
 }
 
@@ -169,7 +173,7 @@ static onnxcc_status begin_call(onnxcc_context *context) {
 }
 
 static onnxcc_status end_call(onnxcc_context *context) {
-  onnxcc_status status = (onnxcc_status)atomic_load(&context->status);
+  onnxcc_status status = status_of(context);
   atomic_store(&context->is_running, false);
   return status;
 }
@@ -210,6 +214,7 @@ onnxcc_status onnxcc_workspace_release(onnxcc_context *context) {
   onnxcc_status refusal = begin_call(context);
   if (refusal)
     return refusal;
+  release_generation(context);
   if (context->device && reaches_device(context))
     release_on_device(context);
   release_on_host(context);

@@ -44,6 +44,12 @@ struct staging_copy {
   bool is_used;
 };
 
+/* The addresses that a caller's tensor covers. Any other value covers none. */
+struct extent {
+  uint64_t start, bytes;
+  int32_t device;
+};
+
 /* One thread's range of a kernel's work items. */
 struct range {
   alignas(CACHE_LINE) _Atomic int64_t next;
@@ -82,9 +88,11 @@ struct onnxcc_context {
   struct input *inputs; /* PARTS for each port */
   onnxcc_value *outputs;
   struct staging_copy *staging; /* one for each output */
+  struct extent *extents;       /* of each input, and then of each output's buffer */
   struct python python;
   struct segment *segment;     /* NULL until a parallel build records a task */
   struct device *device; /* NULL without work for a GPU */
+  struct generation *generation; /* NULL until a language model starts a reply */
 };
 
 /* errors.c. Only a run's first failure is kept. Both return the status of the run. */
@@ -95,6 +103,10 @@ static onnxcc_status fail_with_values(onnxcc_context *context, onnxcc_status sta
 
 static inline bool has_failed(const onnxcc_context *context) {
   return atomic_load_explicit(&context->status, memory_order_relaxed) != ONNXCC_OK;
+}
+
+static inline onnxcc_status status_of(const onnxcc_context *context) {
+  return (onnxcc_status)atomic_load(&context->status);
 }
 
 /* cpu.c */
@@ -140,6 +152,10 @@ static void fetch_input(onnxcc_context *context, struct input *input);
 static void *stage_output(onnxcc_context *context, int64_t index, int64_t bytes,
                           const int64_t *shape);
 static onnxcc_function device_binding(const char *name);
+
+/* llm/, where no_generation.c has stubs for other models. */
+static void release_generation(onnxcc_context *context);
+static onnxcc_function generation_binding(const char *name);
 
 /* values.c */
 static int64_t type_size(int64_t type);

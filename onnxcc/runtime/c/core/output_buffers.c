@@ -12,12 +12,15 @@ static const onnxcc_value *output_buffer(const onnxcc_context *context, size_t i
   return buffer && buffer->kind != ONNXCC_NONE ? buffer : NULL;
 }
 
-static bool overlap(const onnxcc_value *tensor, const onnxcc_value *other) {
-  if (!other || other->kind != ONNXCC_TENSOR || other->device != tensor->device)
-    return false;
-  uintptr_t first = (uintptr_t)tensor->data, second = (uintptr_t)other->data;
-  return first <= second ? second - first < (uint64_t)size_in_bytes(tensor)
-                         : first - second < (uint64_t)size_in_bytes(other);
+static struct extent extent_of(const onnxcc_value *value) {
+  if (!value || value->kind != ONNXCC_TENSOR)
+    return (struct extent){0};
+  return (struct extent){(uintptr_t)value->data, (uint64_t)size_in_bytes(value), value->device};
+}
+
+/* A decoder has a hundred ports or more, and each of its steps compares all pairs of them. */
+static inline __attribute__((always_inline)) bool overlap(struct extent a, struct extent b) {
+  return (a.start < b.start + b.bytes) & (b.start < a.start + a.bytes) & (a.device == b.device);
 }
 
 static bool is_same_tensor(const onnxcc_value *tensor, const onnxcc_value *other) {
@@ -38,19 +41,24 @@ static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc
     if (buffer && check_tensor(context, port, "the buffer for output", buffer))
       return ONNXCC_INVALID_INPUT;
   }
+  size_t input_count = onnxcc_input_count(), all = input_count + count;
+  struct extent *extents = context->extents;
+  for (size_t i = 0; i < all; i++)
+    extents[i] =
+        extent_of(i < input_count ? value_at(inputs, i) : output_buffer(context, i - input_count));
   for (size_t i = 0; i < count; i++) {
     const onnxcc_value *buffer = output_buffer(context, i);
     if (!buffer)
       continue;
-    bool is_deferred = size_in_bytes(buffer) == 0; /* it may have no address */
-    for (size_t other = 0; other < onnxcc_input_count(); other++) {
-      const onnxcc_value *input = value_at(inputs, other);
-      bool may_alias = (int64_t)other == onnxcc_model.outputs[i]->aliased_input;
-      is_deferred |= overlap(buffer, input) && !(may_alias && is_same_tensor(buffer, input));
-    }
-    for (size_t other = 0; other < count; other++)
-      is_deferred |= other != i && overlap(buffer, output_buffer(context, other));
-    context->staging[i].is_used = is_deferred;
+    struct extent own = extents[input_count + i];
+    int64_t aliased = onnxcc_model.outputs[i]->aliased_input;
+    bool is_in_place = aliased >= 0 && overlap(own, extents[aliased]) &&
+                       is_same_tensor(buffer, value_at(inputs, (size_t)aliased));
+    int overlaps = 0; /* counting the buffer itself */
+    for (size_t other = 0; other < all; other++)
+      overlaps += overlap(own, extents[other]);
+    /* An empty buffer may have no address. */
+    context->staging[i].is_used = own.bytes == 0 || overlaps > 1 + is_in_place;
     value_at(context->outputs, i)->device = buffer->device;
   }
   return ONNXCC_OK;

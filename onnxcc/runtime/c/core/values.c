@@ -211,5 +211,5 @@ static onnxcc_status accept_input(onnxcc_context *context, size_t index,
     if (value->device == ONNXCC_CUDA && (parts->unfetched_bytes = byte_count(port, value->shape)))
       parts->on_device = value->data, parts->data = NULL;
   }
-  return (onnxcc_status)atomic_load(&context->status);
+  return status_of(context);
 }

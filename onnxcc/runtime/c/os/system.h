@@ -48,6 +48,12 @@ static void system_free(void *data);
 static void *system_allocate_workspace(size_t bytes);
 static void system_free_workspace(void *data, size_t bytes);
 
+#ifdef WITH_GENERATION
+/* Memory of which only the pages that are written take any room, where the system allows that. */
+static inline void *system_allocate_pages(size_t bytes);
+static inline void system_free_pages(void *data, size_t bytes);
+#endif
+
 #ifdef WITH_DEVICE
 static void system_call_once(system_once *once, void (*function)(void));
 

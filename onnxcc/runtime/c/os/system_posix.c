@@ -66,6 +66,22 @@ static void system_free(void *data) {
     free(start - start[-1]);
 }
 
+#ifdef WITH_GENERATION
+#include <sys/mman.h>
+
+static inline void *system_allocate_pages(size_t bytes) {
+  void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED)
+    return NULL;
+#ifdef MADV_NOHUGEPAGE
+  madvise(data, bytes, MADV_NOHUGEPAGE); /* or one write would bring in 2 MB */
+#endif
+  return data;
+}
+
+static inline void system_free_pages(void *data, size_t bytes) { munmap(data, bytes); }
+#endif
+
 #ifdef WITH_DEVICE
 #include <dlfcn.h>
 

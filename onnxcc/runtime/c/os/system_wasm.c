@@ -46,3 +46,12 @@ static void system_free_workspace(void *data, size_t bytes) {
   (void)bytes;
   free(data);
 }
+
+#ifdef WITH_GENERATION
+static inline void *system_allocate_pages(size_t bytes) { return malloc(bytes); }
+
+static inline void system_free_pages(void *data, size_t bytes) {
+  (void)bytes;
+  free(data);
+}
+#endif

@@ -101,6 +101,17 @@ static void system_free_workspace(void *data, size_t bytes) {
     VirtualFree(data, 0, MEM_RELEASE);
 }
 
+#ifdef WITH_GENERATION
+static inline void *system_allocate_pages(size_t bytes) {
+  return VirtualAlloc(NULL, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+}
+
+static inline void system_free_pages(void *data, size_t bytes) {
+  (void)bytes;
+  VirtualFree(data, 0, MEM_RELEASE);
+}
+#endif
+
 #ifdef WITH_DEVICE
 static void system_call_once(system_once *once, void (*function)(void)) {
   BOOL is_first;

@@ -266,5 +266,5 @@ onnxcc_function onnxcc_binding(const char *name) {
     return (onnxcc_function)share_generator;
   if (strcmp(name, "numpy-2") == 0 || strcmp(name, "numpy-strings-1") == 0)
     return (onnxcc_function)run_arrays;
-  return device_binding(name);
+  return generation_binding(name) ? generation_binding(name) : device_binding(name);
 }

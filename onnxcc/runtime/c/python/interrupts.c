@@ -34,16 +34,24 @@ static bool has_handler_raised(struct watch *watch) {
   return own->exception[0];
 }
 
-/* The caller holds the GIL. Gives the run's status, or RAISED with an exception set. */
+/* Releases the GIL, which the caller holds. */
+static struct python_watch leave_python(const struct interrupts *python) {
+  return (struct python_watch){{has_handler_raised, 0}, python, python->PyEval_SaveThread(), {0}};
+}
+
+/* Retakes the GIL. Gives `status`, or RAISED with an exception set. */
+static int return_to_python(struct python_watch *own, onnxcc_status status) {
+  own->python->PyEval_RestoreThread(own->thread);
+  if (!own->exception[0])
+    return (int)status;
+  own->python->PyErr_Restore(own->exception[0], own->exception[1], own->exception[2]);
+  return RAISED;
+}
+
 static int run_for_python(const struct interrupts *python, onnxcc_context *context,
                           const onnxcc_value *inputs, onnxcc_value *outputs,
                           const onnxcc_run_options *options) {
-  struct python_watch own = {{has_handler_raised, 0}, python, python->PyEval_SaveThread(), {0}};
-  onnxcc_status status = run_watched(context, inputs, onnxcc_input_count(), outputs,
-                                     onnxcc_output_count(), options, &own.watch);
-  python->PyEval_RestoreThread(own.thread);
-  if (!own.exception[0])
-    return (int)status;
-  python->PyErr_Restore(own.exception[0], own.exception[1], own.exception[2]);
-  return RAISED;
+  struct python_watch own = leave_python(python);
+  return return_to_python(&own, run_watched(context, inputs, onnxcc_input_count(), outputs,
+                                            onnxcc_output_count(), options, &own.watch));
 }
