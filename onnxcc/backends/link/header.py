@@ -23,7 +23,9 @@ def describe_ports(module: ModuleOp) -> str:
     return "\n".join(lines)
 
 
-def write_header(ports: str, prefix: str | None = None, needs: Sequence[str] = (), generates: bool = False) -> str:
+def write_header(
+    ports: str, prefix: str | None = None, needs: Sequence[str] = (), generates: bool = False
+) -> str:
     """The header's text. `needs` are the linker flags that the library requires."""
     linking = [" *", f" * Link it with {' '.join(needs)}."] if needs else []
     return "\n".join([MARK, ports, *linking, " */", "", renamed_header(prefix, generates)])
