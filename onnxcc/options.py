@@ -112,6 +112,8 @@ class Options:
     """A tensor to compute in place of the model's outputs."""
     fetched: tuple[str, ...] = ()
     """Tensors of the main graph that are outputs too."""
+    step: bool = False
+    """Whether the model is a language model's decoder, to be compiled as a step model."""
     parallel: bool = False
     """Whether kernels and calls that do not depend on each other may run at the same time."""
     profiles: bool = False

@@ -30,6 +30,7 @@ from onnxcc.dialects.passes import Pass
 from onnxcc.dialects.weights import Trace, Weights
 from onnxcc.errors import CompileError
 from onnxcc.frontend import python
+from onnxcc.frontend.decoders.step import describe_step, import_step
 from onnxcc.frontend.description import count_operators, describe_model, with_inferred_axes
 from onnxcc.frontend.engines.delegation import Delegation
 from onnxcc.frontend.fetching import with_fetched
@@ -129,8 +130,13 @@ class Compilation:
         self.remaining = chosen_passes(options, self.target)
         self.progress("import")
         self.engines = Delegation(options, {each.name: each.takes for each in self.providers})
-        self.module = import_specialized(model, options, self.engines if options.engines else None)
         declared = describe_model(model.proto, options, self.target.name)
+        if options.step:
+            step = import_step(model, options)
+            self.module, declared = step.module, describe_step(declared, step)
+        else:
+            delegate = self.engines if options.engines else None
+            self.module = import_specialized(model, options, delegate)
         self.description = with_inferred_axes(declared, self.module)
         self.contents = replace(Contents.declared(declared), operators=count_operators(model.proto))
         statistics.note_shapes(self.contents, self.module)

@@ -80,12 +80,14 @@ def attend(
     scale: float | None = None,
     softcap: float = 0,
     visible: Tensor | None = None,
+    has_unseen_keys: bool = True,
     sinks: Tensor | None = None,
     precision: DType = DType.F32,
 ) -> Attention:
     """Scaled dot-product attention. A row whose keys are all hidden or score -inf gives zeros.
 
     `visible` broadcasts to the scores. It selects among them, since no bias could hide a NaN.
+    Without `has_unseen_keys`, the caller knows that some query sees each key.
     `sinks` has a score for each head that takes its share of the softmax and has no value.
     `precision` is the least that the softmax is computed in.
     """
@@ -100,7 +102,7 @@ def attend(
             masked = biased = biased + tensors.broadcast_to(bias.cast(raw.dtype), raw.shape)
     if visible is not None:
         masked = select(tensors.broadcast_to(visible, raw.shape), biased, -math.inf)
-        value = _without_unseen(value, visible)
+        value = _without_unseen(value, visible) if has_unseen_keys else value
     logits = masked.cast(precision) if precision.bits > masked.dtype.bits else masked
     if sinks is not None:
         column = reshape(sinks.cast(logits.dtype), [count, 1, 1])

@@ -26,6 +26,12 @@ class Description:
     outputs: list[Declared]
     onnxcc_version: str
     target: str
+    rope_switch: int | None = None
+    """For a step model with long rope, the most tokens for which it uses its short angles.
+
+    Rows that were cached on one side of this length are wrong on the other. So a sequence that
+    crosses it starts again at position 0, with a first step that ends on the new side.
+    """
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
@@ -36,7 +42,9 @@ class Description:
         record = json.loads(text)
         if record["format"] != FORMAT:
             return None
-        return Description(*(record[field.name] for field in fields(Description)))
+        return Description(
+            **{x.name: record[x.name] for x in fields(Description) if x.name in record}
+        )
 
 
 def description_of(library: Library) -> Description | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxcc.dialects import dims
+from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import remainder, select
 from onnxcc.dialects.builders.scalars import Scalar, checked_index, integer
@@ -145,8 +145,10 @@ def tensor_scatter(
     if write_indices is not None:
         starts = tensors.with_shape(_integers(write_indices), starts.shape).cast(DType.I64)
 
+    message = "cannot write {} entries at {} in a cache of {}"
+
     def checked_start(entry: Dim) -> Scalar:
-        start, message = starts[entry], "cannot write {} entries at {} in a cache of {}"
+        start = starts[entry]
         scalars.check((start >= 0) & (start <= room - count), message, count, start, room)
         return start
 
@@ -154,6 +156,10 @@ def tensor_scatter(
         """A negative remainder counts from the end, as positions do."""
         return remainder(remainder(starts[index[0]], room) + index[axis], room)
 
+    if mode == "linear" and starts.size == 1 and isinstance(starts.value.owner, graph.SizesOp):
+        start = tensors.bind(starts)
+        require(dims.le(0, start) * dims.le(start, room - count), message, count, start, room)
+        return write_rows(cache, update, axis, starts)
     if mode == "linear":
         return write_rows(cache, update, axis, tensors.compute(starts.shape, checked_start))
     shape = [size if each in (0, axis) else 1 for each, size in enumerate(update.shape)]

@@ -17,6 +17,7 @@ from onnxcc.dialects.functions import identity
 from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.ops.generators import coordinates
 from onnxcc.frontend.ops.padding import pad_with
+from onnxcc.frontend.progressions import closed_form
 from onnxcc.frontend.registry import Node, operator
 
 _sum = partial(tensors.reduce, "add")
@@ -69,7 +70,8 @@ def reduce(
         axes = range(x.rank)
     # As in PyTorch, a scalar takes axis 0 or -1: a Squeeze may have left nothing else.
     axes = sorted({axis_of(axis, max(x.rank, 1)) for axis in axes})[: x.rank]
-    result = REDUCTIONS[node.op_type](x.widen(), axes).cast(x.dtype)
+    if (result := closed_form(node.op_type, x, axes)) is None:
+        result = REDUCTIONS[node.op_type](x.widen(), axes).cast(x.dtype)
     return result if keepdims else tensors.squeeze(result, *axes)
 
 

@@ -19,7 +19,7 @@ from onnxcc.dialects import graph, winograd
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
-from onnxcc.lowering.fusion.updates import is_masked_cache, reading_deadlines
+from onnxcc.lowering.fusion.updates import is_computed_from_cache, reading_deadlines
 from onnxcc.lowering.fusion.windows import slides_window
 from onnxcc.rewrites.attention import Attention, find_attentions
 from onnxcc.rewrites.matching import MAX_VIEW_DEPTH, is_contiguous, stays_contiguous
@@ -160,7 +160,8 @@ def _plan(
             readers = {_Access(groups[op])}
         is_attention = op in ending_in or op in inside_attention
         is_packed_inside = is_attention and (
-            inlines_attention_operands or (op in ending_in and is_masked_cache(op.operands[1]))
+            inlines_attention_operands
+            or (isinstance(op, graph.MatmulOp) and is_computed_from_cache(op.weights))
         )
         for reader in readers:
             reader.group.attention = reader.group.attention or ending_in.get(op)

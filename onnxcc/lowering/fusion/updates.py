@@ -10,9 +10,11 @@ from onnxcc.dialects import graph, program
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.module import used_values
 from onnxcc.rewrites.driver import move_before
-from onnxcc.rewrites.matching import arguments
+from onnxcc.rewrites.matching import viewed
 
 _READ_THROUGH = graph.ViewOp | graph.WordsOp | graph.DequantizeOp
+_ON_ELEMENTS = graph.ElementwiseOp | graph.CastOp | graph.ComputeOp
+MAX_CACHE_DEPTH = 6
 
 
 def copied_tensor(op: graph.TensorOp, stored: Container[SSAValue]) -> SSAValue | None:
@@ -61,18 +63,17 @@ def _appends_to_memory(op: graph.UpdateOp) -> bool:
     return op.axis is not None and all(size == 1 for size in op.shape[: op.axis.data])
 
 
-def is_masked_cache(value: SSAValue) -> bool:
-    """Whether `value` selects from an updated tensor. Storing it would copy a KV cache."""
-    match arguments(_unconverted(value), "select"):
-        case [_, cache, _]:
-            return isinstance(_unconverted(cache).owner, graph.UpdateOp)
-    return False
+def is_computed_from_cache(value: SSAValue) -> bool:
+    """Whether `value` masks, scales or converts an updated tensor. Storing it copies a cache."""
+    return isinstance(viewed(value).owner, _ON_ELEMENTS) and _reads_update(value, MAX_CACHE_DEPTH)
 
 
-def _unconverted(value: SSAValue) -> SSAValue:
-    while isinstance(op := value.owner, graph.ViewOp | graph.CastOp):
-        value = op.operands[0]
-    return value
+def _reads_update(value: SSAValue, depth: int) -> bool:
+    while isinstance(op := value.owner, graph.ViewOp):
+        value = op.input
+    if depth and isinstance(op, _ON_ELEMENTS):
+        return any(_reads_update(operand, depth - 1) for operand in set(used_values(op)))
+    return isinstance(op, graph.UpdateOp)
 
 
 def sink_updates(block: Block) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import and_
+
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import scalars, tensors
+from onnxcc.dialects.builders import control, scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, maximum, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.shapes import as_size, require
@@ -97,7 +100,8 @@ def group_query_attention(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each entry of the batch has its own length, and the past may be a longer buffer than that.
 
-    A windowed cache is staged with the new positions after it, and only then loses its oldest.
+    A windowed cache that must evict is staged with the new positions after it, and only then loses
+    its oldest. If the sizes show that one sequence fills the past, the present is a plain concat.
     """
     require_together(past_key, past_value, "a past key and a past value")
     require_together(q_norm_weight, k_norm_weight, "q_norm_weight and k_norm_weight")
@@ -131,46 +135,80 @@ def group_query_attention(
     require_rank(past_key, 4, "the past")
     stored = past_key.shape[2]
     past_value = with_shape(past_value, tensors.replaced(past_value.shape, 2, stored))
-    if sliding_window_cache:
-        dropped = caches.evicted(ends - added, stored, local_window_size)
-        capacity = used = stored + key.shape[2]
-        columns = reshape(dropped, [batch, 1, 1, 1]) + iota(used)
-        if attention_bias is not None:
-            attention_bias = _at_columns(attention_bias, columns, total)
-    else:
-        dropped = tensors.full([batch], 0, DType.I64)
-        capacity, used, columns = dims.maximum(total, stored), total, iota(total)
-    kept = caches.kept_lengths(ends, added, dropped, total, stored)
-    keys = caches.appended(past_key, key, kept, capacity)
-    values = caches.appended(past_value, value, kept, capacity)
-
-    visible = _visible(positions, columns, ends, causal, local_window_size)
     if head_sink is None and smooth_softmax == 1:
         head_sink = tensors.full([num_heads], 0, query.dtype)
-    result = attend(
-        query,
-        key_format.decode(narrow(keys, 2, 0, used)),
-        value_format.decode(narrow(values, 2, 0, used)),
-        attention_bias,
-        scale=scale or None,
-        softcap=softcap,
-        visible=visible,
-        sinks=head_sink,
-    )
+
+    def attend_to(
+        keys: Tensor, values: Tensor, columns: Tensor, bias: Tensor | None, is_tight: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Attend to the first rows of the caches, which hold the positions `columns`."""
+        visible = _visible(positions, columns, None if is_tight else ends, causal, window)
+        result = attend(
+            query,
+            key_format.decode(narrow(keys, 2, 0, columns.shape[-1])),
+            value_format.decode(narrow(values, 2, 0, columns.shape[-1])),
+            bias,
+            scale=scale or None,
+            softcap=softcap,
+            visible=visible,
+            has_unseen_keys=not is_tight,
+            sinks=head_sink,
+        )
+        scores = result.weights if qk_output == 2 else select(visible, result.biased, 0)
+        return merge_heads(result.output), scores.cast(query.dtype)
+
+    def extended(kept: Tensor, capacity: Dim) -> list[Tensor]:
+        return [caches.appended(past, new, kept, capacity) for past, new in pairs]
+
+    window, pairs = local_window_size, ((past_key, key), (past_value, value))
     if sliding_window_cache:
-        starts = caches.evicted(ends, stored, local_window_size) - dropped
-        keys, values = (caches.compacted(x, starts, stored) for x in (keys, values))
-    scores = result.weights if qk_output == 2 else select(visible, result.biased, 0)
-    return merge_heads(result.output), keys, values, scores.cast(query.dtype)
+        dropped = caches.evicted(ends - added, stored, window)
+        kept = caches.kept_lengths(ends, added, dropped, total, stored)
+        starts = caches.evicted(ends, stored, window) - dropped
+
+        def in_window(capacity: Dim, evicts: bool) -> list[Tensor]:
+            keys, values = extended(kept, capacity)
+            columns = reshape(dropped, [batch, 1, 1, 1]) + iota(capacity)
+            bias = None if attention_bias is None else _at_columns(attention_bias, columns, total)
+            output, _ = attend_to(keys, values, columns, bias)
+            return [
+                output,
+                *(caches.compacted(x, starts, stored) if evicts else x for x in (keys, values)),
+            ]
+
+        output, keys, values = control.if_else(
+            reshape(tensors.reduce("max", starts, [0]), ()) > 0,
+            lambda: in_window(stored + key.shape[2], evicts=True),
+            lambda: in_window(stored, evicts=False),
+        )
+        return output, keys, values, tensors.full([0], 0, query.dtype)
+    is_full = query_seqlens is None and key.shape[2] == length and stored + length == total
+    if is_full and batch == 1 and (known := ends.known) is not None and known.item() == total:
+        keys, values = (tensors.concat(pair, 2) for pair in pairs)
+        if causal and window and attention_bias is None and not qk_output:
+            seen = dims.minimum(total, length + window - 1) if window > 0 else total
+            k, v = (narrow(x, 2, total - seen, seen) for x in (keys, values))
+            columns = iota(seen) if seen == total else iota(seen) + (total - seen)
+            output, scores = attend_to(k, v, columns, None, is_tight=True)
+            return output, keys, values, scores
+    else:
+        kept = caches.kept_lengths(ends, added, tensors.full([batch], 0, DType.I64), total, stored)
+        keys, values = extended(kept, dims.maximum(total, stored))
+    output, scores = attend_to(keys, values, iota(total), attention_bias)
+    return output, keys, values, scores
 
 
-def _visible(positions: Tensor, columns: Tensor, ends: Tensor, causal: bool, window: int) -> Tensor:
-    """Which of the keys at the positions `columns` each query sees."""
-    distance = unsqueeze(positions, 1, 3) - columns
-    visible = columns < unsqueeze(ends, 1, 2, 3)
+def _visible(
+    positions: Tensor, columns: Tensor, ends: Tensor | None, causal: bool, window: int
+) -> Tensor:
+    """Which of the keys at the positions `columns` each query sees. Padding starts at `ends`."""
+    queries = unsqueeze(positions, 1, 3)
+    conditions = [] if ends is None else [columns < unsqueeze(ends, 1, 2, 3)]
     if causal:
-        visible &= distance >= 0
-    return visible & (distance < window) if window >= 0 else visible
+        conditions.append(columns <= queries)
+    if window >= 0:
+        conditions.append(queries - window < columns)
+    return reduce(and_, conditions)
 
 
 def _at_columns(bias: Tensor, columns: Tensor, total: Dim) -> Tensor:

@@ -1,0 +1,1 @@
+"""Language models: from an exported decoder to generated text."""
