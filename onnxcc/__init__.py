@@ -11,6 +11,7 @@ from onnxcc.errors import CompileError, Error, InputError, LoadError, RunError
 
 if TYPE_CHECKING:
     from onnxcc.compiler import compile, emit
+    from onnxcc.llm.model import LanguageModel
     from onnxcc.ops import operator
     from onnxcc.ort.session.inference import InferenceSession
     from onnxcc.ort.session.options import (
@@ -33,6 +34,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "LoadError",
     "Model",
     "OrtValue",
@@ -56,6 +58,7 @@ _HOMES = {
     "rewrite": "patterns",
     "replace_onnxruntime": "ort.standin.modules",
     "set_seed": "runtime.randomness",
+    "LanguageModel": "llm.model",
     "Model": "runtime.model",
     "GraphOptimizationLevel": "ort.session.options",
     "InferenceSession": "ort.session.inference",

@@ -12,11 +12,13 @@ import onnxcc
 from onnxcc.cli import endings
 from onnxcc.cli.bench import bench_model
 from onnxcc.cli.cache import manage_cache
+from onnxcc.cli.chat import chat_with_model
 from onnxcc.cli.check import check_model
 from onnxcc.cli.compile import compile_model
 from onnxcc.cli.doctor import diagnose
 from onnxcc.cli.exec import SETTINGS, exec_program
 from onnxcc.cli.explore import explore_model
+from onnxcc.cli.generate import generate_text
 from onnxcc.cli.inspect import inspect_model
 from onnxcc.cli.opt import run_passes
 from onnxcc.cli.profile import profile_model
@@ -30,6 +32,8 @@ COMMON_FLAGS = {"--debug", "--verbose", "-v"}
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_model)
 app.command("run")(run_model)
+app.command("generate")(generate_text)
+app.command("chat")(chat_with_model)
 app.command("exec", context_settings=SETTINGS)(exec_program)
 app.command("inspect")(inspect_model)
 app.command("check")(check_model)
