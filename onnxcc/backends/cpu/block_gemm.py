@@ -51,10 +51,14 @@ LEAST_PEAK = 1e-36
 """A block's largest magnitude counts as at least this, so that its inverse is finite."""
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a float to an integer, which is then the low bits of the sum."""
-FEWEST_SHARED_ROWS = 32
+FEWEST_SHARED_COLUMNS = 512
+"""Each block of columns rounds the rows again, which a narrower one would not repay."""
+FEWEST_SHARED_ROWS = 16
 """Each block of rows streams all the weights, so a smaller one would wait for memory."""
-GEMV_TILES = 2
-GEMV_PREFETCH_BYTES = 1024
+GEMV_PREFETCH_BYTES = 4096
+"""One stream that is fetched this far ahead is faster than several that are not."""
+LEAST_ITEM_BYTES = 256 << 10
+"""A GEMV's items are no smaller unless a thread would be idle, since each starts a cold stream."""
 
 
 @dataclass(frozen=True)
@@ -134,15 +138,22 @@ class BlockBuilder(GemmBuilder):
         self.product = BlockProduct.of(subject)
         self.height = int(schedule.instruction.partition(".")[2].partition("x")[0])
         self.k_blocks = self.run // self.product.block
-        self.rounded = body.scratch.take(I32, self.mc * self.k_blocks * self.product.record)
+        self.row_words = self.k_blocks * self.product.record
+        self.rounded = body.scratch.take(I32, self.mc * self.row_words)
+
+    @property
+    def panel_bytes(self) -> Dim:
+        return self.run * self.product.codes.bits // 8 * self.tile.columns
 
     def blocks(self) -> list[Dim]:
-        """Rows are split first, since each block of columns rounds them again."""
-        batch = self.op.sizes("batch")
-        wanted = ceildiv(self.items_per_thread * THREADS.dim, dims.maximum(dims.product(batch), 1))
-        rows = dims.maximum(
-            ceildiv(self.rows, self.mc), dims.minimum(wanted, self.rows // FEWEST_SHARED_ROWS)
-        )
+        """Wide matrices are split by columns first, then all by rows, then by columns again."""
+        batch, threads = self.op.sizes("batch"), THREADS.dim
+        work = self.panels * self.panel_bytes * ceildiv(self.rows, self.height)
+        per_thread = dims.clamp(work // (LEAST_ITEM_BYTES * threads), 1, self.items_per_thread)
+        wanted = ceildiv(per_thread * threads, dims.maximum(dims.product(batch), 1))
+        wide = dims.maximum(self.extents[-1] // FEWEST_SHARED_COLUMNS, 1)
+        shared = dims.minimum(ceildiv(wanted, wide), self.rows // FEWEST_SHARED_ROWS)
+        rows = dims.maximum(ceildiv(self.rows, self.mc), shared)
         return [*batch, rows, dims.minimum(ceildiv(wanted, dims.maximum(rows, 1)), self.panels)]
 
     def build_item(self, item: Item) -> None:
@@ -157,9 +168,7 @@ class BlockBuilder(GemmBuilder):
             self.finish(part)
 
     def record(self, row: Dim, block: Dim) -> Pointer:
-        return (
-            self.rounded + row * self.k_blocks * self.product.record + block * self.product.record
-        )
+        return self.rounded + (row * self.row_words + block * self.product.record)
 
     def round(self, source: Pointer, record: Pointer) -> None:
         """Round a block symmetrically. One with a NaN or an infinity gets a scale of NaN."""
@@ -181,46 +190,27 @@ class BlockBuilder(GemmBuilder):
         else:
             record.store(total * zero_point, size // 4 + 1)
 
-    def multiply_row(self, item: Item) -> None:
-        whole = opaque(item.panels.count // GEMV_TILES)
-        with for_range(0, whole) as step:
-            panels = [step + whole * i for i in range(GEMV_TILES)]
-            self.multiply_tile(item, 0, 1, panels, GEMV_PREFETCH_BYTES)
-        if GEMV_TILES > 1:
-            with for_range(whole * GEMV_TILES, item.panels.count) as panel:
-                self.multiply_tile(item, 0, 1, [panel], GEMV_PREFETCH_BYTES)
-
-    def multiply_rows(self, item: Item) -> None:
+    def multiply(self, item: Item) -> None:
         """Tiles of the full height, and then of each lower power of two that the rest holds."""
-        panel_bytes = self.run * self.product.codes.bits // 8 * self.tile.columns
+        heights = [self.height >> i for i in range(self.height.bit_length())]
         with for_range(0, item.panels.count) as panel:
             done: Dim = 0
-            for height in (self.height >> i for i in range(self.height.bit_length())):
+            for height in (x for x in heights if x <= self.mc):
                 tiles = opaque((item.rows.count - done) // height)
                 with for_range(0, tiles) as number:
-                    self.multiply_tile(item, done + number * height, height, [panel], panel_bytes)
+                    self.multiply_tile(item, opaque(done + number * height), height, panel)
                 done = opaque(done + tiles * height)
 
-    def multiply_tile(
-        self, item: Item, row: Dim, height: int, panels: Sequence[Dim], ahead: Dim
-    ) -> None:
-        """Multiply `height` rows by the panels, and prefetch the codes `ahead` bytes on."""
+    def multiply_tile(self, item: Item, first: Dim, height: int, panel: Dim) -> None:
         tile, codes, size = self.tile, self.product.codes, self.product.block
-        last = self.stored_panels(item, 0) - 1
-        # A tile that lacks a second stored panel reads the first twice.
-        stored = [
-            opaque(dims.minimum(panel * tile.span + part, last) if part else panel * tile.span)
-            for panel in panels
-            for part in range(tile.span)
-        ]
+        stored = [panel * tile.span]
+        if tile.span > 1:  # a tile that lacks a second stored panel reads the first twice
+            stored.append(opaque(stored[0] + dims.lt(1, self.stored_panels(item, panel))))
         zero = Scalar.literal(0, F32)
-        totals = [[Cell.holding(zero, tile.lanes) for _ in 2 * [*panels]] for _ in range(height)]
+        totals = [[Cell.holding(zero, tile.lanes) for _ in range(2)] for _ in range(height)]
         with for_range(0, self.k_blocks) as block:
-            records = [
-                self.record(opaque(row), block) + i * self.k_blocks * self.product.record
-                for i in range(height)
-            ]
-            sums = self.dot_products(item, stored, records, block * size, ahead)
+            records = [self.record(first, block) + i * self.row_words for i in range(height)]
+            sums = self.dot_products(item, stored, records, block * size)
             scales = self.vectors(item, stored, codes.scale, block * size)
             if codes.zero_point is None:
                 zero_points = self.vectors(item, stored, codes.field.zero_point, block * size)
@@ -232,9 +222,8 @@ class BlockBuilder(GemmBuilder):
                         product = fma(zero_points[i], negated_sum, product)
                     cell.set(fma(product * scales[i], scale, cell.get()))
         for i, cells in enumerate(totals):
-            for j, cell in enumerate(cells):
-                column = panels[j // 2] * tile.columns + j % 2 * tile.lanes
-                self.sums.store(cell.get(), (row + i) * self.stride + column)
+            row = self.sums + ((first + i) * self.stride + panel * tile.columns)
+            tile.store_accumulators([cell.get() for cell in cells], row)
 
     def vectors(self, item: Item, stored: Sequence[Dim], value: SSAValue, k: Dim) -> list[Scalar]:
         """A value of the rhs region, for the columns of each accumulator."""
@@ -242,17 +231,15 @@ class BlockBuilder(GemmBuilder):
         return [vector for row in rows for vector in split(row, self.tile.lanes)]
 
     def dot_products(
-        self, item: Item, stored: Sequence[Dim], records: Sequence[Pointer], k: Dim, ahead: Dim
+        self, item: Item, stored: Sequence[Dim], records: Sequence[Pointer], k: Dim
     ) -> list[list[Scalar]]:
         """The integer sums of one block. A zero point that all weights share is subtracted."""
         codes, instruction, lanes = self.product.codes, self.product.instruction, self.tile.lanes
         size, fields, zero = self.product.block, 8 // codes.bits, Scalar.literal(0, I32)
         has_pairs = instruction.partial_sums is not None
         starts = [zero if codes.zero_point is None else x.load(size // 4 + 1) for x in records]
-        count = len(stored) * self.tile.panel // lanes
-        sums = [
-            [Cell.holding(zero if has_pairs else x, lanes) for _ in range(count)] for x in starts
-        ]
+        ahead = GEMV_PREFETCH_BYTES if len(records) == 1 else self.panel_bytes // self.tile.span
+        sums = [[Cell.holding(zero if has_pairs else x, lanes) for _ in range(2)] for x in starts]
 
         def add_words(number: Dim) -> None:
             first = k + number * 4 * fields
@@ -289,7 +276,7 @@ class BlockBuilder(GemmBuilder):
         ]
 
     def prefetch(self, item: Item, stored: Sequence[Dim], k: Dim, ahead: Dim) -> None:
-        for panel in stored if ahead else ():
+        for panel in stored:
             self.enter(item, 0, panel * self.tile.panel, [k])
             words = self.address(self.product.codes.load).holding(DType.U8)
             for line in range(0, self.tile.panel * I32.bytes, CACHE_LINE):
