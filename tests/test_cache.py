@@ -454,3 +454,12 @@ onnxcc.InferenceSession({str(path)!r})
 print(*sorted({{"logging", "shutil", "tempfile", "subprocess"}} & (set(sys.modules) - before)))"""
     output_of(sys.executable, "-c", script)  # notes the digest of the package
     assert output_of(sys.executable, "-c", script).split() == []
+
+
+def test_a_session_lists_the_cache_and_prepares_the_toolchain_once(path, bare_root, monkeypatch):
+    calls, listing, turn = [], upkeep._own_files, linker.workspace
+    monkeypatch.setattr(upkeep, "_own_files", lambda: calls.append("list") or listing())
+    monkeypatch.setattr(linker, "workspace", lambda store: calls.append("prepare") or turn(store))
+    answer(path)
+    assert list(bare_root.glob("kernels/*.pack")) and list(bare_root.glob("models/*.so"))
+    assert sorted(calls) == ["list", "prepare"]

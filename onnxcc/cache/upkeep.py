@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from onnxcc.cache import places, workspaces
@@ -83,8 +86,12 @@ def _own_files() -> list[os.DirEntry[str]]:
 
 def items() -> list[Item]:
     """The cache's items, the most recently used first."""
+    return _items_of(_own_files())
+
+
+def _items_of(entries: Iterable[os.DirEntry[str]]) -> list[Item]:
     found: dict[str, Item] = defaultdict(Item)
-    for entry in _own_files():
+    for entry in entries:
         stem, _, suffix = entry.name.rpartition(".")
         if suffix != "lock":
             with contextlib.suppress(OSError):
@@ -92,24 +99,50 @@ def items() -> list[Item]:
     return sorted(found.values(), key=lambda item: -item.last_use)
 
 
-def _remove_leftovers() -> None:
+def _tidied_items() -> list[Item]:
+    """The cache's items, once what ended processes left behind has been removed."""
     for folder in filter(None, map(places.readable_folder, _OWN_NAMES)):
         workspaces.remove_abandoned(folder)
-    for path in [Path(entry) for entry in _own_files() if entry.name.endswith(".lock")]:
+    entries = _own_files()
+    for path in [Path(entry) for entry in entries if entry.name.endswith(".lock")]:
         with contextlib.suppress(OSError), locks.attempt(path, is_folder=False) as is_held:
             if is_held:
                 path.unlink()
+    return _items_of(entries)
+
+
+class _Listing:
+    """The cache's items when room is first needed, and the room that has been given out since."""
+
+    reserved = 0
+
+    @functools.cached_property
+    def items(self) -> list[Item]:
+        return _tidied_items()
+
+
+_LISTING: ContextVar[_Listing] = ContextVar("listing")
+
+
+@contextlib.contextmanager
+def one_listing() -> Iterator[None]:
+    """Make room for all that the block stores from one listing of the cache's folders."""
+    token = _LISTING.set(_Listing())
+    try:
+        yield
+    finally:
+        _LISTING.reset(token)
 
 
 def make_room(size: int) -> bool:
     """Remove the least recently used until an entry of `size` fits, unless it never can."""
-    room = size_limit() - size - 4 * BLOCK
-    if not (fits := room >= 0):
-        room = size_limit()
-    _remove_leftovers()
+    listing = _LISTING.get(_Listing())
+    if fits := listing.reserved + size + 4 * BLOCK <= size_limit():
+        listing.reserved += size + 4 * BLOCK
+    room = size_limit() - listing.reserved
     variants: Counter[tuple[str, str]] = Counter()
     packs = 0
-    for item in items():
+    for item in listing.items:
         kinds = [(s, p.name[:16]) for s, p in item.entries.items() if s in (".report", ".json")]
         variants.update(kinds)
         packs += (is_pack := ".pack" in item.entries)
@@ -121,6 +154,5 @@ def make_room(size: int) -> bool:
 
 
 def clear() -> None:
-    _remove_leftovers()
-    for item in items():
+    for item in _tidied_items():
         item.remove()

@@ -22,7 +22,7 @@ _MACHINES = {X86_64: 0x8664}
 
 def write_weights(
     path: Path, pieces: Iterable[tuple[int, Array]], architecture: Architecture, symbol: str
-) -> int:
+) -> None:
     with path.open("wb") as file:
         size = write_pieces(file, _START, pieces, near_on="Windows")
         name = f"{symbol}\0".encode()  # the table of strings starts with its own length
@@ -32,4 +32,3 @@ def write_weights(
         file.write(_HEADER.pack(_MACHINES[architecture], 1, 0, _START + size, 1, 0, 0))
         flags = _INITIALISED | _PAGE_ALIGNED | _READABLE
         file.write(_SECTION.pack(b".weights", 0, 0, size, _START, 0, 0, 0, 0, flags))
-    return size

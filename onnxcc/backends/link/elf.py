@@ -25,7 +25,7 @@ _LARGE = {X86_64: 0x10000000}
 
 def write_weights(
     path: Path, pieces: Iterable[tuple[int, Array]], architecture: Architecture, symbol: str
-) -> int:
+) -> None:
     names = [b"", b".lrodata", b".symtab", b".strtab", b".note.GNU-stack", symbol.encode()]
     strings = b"\0".join(names) + b"\0"
     at = [sum(len(name) + 1 for name in names[:count]) for count in range(len(names))]
@@ -48,4 +48,3 @@ def write_weights(
         identity = (b"\x7fELF\x02\x01\x01", _RELOCATABLE, _MACHINES[architecture], 1)
         layout = (0, 0, sections_at, 0, _HEADER.size, 0, 0, _SECTION.size, len(sections), 3)
         file.write(_HEADER.pack(*identity, *layout))
-    return size

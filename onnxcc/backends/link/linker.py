@@ -6,6 +6,7 @@ The `ziglang` package brings the compiler and the linker. Without it, the system
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import os
@@ -13,6 +14,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,6 +41,8 @@ _UNITS = {
     "windows_dll": "os/windows_dll.c",
 }
 """The parts that are compiled to objects of their own, with their translation units."""
+_PREPARING: ContextVar[Mapping[object, Callable[[], object]]] = ContextVar("preparing")
+"""What the enclosing `preparing` blocks have started, each with the function that waits for it."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,13 @@ def runtime_parts(uses_gpu: bool, simulates: bool, generates: bool) -> list[str]
 
 def is_static(library: Path) -> bool:
     return library.suffix in (".a", ".lib")
+
+
+@functools.cache
+def _sources_digest(prefix: str | None) -> str:
+    paths = sorted(runtime.C_SOURCES.rglob("*.[ch]"))
+    text = "".join(path.read_text(encoding="utf-8") for path in paths)
+    return hashlib.sha256((renamed_source(text, prefix) if prefix else text).encode()).hexdigest()
 
 
 def _renamed_sources(folder: Path, prefix: str) -> Path:
@@ -111,17 +122,17 @@ class _Tools:
 
     def runtime(self, parts: Sequence[str], prefix: str | None) -> list[Path]:
         """The objects of the runtime with its optional `parts`."""
-        folder = _renamed_sources(self.workspace / "c", prefix) if prefix else runtime.C_SOURCES
-        sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.[ch]")))
 
         def compiled(name: str, *macros: str) -> Path:
             flags = (*C_FLAGS, *macros)
-            digest = hashlib.sha256(repr((self.toolchain, flags)).encode() + sources).hexdigest()
+            identity = self.toolchain, flags, _sources_digest(prefix)
+            digest = hashlib.sha256(repr(identity).encode()).hexdigest()
             kept, fresh = self.store / f"{name}-{digest[:24]}.o", self.workspace / f"{name}.o"
             fresh.unlink(missing_ok=True)
             if files.is_intact(kept):
                 with contextlib.suppress(OSError):
                     return shutil.copyfile(kept, fresh)  # an archive records its members' names
+            folder = _renamed_sources(self.workspace / "c", prefix) if prefix else runtime.C_SOURCES
             self.run(*self.toolchain.compile, *flags, "-c", folder / _UNITS[name], "-o", fresh)
             with contextlib.suppress(OSError):
                 files.install_sealed(fresh, kept)
@@ -155,10 +166,15 @@ class _Tools:
 def preparing(options: Options) -> Iterator[Callable[[], object]]:
     """Fill a cold cache of the toolchain while the block runs. Its value waits for that.
 
-    This module is quick to import, so the block can be the import of the compiler.
+    This module is quick to import, so the block can be the import of the compiler. A block inside
+    another shares its work.
     """
     platform, prefix = find_target(options.target).platform, checked_prefix(options.prefix)
     parts = runtime_parts("cuda" in options.providers, options.simulates, bool(options.language))
+    started, key = _PREPARING.get({}), (platform.name, prefix, *parts)
+    if key in started:
+        yield started[key]
+        return
 
     def prepare() -> None:
         if (store := cache.folder("toolchain")) is None:
@@ -173,7 +189,12 @@ def preparing(options: Options) -> Iterator[Callable[[], object]]:
                 (tools.zig_cache / _LINKED).touch()
 
     with ThreadPoolExecutor(1) as thread:
-        yield thread.submit(prepare).exception  # `link` meets any error again, and reports it
+        wait = thread.submit(prepare).exception  # `link` meets any error again, and reports it
+        token = _PREPARING.set({**started, key: wait})
+        try:
+            yield wait
+        finally:
+            _PREPARING.reset(token)
 
 
 def link(

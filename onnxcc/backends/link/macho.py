@@ -25,7 +25,7 @@ _PROCESSORS = {X86_64: (0x1000007, 3), AARCH64: (0x100000C, 0)}
 
 def write_weights(
     path: Path, pieces: Iterable[tuple[int, Array]], architecture: Architecture, symbol: str
-) -> int:
+) -> None:
     with path.open("wb") as file:
         size = write_pieces(file, _START, pieces, near_on="macOS")
         names = f"\0_{symbol}\0".encode()
@@ -45,4 +45,3 @@ def write_weights(
         file.seek(0)
         identity = _MAGIC, *_PROCESSORS[architecture], _OBJECT
         file.write(_HEADER.pack(*identity, len(commands), len(body), 0, 0) + body)
-    return size

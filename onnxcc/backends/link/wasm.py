@@ -51,8 +51,8 @@ def _linking(symbol: str, size: int) -> bytes:
 
 def write_weights(
     path: Path, pieces: Iterable[tuple[int, Array]], architecture: Architecture, symbol: str
-) -> int:
-    """`pieces` are contiguous arrays, with ascending offsets. Gives their total size."""
+) -> None:
+    """`pieces` are contiguous arrays, with ascending offsets."""
     start, size = len(_head(0)), 0
     with path.open("wb") as file:
         for offset, array in pieces:
@@ -69,4 +69,3 @@ def write_weights(
         file.write(_linking(symbol, size))
         file.seek(0)
         file.write(_head(size))
-    return size

@@ -22,7 +22,7 @@ class ObjectFormat(Protocol):
         pieces: Iterable[tuple[int, Array]],
         architecture: Architecture,
         symbol: str,
-    ) -> int: ...
+    ) -> None: ...
 
 
 @dataclass(frozen=True)

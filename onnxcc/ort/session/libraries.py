@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from onnxcc import cache
-from onnxcc.cache import places
+from onnxcc.cache import places, upkeep
 from onnxcc.cache.snapshots import Snapshot
 from onnxcc.cache.workspaces import with_temporary_file
 from onnxcc.errors import CompileError, LoadError
@@ -89,7 +89,8 @@ class Libraries:
 
     def _compile(self, options: Options, entry: cache.Entry) -> Variant:
         def compile_to(library: Path) -> Variant:
-            report = self._build(options, entry, library)
+            with upkeep.one_listing():  # for the kernels and for the library
+                report = self._build(options, entry, library)
             # The cache's copy is the one that other processes share.
             if variant := self._recall(options, entry):
                 return variant
