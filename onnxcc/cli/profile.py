@@ -95,5 +95,11 @@ def _show(
     launches = sum(entry.launches for entry in entries)
     typer.echo(f"{launches} launch{'es' * (launches != 1)} in {duration(total)}")
     if parallelism and limits:
-        typer.echo(f"Unlimited threads could run them up to {parallelism:.0f} times as fast as one")
+        typer.echo(_scaling(round(parallelism)))
     measuring.show_schedules((entry.kernel, entry.schedule, entry.why) for entry in shown)
+
+
+def _scaling(speedup: int) -> str:
+    if speedup < 2:
+        return "More threads would gain little at these sizes"
+    return f"Unlimited threads could run them up to {speedup} times as fast as one"

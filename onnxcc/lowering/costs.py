@@ -14,15 +14,36 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.expansion import expanded
 from onnxcc.dialects.functions import DOTS
-from onnxcc.dialects.structured import StructuredOp
+from onnxcc.dialects.structured import RESULT, AttentionOp, ContractOp, ConvOp, StructuredOp
 
 _OPERATIONS = {"select": 0, "fma": 2, **{name: 2 * x.count - 1 for name, x in DOTS.items()}}
 """For the functions that are not one operation."""
+_SOFTMAX_OPERATIONS = 5
+"""For each score: the maximum, the difference, the exponential, the sum and the scaling."""
 
 
 def costs(op: loop.KernelOp) -> tuple[Dim, Dim]:
     plain = expanded(op).nest if isinstance(op, StructuredOp) else op
+    if isinstance(op, ContractOp | ConvOp | AttentionOp):
+        return _product_operations(op) + _fused_operations(op), traffic(plain)
     return operations(plain), traffic(plain)
+
+
+def _product_operations(op: StructuredOp) -> Dim:
+    if isinstance(op, AttentionOp):
+        scores = dims.product(op.sizes("batch", "m", "key"))
+        return scores * (2 * sum(op.sizes("depth", "n")) + _SOFTMAX_OPERATIONS)
+    term = op.term.data if isinstance(op, ContractOp) else "mul"
+    return dims.product(op.sizes(*RESULT, "k")) * (_OPERATIONS.get(term, 1) + 1)
+
+
+def _fused_operations(op: StructuredOp) -> Dim:
+    """An operand's arithmetic counts once for each element, and not for each use in a product."""
+    total: Dim = 0
+    for region in op.regions:
+        elements = dims.product(op.extents.data[axis] for axis in op.axes_of(region))
+        total += elements * sum(map(operations, region.block.ops))
+    return total
 
 
 def operations(nest: Operation) -> Dim:

@@ -96,3 +96,12 @@ def test_the_tighter_limit_decides():
     limits = Limits(operations_per_second=100, bytes_per_second=10)
     assert limits.least_seconds(400, 20) == (4, "compute")
     assert limits.least_seconds(400, 50) == (5, "memory")
+
+
+def test_attention_counts_what_is_fused_into_an_operand_once(profile):
+    text = """(float[h, m, 16] q, float[h, 16, n] k, float[h, n, 8] v) => (float y) {
+        a = Mul(q, s) b = Mul(k, s) c = MatMul(a, b) p = Softmax(c) y = MatMul(p, v) }"""
+    feeds = {"q": random(2, 20, 16), "k": random(2, 16, 30), "v": random(2, 30, 8)}
+    entries = profile(model(text, s=np.float32(0.3)), **feeds).entries()
+    products, softmax, scaling = 2 * 20 * 30 * (16 + 8), 5 * 20 * 30, (20 + 30) * 16
+    assert sum(entry.operations for entry in entries) == 2 * (products + softmax + scaling)
