@@ -7,7 +7,7 @@ from functools import partial
 from typing import ClassVar
 
 from onnxcc.backends.common.narrowing import narrowing_patterns
-from onnxcc.backends.common.reductions import split_reduction
+from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import Schedule, SchedulingProvider
 from onnxcc.backends.cpu.attention.decoding import DecodingAttention
 from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
@@ -103,7 +103,7 @@ class CpuProvider(SchedulingProvider):
 
         best, integers = (self.target, *self.target.isa_variants)[-1], self.integers
         return [
-            applying("split-reductions", Level.EXTENDED, split_reduction),
+            applying("split-reductions", Level.EXTENDED, *REDUCTION_PATTERNS),
             applying("share-indices", Level.EXTENDED, share_indices),
             self.own_pass("split-k", Level.EXTENDED, split_k),
             applying("approximate-winograd", Level.ON_REQUEST, approximate_winograd),

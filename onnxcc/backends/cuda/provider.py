@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxcc.backends.common.narrowing import narrowing_patterns
-from onnxcc.backends.common.reductions import split_reduction
+from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import SchedulingProvider, Subject
 from onnxcc.backends.cuda.attention import Attention
 from onnxcc.backends.cuda.gemm import Gemm
@@ -55,7 +55,7 @@ class CudaProvider(SchedulingProvider):
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
         narrowing = Patterns(narrowing_patterns(self.target))
         return [
-            self.own_pass("split-reductions", Level.EXTENDED, Patterns([split_reduction]).apply),
+            self.own_pass("split-reductions", Level.EXTENDED, Patterns(REDUCTION_PATTERNS).apply),
             self.own_pass("keep-halves", Level.BASIC, keep_halves),
             self.own_pass("pack", Level.BASIC, Patterns([transpose_weights]).apply),
             *tidy,

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import tensors
-from onnxcc.dialects.builders.arithmetic import V, equal, maximum, select
+from onnxcc.dialects.builders.arithmetic import V, equal, maximum, minimum, select
 from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -16,8 +16,6 @@ from onnxcc.frontend.axes import axis_of
 from onnxcc.frontend.quantized import F32, along, scalar, to_grid
 from onnxcc.frontend.reader import element_type
 from onnxcc.frontend.registry import operator
-
-SHORTEST_ROW = 64
 
 
 def _map_with_parameters(
@@ -95,20 +93,11 @@ def dequantize_linear(
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x = x.widen()
-    high, depth = _reach(x)
-    scale = select(equal(high + depth, 0), 1, (high + depth) / 255)
-    zero_point = to_grid(depth / scale, tensors.constant(0, DType.U8))
+    low, high = (scalar(tensors.reduce(end, x, range(x.rank))) for end in ("min", "max"))
+    span = maximum(high, 0) - minimum(low, 0)
+    scale = select(equal(span, 0), 1, span / 255)
+    zero_point = to_grid(-low / scale, tensors.constant(0, DType.U8))
     return to_grid(x / scale, zero_point), scale, zero_point
-
-
-def _reach(x: Tensor) -> tuple[Tensor, Tensor]:
-    """How far the elements go above 0 and below it. One kernel finds both for a row."""
-    has_rows = x.rank > 1 and dims.surely_le(SHORTEST_ROW, x.shape[-1])
-    shape = (dims.product(x.shape[:-1]), 1, x.shape[-1]) if has_rows else (1, 1, x.size)
-    signed = tensors.reshape(x, shape) * tensors.constant([[1], [-1]], x.dtype)
-    by_row = tensors.move_axis(tensors.reduce("max", signed, [2]), 0, 2)
-    both = maximum(tensors.reshape(tensors.reduce("max", by_row, [2]), [2]), 0)
-    return tensors.entry(both, 0), tensors.entry(both, 1)
 
 
 @operator("MatMulInteger")
