@@ -2,10 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import onnxcc
-from tests.models import model, random
+from tests.models import assert_same, compiled, model, random
 
 
 @pytest.mark.parametrize(("kind", "vectors"), [("int64", "0"), ("float", "1")])
@@ -28,3 +29,15 @@ def test_interleaved_rotation_stores_each_row_once_and_in_order():
     loops = onnxcc.emit(proto, "loop")
     assert len(re.findall(r"loop.store\(%\w+, %y", loops)) == 1
     assert loops.count("loop.alloc : f32") == 3  # the result, and the rows of the two tables
+
+
+def test_single_elements_are_gathered_behind_one_comparison():
+    proto = model(
+        "(float[n, m] x, int64[n, k] i) => (float y) { y = GatherElements<axis=1>(x, i) }"
+    )
+    assert "icmp ule i64" in onnxcc.emit(proto, "llvm")
+    library, x, places = compiled(proto), random(2, 5), np.int64([[0, 4, -1], [-5, 2, 3]])
+    assert_same(library.run({"x": x, "i": places})["y"], np.take_along_axis(x, places, 1))
+    for outside in (5, -6, -(2**63)):
+        with pytest.raises(onnxcc.RunError, match=f"index {outside} is out of range"):
+            library.run({"x": x, "i": np.full((2, 1), outside)})

@@ -18,6 +18,7 @@ from onnxcc.backends.common.accesses import (
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.schedules import Fallback, Subject
 from onnxcc.backends.cpu import vectorizing
+from onnxcc.backends.cpu.gathering import GatheringBuilder
 from onnxcc.backends.cpu.prefetching import PrefetchingBuilder
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders.kernels import for_range, opaque
@@ -94,7 +95,8 @@ class Generic(Fallback):
 
     def build(self, subject: Subject, frame: Frame) -> Work:
         nest, block = subject.nest, subject.nest.body.block
-        builder = BodyBuilder if self.vectors else PrefetchingBuilder
+        scalar_builder = PrefetchingBuilder if any(loops_in(nest)) else GatheringBuilder
+        builder = BodyBuilder if self.vectors else scalar_builder
         body = builder(subject.nest_frame(frame), subject.target, subject.nest_analysis)
         step_cost = dims.maximum(cost(list(block.ops)), 1)
         if self.vectors or (block.args and not any(loops_in(nest))):

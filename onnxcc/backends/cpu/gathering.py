@@ -1,0 +1,68 @@
+"""Fetches single elements at indices from data, which are seldom negative.
+
+One unsigned comparison shows that an index is in range and needs no wrapping. The full check and
+the wrapping lie behind that branch.
+"""
+
+from __future__ import annotations
+
+from xdsl.ir import Operation, SSAValue
+
+from onnxcc.backends.common.accesses import Analysis
+from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.bounds import as_index
+from onnxcc.dialects import scalar
+from onnxcc.dialects.builders.kernels import Cell, when
+from onnxcc.dialects.dtypes import DType
+
+
+class GatheringBuilder(BodyBuilder):
+    """Builds scalar code only, and the ops of a block in their order."""
+
+    _wrapped: Operation | None = None
+    """The op whose result the last check has already given."""
+
+    def step(self, op: Operation) -> None:
+        if op is self._wrapped:
+            return
+        if not isinstance(op, scalar.CheckOp) or not (found := _wrapping(op, self.analysis)):
+            super().step(op)
+            return
+        self._wrapped, position, size = found[0], *map(self.value, found[1:])
+        place = Cell.holding(position)
+        with when(position.cast(DType.U64) >= size.cast(DType.U64)):
+            super().step(op)
+            place.set(position + size)
+        self.values[found[0].result] = place.get()
+
+
+def _arguments(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
+    op = value.owner
+    is_call = isinstance(op, scalar.ApplyOp) and op.function.data == function
+    return tuple(op.operands) if is_call and isinstance(op, Operation) else ()
+
+
+def _wrapping(
+    check: scalar.CheckOp, analysis: Analysis
+) -> tuple[scalar.ApplyOp, SSAValue, SSAValue] | None:
+    """For a check of `-size <= i < size`: a later `i + size if i < 0 else i`, and i and size."""
+    if not (tests := _arguments(check.condition, "and")):
+        return None
+    low, high = _arguments(tests[0], "le"), _arguments(tests[1], "lt")
+    if not low or not high or low[1] is not high[0]:
+        return None
+    position, size = high
+    if (limit := as_index(size, analysis)) is None or as_index(low[0], analysis) != -limit:
+        return None
+    for op in (use.operation for use in position.uses):
+        if isinstance(op, scalar.ApplyOp) and (choice := _arguments(op.result, "select")):
+            sign = _arguments(choice[0], "lt")
+            if (
+                sign[:1] == choice[2:] == (position,)
+                and as_index(sign[1], analysis) == 0
+                and _arguments(choice[1], "add") == high
+                and op.parent is check.parent
+                and check.is_before_in_block(op)
+            ):
+                return op, position, size
+    return None
