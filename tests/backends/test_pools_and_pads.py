@@ -174,6 +174,18 @@ def test_fed_pads_in_each_mode(target):
         assert_pads_as_numpy(library, random(4, 37), pads, fed=True)
 
 
+@TARGETS
+def test_fed_pads_copy_whole_rows_of_pixels_unless_they_pad_the_channels(target):
+    proto = graph("float[h, w, 3] x, int64[6] pads", PADS[:1])
+    library = build(proto, target)
+    for channels in ((0, 0), (1, -1), (-1, 1), (0, 2), (-1, 0)):
+        for shape, pairs in (((4, 37), [(1, 2), (3, 9)]), ((2, 3000), [(-1, 0), (2, -5)])):
+            x, margins = random(*shape, 3), np.int64([*pairs, channels])
+            kept = x[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in margins)]
+            got = library.run({"x": x, "pads": margins.T.ravel()})["y0"]
+            assert_same(got, np.pad(kept, np.maximum(margins, 0)), 0, 0)
+
+
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 def test_padded_rows_need_no_mask_and_no_gather(target):
     proto = graph("float[n, 8, 50, 50] x", [*PADS, *POOLS], pads=[0, 0, 3, 3] * 2)

@@ -29,7 +29,7 @@ from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import Op
 from onnxcc.dialects.builders.arithmetic import equal
-from onnxcc.dialects.builders.kernels import for_range, opaque, when
+from onnxcc.dialects.builders.kernels import for_range, opaque, otherwise, when
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dims import Atom, Dim, Shape, Variable
 from onnxcc.dialects.dtypes import DType
@@ -42,6 +42,7 @@ MOST_COST = 64
 MOST_UNROLLED = 4
 OPEN_SIZE = 64
 """What the last axis is taken to hold, if only the run knows."""
+FEW_CHANNELS = 64
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,16 @@ class Borders(Schedule):
         self.require("piece", range(1, (1 << 16) + 1))
 
     def build(self, subject: Subject, frame: Frame) -> Work:
-        return _build(_match(subject), self.piece, subject.nest_builder(frame))
+        split, body = _match(subject), subject.nest_builder(frame)
+        if not (pixels := _whole_pixels(split, subject.nest_analysis)):
+            return _build(split, self.piece, body)
+        applies, channels, across = pixels
+        with when(integer(applies) > 0), body.assuming(dict.fromkeys(split.tests, True)):
+            merged = _build(across, max(self.piece // channels, 1), body)
+        with otherwise():
+            plain = _build(split, self.piece, body)
+        items = applies * merged.items + (1 - applies) * plain.items
+        return Work(items, applies * merged.grain + (1 - applies) * plain.grain, body.scratch.bytes)
 
 
 @dataclass(frozen=True)
@@ -132,8 +142,35 @@ def _inequalities(
             yield test, (slope, slack - slope * axis.dim)
 
 
-def _merges(split: _Split, analysis: Analysis) -> bool:
-    """Whether the interior and the last axis are one contiguous run, as with channels last."""
+def _whole_pixels(split: _Split, analysis: Analysis) -> tuple[Dim, int, _Split] | None:
+    """For a short last axis whose padding only a run knows, as with fed pads and channels last.
+
+    Gives the condition that it has none, its length then, and the split of the axis before it.
+    """
+    *outer, length = analysis.resolve(split.nest)
+    if isinstance(length, int) or not outer or split.axis < len(outer) or split.index_selects:
+        return None
+    if not (across := _split(split.nest, split.axis - 1, analysis)):
+        return None
+    padded = analysis.axes(split.nest)[-2]
+    loads = (op for op in split.nest.walk() if isinstance(op, scalar.LoadOp))
+    steps = (dims.stride(analysis.address(op), padded) for op in loads)
+    channels = next((step for step in steps if step != 0), None)
+    if not isinstance(channels, int) or not 0 < channels <= FEW_CHANNELS:
+        return None
+    if not _merges(across, analysis, channels, split.tests):
+        return None
+    applies = dims.eq(length, channels) * dims.eq(split.end - split.start, channels)
+    return None if applies == 0 else (applies, channels, across)
+
+
+def _merges(
+    split: _Split, analysis: Analysis, channels: int | None = None, passed: Sequence[SSAValue] = ()
+) -> bool:
+    """Whether the interior and the last axis are one contiguous run, as with channels last.
+
+    The last axis may be assumed to have so many `channels`, and some tests to have `passed`.
+    """
     analysis = analysis.overrunning(split.nest.body.block.args[-1])
     *_, padded, last = analysis.axes(split.nest)
     length, selects = split.nest.extents.data[-1], split.index_selects
@@ -143,13 +180,14 @@ def _merges(split: _Split, analysis: Analysis) -> bool:
         if index is None or not set(bounds.conjuncts(op.inputs[0])) <= set(split.tests):
             return False
         chosen[analysis.variable(op.result)] = index
-    solved = {*selects, *(test.owner for test in split.tests)}
+    solved = {*selects, *(test.owner for test in (*split.tests, *passed))}
 
     def runs_on(op: Operation) -> bool:
         if isinstance(op, Access):
             address = dims.substitute(analysis.address(op), chosen)
             step = dims.stride(address, last)
-            continues = step is not None and dims.stride(address, padded) == step * length
+            strides = () if step is None else (step * length, step * (channels or length))
+            continues = dims.stride(address, padded) in strides
             return continues and op.operands[0] not in (padded.value, last.value)
         if op in solved or {padded.value, last.value}.isdisjoint(op.operands):
             is_select = op not in solved and any(x.owner in selects for x in op.operands)
