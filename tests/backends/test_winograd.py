@@ -177,3 +177,13 @@ def test_winograd_on_integers_declines_sums_that_could_overflow_and_odd_depths(c
     assert integer_tiles(proto) == wanted
     x = np.full((1, channels, 5, 5), 255, np.uint8)
     check(proto, {"x": x}, oracle=reference_outputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("target", "side", "is_taken"),
+    [("avx512vnni", 14, False), ("avx512vnni", 28, True), ("avx2", 14, True)],
+)
+def test_small_images_of_bytes_stay_direct_where_bytes_multiply_fast(target, side, is_taken):
+    text = f"(uint8[n, 16, {side}, {side}] x) => (int32 y) {{ y = ConvInteger(x, w) }}"
+    proto = model(text, w=random(16, 16, 3, 3, dtype=np.int8))
+    assert bool(tiles(proto, target=target)) == is_taken

@@ -7,13 +7,15 @@ from onnxcc.backends.cpu.int16x2 import use_int16x2
 from onnxcc.backends.cpu.packing import contiguous_k, has_few_channels
 from onnxcc.backends.cpu.winograd import use_integer_winograd
 from onnxcc.backends.targets.processors import Target
-from onnxcc.dialects import graph
+from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import DOTS
 
 PAIRS = "dot2"
 """The term that pays even without an instruction, since it halves the operands' bytes."""
+SMALL_SIDE = 20
+"""Up to this size, reading Winograd's eightfold weights takes longer than multiplying bytes."""
 
 
 class IntegerRewrites:
@@ -50,7 +52,10 @@ class IntegerRewrites:
 
     def use_winograd(self, op: graph.ConvOp) -> Tensor | None:
         """Winograd's algorithm multiplies pairs, which lose to bytes if only those are native."""
-        return use_integer_winograd(op) if self.has_pairs or not self.has_full_bytes else None
+        is_small = any(dims.surely_le(size, SMALL_SIDE) for size in op.shape[1:3])
+        if self.has_full_bytes and (is_small or not self.has_pairs):
+            return None
+        return use_integer_winograd(op)
 
     def use_dot_products(self, op: graph.ContractionOp) -> Tensor | None:
         """A contraction of int32 values -> one on words of the narrowest type that is exact."""
