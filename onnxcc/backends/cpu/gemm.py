@@ -211,7 +211,8 @@ class GemmBuilder:
         items, outputs = dims.product(counts), dims.product(self.extents)
         cost = outputs * (self.taps * self.run // 4 + len(self.operands.epilogue))
         # With few rows, streaming a large rhs takes longer than the arithmetic.
-        cost += 2 * maximum(self.extents[-1] * self.taps * self.run - CACHED_WEIGHTS, 0)
+        weights = self.extents[-1] * self.taps * self.run
+        cost += 2 * weights * dims.lt(CACHED_WEIGHTS, weights)
         return Work(items, grain(cost // maximum(items, 1)), self.body.scratch.bytes)
 
     def build(self, counts: Sequence[Dim], first: Dim, end: Dim) -> None:

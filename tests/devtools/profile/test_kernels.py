@@ -44,7 +44,7 @@ def test_parallelism_is_what_many_threads_would_get(profile):
 def test_one_row_by_large_weights_is_shared_widely(profile):
     proto = model("(float[n, 576] x) => (float y) { y = MatMul(x, w) }", w=random(576, 576))
     [entry] = profile(proto, x=random(1, 576)).entries()
-    assert entry.parallelism >= 9
+    assert entry.parallelism >= 18
 
 
 def test_a_gather_reads_only_its_rows(profile):
