@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from cliff_cases import IMAGE, QUANT, TOKENS, Case, between, ints
 
 MS = "com.microsoft"
@@ -89,6 +90,7 @@ VARIATIONS: dict[str, Case] = {
     "rotary-interleaved": Case("float[1,T,2048] x, int64[1,T] i, float[512,32] wc, float[512,32] ws", f"y = {MS}.RotaryEmbedding <interleaved = 1> (x, i, wc, ws)", T=256),
     "softmax-10": unary("Softmax", "float[T,10] x", T=20000),
     "softmax-49": unary("Softmax", "float[T,49] x", T=8000),
+    "logsoftmax-40": unary("LogSoftmax", "float[T,40] x", T=8000),
     "softmax-open-rows": unary("Softmax", "float[T,C] x", T=20000, C=5),
     "softmax-one-row": unary("Softmax", "float[T,151936] x", T=1),
     "reduce-sum-short-rows": reduce("ReduceSum", "float[N,4] x", 1, N=100000),
@@ -108,6 +110,7 @@ VARIATIONS: dict[str, Case] = {
     "slice-columns": Case(f"float[N,85] x, {ints('b', 0)}, {ints('e', 4)}, {ints('a', 1)}", "y = Slice(x, b, e, a)", N=25200),
     "gather-scalar-index": Case("float[N,T,768] x, int64 i = {0}", "y = Gather <axis = 1> (x, i)", N=256, T=16),
     "gather-short-rows": Case("float[N,4] x, int64[K] i", "y = Gather(x, i)", N=25200, K=20000, i=between(0, 25200)),
+    "pad-fed-channels-last": Case("float[N,224,224,3] x, int64[8] p", "y = Pad(x, p)", N=4, p=lambda r, s: np.tile([0, 3, 3, 0], 2)),
     "identity": unary("Identity", T=512),
     "range": Case("int64 n, int64 a = {0}, int64 d = {1}", "y = Range(a, n, d)", n=between(200000, 200000)),
     "constant-of-shape": Case(TOKENS, "s = Shape(x) y = ConstantOfShape <value = float[1] {1}> (s)", N=1, T=512),

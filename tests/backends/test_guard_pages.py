@@ -174,6 +174,13 @@ CASES = {
         first=[0],
         zero=0,
     ),
+    "row_blocks": case(
+        "float[n, m, 40] x, float[n, 64] other",
+        "float y, float z",
+        "y = LogSoftmax(x) z = LayerNormalization(other, w)",
+        "cpu.row_blocks",
+        w=random(64),
+    ),
     "sampling": case(
         "float[1, 19, 3, m] x, float[1, n, 2, 2] grid",
         "float y, float z",

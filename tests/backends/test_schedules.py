@@ -186,6 +186,7 @@ EXAMPLES = {
     "cpu.top_k": "sorts",
     "cpu.insertion_sort": "sorts",
     "cpu.stream": "streams",
+    "cpu.row_blocks": "row_blocks",
     "cpu.transpose": "transposes",
     "cpu.generic": "tails",
 }

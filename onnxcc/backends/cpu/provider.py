@@ -25,6 +25,7 @@ from onnxcc.backends.cpu.integers import IntegerRewrites
 from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands
 from onnxcc.backends.cpu.pooling.separable import SeparablePool
+from onnxcc.backends.cpu.row_blocks import RowBlocks
 from onnxcc.backends.cpu.sampling import share_indices
 from onnxcc.backends.cpu.scatters import Scatter
 from onnxcc.backends.cpu.small_k import SmallKGemm
@@ -71,6 +72,7 @@ class CpuProvider(SchedulingProvider):
         Borders,
         Transpose,
         Stream,
+        RowBlocks,
     )
     fallback = Generic
     splits_axes = True
