@@ -24,6 +24,9 @@ PYTHON = "python"
 PROVIDERS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 """ONNX Runtime's name for each provider that is built in, and the short one."""
 
+PRECISIONS = ("int8", "int4")
+"""What weights can be quantised to."""
+
 ProviderChoice: TypeAlias = str | tuple[str, Mapping[str, Any]]
 """A provider's name, alone or with its options."""
 
@@ -97,6 +100,8 @@ class Options:
     enabled: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
     """The names of passes that run, and that do not, whatever the level."""
+    quantize: str | None = field(default=None, kw_only=True)
+    """The precision that constant weights are rounded to, one of `PRECISIONS`."""
     shapes: tuple[tuple[str, Sizes], ...] = ()
     """Fixed shapes by input name. A key that names a dimension has a single size."""
     named_sizes: tuple[tuple[str, int], ...] = ()
@@ -172,6 +177,8 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
     names = (name for name in chosen if name in PROVIDERS.values() or name in plugins)
     first = [name for name in options.providers if name == PYTHON]
     cuda = chosen.get("cuda", {})
+    for settings in (chosen.get("cpu", {}), cuda):
+        options = with_quantize(options, settings.get("quantize"))
     return replace(
         options,
         providers=tuple(dict.fromkeys([*first, *names, "cpu"])),
@@ -181,6 +188,17 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
         device_id=device_number(cuda.get("device_id", 0)),
         gpu=GpuSettings(_stream(cuda), _flag(cuda, "enable_cuda_graph", default=True)),
     )
+
+
+def with_quantize(options: Options, precision: object) -> Options:
+    """`options`, with weights of this precision. With None, they stay as `options` has them."""
+    if precision is None:
+        return options
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise InputError(f"quantize must be {' or '.join(PRECISIONS)}, not {precision!r}")
+    if options.quantize not in (None, precision):
+        raise InputError(f"quantize is given as both {options.quantize} and {precision}")
+    return replace(options, quantize=str(precision))
 
 
 def is_provider(name: str) -> bool:

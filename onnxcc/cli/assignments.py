@@ -6,12 +6,13 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from enum import StrEnum
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers
+from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers, with_quantize
 
 PROVIDER_OPTIONS = {"cuda": ("use_tf32", "simulate"), "cpu": ()}
 """The built-in providers' options that affect a library. A plug-in checks its own."""
@@ -54,6 +55,17 @@ Parallel = Annotated[
 ]
 
 
+class Precision(StrEnum):
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+Quantize = Annotated[
+    Precision | None,
+    typer.Option("--quantize", help="Round the weights, which trades accuracy for speed and size."),
+]
+
+
 def with_passes(
     options: Options, level: int, disable: Sequence[str] | None, enable: Sequence[str] | None
 ) -> Options:
@@ -65,8 +77,10 @@ def parse_options(shapes: Sequence[str], bind: Sequence[str]) -> Options:
     return Options.of(_parse("--shape", shapes, _shape), _parse("--bind", bind, _value))
 
 
-def parse_providers(options: Options, texts: Sequence[str]) -> Options:
-    """Parse `--provider` values, each `NAME` or `NAME:OPTION=VALUE,OPTION=VALUE`."""
+def parse_providers(
+    options: Options, texts: Sequence[str], quantize: Precision | None = None
+) -> Options:
+    """Parse `--provider` values, each `NAME` or `NAME:OPTION=VALUE,...`, and `--quantize`."""
     choices = []
     for text in texts:
         name, _, listed = text.partition(":")
@@ -77,7 +91,7 @@ def parse_providers(options: Options, texts: Sequence[str]) -> Options:
             problem = f"{name!r} has no option {unknown[0]!r}: {choice}"
             raise typer.BadParameter(problem, param_hint="--provider")
         choices.append((name, settings))
-    return with_providers(options, choices)
+    return with_providers(with_quantize(options, quantize), choices)
 
 
 def _parse(flag: str, texts: Sequence[str], parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from onnxcc.cli import measuring
-from onnxcc.cli.assignments import Providers, parse_options, parse_providers
+from onnxcc.cli.assignments import Providers, Quantize, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.devtools.profile import peer
@@ -19,23 +20,31 @@ from onnxcc.errors import RunError
 from onnxcc.ort.session.variants import is_library
 from onnxcc.system.progress import printable, waiting
 
+TOLERANCE = 1e-3
+
 
 def bench_model(
     model: ModelOrLibrary,
     inputs: Inputs = None,
     shape: Shapes = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     threads: Threads = 0,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime has.")] = 7,
     source: Annotated[
         Path | None, typer.Option(help="The model for ONNX Runtime, beside a library.")
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(min=0, help="The relative difference that answers may have.")
-    ] = 1e-3,
+        float | None,
+        typer.Option(
+            min=0,
+            help="The relative difference that answers may have.",
+            show_default=f"{TOLERANCE}, or any with --quantize",
+        ),
+    ] = None,
 ) -> None:
     """Time a model, beside ONNX Runtime if that is installed."""
-    options = parse_providers(parse_options(shape or (), ()), provider or ())
+    options = parse_providers(parse_options(shape or (), ()), provider or (), quantize)
     source = source if is_library(model) else source or model
     with waiting(f"Opening {model.name}", is_expected=True):
         subject = open_subject(model, inputs or (), options, threads)
@@ -60,6 +69,8 @@ def bench_model(
     for name, own in zip(runtimes, times, strict=True):
         spread = f"from {duration(min(own))} to {duration(max(own))}"
         typer.echo(f"{name:<{width}} {duration(statistics.median(own)):>9}  ({spread})")
+    if tolerance is None:
+        tolerance = math.inf if quantize else TOLERANCE
     if difference > tolerance:
         raise RunError(f"the answers differ by {difference:.1e}, above --tolerance {tolerance:g}")
     if len(times) > 1:

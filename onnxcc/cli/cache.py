@@ -12,7 +12,7 @@ import typer
 from rich.filesize import decimal
 
 from onnxcc.cache import places, upkeep
-from onnxcc.cli.assignments import Level, Parallel, Providers, parse_providers
+from onnxcc.cli.assignments import Level, Parallel, Providers, Quantize, parse_providers
 from onnxcc.errors import Error
 from onnxcc.options import PYTHON, Options
 from onnxcc.ort.session.libraries import Libraries
@@ -32,6 +32,7 @@ def manage_cache(
         list[Path] | None, typer.Argument(help="For fill: the ONNX models to compile.")
     ] = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     level: Level = Options.level,
     parallel: Parallel = False,
 ) -> None:
@@ -41,7 +42,7 @@ def manage_cache(
     if models:
         options = general_options(Options((PYTHON,), level=level, parallel=parallel))
         for model in models:
-            _fill(model, parse_providers(options, provider or ()))
+            _fill(model, parse_providers(options, provider or (), quantize))
         return
     items, place = upkeep.items(), printable(str(places.root()))
     libraries = [item for item in items if ".so" in item.files]

@@ -20,6 +20,7 @@ from onnxcc.cli.assignments import (
     EnabledPasses,
     Level,
     Providers,
+    Quantize,
     parse_options,
     parse_providers,
 )
@@ -56,6 +57,7 @@ def check_model(
     shape: Shapes = None,
     bind: Bindings = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     level: Level = Options.level,
     disable: DisabledPasses = None,
     enable: EnabledPasses = None,
@@ -72,7 +74,7 @@ def check_model(
     if source is not None and (is_library(source) or not is_library(model)):
         raise typer.BadParameter("it names the .onnx file of a library", param_hint="--model")
     options = replace(
-        parse_providers(parse_options(shape or (), bind or ()), provider or ()),
+        parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize),
         level=level,
         disabled=pass_names(disable or ()),
         enabled=pass_names(enable or ()),

@@ -18,6 +18,7 @@ from onnxcc.cli.assignments import (
     Level,
     Parallel,
     Providers,
+    Quantize,
     Shapes,
     parse_options,
     parse_providers,
@@ -59,6 +60,7 @@ def compile_model(
         Stage | None, typer.Option(help="Print this stage, or write it to -o, and stop.")
     ] = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -84,7 +86,9 @@ def compile_model(
     """Compile a model into a library, with a C header beside it."""
     start, options = time.perf_counter(), parse_options(shape or (), bind or ())
     options = replace(with_passes(options, level, disable, enable), target=target)
-    options = parse_providers(replace(options, prefix=prefix, parallel=parallel), provider or ())
+    options = parse_providers(
+        replace(options, prefix=prefix, parallel=parallel), provider or (), quantize
+    )
     watched = watching(f"Compiling {model.name}", dump_ir, time_passes)
     if emit is not None:
         require_spare(output, files_read(model, bind=bind, others=plugin))
@@ -118,3 +122,5 @@ def show_library(library: Path, summary: Summary, options: Options, seconds: flo
         f"{decimal(library.stat().st_size)} ({decimal(summary.weight_bytes)} of weights), "
         f"in {seconds:.1f} s"
     )
+    for remark in summary.remarks:
+        typer.echo(remark)

@@ -8,7 +8,14 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, parse_providers
+from onnxcc.cli.assignments import (
+    Bindings,
+    Providers,
+    Quantize,
+    Shapes,
+    parse_options,
+    parse_providers,
+)
 from onnxcc.cli.measuring import Inputs, Threads
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.devtools.explore.document import TITLE_END, write_document
@@ -26,6 +33,7 @@ def explore_model(
         typer.Option("--output", "-o", help="The page to write.", show_default="MODEL.html"),
     ] = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     shape: Shapes = None,
     bind: Bindings = None,
     threads: Threads = 0,
@@ -34,7 +42,7 @@ def explore_model(
 
     The model is timed on the inputs, which are made up if they are not given.
     """
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
+    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
     page = output or Path(f"{model.stem}.html")
     require_spare(page, files_read(model, inputs, bind))
     if output is None:

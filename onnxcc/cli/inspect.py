@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from onnxcc.cli.assignments import Bindings, Providers, Shapes, parse_options, parse_providers
+from onnxcc.cli.assignments import (
+    Bindings,
+    Providers,
+    Quantize,
+    Shapes,
+    parse_options,
+    parse_providers,
+)
 from onnxcc.cli.measuring import ModelOrLibrary, show_schedules
 from onnxcc.cli.terminal import one_line, some
 from onnxcc.errors import InputError
@@ -29,15 +36,16 @@ PORTS_SHOWN = 12
 def inspect_model(
     model: ModelOrLibrary,
     provider: Providers = None,
+    quantize: Quantize = None,
     shape: Shapes = None,
     bind: Bindings = None,
     as_json: Annotated[bool, typer.Option("--json", help="List everything, as JSON.")] = False,
 ) -> None:
     """Describe a model or a library: its ports, operators, partitions, kernels and memory."""
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
+    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
     placement = problem = None
     if is_library(model):
-        if provider or shape or bind:
+        if provider or shape or bind or quantize:
             raise InputError(f"{model} is compiled already: give the .onnx file with such options")
         facts = read_contents(model)
     else:

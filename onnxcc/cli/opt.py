@@ -21,6 +21,7 @@ from onnxcc.cli.assignments import (
     Level,
     Parallel,
     Providers,
+    Quantize,
     Shapes,
     parse_options,
     parse_providers,
@@ -75,6 +76,7 @@ def run_passes(
     ] = None,
     lists: Annotated[bool, typer.Option("--list", help="List the passes, and stop.")] = False,
     provider: Providers = None,
+    quantize: Quantize = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -103,7 +105,9 @@ def run_passes(
     if model is None and options != Options():
         flags = "--shape, --bind, -O, --disable and --enable"
         raise typer.BadParameter(f"{flags} say how to compile a model", param_hint="--model")
-    options = parse_providers(replace(options, target=target, parallel=parallel), provider or ())
+    options = parse_providers(
+        replace(options, target=target, parallel=parallel), provider or (), quantize
+    )
     if lists:
         _list_passes()
         return

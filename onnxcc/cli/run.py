@@ -13,7 +13,7 @@ import typer
 from numpy.typing import NDArray
 
 from onnxcc.cli import measuring
-from onnxcc.cli.assignments import Bindings, Providers, parse_options, parse_providers
+from onnxcc.cli.assignments import Bindings, Providers, Quantize, parse_options, parse_providers
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.devtools.inputs.files import write_arrays
@@ -32,11 +32,12 @@ def run_model(
     shape: Shapes = None,
     bind: Bindings = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     threads: Threads = 0,
     device_id: Annotated[int, typer.Option(min=0, help="The GPU, if the model uses one.")] = 0,
 ) -> None:
     """Run a model once, and show or save its outputs."""
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or ())
+    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
     options = replace(options, device_id=device_id, fetched=tensor_names(fetch or ()))
     require_spare(output, files_read(model, inputs, bind))
     with waiting(f"Running {model.name}", is_expected=True):

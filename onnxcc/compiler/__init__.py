@@ -28,6 +28,7 @@ from onnxcc.options import (
     pass_names,
     tensor_names,
     with_providers,
+    with_quantize,
 )
 from onnxcc.runtime.model import Model, load_with
 
@@ -57,8 +58,11 @@ def _options(
     enable: Iterable[str],
     target: str | None,
     parallel: bool,
+    quantize: str | None,
 ) -> Options:
-    options = with_providers(Options.of(shapes or {}, bind or {}), providers)
+    options = with_providers(
+        with_quantize(Options.of(shapes or {}, bind or {}), quantize), providers
+    )
     options = replace(options, disabled=pass_names(disable), enabled=pass_names(enable))
     return replace(options, level=level, target=target, parallel=bool(parallel))
 
@@ -75,6 +79,7 @@ def emit(
     enable: Iterable[str] = (),
     target: str | None = None,
     parallel: bool = False,
+    quantize: str | None = None,
 ) -> str:
     """The text of one stage of compiling a model. The other arguments are those of `compile`.
 
@@ -83,7 +88,7 @@ def emit(
     """
     if stage not in STAGES:
         raise CompileError(f"there is no stage {stage!r}: choose from {', '.join(STAGES)}")
-    options = _options(providers, shapes, bind, level, disable, enable, target, parallel)
+    options = _options(providers, shapes, bind, level, disable, enable, target, parallel, quantize)
     with compiling(model):
         return Compilation(model, options).emit(stage)
 
@@ -104,6 +109,7 @@ def compile(
     prefix: str | None = None,
     fetch: Iterable[str] = (),
     parallel: bool = False,
+    quantize: str | None = None,
 ) -> Model | Any:  # not `| None`, which every caller would have to check for
     """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
 
@@ -112,13 +118,14 @@ def compile(
     name. `bind` makes inputs constants. `level` chooses the optimiser's passes, from 0 to 3, and
     `disable` and `enable` name exceptions. `providers` are as for `InferenceSession`, and
     `device_id` overrides the GPU that they name. `fetch` names inner tensors to make outputs too.
-    With `parallel`, independent branches of the graph run at the same time.
+    With `parallel`, independent branches of the graph run at the same time. `quantize`, which
+    is "int8" or "int4", rounds the weights: that trades accuracy for speed and size.
 
     `target` names a platform, such as "aarch64-linux", or an instruction set. `prefix` replaces
     `onnxcc` in the names of the C functions. A library that this machine cannot load, such as a
     static one whose name ends in .a, is only written: that needs an `output`, and gives None.
     """
-    options = _options(providers, shapes, bind, level, disable, enable, target, parallel)
+    options = _options(providers, shapes, bind, level, disable, enable, target, parallel, quantize)
     options = replace(options, fetched=tensor_names(fetch), prefix=prefix)
     if device_id is not None:
         options = replace(options, device_id=device_number(device_id))

@@ -106,6 +106,8 @@ class Compilation:
         self.options, self.simulates = options, options.simulates
         self.prefix = checked_prefix(options.prefix)
         self.warnings: list[str] = []
+        self.remarks: dict[str, list[str]] = {}
+        """What each pass has to tell the user."""
         if PYTHON not in options.providers:
             options.require_no_engine()
 
@@ -159,7 +161,7 @@ class Compilation:
         _log.info("pass %s", step.name)
         self.progress(step.name)
         report(f"{len(self.remaining)} passes to go", COUNT)
-        step.run(self.module)
+        self.remarks[step.name] = step.run(self.module) or []
         if self.observe:
             self.observe(self.module)
         if not self.remaining:
@@ -193,7 +195,8 @@ class Compilation:
         if self.options.language:
             add_language(module, self.options.language)
         self.progress("emit")
-        parts = Builder(module, self.target, self.simulates).parts(code)
+        remarks = [line for lines in self.remarks.values() for line in lines]
+        parts = Builder(module, self.target, self.simulates).parts(code, remarks)
         for op in (op for op in module.ops if isinstance(op, kernel.WeightsOp)):
             op.value = WeightsAttr(Weights(None))  # IR has cycles, so it is freed late
         return Template(parts, self.description, ports, self.warnings)

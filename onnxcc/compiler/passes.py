@@ -26,6 +26,7 @@ from onnxcc.options import (
 from onnxcc.rewrites import passes as rewrites
 from onnxcc.rewrites.custom import USER_PASSES
 from onnxcc.rewrites.quantized import use_integer_contractions
+from onnxcc.rewrites.quantizing import quantize
 from onnxcc.rewrites.weight_only import keep_weights_quantized
 
 
@@ -39,6 +40,9 @@ def pipeline(
 
     def prefers_floats(op: graph.ContractionOp) -> bool:
         return next((each.prefers_floats(op) for each in providers if each.takes(op)), True)
+
+    def has_int16x2(op: graph.TensorOp) -> bool:
+        return next((each.has_int16x2 for each in providers if each.takes(op)), False)
 
     return {
         "graph": [dce],
@@ -71,6 +75,11 @@ def pipeline(
             Pass("find-appends", Level.BASIC, rewrites.find_appends),
             Pass("merge-matmuls", Level.EXTENDED, rewrites.merge_matmuls),
             Pass("hoist-broadcasts", Level.EXTENDED, rewrites.hoist_broadcasts),
+            Pass(
+                "quantize",
+                Level.REQUIRED,
+                lambda m: quantize(m, options.quantize, has_int16x2, prefers_floats),
+            ),
         ],
         "partitioned": [
             Pass("partition", Level.REQUIRED, lambda module: partition(module, providers)),

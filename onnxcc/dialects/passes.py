@@ -23,4 +23,5 @@ class Level(IntEnum):
 class Pass:
     name: str
     level: Level
-    run: Callable[[ModuleOp], None]
+    run: Callable[[ModuleOp], list[str] | None]
+    """It may return remarks: lines that tell the user what it did."""

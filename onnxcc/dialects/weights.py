@@ -8,6 +8,7 @@ serves any other parameters for which the guards hold.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -98,6 +99,7 @@ class Trace:
         """The step of each op, by its structure, so that equal ops have one."""
         self._made: dict[Hashable, Traced] = {}
         self._recent: dict[Traced, Array] = {}
+        self._lock = threading.RLock()
 
     def parameter(self, number: int) -> Traced:
         if number not in self._made:
@@ -127,9 +129,10 @@ class Traced(Weights):
         dtype: np.dtype[Any],
         shape: tuple[int, ...],
         rearranges: bool = False,
+        is_costly: bool = False,
     ) -> None:
         self.trace, self.step, self.inputs, self.rearranges = trace, step, inputs, rearranges
-        self.dtype, self.shape, self.is_elided = dtype, shape, False
+        self.dtype, self.shape, self.is_elided, self.is_costly = dtype, shape, False, is_costly
         self.depth: int = max((x.depth + 1 for x in inputs if isinstance(x, Traced)), default=0)
 
     @property
@@ -151,16 +154,29 @@ class Traced(Weights):
         if isinstance(self.step, int):
             return np.require(self.trace.parameters[self.step], requirements="A")  # aligned
         if self not in known:
-            inputs = [x._compute(known) if isinstance(x, Traced) else x.array for x in self.inputs]
-            known[self] = self.step(*inputs)
+            known[self] = self._shared(known) if self.is_costly else self._run(known)
         return known[self]
 
+    def _run(self, known: dict[Traced, Array]) -> Array:
+        assert callable(self.step)
+        inputs = [x._compute(known) if isinstance(x, Traced) else x.array for x in self.inputs]
+        return self.step(*inputs)
+
+    def _shared(self, known: dict[Traced, Array]) -> Array:
+        """Threads that write a library wait for each other's result, and do not repeat it."""
+        with self.trace._lock:
+            values = self.trace._recent.get(self)
+            return self._remember(self._run(known)) if values is None else values
+
     def _remembered(self) -> Array:
+        return self._remember(self.compute())
+
+    def _remember(self, values: Array) -> Array:
         recent = self.trace._recent
-        recent[self] = self.compute()
+        recent[self] = values
         if len(recent) > RECENT_VALUES:
             del recent[next(iter(recent))]
-        return recent[self]
+        return values
 
     def ask(self, question: Callable[..., T], *arguments: Hashable) -> T:
         if (key := (self, question, arguments)) not in self.trace.guards:
@@ -188,14 +204,16 @@ def derive(
     dtype: np.dtype[Any],
     shape: Sequence[int],
     rearranges: bool = False,
+    is_costly: bool = False,
 ) -> Weights:
     """`step(*inputs)`, which is hashable and can be pickled. Equal calls give one object.
 
     A step `rearranges` if its result has all the elements of its inputs, and besides only zeros.
+    If it `is_costly`, the result is kept a while, for the several steps that read it.
     """
     if (trace := trace_of(inputs)) is None:
         return Weights(step(*(each.array for each in inputs)))
-    result = Traced(trace, step, tuple(inputs), dtype, tuple(shape), rearranges)
+    result = Traced(trace, step, tuple(inputs), dtype, tuple(shape), rearranges, is_costly)
     if result.depth > DEEPEST:
         return Weights(result.array)
     return trace._made.setdefault((step, *(each.identity for each in inputs)), result)

@@ -77,6 +77,8 @@ class Provider(ABC):
     """Whether an elementwise nest gets a loop for each factor of an axis that it would divide."""
     takes_any_island: bool = False
     """Whether it takes ops even where their work does not pay for the copies."""
+    has_int16x2: bool = False
+    """Whether it multiplies pairs of int16 faster than floats."""
     suffix: str = ""
     """What ends the names of its kernels, if it makes an ISA variant of another's."""
     identity: str | None = None

@@ -75,6 +75,11 @@ def _multiply_codes(op: graph.ContractionOp) -> Tensor | None:
     return total.cast(DType.F32) * tensors.constant(x.scales * columns, DType.F32)
 
 
+def is_dequantized(value: SSAValue) -> bool:
+    """Whether `value` is 8-bit codes, less a constant zero point and times a constant scale."""
+    return _dequantized(value) is not None
+
+
 def _dequantized(value: SSAValue) -> _Dequantized | None:
     views: list[graph.ViewOp] = []
     while isinstance(value.owner, graph.ViewOp):

@@ -80,7 +80,7 @@ def _is_twin(table: Tensor, unpack: graph.UnpackOp) -> bool:
     if (matrix := _matrix(unpack)) is None or matrix.weights is None or table.weights is None:
         return False
     k, n = matrix.shape[-2:]
-    are_floats = table.dtype.is_float and matrix.dtype is table.dtype.widened
+    are_floats = table.dtype.is_float and matrix.dtype in (table.dtype, table.dtype.widened)
     are_words = table.dtype.is_integer and matrix.dtype.is_integer and table.dtype.bits >= 8
     return (
         (are_floats or are_words)

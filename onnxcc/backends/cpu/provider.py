@@ -82,6 +82,7 @@ class CpuProvider(SchedulingProvider):
         self.target, self.suffix, self.identity = target, target.suffix, digest(target)
         self.isa_variants = [CpuProvider(each, options) for each in target.isa_variants]
         self.integers = IntegerRewrites(target)
+        self.has_int16x2 = self.integers.has_pairs
 
     def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
         used: set[str] = set()

@@ -28,6 +28,8 @@ class Summary:
     weight_bytes: int
     gpu_kernels: int
     """How many of the `kernels` run on a GPU."""
+    remarks: Sequence[str]
+    """What the passes have to tell the user."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Builder:
         is_needed = self.simulates and self._on_grid
         return [write_simulated(self.module, self.target)] if is_needed else []
 
-    def parts(self, code: ObjectCode) -> Parts:
+    def parts(self, code: ObjectCode, remarks: Sequence[str] = ()) -> Parts:
         """Start to compile the functions that `code` does not have yet."""
         module, platform = self.module, self.target.platform
         uses_gpu, ptx = has_device_code(module), None
@@ -93,5 +95,5 @@ class Builder:
             sorted(set(code.members.values())),
             weights,
             runtime_parts(uses_gpu, self.simulates, has_language(module)),
-            Summary(len(launches), launches.total(), size, len(self._on_grid)),
+            Summary(len(launches), launches.total(), size, len(self._on_grid), remarks),
         )

@@ -104,11 +104,15 @@ def _words(op: graph.WordsOp, state: State, x: Array) -> Array:
 def _dequantize(op: graph.DequantizeOp, state: State, words: Array, *parameters: Array) -> Any:
     rows, bits = np.arange(state.size(op.shape[0])), op.bits.data
     codes = words[rows // op.per_word]
-    if op.per_word > 1:
-        codes = codes >> (rows % op.per_word * bits)[:, None] & (1 << bits) - 1
     scales, zero_points = (
         op.dtype.convert(x[rows // op.block.data] if x.ndim else x) for x in parameters
     )
+    if op.is_paired:
+        fields = (codes >> (rows % 2 * bits + half)[:, None] & 255 for half in (0, 16))
+        low, high = ((field - zero_points) * scales for field in fields)
+        return op.dtype.convert(high << 16 | low & 0xFFFF)
+    if op.per_word > 1:
+        codes = codes >> (rows % op.per_word * bits)[:, None] & (1 << bits) - 1
     values = codes if op.levels is None else np.array(op.levels.data)[codes]
     return (op.dtype.convert(values) - zero_points) * scales
 

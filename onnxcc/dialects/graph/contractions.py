@@ -109,6 +109,9 @@ class DequantizeOp(TensorOp):
     Codes of 8 bits may also be plain bytes, of either sign. Each `block` rows share a row of scales
     and one of zero points, unless one zero point serves all.
     With `levels`, a code is an index into that table, as in FP4 and NF4.
+
+    A result of int32 is an rhs for `dot2`, whose elements are pairs of int16. Its scales and zero
+    points are integers, and a word holds one row in its even bytes and the next in its odd ones.
     """
 
     name = "graph.dequantize"
@@ -120,14 +123,22 @@ class DequantizeOp(TensorOp):
     zero_points = operand_def(TensorType)
 
     @property
+    def is_paired(self) -> bool:
+        return self.dtype is DType.I32
+
+    @property
     def per_word(self) -> int:
-        return dtype_of(self.words).bits // self.bits.data
+        return 2 if self.is_paired else dtype_of(self.words).bits // self.bits.data
 
     def verify_(self) -> None:
         expect(self.bits.data in (2, 4, 8) and self.block.data > 0, "the bits or blocks are wrong")
         has_levels = self.levels is None or len(self.levels.data) == 2**self.bits.data
         expect(has_levels, "it takes a level for each code")
-        expect(len(self.shape) == 2 and self.dtype is DType.F32, "it gives a matrix of float32")
+        expect(len(self.shape) == 2, "it gives a matrix")
+        types = [dtype_of(value) for value in self.operands]
+        may_pair = types == [DType.I32, DType.U8, DType.U8] and self.bits.data == 8
+        is_pairs = self.is_paired and may_pair and self.levels is None
+        expect(is_pairs or self.dtype is DType.F32, "it gives float32, or pairs from bytes")
         rows, columns = self.shape
         are_bytes = self.bits.data == 8 and dtype_of(self.words) in (DType.U8, DType.I8)
         expect(are_bytes or dtype_of(self.words) is DType.I32, "the words must be int32")

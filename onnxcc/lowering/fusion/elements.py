@@ -19,6 +19,9 @@ from onnxcc.dialects.builders.tensors import Tensor, replaced
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import Number
 
+HALVES = 0x10001
+"""Multiplying by this repeats 16 bits in both halves of a word."""
+
 
 class Elements:
     """Reads tensors: a stored one from its buffer, any other by computing the element."""
@@ -88,11 +91,15 @@ class Elements:
         bits, block = op.bits.data, (row // op.block.data, column)
         code = self.read(op.words, (row // op.per_word, column))
         if op.per_word > 1:
-            code = (code >> (row % op.per_word * bits)) & ((1 << bits) - 1)
+            code = (code >> (row % op.per_word * bits)) & (2**bits - 1) * (
+                HALVES if op.is_paired else 1
+            )
         if op.levels is not None:
             code = _level(code, [Scalar.literal(level, op.dtype) for level in op.levels.data])
         zero_point = self.read(op.zero_points, block if shape_of(op.zero_points) else ())
         scale = self.read(op.scales, block)
+        if op.is_paired:
+            return _pair(code, zero_point.cast(op.dtype), scale.cast(op.dtype))
         return (code.cast(op.dtype) - zero_point.cast(op.dtype)) * scale.cast(op.dtype)
 
     def _gathered(self, op: graph.GatherOp, index: Sequence[Dim]) -> Scalar:
@@ -112,6 +119,12 @@ class Elements:
             lambda: self.read(op.input, (*batch, row, column)),
             Scalar.literal(0, op.dtype),
         )
+
+
+def _pair(codes: Scalar, zero_point: Scalar, scale: Scalar) -> Scalar:
+    """Dequantise both halves of a word at once. A bias keeps one from borrowing from the other."""
+    bias = 1 << 15
+    return (codes * scale + (bias - zero_point * scale) * HALVES) ^ (bias * HALVES - 2**32)
 
 
 def _level(code: Scalar, levels: Sequence[Scalar]) -> Scalar:

@@ -71,6 +71,7 @@ def described(options: Options) -> dict[str, dict[str, str]]:
         "user_compute_stream": str(options.gpu.stream or 0),
         "simulate": str(int(options.simulates)),
     }
-    settings = {"cuda": cuda, "cpu": {}} | {p.name: dict(p.settings) for p in options.plugins}
+    settings = {"cuda": cuda} | {p.name: dict(p.settings) for p in options.plugins}
+    settings["cpu"] = {"quantize": options.quantize} if options.quantize else {}
     names = (name for name in options.providers if name in settings)
     return {_LONG_NAMES.get(name, name): settings[name] for name in names}
