@@ -67,19 +67,24 @@ def check_model(
 
     Without ONNX Runtime, ONNX's reference evaluator takes its place.
 
-    The exit status is 1 if the answers differ.
+    The exit status is 1 if the answers differ. With --quantize, it also shows how far that moves
+    them, which is then all that --tolerance limits.
     """
     if tolerance is not None and not math.isfinite(tolerance):
         raise typer.BadParameter("it must be a finite number", param_hint="--tolerance")
     if source is not None and (is_library(source) or not is_library(model)):
         raise typer.BadParameter("it names the .onnx file of a library", param_hint="--model")
+    if quantize and is_library(model):
+        raise typer.BadParameter("it needs the .onnx file, not a library", param_hint="--quantize")
     options = replace(
-        parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize),
+        parse_providers(parse_options(shape or (), bind or ()), provider or ()),
         level=level,
         disabled=pass_names(disable or ()),
         enabled=pass_names(enable or ()),
         fetched=tensor_names(fetch or ()),
     )
+
+    limit, tolerance = (tolerance, None) if quantize else (None, tolerance)
 
     def say(line: str) -> None:
         print(printable(line), flush=True)
@@ -99,7 +104,7 @@ def check_model(
         if is_library(model):
             agrees = _check_library(driver, model, source, inputs or (), options)
         else:
-            agrees = _check_source(driver, model, inputs or (), options)
+            agrees = _check_source(driver, model, inputs or (), options, quantize, limit)
     if driver.minimal is not None and not is_among(output / "minimal.onnx", [source or model]):
         read = list(files_read(source or model, inputs, bind, [model, *(plugin or ())]))
         path, feeds = files.write_case(driver.minimal, output, read)
@@ -113,7 +118,14 @@ def check_model(
         raise typer.Exit(1)
 
 
-def _check_source(driver: Driver, path: Path, sources: Sequence[str], options: Options) -> bool:
+def _check_source(
+    driver: Driver,
+    path: Path,
+    sources: Sequence[str],
+    options: Options,
+    quantize: str | None,
+    limit: float | None,
+) -> bool:
     """Check a model's file. This bypasses the cache, so that the current compiler is checked."""
     from onnxcc.devtools.check.files import read_case
     from onnxcc.devtools.check.runners import run_compiled
@@ -123,10 +135,12 @@ def _check_source(driver: Driver, path: Path, sources: Sequence[str], options: O
     for line in measuring.describe_inputs(reading.inputs, reading.made_up):
         driver.say(line)
     if not reading.expected or options.fetched:
-        return driver.check_model(case)
-    driver.progress("compiling")
-    run = partial(run_compiled, case, driver.options)
-    return driver.check_answers(run, case, reading.expected)
+        agrees = driver.check_model(case)
+    else:
+        driver.progress("compiling")
+        run = partial(run_compiled, case, driver.options)
+        agrees = driver.check_answers(run, case, reading.expected)
+    return agrees and (quantize is None or driver.measure_quantized(case, str(quantize), limit))
 
 
 def _check_library(

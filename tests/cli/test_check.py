@@ -13,6 +13,7 @@ from onnxcc.backends.cpu import provider
 from onnxcc.devtools.check import runners
 from onnxcc.devtools.check.differences import difference
 from onnxcc.dialects import graph, loop, scalar
+from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.arithmetic import exp
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.rewrites import passes
@@ -180,6 +181,73 @@ def test_flipped_roundings_are_no_mismatch_and_hide_none(command, monkeypatch):
     plant_rewrite(monkeypatch, lambda x: exp(0 - x) * 1.01)
     status, out, _ = command("check q.onnx q.npz")
     assert status == 1 and "But a quantised layer differs" in out and "differs: Exp 'y'" in out
+
+
+def save_rounding_model(dtype="float"):
+    """Two 4-bit matmuls that may round their activations. One has an incomplete block."""
+    text = f"""({dtype}[n, 256] x) => ({dtype} y) {{
+        h = com.microsoft.MatMulNBits <K = 256, N = 176, block_size = 128, accuracy_level = 4>
+            (x, first, first_scales)
+        g = Neg(h)
+        e = Exp(g)
+        y = com.microsoft.MatMulNBits <K = 176, N = 64, block_size = 32, accuracy_level = 4>
+            (e, second, second_scales)
+    }}"""
+    generator, real = np.random.default_rng(0), np.float32 if dtype == "float" else np.float16
+    weights = {}
+    for name, shape in (("first", (176, 2, 64)), ("second", (64, 6, 16))):
+        weights[name] = generator.integers(256, size=shape, dtype=np.uint8)
+        weights[f"{name}_scales"] = generator.uniform(0.005, 0.015, shape[:2]).astype(real).ravel()
+    onnx.save(model(text, domains={"com.microsoft": 1}, **weights), "r.onnx")
+    np.savez("r.npz", x=random(5, 256, dtype=real))
+
+
+def test_activations_that_a_model_lets_be_rounded_are_no_fault(command):
+    save_rounding_model()
+    status, out, _ = command("check r.onnx r.npz")
+    assert status == 0 and "amplifies rounding" in out and "layer agrees too" in out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "flags"), [("float16", ""), ("float", "--provider cuda:simulate=1")]
+)
+def test_one_side_may_round_where_the_other_does_not(command, dtype, flags):
+    save_rounding_model(dtype)
+    assert command(f"check r.onnx r.npz {flags}")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_fault_smaller_than_the_rounding_is_found_between_layers(command, monkeypatch):
+    save_rounding_model()
+    plant_rewrite(monkeypatch, lambda x: exp(0 - x) * 1.002)
+    status, out, _ = command("check r.onnx r.npz")
+    assert status == 1 and "But a quantised layer differs" in out
+    assert "differs: Exp 'e'" in out and "the pass 'find-norms'" in out
+
+
+@pytest.mark.slow
+def test_a_fault_smaller_than_the_rounding_is_found_in_a_layer(command, monkeypatch):
+    def faulty(op: graph.MatmulOp):
+        return tensors.rebuild(op, [Tensor(op.input) * 1.002, Tensor(op.weights)], op.shape)
+
+    save_rounding_model()
+    monkeypatch.setattr(passes, "FIND_NORMS", Patterns([faulty], once=True))
+    status, out, _ = command("check r.onnx r.npz")
+    assert status == 1 and "differs: MatMulNBits 'h'" in out and "the pass 'find-norms'" in out
+    assert command(shlex.join(shlex.split(out.splitlines()[-1])[1:]))[0] == 1
+
+
+@pytest.mark.slow
+def test_quantising_is_measured_and_not_blamed(command):
+    onnx.save(
+        model("(float[n, 64] x) => (float y) { y = MatMul(x, w) }", w=random(64, 64)), "m.onnx"
+    )
+    status, out, _ = command("check m.onnx --quantize int4")
+    assert status == 0 and "agrees with" in out and "cosine 0.99" in out and "Caused" not in out
+    assert command("check m.onnx --quantize int8 --tolerance 0.01")[0] == 0
+    status, out, _ = command("check m.onnx --quantize int4 --tolerance 0.01")
+    assert status == 1 and "more than --tolerance 0.01" in out and "Caused" not in out
 
 
 def test_fed_axes_and_maps_are_checked(command):

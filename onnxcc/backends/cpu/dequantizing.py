@@ -39,7 +39,7 @@ from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import fma
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar
-from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+from onnxcc.dialects.dims import Dim, Shape, ceildiv, le, maximum, minimum
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.provider import Frame, Work
 
@@ -214,6 +214,14 @@ class DequantizingBuilder(GemmBuilder):
                 for k in steps:
                     rows.store(reader.row(self.weight, k), (k - first) * width)
 
+    def next_codes(self, item: Item, panel: Dim, groups: Share) -> Pointer:
+        """Where the next slice's codes start: in the next panel, or further along the first."""
+        is_last = le(item.panels.count, panel + 1)
+        column = opaque((1 - is_last) * (panel + 1)) * self.tile.columns
+        group = opaque((groups.start + is_last * groups.count) % maximum(self.groups, 1))
+        self.enter(item, 0, column, [group * self.group])
+        return self.address(self.operands.weights).holding(self.tile.dtype)
+
     def multiply_rows(self, item: Item) -> None:
         span, is_scaled = self.tile.span, self.scaled is not None
         with for_range(0, self.slices) as number, for_range(0, item.panels.count) as panel:
@@ -228,7 +236,7 @@ class DequantizingBuilder(GemmBuilder):
                 start=groups.start * self.group,
                 run=self.group if is_scaled else groups.count * self.group,
                 panel=self.dequantized,
-                next_panel=self.dequantized,
+                next_panel=self.next_codes(item, panel, groups),
                 next_inputs=self.dequantized,
                 next_input_bytes=0,
                 sums=self.sums + panel * self.tile.columns,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import onnx
 
+from onnxcc.devtools.check import rounding
 from onnxcc.devtools.check.cases import Case, declare, downstream, results
 from onnxcc.devtools.check.runners import Peer
+from onnxcc.dialects.dtypes import Array
 from onnxcc.frontend.ordering import nested_nodes
 from onnxcc.frontend.reader import copy_of
 
@@ -50,21 +52,29 @@ def random_outputs(case: Case) -> set[str]:
 def severed_at_quantizers(case: Case, peer: Peer) -> Case | None:
     """Make each quantiser's result an output, and feed later nodes the peer's value instead.
 
-    A flipped rounding then goes no further, so each layer can be held to a tight tolerance.
+    A flipped rounding then goes no further, so each layer can be held to a tight tolerance. A node
+    that rounds its own activations is fed values near the peer's, which need no rounding.
     """
     marks = ("QuantizeLinear", "QLinear", "QGemm")
-    quantizers = [node for node in case.steps if any(mark in node.op_type for mark in marks)]
-    if not (names := [node.output[0] for node in quantizers]):
+    codes = [node.output[0] for node in case.steps if any(mark in node.op_type for mark in marks)]
+    if not codes and not rounding.is_rounded(case):
         return None
+    rounded = [node for node in case.steps if rounding.rounds(node)]
+    names = [*codes, *(node.input[0] for node in rounded if node.input[0] not in case.inputs)]
     proto, inputs = copy_of(case.model.proto), dict(case.inputs)
-    taken = {*results(case.graph.node), *inputs}
-    values, fed = peer.run(case.cut(names)), {}
-    for name in names:
-        fed[name] = f"{name}_fed"
-        while fed[name] in taken:
-            fed[name] += "_"
-        proto.graph.input.append(declare(fed[name], values[name]))
-        inputs[fed[name]] = values[name]
+    taken, values = set(results(case.graph.node)), {**inputs, **peer.run(case.cut(names))}
+
+    def feed(name: str, array: Array) -> str:
+        fed = f"{name}_fed"
+        while fed in taken or fed in inputs:
+            fed += "_"
+        proto.graph.input.append(declare(fed, array))
+        inputs[fed] = array
+        return fed
+
+    fed_codes = {name: feed(name, values[name]) for name in codes}
     for node in proto.graph.node:
-        node.input[:] = [fed.get(name, name) for name in node.input]
-    return case.with_proto(proto, inputs).cut([*names, *case.outputs])
+        if rounding.rounds(node) and (name := node.input[0]) in values:
+            node.input[0] = feed(name, rounding.on_grid(node, values[name]))
+        node.input[:] = [fed_codes.get(name, name) for name in node.input]
+    return rounding.without_rounding(case.with_proto(proto, inputs).cut([*names, *case.outputs]))

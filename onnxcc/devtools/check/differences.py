@@ -71,6 +71,16 @@ def _at(scores: Array, error: float, got: Array, expected: Array) -> Difference:
     return Difference(error, f"{place} is {got[index]!s}, but should be {expected[index]!s}")
 
 
+def cosine(got: Any, expected: Any) -> float | None:
+    """The cosine of the angle between two float tensors of one shape, if they have one."""
+    if not is_float(expected) or summary(got) != summary(expected):
+        return None
+    a, b = (x.astype(np.float64).ravel() for x in (got, expected))
+    with np.errstate(all="ignore"):
+        result = float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b)))
+    return result if math.isfinite(result) else None
+
+
 def summary(value: Any) -> str:
     if value is None:
         return "empty"

@@ -10,7 +10,7 @@ from functools import partial
 
 from onnxcc.devtools.check import determinism
 from onnxcc.devtools.check.cases import Case, Values
-from onnxcc.devtools.check.differences import difference, holds_nan
+from onnxcc.devtools.check.differences import cosine, difference, holds_nan, summary
 from onnxcc.devtools.check.nans import explain_nan
 from onnxcc.devtools.check.pass_bisection import IMPORT, find_culprit
 from onnxcc.devtools.check.reduction import reduce
@@ -91,6 +91,27 @@ class Driver:
                     origin = "the library comes" if stored is None else "the expected outputs come"
                     self.say(f"That agrees: {origin} from another model, version or setting.")
         return is_right
+
+    def measure_quantized(self, case: Case, precision: str, limit: float | None) -> bool:
+        """Report how far quantising moves each output, and give whether that is within `limit`."""
+        self.progress(f"compiling with {precision} weights")
+        options = replace(self.options, quantize=precision)
+        case, _ = determinism.with_fixed_draws(case, available_peers()[0])
+        original, answers = run_compiled(case, self.options), run_compiled(case, options)
+        names = [name for name in original if name not in determinism.random_outputs(case)]
+        moves = {name: difference(answers[name], original[name]) for name in names}
+        self.say(f"With --quantize {precision}, the outputs differ from the original's:")
+        for name in sorted(moves, key=lambda name: -moves[name].error)[:MOST_LISTED]:
+            error, angle = moves[name].error, cosine(answers[name], original[name])
+            text = f"error {error:.2g}" + ("" if angle is None else f", cosine {angle:.6f}")
+            text = moves[name].detail if math.isinf(error) else text if error else "equal"
+            self.say(f"  {name}: {summary(answers[name])}, {text}")
+        if len(moves) > MOST_LISTED:
+            self.say(f"  and {len(moves) - MOST_LISTED} more, which differ less")
+        if limit is None or all(each.error <= limit for each in moves.values()):
+            return True
+        self.say(f"That is more than --tolerance {limit:g}.")
+        return False
 
     def _trials(self) -> list[Trials]:
         options, tolerance = self.options, self.tolerance

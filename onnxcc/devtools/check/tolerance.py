@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from onnxcc.devtools.check import rounding
 from onnxcc.devtools.check.cases import Case, Values
 from onnxcc.devtools.check.differences import Difference, difference, is_float, summary
 from onnxcc.devtools.check.runners import Peer, PeerError
@@ -27,6 +28,8 @@ from onnxcc.frontend.reader import copy_of
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 NUDGES = {"float64": 2**-47, "float32": 2**-19, "float16": 2**-10, "bfloat16": 2**-7}
 """Relative changes of about the size of a long sum's rounding."""
+INT8_NUDGE = 2**-8
+"""A relative change of about the size of a rounding to int8."""
 NOISE_SLACK = 4
 """How many times further off an answer may be than the peer's is after a nudge."""
 
@@ -108,16 +111,21 @@ class Oracle:
 
     @cached_property
     def _peers_answers(self) -> list[Values]:
-        """The peer's answers: as is, then with two opposite nudges to cross any near threshold."""
+        """The peer's answers: as is, then with two opposite nudges to cross any near threshold.
+
+        If activations may be rounded to int8, the nudges are as large, and one run has floats.
+        """
         if self.case is None or self.peer is None:
             return []
         try:
             answers = [self.peer.run(self.case) if self.is_stored else self.expected]
         except PeerError:
             return []
-        for direction in (1, -1):
+        least = INT8_NUDGE if rounding.is_rounded(self.case) else 0
+        changes = [partial(_nudged, direction=direction, least=least) for direction in (1, -1)]
+        for change in [*changes, *[rounding.without_rounding] * bool(least)]:
             with contextlib.suppress(PeerError):
-                answers.append(self.peer.run(_nudged(self.case, direction)))
+                answers.append(self.peer.run(change(self.case)))
         return answers
 
 
@@ -138,7 +146,7 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield from _tensors(inner)
 
 
-def _nudged(case: Case, direction: int) -> Case:
+def _nudged(case: Case, direction: int, least: float) -> Case:
     generator = np.random.default_rng(0)
 
     def nudge(value: Any) -> Any:
@@ -147,7 +155,7 @@ def _nudged(case: Case, direction: int) -> Case:
         wide = value.astype(np.promote_types(value.dtype, np.float32))
         signs = generator.integers(2, size=value.shape, dtype=np.int8) * 2 - 1
         with np.errstate(all="ignore"):
-            change = wide * signs * (direction * NUDGES[value.dtype.name])
+            change = wide * signs * (direction * max(NUDGES[value.dtype.name], least))
             # A round number is meant exactly: it may be an exponent, a scale or a mask.
             is_round = ~np.isfinite(wide * 64) | (np.rint(wide * 64) == wide * 64)
             return np.where(is_round, wide, wide + change).astype(value.dtype)
@@ -157,5 +165,7 @@ def _nudged(case: Case, direction: int) -> Case:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             array = nudge(case.model.array(tensor))
             tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
-    inputs = {name: nudge(value) for name, value in case.inputs.items()}
+    # A nudge would take activations off the grid, and the peer would round them again.
+    on_grid = set() if least else {node.input[0] for node in case.nodes if rounding.rounds(node)}
+    inputs = {name: x if name in on_grid else nudge(x) for name, x in case.inputs.items()}
     return Case(replace(case.model, proto=proto, weights=weights), inputs)
