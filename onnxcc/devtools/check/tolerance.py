@@ -122,10 +122,12 @@ class Oracle:
         except PeerError:
             return []
         least = INT8_NUDGE if rounding.is_rounded(self.case) else 0
-        changes = [partial(_nudged, direction=direction, least=least) for direction in (1, -1)]
-        for change in [*changes, *[rounding.without_rounding] * bool(least)]:
+        for direction in (1, -1):
             with contextlib.suppress(PeerError):
-                answers.append(self.peer.run(change(self.case)))
+                answers.append(self.peer.run(_nudged(self.case, direction, least)))
+        if least:
+            with contextlib.suppress(PeerError):
+                answers.append(self.peer.run(rounding.without_rounding(self.case)))
         return answers
 
 

@@ -75,8 +75,8 @@ def lookup(ids: Tensor, matrix: Weights, form: Int4 | Int8) -> Tensor:
         if isinstance(form, Int8) and form.is_paired:
             field = field // 2 + field % 2 * 2
         word = words[row, place // len(form.order)]
-        code = ((word >> field * form.bits) & (2**form.bits - 1)).cast(F32)
-        scale = scales[row, block].cast(F32)
+        code: Scalar = ((word >> field * form.bits) & (2**form.bits - 1)).cast(F32)
+        scale: Scalar = scales[row, block].cast(F32)
         if isinstance(form, Int4):
             return (code - form.ZERO_POINT) * scale
         zero_points, units = others
