@@ -4,6 +4,7 @@
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -102,6 +103,14 @@ def smollm2() -> onnx.ModelProto:
         x = op("Add", x, dense(y, f"layers.{layer}.mlp.down_proj"))
     op("MatMul", norm(x, "norm"), weights["model.embed_tokens.weight"].T, out=logits)
     return op.model
+
+
+def write_smollm2(folder: Path) -> None:
+    """A folder for `onnxcc.LanguageModel`: the decoder, its configuration and its tokenizer."""
+    folder.mkdir(exist_ok=True)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(SMOLLM2, name), folder / name)
+    onnx.save(smollm2(), folder / "model.onnx")
 
 
 def resnet50() -> onnx.ModelProto:

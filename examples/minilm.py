@@ -1,6 +1,6 @@
 """Compiles MiniLM from Hugging Face into minilm.so, and compares sentences with it.
 
-pip install huggingface_hub "tokenizers>=1"
+pip install huggingface_hub tokenizers
 python examples/minilm.py ["A sentence." "Another one." ...]
 """
 
@@ -23,7 +23,9 @@ SENTENCES = [
 
 
 def tokenize(sentences: list[str]) -> dict[str, np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1 on
+        tokenizer = tokenizer.compile()
     encodings = tokenizer.encode_batch(sentences)
     mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
     ids = np.array([encoding.ids for encoding in encodings], np.int64)

@@ -94,11 +94,12 @@ def with_both_engines(example, repository, *arguments, folder):
 
 
 @pytest.mark.slow
-def test_smollm2_answers_a_question(tmp_path):
-    repository = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    ours, theirs = with_both_engines("generate.py", repository, folder=tmp_path)
-    assert "Paris" in ours
-    assert ours == theirs
+def test_smollm2_holds_a_conversation(tmp_path):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    printed = output_of(sys.executable, EXAMPLES / "generate.py", cwd=tmp_path)
+    assert "The capital of France is Paris." in printed and "Rome" in printed
+    first, second = map(int, re.findall(r"(\d+) tokens of the prompt", printed))
+    assert first == 0 and second > 40
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,8 @@ from rich.filesize import decimal
 from onnxcc.cache import places, upkeep
 from onnxcc.cli.assignments import Level, Parallel, Providers, Quantize, parse_providers
 from onnxcc.errors import Error
+from onnxcc.llm.exports import Export
+from onnxcc.llm.libraries import cached_options
 from onnxcc.options import PYTHON, Options
 from onnxcc.ort.session.libraries import Libraries
 from onnxcc.ort.session.variants import general_options
@@ -29,7 +32,8 @@ class Action(StrEnum):
 def manage_cache(
     action: Annotated[Action, typer.Argument(help="What to do.")] = Action.LIST,
     models: Annotated[
-        list[Path] | None, typer.Argument(help="For fill: the ONNX models to compile.")
+        list[Path] | None,
+        typer.Argument(help="For fill: ONNX models, or language models' folders."),
     ] = None,
     provider: Providers = None,
     quantize: Quantize = None,
@@ -40,7 +44,7 @@ def manage_cache(
     if (action is Action.FILL) != bool(models):
         raise typer.BadParameter("give models to fill, and to no other action")
     if models:
-        options = general_options(Options((PYTHON,), level=level, parallel=parallel))
+        options = Options(level=level, parallel=parallel)
         for model in models:
             _fill(model, parse_providers(options, provider or (), quantize))
         return
@@ -64,8 +68,14 @@ def manage_cache(
 
 
 def _fill(model: Path, options: Options) -> None:
+    if model.is_dir():
+        export = Export.find(model)
+        source, options = export.model, cached_options(export, options)
+    else:
+        source = model
+        options = general_options(replace(options, providers=(PYTHON, *options.providers)))
     with waiting(f"Compiling {model.name}", is_expected=True):
-        needs = Libraries(model.absolute(), threads=0).fill(options).needs
+        needs = Libraries(source.absolute(), threads=0).fill(options).needs
     if needs:
         advice = "`onnxcc run` with such inputs caches it for them"
         raise Error(f"the code of {model} depends on its inputs: {needs.problem}; {advice}")

@@ -24,10 +24,14 @@ from onnxcc.cli.assignments import (
     parse_providers,
     with_passes,
 )
+from onnxcc.cli.folders import Variant
 from onnxcc.cli.listings import show
 from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
 from onnxcc.cli.watching import DumpFolder, TimesPasses, watching
+from onnxcc.llm.exports import CONFIGS, TOKENIZER_FILES
+from onnxcc.llm.hub import find_export, is_hub_name
+from onnxcc.llm.libraries import standalone_options
 from onnxcc.options import Options
 from onnxcc.runtime.library import DESCRIPTION_SYMBOL
 from onnxcc.system.outputs import require_no_input, require_own
@@ -49,7 +53,10 @@ class Stage(StrEnum):
 
 
 def compile_model(
-    model: Annotated[Path, typer.Argument(help="The ONNX model.")],
+    model: Annotated[
+        Path,
+        typer.Argument(help="The ONNX model, or a language model's folder or Hugging Face name."),
+    ],
     output: Annotated[
         Path | None,
         typer.Option(
@@ -79,6 +86,7 @@ def compile_model(
     disable: DisabledPasses = None,
     enable: EnabledPasses = None,
     parallel: Parallel = False,
+    variant: Variant = None,
     plugin: Plugins = None,
     dump_ir: DumpFolder = None,
     time_passes: TimesPasses = False,
@@ -90,8 +98,18 @@ def compile_model(
         replace(options, prefix=prefix, parallel=parallel), provider or (), quantize
     )
     watched = watching(f"Compiling {model.name}", dump_ir, time_passes)
+    stem, others = model.stem, plugin or []
+    if model.is_dir() or is_hub_name(model.as_posix()):
+        export = find_export(model.as_posix(), variant)
+        stem, others = (
+            model.resolve().name,
+            [*others, *(export.folder / name for name in (*CONFIGS, *TOKENIZER_FILES))],
+        )
+        model, options = export.model, standalone_options(export, options)
+    elif variant is not None:
+        raise typer.BadParameter("it picks a file from a folder", param_hint="--variant")
     if emit is not None:
-        require_spare(output, files_read(model, bind=bind, others=plugin))
+        require_spare(output, files_read(model, bind=bind, others=others))
         with watched as watch:
             from onnxcc.compiler import Compilation
 
@@ -104,8 +122,8 @@ def compile_model(
     with watched as watch, preparing(options):
         from onnxcc.compiler import write_library
 
-        library = output or Path(model.stem + find_target(target).platform.suffix)
-        require_no_input(library, files_read(None, bind=bind, others=plugin))
+        library = output or Path(stem + find_target(target).platform.suffix)
+        require_no_input(library, files_read(None, bind=bind, others=others))
         if output is None:
             require_own(library, DESCRIPTION_SYMBOL.encode())
         summary = write_library(model, library, options, watch.start, watch.observer)

@@ -16,6 +16,7 @@ from onnxcc.cli.assignments import (
     parse_options,
     parse_providers,
 )
+from onnxcc.cli.folders import model_file
 from onnxcc.cli.measuring import Inputs, Threads
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.devtools.explore.document import TITLE_END, write_document
@@ -26,7 +27,7 @@ from onnxcc.system.progress import printable, waiting
 
 
 def explore_model(
-    model: Annotated[Path, typer.Argument(help="The ONNX model.")],
+    model: Annotated[Path, typer.Argument(help="The ONNX model.", callback=model_file)],
     inputs: Inputs = None,
     output: Annotated[
         Path | None,

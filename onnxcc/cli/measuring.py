@@ -11,6 +11,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from onnxcc.cli.folders import model_file
 from onnxcc.cli.terminal import some
 from onnxcc.devtools.inputs.subjects import Subject
 from onnxcc.system.progress import printable
@@ -18,7 +19,10 @@ from onnxcc.system.progress import printable
 INPUTS_SHOWN = 6
 
 ModelOrLibrary = Annotated[
-    Path, typer.Argument(help="An ONNX model, or a library (.so) from `onnxcc compile`.")
+    Path,
+    typer.Argument(
+        help="An ONNX model, or a library (.so) from `onnxcc compile`.", callback=model_file
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,

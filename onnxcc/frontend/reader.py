@@ -160,6 +160,9 @@ def _read_file(path: Path) -> bytes:
     try:
         if path.is_char_device() or path.is_block_device():
             raise CompileError(f"{path} is a device, not an ONNX model")
+        if path.is_dir():
+            advice = "a language model's goes to onnxcc.LanguageModel or `onnxcc compile`"
+            raise CompileError(f"{path} is a folder, not an ONNX file: {advice}")
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise CompileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

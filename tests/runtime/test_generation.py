@@ -2,12 +2,17 @@ import itertools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import lief
 import numpy as np
 import pytest
 
 import onnxcc
+from onnxcc.backends.targets.platforms import PLATFORMS
 from onnxcc.runtime.generation import GenerateOptions, Generator
+from tests.backends.test_webassembly import in_module
+from tests.runtime.programs import STRICT, build_c, output_of, tool
 from tests.runtime.toy_decoders import (
     CONTEXT,
     STOP_ID,
@@ -68,6 +73,7 @@ def test_the_cache_grows_until_the_context_is_full(checksum):
         start(checksum, [0] * (CONTEXT + 1), context_length=10**6)
 
 
+@pytest.mark.slow
 def test_the_cache_grows_on_a_gpu(tmp_path):
     options = {"providers": ("cuda", "cpu"), "simulates": True, "prefix": "toy"}
     generator = opened(write_checksum(tmp_path / "model.so", **options))
@@ -256,3 +262,63 @@ def test_bad_arguments_are_named(checksum, prompt, settings, message):
 def test_another_library_is_refused(library):
     with pytest.raises(onnxcc.LoadError, match="not the library of a language model"):
         opened(library)
+
+
+def test_from_c(checksum_library):
+    assert (
+        output_of(build_c(Path(__file__).with_name("generation.c"), checksum_library)) == "passed\n"
+    )
+
+
+@pytest.mark.parametrize(("compiler", "standard"), [("cc", "c99"), ("c++", "c++11")])
+def test_the_header_is_standard(checksum_library, compiler, standard):
+    source = (
+        '#include "model.h"\n' * 2 + "onnxcc_generate_options o = ONNXCC_GENERATE_OPTIONS_INIT;"
+    )
+    flags = (f"-std={standard}", "-x", standard.rstrip("19"), "-fsyntax-only", *STRICT)
+    assert (
+        output_of(tool(compiler), *flags, f"-I{checksum_library.parent}", "-", input=source) == ""
+    )
+
+
+@pytest.mark.slow
+def test_two_static_libraries_link_into_one_program(tmp_path):
+    libraries = [write_checksum(tmp_path / f"{name}.a", prefix=name) for name in ("one", "two")]
+    source = """#include "one.h"
+        #include "two.h"
+        int main(void) {
+          onnxcc_context *context;
+          onnxcc_finish finish;
+          return two_context_create(0, &context) ||
+                 two_generate(context, &(int64_t){1}, 1, 0, 0, 0, &finish) ||
+                 finish != ONNXCC_FINISH_STOP || one_context_length() != 2000;
+        }"""
+    (tmp_path / "main.c").write_text(source)
+    output_of(tool("cc"), *STRICT, "main.c", *libraries, "-lm", "-lpthread", cwd=tmp_path)
+    assert output_of(tmp_path / "a.out") == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["aarch64-linux", "aarch64-macos", "x86_64-windows"])
+def test_the_loop_links_for_other_systems(target, tmp_path):
+    library = write_checksum(tmp_path / f"model{PLATFORMS[target].suffix}", target=target)
+    assert any(
+        each.name.endswith("onnxcc_generate") for each in lief.parse(library).exported_functions
+    )
+
+
+@pytest.mark.slow
+def test_the_loop_runs_in_webassembly(tmp_path):
+    script = """
+        const [cell, prompt] = [exports.malloc(16), exports.malloc(8)], reply = [];
+        const memory = () => new DataView(exports.memory.buffer);
+        exports.onnxcc_context_create(0, cell);
+        const context = memory().getUint32(cell, true);
+        memory().setBigInt64(prompt, 1n, true);
+        exports.onnxcc_generate_start(context, prompt, 1, 0);
+        while (!exports.onnxcc_generate_next(context, cell, cell + 8) && reply.at(-1) !== -1)
+            reply.push(memory().getInt32(cell, true));
+        return reply;"""
+    expected = checksum_reply([1], 200)
+    reply = in_module(write_checksum(tmp_path / "model.wasm", target="wasm32"), script)
+    assert reply == [*expected[: expected.index(STOP_ID)], -1]

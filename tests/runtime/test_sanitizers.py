@@ -1,5 +1,6 @@
 """The C runtime under the address, leak, undefined-behaviour and thread sanitisers."""
 
+import contextlib
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,6 +13,7 @@ from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from tests.models import model
 from tests.runtime.programs import STRICT, output_of, tool
+from tests.runtime.toy_decoders import write_checksum
 
 pytestmark = pytest.mark.slow
 
@@ -53,25 +55,49 @@ def start(*command):
 
 
 @pytest.fixture(scope="module", params=SANITIZERS)
-def stress(request, tmp_path_factory):
-    """The program, named after its sanitiser. Beside it is one for a parallel build."""
-    folder = tmp_path_factory.mktemp("sanitized")
+def sanitizer(request, tmp_path_factory):
+    """Its name, and the compiler's command with it."""
+    folder = tmp_path_factory.mktemp("sanitizer")
     cc = [tool("cc"), f"-fsanitize={SANITIZERS[request.param]}", "-fno-sanitize-recover=all"]
     (folder / "empty.c").write_text("int main(void) { return 0; }")
     if (result := start(*cc, folder / "empty.c", "-o", folder / "empty")).returncode:
         pytest.skip(f"the {request.param} sanitiser is not installed: {result.stderr}")
     if (result := start(folder / "empty")).returncode:  # as with some kernels' address layouts
         pytest.skip(f"this machine cannot run the {request.param} sanitiser: {result.stderr}")
+    return request.param, cc
+
+
+@contextlib.contextmanager
+def linking_with(cc):
     toolchain = linker.Toolchain(cc, [*cc, "-shared", "-lm", "-lpthread", "-ldl"], "-o")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linker, "find_toolchain", lambda platform: toolchain)
         patch.setattr(linker, "C_FLAGS", (*linker.C_FLAGS, "-O1", "-g"))
+        yield
+
+
+def build(cc, source, library, name):
+    flags = ["-std=c11", "-O1", "-g", "-pthread", *STRICT, f"-I{library.parent}"]
+    output_of(*cc, *flags, source, library, "-o", library.with_name(name))
+    return library.with_name(name)
+
+
+@pytest.fixture(scope="module")
+def stress(sanitizer, tmp_path_factory):
+    """The program, named after its sanitiser. Beside it is one for a parallel build."""
+    folder, (name, cc) = tmp_path_factory.mktemp("sanitized"), sanitizer
+    with linking_with(cc):
         write_library(PROTO, folder / "model.so", Options())
         write_library(PROTO, folder / "parallel.so", Options(parallel=True))
-    flags = ["-std=c11", "-O1", "-g", "-pthread", *STRICT, f"-I{folder}"]
-    output_of(*cc, *flags, STRESS, folder / "model.so", "-o", folder / request.param)
-    output_of(*cc, *flags, STRESS, folder / "parallel.so", "-o", folder / "parallel")
-    return folder / request.param
+    build(cc, STRESS, folder / "parallel.so", "parallel")
+    return build(cc, STRESS, folder / "model.so", name)
+
+
+def test_the_generation_loop_is_clean(sanitizer, tmp_path):
+    with linking_with(cc := sanitizer[1]):
+        library = write_checksum(tmp_path / "model.so")
+    result = start(build(cc, STRESS.with_name("generation.c"), library, "generation"))
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "passed\n"), result.stderr
 
 
 @pytest.mark.parametrize("parallel", [False, True])
