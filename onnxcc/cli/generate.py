@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from onnxcc.cli import replies
-from onnxcc.cli.assignments import Providers, parse_providers
+from onnxcc.cli.assignments import Providers, Quantize, parse_providers
 from onnxcc.cli.endings import INTERRUPTED
 from onnxcc.cli.folders import Variant
 from onnxcc.cli.measuring import Threads
@@ -34,6 +34,7 @@ def generate_text(
     context_length: replies.ContextLength = None,
     variant: Variant = None,
     provider: Providers = None,
+    quantize: Quantize = None,
     threads: Threads = 0,
 ) -> None:
     """Answer a prompt with a language model. One without a chat template continues it."""
@@ -41,7 +42,7 @@ def generate_text(
         raise typer.BadParameter("it needs the chat template: omit --raw", param_hint="--system")
     if prompt is None:
         prompt = replies.read_prompt()
-    options = parse_providers(Options(), provider or ())
+    options = parse_providers(Options(), provider or (), quantize)
     model = replies.open_model(source, variant, context_length, options, threads)
     is_chat = system is not None or (not raw and model.tokenizer.has_chat_template)
     reply = model.generate(

@@ -35,8 +35,8 @@ def _download(name: str, variant: str | None) -> Export:
     if not any(each.endswith(".onnx") for each in files):
         raise NotAModelError(
             f"{name} has no ONNX files. Export it with `python -m onnxruntime_genai.models.builder "
-            f"-m {name} -o FOLDER -p int4 -e cpu`, or with `optimum-cli export onnx -m {name} "
-            "FOLDER`, and give that folder"
+            f"-m {name} -o FOLDER -p int4 -e cpu --extra_options hf_token=false`, or with "
+            f"`optimum-cli export onnx -m {name} FOLDER`, and give that folder"
         )
     try:
         model = choose_model(files, variant)

@@ -14,7 +14,14 @@ from onnxcc.llm.hub import find_export
 from onnxcc.llm.libraries import cached_options
 from onnxcc.llm.steps import open_step_model
 from onnxcc.llm.text.streams import Detokenizer, StopStrings, TextStream
-from onnxcc.options import Options, ProviderChoice, device_number, pass_names, with_providers
+from onnxcc.options import (
+    Options,
+    ProviderChoice,
+    device_number,
+    pass_names,
+    with_providers,
+    with_quantize,
+)
 from onnxcc.ort.session.variants import is_library
 from onnxcc.runtime.generation import GenerateOptions, Generator, TokenStream, whole_number
 from onnxcc.runtime.model import load_with
@@ -42,13 +49,14 @@ class LanguageModel:
         context_length: int | None = None,
         providers: Iterable[ProviderChoice] = (),
         device_id: int | None = None,
+        quantize: str | None = None,
         level: int = Options.level,
         disable: Iterable[str] = (),
         enable: Iterable[str] = (),
         _options: Options | None = None,
     ) -> None:
         options = Options(level=level, disabled=pass_names(disable), enabled=pass_names(enable))
-        options = _options or with_providers(options, providers)
+        options = _options or with_providers(with_quantize(options, quantize), providers)
         if device_id is not None:
             options = replace(options, device_id=device_number(device_id))
         limit = whole_number(context_length or 0, "context_length")
