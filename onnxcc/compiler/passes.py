@@ -75,6 +75,7 @@ def pipeline(
             Pass("find-appends", Level.BASIC, rewrites.find_appends),
             Pass("merge-matmuls", Level.EXTENDED, rewrites.merge_matmuls),
             Pass("hoist-broadcasts", Level.EXTENDED, rewrites.hoist_broadcasts),
+            Pass("hoist-slices", Level.EXTENDED, rewrites.hoist_slices),
             Pass(
                 "quantize",
                 Level.REQUIRED,

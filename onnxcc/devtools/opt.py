@@ -45,6 +45,7 @@ SUMMARIES = {
     "find-appends": "Turns a concat onto a loop's value into an update",
     "merge-matmuls": "Merges the matmuls of one input",
     "hoist-broadcasts": "Moves broadcasts between axes of one name out of fusion's way",
+    "hoist-slices": "Computes only the rows that a slice keeps",
     "quantize": "Rounds constant weights to the precision of --quantize",
     "partition": "Gives each op to a provider",
     "split-reductions": "Reduces a large tensor to one value row by row",

@@ -6,13 +6,10 @@ operand: a matmul would lose its epilogue, and attention would store its scores.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from onnxcc.dialects import dims, graph
-from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.base import dims_in
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import building
@@ -21,6 +18,7 @@ from onnxcc.dialects.dims import Dim, Shape, Symbol
 from onnxcc.dialects.module import bound_symbols, tensor_blocks
 from onnxcc.rewrites.axes import compares_hinted_sizes
 from onnxcc.rewrites.driver import erase, replace
+from onnxcc.rewrites.independence import on_operands
 
 Sizes = dict[int, Dim]
 """For some axes of a tensor, the sizes that they are broadcast to."""
@@ -40,7 +38,7 @@ def _sweep(block: Block) -> None:
         unchecked.update(bound_symbols(op))
         if not isinstance(op, graph.TensorOp) or not (wider := _wider_axes(op)):
             continue
-        operands = _operand_axes(op, wider)
+        operands = [{}] if isinstance(op, graph.BroadcastOp) else on_operands(op, wider)
         if operands is None or not unchecked.isdisjoint(dims.symbols(*wider.values())):
             continue
         with building(block, before=op):
@@ -63,50 +61,6 @@ def _wider_axes(op: graph.TensorOp) -> Sizes:
     if list(map(dims.hinted, shape)) != list(map(dims.hinted, op.shape)):
         return {}
     return {axis: size for axis, size in enumerate(shape) if size != op.shape[axis]}
-
-
-def _operand_axes(op: graph.TensorOp, wider: Sizes) -> Sequence[Sizes] | None:
-    """How to broadcast each operand instead of the result. None if the op mixes such an axis."""
-    match op:
-        case graph.ElementwiseOp() | graph.CastOp() | graph.WidenOp():
-            return [wider if shape_of(x) else {} for x in op.operands]
-        case graph.RowOp() if wider.keys().isdisjoint(op.axes.data):
-            return [wider]
-        case graph.TransposeOp():
-            return [{op.perm.data[axis]: size for axis, size in wider.items()}]
-        case graph.BroadcastOp():
-            return [{}]
-        case graph.SliceOp() if all(_is_whole(op, axis) for axis in wider):
-            return [wider]
-        case graph.ReshapeOp():
-            sources = {_source_axis(op, axis): size for axis, size in wider.items()}
-            kept = {axis: size for axis, size in sources.items() if axis is not None}
-            return [kept] if len(kept) == len(wider) else None
-        case graph.GatherOp():
-            axes = range(op.axis.data, op.axis.data + len(shape_of(op.positions)))
-            if all(axis in axes for axis in wider):
-                return [{}, {axis - axes.start: size for axis, size in wider.items()}]
-        case graph.MatmulOp():
-            m, n, weights = len(op.shape) - 2, len(op.shape) - 1, shape_of(op.weights)
-            left = {axis: size for axis, size in wider.items() if axis != n}
-            right = {a: size for a, size in wider.items() if a != m and weights[a] != 1}
-            return [left, right]
-    return None
-
-
-def _is_whole(op: graph.SliceOp, axis: int) -> bool:
-    place = op.starts.data[axis], op.steps.data[axis], op.shape[axis]
-    return place == (0, 1, shape_of(op.input)[axis])
-
-
-def _source_axis(op: graph.ReshapeOp, axis: int) -> int | None:
-    """The operand's axis that becomes `axis`, if the reshape leaves that axis intact."""
-    source, ends = shape_of(op.input), (op.shape[:axis], op.shape[axis + 1 :])
-    for other, size in enumerate(source):
-        around = source[:other], source[other + 1 :]
-        if size == op.shape[axis] and [*map(dims.product, around)] == [*map(dims.product, ends)]:
-            return other
-    return None
 
 
 def _with_sizes(shape: Shape, sizes: Sizes) -> Shape:

@@ -21,6 +21,7 @@ from onnxcc.rewrites.invariants import hoist_invariants
 from onnxcc.rewrites.layout import SINK_TRANSPOSES
 from onnxcc.rewrites.norms import FIND_NORMS
 from onnxcc.rewrites.siblings import merge_matmuls
+from onnxcc.rewrites.slices import hoist_slices
 from onnxcc.rewrites.widening import mark_16_bit_operands, skip_roundings
 
 FAMILIES = (attention, constants, views)
@@ -38,6 +39,7 @@ __all__ = [
     "find_norms",
     "hoist_broadcasts",
     "hoist_invariants",
+    "hoist_slices",
     "merge_matmuls",
     "share_weights",
     "sink_concats",
