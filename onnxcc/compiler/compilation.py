@@ -193,7 +193,7 @@ class Compilation:
         if self.engines.partitions:
             add_partitions(module, self.engines.partitions)
         if self.options.language:
-            add_language(module, self.options.language)
+            add_language(module, self.options.language, self.description.rope_switch)
         self.progress("emit")
         remarks = [line for lines in self.remarks.values() for line in lines]
         parts = Builder(module, self.target, self.simulates).parts(code, remarks)

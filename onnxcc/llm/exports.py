@@ -56,16 +56,16 @@ class Export:
     @staticmethod
     def find(path: str | os.PathLike[str], variant: str | None = None) -> Export:
         """Read a folder, or an ONNX file in one. `variant` is as for `choose_model`."""
-        path = Path(path).expanduser()
+        path = Path(os.path.abspath(os.path.expanduser(path)))
         if path.is_dir():
             root, model = path, _model_in(path, variant)
         elif path.is_file() and path.suffix == ".onnx":
-            model = path.absolute()
-            root = model.parents[model.parent.name == "onnx"]
+            root, model = path.parent, path
         else:
             problem = "is no folder and no .onnx file" if path.exists() else "does not exist"
             raise NotAModelError(f"{path} {problem}")
-        folders = [each for each in model.parents if each.is_relative_to(root)]
+        top = root.parent if root.name == "onnx" else root  # as on the hub
+        folders = [each for each in model.parents if each.is_relative_to(top)]
         genai, generation, config = (_config(folders, name) for name in CONFIGS)
         described = _section(genai, "model")
         if config.get("is_encoder_decoder") or "encoder" in described:

@@ -276,10 +276,11 @@ class Steps:
         shapes = [[n if isinstance(n, int) else capacity for n in x.shape] for x in self.ports]
         self.caches = [np.full(n, np.nan, x.dtype) for n, x in zip(shapes, self.ports, strict=True)]
 
+    def feeds(self, ids, position):
+        caches = {port.name: x for port, x in zip(self.ports, self.caches, strict=True)}
+        return {"input_ids": np.array(ids, np.int64), "position": np.array([position]), **caches}
+
     def run(self, ids, position):
-        feeds = {"input_ids": np.array(ids, np.int64), "position": np.array([position])}
-        feeds |= {port.name: x for port, x in zip(self.ports, self.caches, strict=True)}
         names = (port.name for port in self.model.outputs[1:])
-        return self.model._run_in_order(feeds, buffers=dict(zip(names, self.caches, strict=True)))[
-            0
-        ]
+        buffers = dict(zip(names, self.caches, strict=True))
+        return self.model._run_in_order(self.feeds(ids, position), buffers=buffers)[0]

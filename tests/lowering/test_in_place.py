@@ -162,10 +162,15 @@ GROUPED = """(float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v, float[b, 
     y, present_k, present_v = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2>
         (q, k, v, past_k, past_v, last, total)
 }"""
+WINDOWED = "local_window_size = 3, sliding_window_cache = 1"
 QKV = {"q": step(), "k": step() + 1, "v": step() * 2, "past_k": cache(), "past_v": -cache()}
 CACHES = {
     "GroupQueryAttention": (
         model(GROUPED, domains=MICROSOFT),
+        QKV | {"q": step(32), "last": np.int32([USED, 2]), "total": np.array(USED + 1, np.int32)},
+    ),
+    "GroupQueryAttention with a windowed cache": (
+        model(GROUPED.replace("= 2>", f"= 2, {WINDOWED}>"), domains=MICROSOFT),
         QKV | {"q": step(32), "last": np.int32([USED, 2]), "total": np.array(USED + 1, np.int32)},
     ),
     "MultiHeadAttention": (
@@ -264,6 +269,15 @@ def test_a_cache_on_the_gpu_is_updated_in_place(name):
             binding.bind_output(each)
     session.run_with_iobinding(binding)
     assert_same_step(dict(zip(names, binding.copy_outputs_to_cpu(), strict=True)), copied, feed)
+
+
+def test_a_windowed_cache_evicts_in_the_callers_own_buffer():
+    proto, feed = CACHES["GroupQueryAttention with a windowed cache"]
+    feed = feed | {name: feed[name][:, :, :USED].copy() for name in ("past_k", "past_v")}
+    library = compiled(proto)
+    expected = library.run(feed)
+    bound = {present: feed[past] for present, past in pasts_of(feed).items()}
+    np.testing.assert_equal(library._run_in_order(feed, buffers=bound), list(expected.values()))
 
 
 def test_a_cache_that_must_grow_is_not_updated_in_the_memory_that_it_starts_in():

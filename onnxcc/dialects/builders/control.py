@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from xdsl.ir import Block
+
 from onnxcc.dialects import dims, program
 from onnxcc.dialects.attributes import TensorType
+from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import (
     Scope,
     current,
@@ -18,11 +21,13 @@ from onnxcc.dialects.builders.insertion import (
     nested,
     resumed,
 )
-from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.builders.shapes import as_size
+from onnxcc.dialects.builders.tensors import Tensor, reshape
 from onnxcc.dialects.dims import Dim, Symbol
 from onnxcc.errors import CompileError
 
 T = TypeVar("T")
+MOST_COPIED_ELEMENTS = 256
 
 
 def _require_alike(a: Sequence[Tensor], b: Sequence[Tensor], paths: str) -> None:
@@ -68,15 +73,35 @@ def join(
             results.append(flatten(arm.result))
             emit(program.YieldOp.of([x.value for x in results[-1]]))
     _require_alike(results[0], results[1], "the branches")
+    blocks = [then.scope.block, otherwise.scope.block]
+    if _only_picks_tables(blocks, [*results[0], *results[1]]):
+        is_true = tensors.bind(condition, signed=False)
+        return [_picked(is_true, a, b) for a, b in zip(*results, strict=True)]
     types = []
     for a, b in zip(*results, strict=True):
         # Sizes that are written alike use no symbol that only one branch binds.
         pairs = zip(a.shape, b.shape, strict=True)
         shape = [m if m == n else _new_size(_common_hint(m, n)) for m, n in pairs]
         types.append(TensorType.of(a.dtype, shape))
-    blocks = [then.scope.block, otherwise.scope.block]
     op = emit_located(program.IfOp.of([condition.value], types, blocks))
     return [Tensor(value) for value in op.results]
+
+
+def _only_picks_tables(blocks: Sequence[Block], results: Sequence[Tensor]) -> bool:
+    """Whether the arms only give large constants, as those that choose long rope's angles do."""
+    is_idle = all(
+        isinstance(op, program.ConstantOp | program.YieldOp) for x in blocks for op in x.ops
+    )
+    sizes = [x.weights.size for x in results if x.weights is not None]
+    return is_idle and len(sizes) == len(results) and sum(sizes) > MOST_COPIED_ELEMENTS
+
+
+def _picked(is_true: Dim, a: Tensor, b: Tensor) -> Tensor:
+    """A view of both constants end to end. A branch would copy its choice in every run."""
+    held = (tensors.holding(x.weights) for x in (a, b) if x.weights is not None)
+    both = tensors.folded(tensors.concat([tensors.folded(reshape(x, [x.size])) for x in held], 0))
+    shape = [as_size(dims.select(is_true, m, n)) for m, n in zip(a.shape, b.shape, strict=True)]
+    return reshape(tensors.narrow(both, 0, (1 - is_true) * a.size, dims.product(shape)), shape)
 
 
 def if_else(

@@ -45,9 +45,7 @@ def _is_masked(value: SSAValue, index: Shape, query: Dim, seen: set[object]) -> 
 def rope_switch(module: ModuleOp, tokens: Tokens) -> int | None:
     """The most tokens before the decoder changes its rotary angles, as Phi's long rope does."""
     for op in module.ops:
-        if not isinstance(op, graph.SizesOp) or op.result.first_use is None:
-            continue
-        for value in op.values.data:
+        for value in op.values.data if isinstance(op, graph.SizesOp) else ():
             if sides := dims.as_call(value, "le") or dims.as_call(1 - value, "le"):
                 slack = sides[1] - sides[0]
                 for limit in (slack + tokens.total, tokens.total - slack - 1):

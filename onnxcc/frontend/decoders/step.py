@@ -19,8 +19,8 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend.decoders import caches, chunks
 from onnxcc.frontend.decoders.caches import Append
 from onnxcc.frontend.decoders.inputs import IDS, Inputs, Tokens, port
+from onnxcc.frontend.decoders.masks import StepScope
 from onnxcc.frontend.functions import opsets_of
-from onnxcc.frontend.importer import Scope
 from onnxcc.frontend.interface import type_name
 from onnxcc.frontend.ordering import all_nodes, needed_nodes
 from onnxcc.frontend.reader import ModelFile
@@ -60,8 +60,8 @@ def import_step(model: ModelFile, options: Options) -> Step:
         ports = _Ports()
         decoded = _decode(model, inputs, ports.tokens, ports.cache)
         ports.give(decoded)
-    eliminate_dead_code(module)
     switch = chunks.rope_switch(module, ports.tokens)
+    eliminate_dead_code(module)
     if inputs.fixed_count == 1 or chunks.takes_one_token(module, ports.tokens):
         module = _token_by_token(model, inputs, decoded)
     return Step(module, switch)
@@ -135,7 +135,7 @@ def _decode(
     proto, graph = model.proto, model.proto.graph
     wanted = [value.name for value in graph.output]
     nodes = needed_nodes(graph.node, wanted)
-    scope = Scope(model, local_functions(proto), opsets_of(proto))
+    scope = StepScope(model, local_functions(proto), opsets_of(proto), tokens=tokens)
     values, pasts = inputs.feed(tokens)
     require_supported(proto, nodes)
     for name, value in values.items():

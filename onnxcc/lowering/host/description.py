@@ -142,13 +142,14 @@ def add_partitions(module: ModuleOp, partitions: Sequence[tuple[Partition, bytes
     module.body.block.add_op(kernel.RecordOp.of(symbol=PARTITIONS_SYMBOL, fields=fields))
 
 
-def add_language(module: ModuleOp, language: Language) -> None:
+def add_language(module: ModuleOp, language: Language, rope_switch: int | None) -> None:
     """Add the `struct language` of `runtime/c/llm/state.h`."""
     files: tuple[Field, Field] = None, 0
     if archive := language.text_files:
         files = Address(WEIGHTS_SYMBOL, _append_bytes(module, archive.array)), archive.array.nbytes
     fields = language.context_length, len(language.stop_ids), language.stop_ids, *files
-    module.body.block.add_op(kernel.RecordOp.of(symbol=LANGUAGE_SYMBOL, fields=fields))
+    record = kernel.RecordOp.of(symbol=LANGUAGE_SYMBOL, fields=(*fields, rope_switch or 0))
+    module.body.block.add_op(record)
 
 
 def has_language(module: ModuleOp) -> bool:

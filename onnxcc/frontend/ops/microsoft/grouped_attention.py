@@ -168,7 +168,8 @@ def group_query_attention(
 
         def in_window(capacity: Dim, evicts: bool) -> list[Tensor]:
             keys, values = extended(kept, capacity)
-            columns = reshape(dropped, [batch, 1, 1, 1]) + iota(capacity)
+            used = capacity if evicts else dims.minimum(capacity, total)
+            columns = reshape(dropped, [batch, 1, 1, 1]) + iota(used)
             bias = None if attention_bias is None else _at_columns(attention_bias, columns, total)
             output, _ = attend_to(keys, values, columns, bias)
             return [

@@ -15,11 +15,18 @@ int64_t onnxcc_vocabulary_size(void) { return onnxcc_output(LOGITS_OUTPUT)->shap
 
 static int64_t *tokens_of(const struct generation *own) { return (int64_t *)own->tokens.data; }
 
+/* Long rope turns every token by other angles once the text is long, which spoils the cache. */
+static bool needs_long_angles(int64_t length) {
+  return onnxcc_language.rope_switch && length > onnxcc_language.rope_switch;
+}
+
 size_t onnxcc_cached_prefix(const onnxcc_context *context, const int64_t *prompt, size_t length) {
   const struct generation *own = context && prompt ? context->generation : NULL;
+  if (!own || own->has_long_angles != needs_long_angles((int64_t)length))
+    return 0;
   size_t shared = 0;
   /* The last token is always run, for its logits. */
-  while (own && shared + 1 < length && shared < (size_t)own->cached &&
+  while (shared + 1 < length && shared < (size_t)own->cached &&
          tokens_of(own)[shared] == prompt[shared])
     shared++;
   return shared;
@@ -161,9 +168,13 @@ static onnxcc_status catch_up(onnxcc_context *context) {
   if ((context->device && !reaches_device(context)) || reserve_caches(context, own->length))
     return status_of(context);
   context->run = (onnxcc_run_options){sizeof context->run, own->options.cancel, own->targets};
-  own->cached = least(own->cached, own->length - 1);
+  bool is_long = needs_long_angles(own->length);
+  own->cached = is_long == own->has_long_angles ? least(own->cached, own->length - 1) : 0;
+  own->has_long_angles = is_long;
   while (own->cached < own->length && !has_failed(context)) {
     int64_t count = least(own->length - own->cached, own->options.prefill_chunk);
+    if (is_long && !needs_long_angles(own->cached + count)) /* a step's end decides its angles */
+      count = onnxcc_language.rope_switch + 1 - own->cached;
     own->inputs[TOKENS_INPUT] = vector_of(ONNXCC_INT64, tokens_of(own) + own->cached, count);
     run(context, own->inputs, onnxcc_input_count(), own->outputs, onnxcc_output_count());
     own->cached += has_failed(context) ? 0 : count;

@@ -14,6 +14,7 @@ struct language {
   const int64_t *stop_ids;
   const void *text_files; /* for Python: a ZIP archive of the tokenizer's files, or NULL */
   int64_t text_file_bytes;
+  int64_t rope_switch; /* with long rope, the most tokens that use the short angles; else 0 */
 };
 
 extern const struct language onnxcc_language;
@@ -40,6 +41,7 @@ struct generation {
   int64_t length, prompt_length;
   int64_t cached;   /* how many of the tokens have their rows in the caches */
   int64_t capacity; /* how many rows the caches have */
+  bool has_long_angles; /* whether those rows were computed for a text beyond `rope_switch` */
   struct slot stop_ids, sampler_memory;
   struct sampler sampler;
   struct slot *caches;
