@@ -165,9 +165,23 @@ class _DotBuilder(UnpackedBuilder):
                     cell.set(fma(lhs, vector, cell.get()))
 
         self.along(self.run, step)
-        for (i, row), (j, column) in product(enumerate(rows), enumerate(columns)):
-            total = kernels.combine_lanes(cells[i][j].get(), operator.add)
+        totals = _lane_sums([cell.get() for line in cells for cell in line])
+        for (row, column), total in zip(product(rows, columns), totals, strict=False):
             self.sums.store(total, row * self.stride + column)
+
+
+def _lane_sums(vectors: Sequence[Scalar]) -> list[Scalar]:
+    """Each vector's sum, and then some spare values. Their trees of halves share instructions."""
+    run = vectors[0].lanes
+    while run := run // 2:
+        pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+        lower = [i for i in range(len(pairs[0]) * vectors[0].lanes) if not i & run]
+        halves = lower, [i + run for i in lower]
+        vectors = [
+            operator.add(*(kernels.shuffle([pair[0], pair[-1]], half) for half in halves))
+            for pair in pairs
+        ]
+    return [kernels.lane(vector, i) for vector in vectors for i in range(vector.lanes)]
 
 
 def _side(count: Dim, most: int) -> int:
