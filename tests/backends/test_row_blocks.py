@@ -47,3 +47,9 @@ def test_blocks_change_no_bit(monkeypatch):
     assert "row_blocks" not in schedules(ROWS)
     for name, values in compiled(ROWS, threads=1).run(feed(999)).items():
         np.testing.assert_array_equal(values, blocked[name])
+
+
+def test_a_run_chooses_by_the_length_of_a_softmax():
+    proto = model("(float[n, c] x) => (float y) { y = LogSoftmax(x) }")
+    assert schedules(proto) == ["row_blocks", "generic", "generic"]
+    check(proto, *({"x": random(19, length)} for length in (15, 16, 77, 257)))

@@ -7,8 +7,9 @@ their chains overlap, and the arithmetic between two passes runs on a vector of 
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,7 +20,7 @@ from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE, Buffer
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.loops import grain, items_by_rows
-from onnxcc.backends.cpu.vectorizing import choose_vectors
+from onnxcc.backends.cpu.vectorizing import SHORT_LOOP, choose_vectors
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of, tensor_type
 from onnxcc.dialects.builders.kernels import opaque
@@ -42,9 +43,19 @@ class RowBlocks(Schedule):
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
-        if not _has_short_passes(subject.op) or choose_vectors(subject):
-            raise OtherKind("it makes no several passes along short rows")
+        if not _makes_passes(subject.op) or choose_vectors(subject):
+            raise OtherKind("it does not make several passes along its rows")
         return cls(ROWS)
+
+    @classmethod
+    def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
+        schedule = cls.default(subject)
+        passes = [op for op in subject.nest.body.block.ops if isinstance(op, RowPass)]
+        length = functools.reduce(dims.maximum, (dims.product(op.extents.data) for op in passes))
+        if isinstance(length, int):
+            yield dims.le(length, LONGEST_ROW), schedule
+        elif any(map(_takes_exponentials, passes)):  # others gain too little for a second kernel
+            yield dims.lt(SHORT_LOOP, length) * dims.le(length, LONGEST_ROW), schedule
 
     def check(self, subject: Subject) -> None:
         self.require("rows", range(1, 1025))
@@ -61,7 +72,11 @@ class RowBlocks(Schedule):
         return Work(dims.product(counts), grain(item_cost), body.scratch.bytes)
 
 
-def _has_short_passes(nest: loop.KernelOp) -> bool:
+def _takes_exponentials(op: Operation) -> bool:
+    return any(isinstance(x, scalar.ApplyOp) and x.function.data == "decay" for x in op.walk())
+
+
+def _makes_passes(nest: loop.KernelOp) -> bool:
     if not isinstance(nest, loop.NestOp) or not nest.body.block.args:
         return False
     ops, loops = list(nest.body.block.ops), list(loops_in(nest))
@@ -70,11 +85,8 @@ def _has_short_passes(nest: loop.KernelOp) -> bool:
         return False
     own = {op.result for op in ops if isinstance(op, loop.AllocOp)}
     between = (inner for op in ops if op not in passes for inner in op.walk())
-    return (
-        all(dims.surely_le(dims.product(op.extents.data), LONGEST_ROW) for op in passes)
-        and stored_buffers(nest) & loaded_buffers(nest) <= own
-        and all(own.isdisjoint(op.operands) for op in between if isinstance(op, Access))
-    )
+    is_shared = any(not own.isdisjoint(op.operands) for op in between if isinstance(op, Access))
+    return not is_shared and stored_buffers(nest) & loaded_buffers(nest) <= own
 
 
 class _Block:
