@@ -99,6 +99,7 @@ VARIATIONS: dict[str, Case] = {
     "reduce-l2": reduce("ReduceL2", "float[N,384] x", 1, N=2000),
     "reduce-sum-int64": reduce("ReduceSum", "int64[N,512] x", 1, N=512),
     "reduce-sum-thin-columns": reduce("ReduceSum", "float[N,3] x", 0, N=100000),
+    "reduce-max-points": reduce("ReduceMax", "float[N,T,4] x", 1, N=4, T=50000),
     "reduce-logsumexp": reduce("ReduceLogSumExp", "float[N,1000] x", 1, N=256),
     "cumsum-int64": Case("int64[N,T] x, int64 a = {1}", "y = CumSum(x, a)", N=32, T=512),
     "expand": Case(f"float[N,8,1,T,64] x, {ints('s', 1, 1, 4, 1, 1)}", "y = Expand(x, s)", N=1, T=512),

@@ -51,6 +51,14 @@ def is_direct(access: Access) -> bool:
     return all(isinstance(value.owner, Block) for value in access.variables)
 
 
+def operands_of(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
+    """The operands of `function`, if `value` is its result, or else none."""
+    op = value.owner
+    if isinstance(op, scalar.ApplyOp) and op.function.data == function:
+        return tuple(op.operands)
+    return ()
+
+
 def unguarded(value: SSAValue) -> tuple[SSAValue, SSAValue | None]:
     """Split `if c: x else: 0`, which is zero padding, into x and c. Any other value has no c."""
     if isinstance(branch := value.owner, scalar.IfOp) and len(branch.results) == 1:

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from onnxcc.backends.common import storage
-from onnxcc.backends.common.accesses import Analysis, IndependentLoop, loops_in
+from onnxcc.backends.common.accesses import Analysis, IndependentLoop, loops_in, operands_of
 from onnxcc.backends.common.bounds import conjuncts, slack, variables_of
 from onnxcc.backends.common.memory import Buffer, Lanes, Scratch
 from onnxcc.backends.common.operations import lower_cast, lower_function
@@ -363,7 +363,7 @@ class BodyBuilder:
     def combined(self, op: scalar.ReduceOp, partial: Scalar) -> Scalar:
         """Combine `partial` with the term that was built last, by FMA if that term is a product."""
         [term] = yielded(op.body)
-        if op.combiner.data == "add" and (factors := _factors(term)):
+        if op.combiner.data == "add" and (factors := operands_of(term, "mul")):
             return fma(self.value(factors[0]), self.value(factors[1]), partial)
         return apply(op.combiner.data, partial, self.value(term))
 
@@ -383,12 +383,6 @@ class BodyBuilder:
         with kernels.while_true(lambda: self.run(op.test.block, *(c.get() for c in cells))[0]):
             _assign(cells, self.run(op.body.block, *(cell.get() for cell in cells)))
         return [cell.get() for cell in cells]
-
-
-def _factors(value: SSAValue) -> Sequence[SSAValue]:
-    """The two values that `value` is the product of, or else none."""
-    op = value.owner
-    return op.inputs if isinstance(op, scalar.ApplyOp) and op.function.data == "mul" else ()
 
 
 def _assign(cells: Sequence[Cell], values: Sequence[Scalar]) -> None:

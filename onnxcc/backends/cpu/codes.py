@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from onnxcc.backends.common.accesses import Analysis
+from onnxcc.backends.common.accesses import Analysis, operands_of
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
@@ -18,13 +18,6 @@ SPAN = 8
 """The bits of a word that one shift serves. More would need more constants than registers."""
 GROUPS = (128, 64, 32, 16)
 """How many steps of k may be summed before their common scale is applied."""
-
-
-def _operands(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
-    op = value.owner
-    if isinstance(op, scalar.ApplyOp) and op.function.data == function:
-        return tuple(op.operands)
-    return ()
 
 
 def _uncast(value: SSAValue) -> SSAValue:
@@ -48,7 +41,7 @@ class Scaled:
 
     @staticmethod
     def of(op: ContractOp, analysis: Analysis) -> Scaled | None:
-        factors, k = _operands(yielded(op.rhs)[0], "mul"), op.sizes("k")[-1]
+        factors, k = operands_of(yielded(op.rhs)[0], "mul"), op.sizes("k")[-1]
         if not factors or not op.dtype.is_float:
             return None
         if not isinstance(load := _uncast(factors[1]).owner, scalar.LoadOp):
@@ -70,10 +63,10 @@ class Field:
 
     @staticmethod
     def of(value: SSAValue) -> Field | None:
-        if not (terms := _operands(value, "sub")) or dtype_of(value) is not DType.F32:
+        if not (terms := operands_of(value, "sub")) or dtype_of(value) is not DType.F32:
             return None
-        masked = _operands(_uncast(terms[0]), "and")
-        if not masked or not (shifted := _operands(masked[0], "shr")):
+        masked = operands_of(_uncast(terms[0]), "and")
+        if not masked or not (shifted := operands_of(masked[0], "shr")):
             return None
         mask, zero = Scalar(masked[1]).constant, Scalar(terms[1]).constant
         is_small = zero in range(256) or dtype_of(_uncast(terms[1])) in (DType.U8, DType.I8)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from xdsl.ir import Operation, SSAValue
 
-from onnxcc.backends.common.accesses import Analysis
+from onnxcc.backends.common.accesses import Analysis, operands_of
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.bounds import as_index
 from onnxcc.dialects import scalar
@@ -36,31 +36,25 @@ class GatheringBuilder(BodyBuilder):
         self.values[found[0].result] = place.get()
 
 
-def _arguments(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
-    op = value.owner
-    is_call = isinstance(op, scalar.ApplyOp) and op.function.data == function
-    return tuple(op.operands) if is_call and isinstance(op, Operation) else ()
-
-
 def _wrapping(
     check: scalar.CheckOp, analysis: Analysis
 ) -> tuple[scalar.ApplyOp, SSAValue, SSAValue] | None:
     """For a check of `-size <= i < size`: a later `i + size if i < 0 else i`, and i and size."""
-    if not (tests := _arguments(check.condition, "and")):
+    if not (tests := operands_of(check.condition, "and")):
         return None
-    low, high = _arguments(tests[0], "le"), _arguments(tests[1], "lt")
+    low, high = operands_of(tests[0], "le"), operands_of(tests[1], "lt")
     if not low or not high or low[1] is not high[0]:
         return None
     position, size = high
     if (limit := as_index(size, analysis)) is None or as_index(low[0], analysis) != -limit:
         return None
     for op in (use.operation for use in position.uses):
-        if isinstance(op, scalar.ApplyOp) and (choice := _arguments(op.result, "select")):
-            sign = _arguments(choice[0], "lt")
+        if isinstance(op, scalar.ApplyOp) and (choice := operands_of(op.result, "select")):
+            sign = operands_of(choice[0], "lt")
             if (
                 sign[:1] == choice[2:] == (position,)
                 and as_index(sign[1], analysis) == 0
-                and _arguments(choice[1], "add") == high
+                and operands_of(choice[1], "add") == high
                 and op.parent is check.parent
                 and check.is_before_in_block(op)
             ):

@@ -19,6 +19,7 @@ from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.schedules import Fallback, Subject
 from onnxcc.backends.cpu import vectorizing
 from onnxcc.backends.cpu.gathering import GatheringBuilder
+from onnxcc.backends.cpu.narrow_rows import NarrowRowsBuilder, reduces_narrow_rows
 from onnxcc.backends.cpu.prefetching import PrefetchingBuilder
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders.kernels import for_range, opaque
@@ -95,9 +96,9 @@ class Generic(Fallback):
 
     def build(self, subject: Subject, frame: Frame) -> Work:
         nest, block = subject.nest, subject.nest.body.block
-        scalar_builder = PrefetchingBuilder if any(loops_in(nest)) else GatheringBuilder
-        builder = BodyBuilder if self.vectors else scalar_builder
-        body = builder(subject.nest_frame(frame), subject.target, subject.nest_analysis)
+        body = self._builder(subject)(
+            subject.nest_frame(frame), subject.target, subject.nest_analysis
+        )
         step_cost = dims.maximum(cost(list(block.ops)), 1)
         if self.vectors or (block.args and not any(loops_in(nest))):
             return _build_rows(subject, body, self.vectors, step_cost)
@@ -105,6 +106,11 @@ class Generic(Fallback):
         with items_by_rows(body.frame, extents) as place:
             body.run(block, *place)
         return Work(dims.product(extents), grain(step_cost), body.scratch.bytes)
+
+    def _builder(self, subject: Subject) -> type[BodyBuilder]:
+        if self.vectors:
+            return NarrowRowsBuilder if reduces_narrow_rows(subject) else BodyBuilder
+        return PrefetchingBuilder if any(loops_in(subject.nest)) else GatheringBuilder
 
 
 def _build_rows(subject: Subject, body: BodyBuilder, vectors: int, step_cost: Dim) -> Work:
