@@ -52,7 +52,9 @@ def bench_model(
         answers, difference = loaded.run(feeds), 0.0
     measuring.show_inputs(subject)
     ours = "onnxcc, simulated GPU" if loaded.simulated else "onnxcc"
-    runtimes: dict[str, Callable[[], object]] = {ours: lambda: loaded.run(feeds)}
+    runtimes: dict[str, Callable[[], object]] = {
+        ours: subject.run if subject.in_place else lambda: loaded.run(feeds)
+    }
     if source is not None and not peer.is_installed():
         typer.echo("ONNX Runtime is not installed")
     elif source is not None:

@@ -90,6 +90,10 @@ def token_ids(ids: Iterable[int], name: str) -> _Ids:
     return (c_int64 * len(listed))(*listed)
 
 
+def is_language_model(model: Model) -> bool:
+    return model._library.record(_Language, LANGUAGE_SYMBOL) is not None
+
+
 class Generator:
     """A library's generation loop, and its idle contexts. Each of those keeps a KV cache."""
 

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import onnxcc
+from onnxcc.devtools.inputs.subjects import open_subject
+from onnxcc.options import Options
 from tests.llm.chat_models import write_scripted
 
 GREETING = "Hé\\x1bc\\x9b!"
@@ -105,3 +107,10 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_chat(scripted):
             chat.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_bench_times_a_step_with_its_cache_in_place(scripted, command):
+    subject = open_subject(scripted, (), Options())
+    assert subject.run()["present"] is subject.inputs["past"]
+    status, printed, _ = command(f"bench {scripted} --rounds 1")
+    assert status == 0 and "past [1, 2, 1024, 1]" in printed

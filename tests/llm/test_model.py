@@ -118,6 +118,14 @@ def test_the_cuda_provider_gives_the_same_ids(folder):
         assert list(model.generate_ids(prompt, 4, stop_ids=())) == DECODER.greedy(prompt, 4)
 
 
+@pytest.mark.slow
+def test_quantize_reaches_the_compiler(folder, command):  # noqa: F811
+    status, _, said = command(f"generate {folder} Hello --max-tokens 2 --quantize int8 -v")
+    assert status == 0 and "cache miss" in said
+    with pytest.raises(onnxcc.InputError, match="quantize must be"):
+        onnxcc.LanguageModel(folder, quantize="int3")
+
+
 class Hub:
     """Stands in for the two functions of huggingface_hub that onnxcc calls."""
 

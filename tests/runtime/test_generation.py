@@ -141,7 +141,7 @@ def test_a_signal_stops_the_prefill_and_what_it_computed_is_kept(constant):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    prompt = [FLAT] * 99_000
+    prompt = [FLAT] * 500_000
     reply, before = (
         start(constant, prompt, prefill_chunk=1),
         signal.signal(signal.SIGALRM, interrupt),
@@ -152,7 +152,8 @@ def test_a_signal_stops_the_prefill_and_what_it_computed_is_kept(constant):
             list(reply)
     finally:
         signal.signal(signal.SIGALRM, before)
-    assert reply.finish_reason == "cancelled" and start(constant, prompt).cached_tokens > 0
+    assert reply.finish_reason == "cancelled"
+    assert 0 < start(constant, prompt).cached_tokens < len(prompt) - 1
 
 
 def probabilities(logits, temperature=1, top_k=WIDE, top_p=1, min_p=0):

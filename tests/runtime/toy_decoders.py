@@ -67,4 +67,4 @@ def write_constant(path, table):
         oldest = Gather(all, first)
         row = Cast<to = 7>(oldest)
     """
-    return write_step(path, table, choose_row, Language(100_000, ()))
+    return write_step(path, table, choose_row, Language(10**6, ()))

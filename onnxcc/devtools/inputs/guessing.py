@@ -26,6 +26,8 @@ VOCABULARY = 64
 SETTINGS = 4
 """A fixed input with no more values than this holds settings, such as a speed, and not data."""
 SAMPLE_RATE = 16000
+CAPACITY = 1024
+"""The rows of a step model's caches. They take the new tokens too, so they cannot be empty."""
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 _MASK = re.compile("mask", re.IGNORECASE)
@@ -121,6 +123,9 @@ class _Layout:
         spans = [axes[-1] for port in masks if (axes := self._axes[port.name])]
         inner = (axis for port in caches for axis in self._axes[port.name][1:])
         free: list[Axis] = [a for a in inner if not isinstance(a, int) and not _is_batch(a)]
+        if set(free) == {"capacity"} and not masks:
+            self._sizes.setdefault("capacity", CAPACITY)
+            return 0
         total = next((self._sizes[axis] for axis in spans if axis in self._sizes), 0)
         for axis in free:
             self._sizes.setdefault(axis, max(total - self.tokens, 0))

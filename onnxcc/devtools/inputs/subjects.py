@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from onnxcc.options import PYTHON, Options, Sizes
 from onnxcc.ort.session.running import Call
 from onnxcc.ort.session.variants import Variants, is_library
 from onnxcc.runtime.description import Declared
+from onnxcc.runtime.generation import is_language_model
 from onnxcc.runtime.library import ELEMENT_TYPES, Kind, Port, numpy_type
 from onnxcc.runtime.model import Model
 from onnxcc.system import progress
@@ -31,10 +32,13 @@ class Subject:
     """The names of the inputs that were not given."""
     expected: dict[str, Any]
     """The outputs that came with the inputs, if any did."""
+    in_place: dict[str, Any] = field(default_factory=dict)
+    """For a language model's library: the inputs that hold its caches, by their outputs' names."""
 
     def run(self) -> dict[str, Any]:
         """A library that is specialised on an input no longer takes it."""
-        return self.model.run(self.feeds)
+        outputs = self.model._run_in_order(self.feeds, buffers=self.in_place)
+        return dict(zip(self.model._output_names, outputs, strict=True))
 
     @property
     def feeds(self) -> dict[str, Any]:
@@ -76,7 +80,16 @@ def open_subject(
         _require_fixed(absent, bool(sources))
     feeds = first_that_runs(inputs, known, dict(options.shapes), lambda x: _try(settle(x), x))
     made_up = [name for name in feeds if name not in known]
-    return Subject(settle(feeds), feeds, made_up, given.expected)
+    model = settle(feeds)
+    return Subject(model, feeds, made_up, given.expected, _caches_of(model, feeds, made_up))
+
+
+def _caches_of(model: Model, feeds: Mapping[str, Any], made_up: Sequence[str]) -> dict[str, Any]:
+    """Generating updates the caches in place, so a step that copied them would be timed wrongly."""
+    if not is_language_model(model):
+        return {}
+    pairs = zip(model.inputs[2:], model.outputs[1:], strict=True)
+    return {present.name: feeds[past.name] for past, present in pairs if past.name in made_up}
 
 
 def first_that_runs(

@@ -12,10 +12,12 @@ static const onnxcc_value *output_buffer(const onnxcc_context *context, size_t i
   return buffer && buffer->kind != ONNXCC_NONE ? buffer : NULL;
 }
 
+/* An empty tensor counts as one byte, since generated code compares addresses to find aliasing. */
 static struct extent extent_of(const onnxcc_value *value) {
   if (!value || value->kind != ONNXCC_TENSOR)
     return (struct extent){0};
-  return (struct extent){(uintptr_t)value->data, (uint64_t)size_in_bytes(value), value->device};
+  uint64_t bytes = (uint64_t)size_in_bytes(value);
+  return (struct extent){(uintptr_t)value->data, bytes ? bytes : 1, value->device};
 }
 
 /* A decoder has a hundred ports or more, and each of its steps compares all pairs of them. */
@@ -58,7 +60,7 @@ static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc
     for (size_t other = 0; other < all; other++)
       overlaps += overlap(own, extents[other]);
     /* An empty buffer may have no address. */
-    context->staging[i].is_used = own.bytes == 0 || overlaps > 1 + is_in_place;
+    context->staging[i].is_used = size_in_bytes(buffer) == 0 || overlaps > 1 + is_in_place;
     value_at(context->outputs, i)->device = buffer->device;
   }
   return ONNXCC_OK;
