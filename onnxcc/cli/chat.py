@@ -100,7 +100,7 @@ def chat_with_model(
     if not model.tokenizer.has_chat_template:
         raise InputError(f"{source} has no chat template: `onnxcc generate` continues a text")
     sampling = replies.sampling(temperature, top_k, top_p, min_p, repetition_penalty)
-    settings = {"max_tokens": max_tokens, "stop": stop, "seed": seed}
+    settings: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "seed": seed}
     settings |= sampling or model.recommended_sampling
     chat = Chat(model, replies.opening(system), settings)
     # A wrong setting or system message ends the command now, and not at each message.
