@@ -1,6 +1,7 @@
 """`--quantize`: what it rounds and what it leaves, and how near the answers stay."""
 
 import json
+import platform
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +200,20 @@ def test_other_weights_reuse_the_template_unless_they_cannot_be_rounded(caplog):
         assert_same(y, x @ w, atol=0.2)
         reused.append("the cache has the code" in caplog.text)
     assert reused[1:] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [None, "sse2"] if platform.machine() == "x86_64" else [None])
+def test_other_filters_reuse_the_template(target, caplog):
+    text = "(float[1, 32, 16, 16] x) => (float y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }"
+    caplog.set_level("INFO", "onnxcc")
+    for seed in range(2):
+        caplog.clear()
+        proto, feeds = model(text, w=random(32, 32, 3, 3, seed=seed)), {"x": random(1, 32, 16, 16)}
+        assert_near(
+            proto, feeds, onnxcc.compile(proto, quantize="int8", target=target).run(feeds), 0.015
+        )
+    assert "the cache has the code" in caplog.text
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from typing import Self
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.codes import Field, Scaled
 from onnxcc.backends.cpu.gemm import (
@@ -33,13 +34,15 @@ from onnxcc.backends.cpu.gemm import (
 from onnxcc.backends.cpu.microkernel import PanelProduct, multiply_panel
 from onnxcc.backends.cpu.operands import GemmOperands
 from onnxcc.backends.cpu.tiles import Accumulators, Tile
-from onnxcc.dialects import scalar
+from onnxcc.dialects import dims, scalar
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.arithmetic import fma
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar
-from onnxcc.dialects.dims import Dim, Shape, ceildiv, le, maximum, minimum
+from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
+from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.provider import Frame, Work
 
@@ -49,6 +52,8 @@ SLICE_BYTES = 16 << 10
 """A dequantised slice stays in the first-level cache."""
 ROW_PANELS = 2
 """Enough accumulators to hide the latency of adding, yet registers are left for dequantising."""
+PREFETCH_BYTES = 2048
+"""How far ahead a GEMV fetches codes. It does too much arithmetic to hide the wait otherwise."""
 BYTE_UNROLL, BYTE_PANELS = 2, 4
 """Codes that are plain bytes share no load and need few registers."""
 
@@ -161,10 +166,11 @@ class DequantizingBuilder(GemmBuilder):
         super().multiply(item)
 
     def multiply_row(self, item: Item) -> None:
+        """The panels of a turn lie far apart, so that each stream of codes goes on in the next."""
         count, together = self.stored_panels(item, 0), self.row_panels * self.tile.span
         whole = opaque(count // together)
         with for_range(0, whole) as group:
-            self.sum_panels(item, [group * together + i for i in range(together)])
+            self.sum_panels(item, [group + whole * i for i in range(together)])
         with for_range(whole * together, count) as panel:
             self.sum_panels(item, [panel])
 
@@ -175,6 +181,8 @@ class DequantizingBuilder(GemmBuilder):
 
         def add_group(blocks: Sequence[Accumulators], first: Dim) -> None:
             with self.steps(first) as steps:
+                for panel in panels:
+                    self.prefetch_codes(item, panel, steps[0])
                 for k in steps:
                     lhs = [source.load(k)]
                     for block, reader in zip(blocks, readers, strict=True):
@@ -200,6 +208,16 @@ class DequantizingBuilder(GemmBuilder):
                 scale = reader.row(scaled.scale, number * self.group)
                 place.store(fma(total, scale, place.load(0, width)))
 
+    def prefetch_codes(self, item: Item, panel: Dim, k: Dim) -> None:
+        """Prefetch as many codes as a turn from `k` reads, further on in the panel's stream."""
+        load = self.operands.weights
+        self.enter(item, 0, panel * self.tile.panel, [k])
+        codes = self.address(load).holding(DType.U8)
+        rows = dims.bounds(shape_of(load.source)[-2])[1] / max(dims.bounds(self.run)[1], 1)
+        size = math.ceil(rows * self.unroll * self.tile.panel * load.indexed.dtype.bytes)
+        for line in range(0, size, CACHE_LINE):
+            (codes + (PREFETCH_BYTES + line)).prefetch()
+
     def dequantize_slice(self, item: Item, panel: Dim, groups: Share, parts: Dim) -> None:
         width = self.tile.panel
         with for_range(0, parts) as part, for_range(0, groups.count) as number:
@@ -216,7 +234,7 @@ class DequantizingBuilder(GemmBuilder):
 
     def next_codes(self, item: Item, panel: Dim, groups: Share) -> Pointer:
         """Where the next slice's codes start: in the next panel, or further along the first."""
-        is_last = le(item.panels.count, panel + 1)
+        is_last = dims.le(item.panels.count, panel + 1)
         column = opaque((1 - is_last) * (panel + 1)) * self.tile.columns
         group = opaque((groups.start + is_last * groups.count) % maximum(self.groups, 1))
         self.enter(item, 0, column, [group * self.group])

@@ -10,7 +10,7 @@ from onnxcc.dialects import dims, graph
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.dtypes import Array, DType
 
 LOOKBACK = 8
 """How many ops back a value's range is traced."""
@@ -67,9 +67,8 @@ def magnitude(value: SSAValue) -> int:
 def value_range(value: SSAValue, steps: int = LOOKBACK) -> tuple[int, int]:
     """Bounds on an integer tensor's elements."""
     op, dtype = value.owner, dtype_of(value)
-    if (known := Tensor(value).known) is not None and known.dtype != object:
-        wide = dtype.widened.convert(known)
-        return int(wide.min(initial=0)), int(wide.max(initial=0))
+    if (weights := Tensor(value).weights) is not None:
+        return weights.ask(_extremes)
     low, high = least, most = int(dtype.limits[0]), int(dtype.limits[1])
     if steps and isinstance(op, graph.ViewOp | graph.CastOp) and not dtype_of(op.input).is_float:
         low, high = value_range(op.input, steps - 1)
@@ -77,3 +76,8 @@ def value_range(value: SSAValue, steps: int = LOOKBACK) -> tuple[int, int]:
         (a, b), (c, d) = (value_range(operand, steps - 1) for operand in op.inputs)
         low, high = (a + c, b + d) if op.function.data == "add" else (a - d, b - c)
     return (low, high) if least <= low and high <= most else (least, most)  # or else it may wrap
+
+
+def _extremes(values: Array) -> tuple[int, int]:
+    wide = DType.of(values.dtype).widened.convert(values)
+    return int(wide.min(initial=0)), int(wide.max(initial=0))

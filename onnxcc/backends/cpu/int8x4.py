@@ -114,14 +114,15 @@ def add_channel(op: graph.ConvOp, dtype: DType) -> Tensor | None:
 
 def _split_weights(weights: Tensor, dot: Dot) -> tuple[Tensor, Tensor | None] | None:
     """Values that `dot` takes, and what the weights of each column exceed them by, if anything."""
-    if (known := weights.known) is not None and known.dtype != object and known.size:
-        if (excess := _excess(known, *dot.rhs_range)) is None:
-            return None
-        if not excess.any():
+    if (values := weights.weights) is not None and values.size:
+        (low, high), (least, most) = value_range(weights.value), dot.rhs_range
+        if least <= low and high <= most:
             return weights, None
         # Weights that need an offset are no 7-bit weights, whatever their span.
-        offset = tensors.constant(excess, weights.dtype)
-        return None if dot.rhs_limit else (tensors.constant(known - excess, weights.dtype), offset)
+        if dot.rhs_limit or (excess := _excess(values.array, least, most)) is None:
+            return None
+        codes = tensors.constant(values.array - excess, weights.dtype)
+        return codes, tensors.constant(excess, weights.dtype)
     if dot.rhs_limit or (found := _as_bytes(weights.value, -2)) is None:
         return None
     if not found.needs_offset(dot.rhs):
@@ -166,7 +167,7 @@ def _as_bytes(value: SSAValue, k_axis: int | None, steps: int = LOOKBACK) -> _By
         return _Bytes(x, _CENTRES[x.dtype], codes=x)
     if x.dtype is not DType.I32 or not steps:
         return None
-    if (known := x.known) is not None and known.dtype != object:
+    if x.weights is not None:
         low, high = value_range(value)
         return _Bytes(x, max(high - 127, min(low + 128, 0))) if high - low < 256 else None
     if isinstance(op, graph.CastOp):

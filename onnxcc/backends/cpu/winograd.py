@@ -163,28 +163,46 @@ def use_integer_winograd(op: graph.ConvOp) -> Tensor | None:
     tile = 4
     if op.dtype is not DType.I32 or not suits_winograd(op) or contiguous_k(op) % 2 != 0:
         return None
-    if (weights := Tensor(op.weights).known) is None or weights.dtype == object:
+    if (weights := Tensor(op.weights).weights) is None:
         return None
-    transforms, weights = winograd.TRANSFORMS[tile], weights.astype(np.int64)
-    matrix = np.array(transforms.filter)
-    denominators = np.array([round(1 / np.abs(row[row != 0]).min()) for row in matrix])
-    filters = _transformed(weights, np.rint(matrix * denominators[:, None]).astype(np.int64))
-    divisors: list[int] = np.kron(denominators, denominators).tolist()
+    transforms = winograd.TRANSFORMS[tile]
+    divisors: list[int] = np.kron(*[_denominators(tile)] * 2).tolist()
     power = max(divisor & -divisor for divisor in divisors)
 
     largest, growth = magnitude(op.input), np.abs(transforms.patch).sum(axis=1).max() ** 2
-    if max(largest * growth, np.abs(filters).max()) >= 2**15:
-        return None
-    if largest * int(np.abs(weights).sum(axis=0).max()) * power >= 2**31:
+    if largest * growth >= 2**15 or not weights.ask(_fits_pairs, tile, largest * power):
         return None
 
+    sizes = len(divisors), weights.shape[0] // 9, weights.shape[1]
+    filters = tensors.holding(derive(_WholeFilters(tile), [weights], np.dtype(np.int64), sizes))
     rows = _by_point(words(_patches(op, Tensor(op.input).cast(DType.I16), tile)))
-    pairs = joined_rows(tensors.constant(filters, DType.I16), 16)
+    pairs = joined_rows(filters, 16)
     shape = (*rows.shape[:-1], op.shape[-1])
     sums = tensors.build(graph.MatmulOp, [rows, pairs], op.dtype, shape, multiplier="dot2")
     factors = np.array([_wrapped_quotient(power, divisor) for divisor in divisors], np.uint32)
     sums *= tensors.constant(factors.view(np.int32).reshape(-1, 1, 1))
     return _tiles(op, sums, tile) >> (power.bit_length() - 1)
+
+
+def _denominators(tile: int) -> Array:
+    """What makes each row of the filters' transform whole numbers."""
+    matrix = np.array(winograd.TRANSFORMS[tile].filter)
+    return np.array([round(1 / np.abs(row[row != 0]).min()) for row in matrix])
+
+
+@dataclass(frozen=True)
+class _WholeFilters:
+    tile: int
+
+    def __call__(self, weights: Array) -> Array:
+        matrix = winograd.TRANSFORMS[self.tile].filter * _denominators(self.tile)[:, None]
+        return _transformed(weights.astype(np.int64), np.rint(matrix).astype(np.int64))
+
+
+def _fits_pairs(weights: Array, tile: int, factor: int) -> bool:
+    """Whether sums of the weights times `factor` fit in int32, and their transform in int16."""
+    largest_sum = int(np.abs(weights.astype(np.int64)).sum(axis=0).max())
+    return factor * largest_sum < 2**31 and int(np.abs(_WholeFilters(tile)(weights)).max()) < 2**15
 
 
 def _wrapped_quotient(dividend: int, divisor: int) -> int:

@@ -22,6 +22,8 @@ from onnxcc.runtime.library import Kind, Port
 
 FREE_SIZES = ((16, 224), (4096, 256), (1, 1))
 """The sizes to try in turn for a free axis: for an ordinary one, and for one of an image."""
+HEAD_SIZES = (64, 128, 256, 96, 80, 32, 16)
+"""The sizes to try in turn where a KV cache leaves its last axis open, as `kv_cache_dim`."""
 VOCABULARY = 64
 SETTINGS = 4
 """A fixed input with no more values than this holds settings, such as a speed, and not data."""
@@ -30,6 +32,7 @@ CAPACITY = 1024
 """The rows of a step model's caches. They take the new tokens too, so they cannot be empty."""
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
+_HEAD = re.compile("(head|cache)_(dim|size)$", re.IGNORECASE)
 _MASK = re.compile("mask", re.IGNORECASE)
 _POSITIONS = re.compile("position|pos_ids", re.IGNORECASE)
 _LENGTH = re.compile("length|(^|_)lens?$", re.IGNORECASE)
@@ -51,8 +54,8 @@ def guesses(
         port for port in ports if port.optional and port.name in shapes and port.name not in given
     ]
     seen = []
-    for free, filler in itertools.product(FREE_SIZES, (None, 1, 0)):
-        layout = _Layout(ports, given, shapes, *free)
+    for free, filler, head in itertools.product(FREE_SIZES, (None, 1, 0), HEAD_SIZES):
+        layout = _Layout(ports, given, shapes, *free, head)
         if (key := ([layout.shape(port) for port in wanted], filler if wanted else 0)) in seen:
             continue
         seen.append(key)
@@ -79,6 +82,7 @@ class _Layout:
         shapes: Mapping[str, Sizes],
         free_size: int,
         image_size: int,
+        head_size: int,
     ) -> None:
         self._axes = {port.name: _axes_of(port, shapes.get(port.name)) for port in ports}
         singles = ((name, sizes[0]) for name, sizes in shapes.items() if len(sizes) == 1)
@@ -92,6 +96,9 @@ class _Layout:
                 if size is not None and not isinstance(axis, int):
                     self._sizes[axis] = size
         caches = [port for port in ports if _CACHE.search(port.name) and len(port.shape) > 2]
+        for axis in (port.shape[-1] for port in caches if len(port.shape) == 4):
+            if isinstance(axis, str) and _HEAD.search(axis):
+                self._sizes.setdefault(axis, head_size)
         data = [port for port in ports if port not in caches and not _MASK.search(port.name)]
         for port in data:
             self._fill(port, image_size if len(port.shape) == 4 else free_size)

@@ -142,7 +142,8 @@ def _checked(matrix: Tensor) -> Weights:
 
 def _objection(matrix: Array) -> str | None:
     """Why these values must stay as they are, if they must."""
-    peak = np.abs(matrix.astype(np.float32, copy=False)).max()
+    values = matrix.astype(np.float32, copy=False)
+    peak = np.maximum(values.max(), -values.min())
     if not np.isfinite(peak):
         return "NaN or infinity"
     # A Fourier basis or a rotary table starts with cos(0) or sin(0), and was never trained.

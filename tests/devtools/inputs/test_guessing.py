@@ -49,3 +49,15 @@ def test_a_guess_that_fails_or_gives_nan_makes_way():
     assert len(x) >= 400 and x.min() >= 0
     with pytest.raises(InputError, match=r"do not suit the model \(too short\)"):
         first_that_runs(ports, {}, {"n": (3,)}, run)
+
+
+def test_an_open_head_size_is_searched_for():
+    cache = ("past_key_values.0.key", FLOAT, ["batch", 3, "past", "kv_cache_dim"])
+
+    def run(inputs):
+        if inputs[cache[0]].shape[-1] != 128:
+            raise RunError("wrong head size")
+        return []
+
+    inputs = first_that_runs([*DECODER[:2], *declared_ports([cache])], {}, {}, run)
+    assert inputs[cache[0]].shape == (1, 3, 0, 128)
