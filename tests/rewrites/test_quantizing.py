@@ -95,6 +95,23 @@ def test_libraries_stay_near_the_original(options):
         library.run(feeds | {"ids": feeds["ids"] + 1024})
 
 
+@pytest.mark.parametrize("precision", ["int4", pytest.param("int8", marks=pytest.mark.slow)])
+def test_weights_may_come_first(precision):
+    text = """(float[96, m] x, float[n, 96, 5] stack, float[96] v) => (float y, float z, float u) {
+        y = MatMul(w, x)
+        z = MatMul(w, stack)
+        u = MatMul(w, v)
+    }"""
+    proto = model(text, w=random(64, 96))
+    feeds = {"x": random(96, 7), "stack": random(2, 96, 5), "v": random(96)}
+    module, remarks = optimized(proto, quantize=precision)
+    assert remarks == [f"Quantised to {precision}: 3 matmuls"]
+    assert_near(proto, feeds, evaluate(module, feeds), ERRORS[precision] * 1.2)
+    if precision == "int8":
+        library = onnxcc.compile(proto, quantize=precision)
+        assert_near(proto, feeds, library.run(feeds), ERRORS[precision])
+
+
 @pytest.mark.parametrize("precision", ERRORS)
 def test_each_row_is_rounded_on_its_own(precision):
     x, w = random(9, 128), random(128, 64)

@@ -96,9 +96,9 @@ class _Layout:
                 if size is not None and not isinstance(axis, int):
                     self._sizes[axis] = size
         caches = [port for port in ports if _CACHE.search(port.name) and len(port.shape) > 2]
-        for axis in (port.shape[-1] for port in caches if len(port.shape) == 4):
-            if isinstance(axis, str) and _HEAD.search(axis):
-                self._sizes.setdefault(axis, head_size)
+        for last in (port.shape[-1] for port in caches if len(port.shape) == 4):
+            if isinstance(last, str) and _HEAD.search(last):
+                self._sizes.setdefault(last, head_size)
         data = [port for port in ports if port not in caches and not _MASK.search(port.name)]
         for port in data:
             self._fill(port, image_size if len(port.shape) == 4 else free_size)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import tensors
@@ -56,6 +57,10 @@ def quantize(
             form = format_for(op, matrix.shape[0])
             return ops.lookup(Tensor(op.positions), matrix, form).cast(op.dtype)
         matrix = _checked(_matrix(op))
+        if _has_weights_first(op):  # w @ x = (x' @ w')'
+            x, matrix = tensors.move_axis(Tensor(op.weights), -1, -2), _transposed(matrix)
+            y = ops.matmul(x, matrix, format_for(op, matrix.shape[0]))
+            return tensors.broadcast_to(tensors.move_axis(y, -1, -2), op.shape)
         if not isinstance(op, graph.ConvOp) or _is_pointwise(op):
             return ops.matmul(Tensor(op.input), matrix, format_for(op, matrix.shape[0]))
         if prefers_floats(op) or matrix.shape[0] > LONGEST_WINDOW:
@@ -95,10 +100,18 @@ def _kind(op: graph.ContractionOp | graph.GatherOp) -> str | None:
         table = Tensor(op.input)
         is_table = table.weights is not None and table.rank == 2 and op.axis.data == 0
         return "embedding table" if is_table and table.dtype.is_float else None
-    source = viewed(op.weights)
-    if not (Tensor(source).is_known or isinstance(source.owner, graph.DequantizeOp)):
+    if not (_is_fixed(op.weights) or _has_weights_first(op)):
         return None
     return "convolution" if isinstance(op, graph.ConvOp) else "matmul"
+
+
+def _is_fixed(value: SSAValue) -> bool:
+    source = viewed(value)
+    return Tensor(source).is_known or isinstance(source.owner, graph.DequantizeOp)
+
+
+def _has_weights_first(op: graph.ContractionOp) -> bool:
+    return isinstance(op, graph.MatmulOp) and _is_fixed(op.input) and not _is_fixed(op.weights)
 
 
 def _table(op: graph.GatherOp) -> Weights:
@@ -109,24 +122,28 @@ def _table(op: graph.GatherOp) -> Weights:
         raise _Declined(SMALL)
     if table.dtype not in (DType.F32, *F16_AND_BF16):
         raise _Declined("float64" if table.dtype is DType.F64 else QUANTIZED)
-    values = _checked(table)
-    return derive(np.transpose, [values], values.dtype, values.shape[::-1], rearranges=True)
+    return _transposed(_checked(table))
+
+
+def _transposed(matrix: Weights) -> Weights:
+    return derive(np.transpose, [matrix], matrix.dtype, matrix.shape[::-1], rearranges=True)
 
 
 def _matrix(op: graph.ContractionOp) -> Tensor:
     """The weights of a contraction, as one matrix."""
-    weights, source = Tensor(op.weights), Tensor(viewed(op.weights))
+    x, fixed = op.operands[::-1] if _has_weights_first(op) else op.operands
+    weights, source = Tensor(fixed), Tensor(viewed(fixed))
     k, n = weights.shape[-2:]
-    if not (op.dtype.is_float and source.is_known) or is_dequantized(op.input):
+    if not (op.dtype.is_float and source.is_known) or is_dequantized(x):
         raise _Declined(QUANTIZED)
     if op.dtype is not DType.F32:
         raise _Declined("float64")
     if isinstance(op, graph.ConvOp) and op.groups.data > 1:
         raise _Declined("grouped")
-    side = dims.minimum(n, Tensor(op.input).shape[-1])
+    side = dims.minimum(n, Tensor(x).shape[-1] if isinstance(op, graph.ConvOp) else k)
     if dims.surely_le(k * n, FEWEST_ELEMENTS - 1) or dims.surely_le(side, SHORTEST_SIDE - 1):
         raise _Declined(SMALL)
-    if isinstance(view := op.weights.owner, graph.BroadcastOp):
+    if isinstance(view := fixed.owner, graph.BroadcastOp):
         weights = Tensor(view.input)
     if weights.weights is None or weights.size != k * n:
         raise _Declined("not one fixed matrix")
