@@ -50,7 +50,8 @@ def _formula(value: SSAValue, index: Shape, depth: int) -> Dim | None:
             return _formula(op.input, op.source_index(index), depth - 1)
         case graph.CastOp():
             return _formula(op.input, index, depth - 1)
-        case graph.ElementwiseOp() if op.function.data == "add":
+        case graph.ElementwiseOp() if op.function.data in ("add", "mul"):
             a, b = (_formula(x, index if shape_of(x) else (), depth - 1) for x in op.inputs)
-            return None if a is None or b is None else a + b
+            if a is not None and b is not None:
+                return a + b if op.function.data == "add" else a * b
     return None

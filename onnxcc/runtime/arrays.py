@@ -14,7 +14,7 @@ import numpy as np
 from onnxcc.runtime import interrupts, values
 from onnxcc.runtime.library import Kind, Library, RunOptions
 
-Entry: TypeAlias = Callable[[object], list[Any] | int]
+Entry: TypeAlias = Callable[..., list[Any] | int]
 """Returns the outputs, a failed run's status, or 0 for feeds that need converting."""
 
 _PYTHON_FUNCTIONS = (
@@ -41,6 +41,7 @@ _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 """Each function's index in NumPy's C API table, which its ABI fixes."""
 _NUMPY_ABIS = ("1", "2")
 _RUN = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object)
+_RUN_INTO = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, py_object)
 
 
 def _words(*fields: int) -> ctypes.Array[c_void_p]:
@@ -70,24 +71,26 @@ def _interpreter() -> ctypes.Array[c_void_p] | None:
     )
 
 
-def entry(
+def entries(
     library: Library,
     context: c_void_p,
     options: RunOptions,
     owner: Callable[[int], object],
     handles: Mapping[str, int] | None,
-) -> Entry:
-    """Bind the fast path to a context. `owner` takes ownership of the output at an address.
+) -> tuple[Entry, Entry]:
+    """Bind the fast path to a context: for feeds, and for feeds and output buffers.
 
+    `owner` takes ownership of the output at an address.
     `handles` must have a handle for any string that is fed. Strings come out as their handles.
     """
     inputs, outputs = library.c_inputs, library.c_outputs
     is_plain = all(port.kind is Kind.TENSOR for port in inputs)
     is_plain &= all(port.kind is not Kind.SEQUENCE for port in outputs)
     takes_strings = any(port.dtype.hasobject for port in inputs)
-    run = library.binding(b"numpy-strings-1" if takes_strings else b"numpy-2")
+    run = library.binding(b"numpy-3")
+    run = run or library.binding(b"numpy-strings-1" if takes_strings else b"numpy-2")
     if not (is_plain and run and interrupts.TABLE and (python := _interpreter())):
-        return lambda _: 0
+        return _decline, _decline
     tables: tuple[ctypes.Array[Any], ...] = (
         values.blank(len(inputs)),
         values.blank(len(outputs)),
@@ -96,10 +99,25 @@ def entry(
         _objects([values.stored_type(port.dtype) for port in outputs]),
         _words(*[0] * len(inputs)),
     )
-    addresses = map(ctypes.addressof, tables)
-    controls = map(ctypes.addressof, (interrupts.TABLE, options))
-    plan: Any = _words(
-        ctypes.addressof(python), context.value or 0, *addresses, id(owner), *controls, id(handles)
+    for_buffers: tuple[ctypes.Array[Any], ...] = (
+        values.blank(len(outputs)),
+        _objects([port.name for port in outputs]),
+        _words(*[0] * len(outputs)),
     )
-    plan.referents = tables, owner, options, handles
-    return functools.partial(_RUN(run), plan)
+    plan: Any = _words(
+        ctypes.addressof(python),
+        context.value or 0,
+        *map(ctypes.addressof, tables),
+        id(owner),
+        *map(ctypes.addressof, (interrupts.TABLE, options)),
+        id(handles),
+        *map(ctypes.addressof, for_buffers),
+    )
+    plan.referents = tables, for_buffers, owner, options, handles
+    run_into = library.binding(b"numpy-buffers-1")
+    with_buffers = functools.partial(_RUN_INTO(run_into), plan) if run_into else _decline
+    return functools.partial(_RUN(run), plan), with_buffers
+
+
+def _decline(*_: object) -> int:
+    return 0

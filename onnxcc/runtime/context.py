@@ -99,7 +99,8 @@ class Context(Member):
         self.output_types = [type_code(port.dtype) for port in library.c_outputs]
         self.options = RunOptions(ctypes.sizeof(RunOptions))
         owner = functools.partial(_output_at, library)
-        self.run_arrays = arrays.entry(library, self.handle, self.options, owner, handles)
+        entries = arrays.entries(library, self.handle, self.options, owner, handles)
+        self.run_arrays, self._run_into = entries
         self._run_values = self._runner()
 
     def raise_for(self, status: int) -> None:
@@ -124,7 +125,9 @@ class Context(Member):
         self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
     ) -> list[Any]:
         """Run the model. `on_gpu` names the outputs that stay on the GPU."""
-        outputs = 0 if on_gpu or buffers else self.run_arrays(feeds)
+        outputs: list[Any] | int = 0
+        if not on_gpu:
+            outputs = self._run_into(feeds, buffers) if buffers else self.run_arrays(feeds)
         if isinstance(outputs, list):
             return outputs
         self.raise_for(outputs)

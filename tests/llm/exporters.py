@@ -38,7 +38,8 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 16}),
     "gemma2": ("gemma2", GEMMA),
     "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 6}),
-    "phi": ("phi", {"num_key_value_heads": 4, "partial_rotary_factor": 0.5}),
+    # onnxruntime-genai's builder ignores the epsilon of this family, and uses 1e-6.
+    "phi": ("phi", {"num_key_value_heads": 4, "layer_norm_eps": 1e-6}),
     "phi3": ("phi3", {"sliding_window": WINDOW}),
     "longrope": (
         "phi3",

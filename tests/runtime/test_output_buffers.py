@@ -1,9 +1,12 @@
 """Outputs that are written into the caller's buffers."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import onnxcc
+from onnxcc.runtime.context import Context
 from tests.models import assert_same, model, random
 
 TEXT = """(float[n, 8] x) => (float[n, 8] y, float[n, 8] z, float[n, 8] same) {
@@ -58,6 +61,14 @@ def test_a_buffer_is_written_at_any_address_and_nothing_around_it(loaded, offset
     assert_right(run_into(loaded, X, y=memory[inside].view(np.float32).reshape(X.shape)))
     assert set(np.delete(memory, inside)) == {7}
     assert_right(loaded.run({"x": X}))
+
+
+def test_plain_buffers_take_the_fast_path_which_keeps_no_reference(on_cpu, monkeypatch):
+    monkeypatch.delattr(Context, "run_accepted")
+    y = np.empty_like(X)
+    references = sys.getrefcount(y)
+    assert_right(run_into(on_cpu, X, y=y))
+    assert sys.getrefcount(y) == references
 
 
 def test_a_buffer_costs_no_workspace_unless_it_overlaps(on_cpu):

@@ -22,7 +22,9 @@ def takes_one_token(module: ModuleOp, tokens: Tokens) -> bool:
             one, two = (dims.substitute(op.condition.data, {last: n, position: 1}) for n in (0, 1))
             if (one, two) == (1, 0):
                 return True
-        elif isinstance(op, graph.SoftmaxOp) and op.shape[-2:] == (tokens.count, tokens.total):
+        elif isinstance(op, graph.SoftmaxOp) and len(op.shape) > 1:
+            if last not in dims.leaves(op.shape[-2]) or position not in dims.leaves(op.shape[-1]):
+                continue
             index = tuple(Variable(None, size).dim for size in op.shape)
             if not _is_masked(op.input, index, index[-2], set()):
                 return True

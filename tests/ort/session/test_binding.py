@@ -31,7 +31,7 @@ def session(device):
 
 
 @pytest.fixture
-def addresses(monkeypatch):
+def addresses(session, monkeypatch):
     """The addresses of the tensors that the library gets. None may be read back from the GPU."""
     seen, put_tensor, put_on_gpu = [], values.put_tensor, values.put_on_gpu
 
@@ -46,6 +46,8 @@ def addresses(monkeypatch):
     monkeypatch.setattr(values, "put_tensor", on_host)
     monkeypatch.setattr(values, "put_on_gpu", on_gpu)
     monkeypatch.delattr(DeviceArray, "__array__")
+    for context in session._variants.general._idle:  # the fast path would pass them unseen
+        monkeypatch.setattr(context, "_run_into", lambda feeds, buffers: 0)
     return seen
 
 

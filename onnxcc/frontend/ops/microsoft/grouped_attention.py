@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import and_
+from functools import partial
 
 from onnxcc.dialects import dims
-from onnxcc.dialects.builders import control, scalars, tensors
+from onnxcc.dialects.builders import scalars, tensors
 from onnxcc.dialects.builders.arithmetic import equal, maximum, minimum, select
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.builders.shapes import as_size, require
@@ -23,6 +22,7 @@ from onnxcc.frontend.heads import (
     split_heads,
 )
 from onnxcc.frontend.ops.microsoft import caches, microsoft
+from onnxcc.frontend.ops.microsoft.cached_attention import CachedAttention, visible_keys
 from onnxcc.frontend.ops.microsoft.normalization import normalize
 from onnxcc.frontend.ops.rotary import rotate
 
@@ -97,12 +97,7 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0,
     v_quant_type: str = "NONE",
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each entry of the batch has its own length, and the past may be a longer buffer than that.
-
-    A windowed cache that must evict is staged with the new positions after it, and only then loses
-    its oldest. If the sizes show that one sequence fills the past, the present is a plain concat.
-    """
+) -> list[Tensor]:
     require_together(past_key, past_value, "a past key and a past value")
     require_together(q_norm_weight, k_norm_weight, "q_norm_weight and k_norm_weight")
     if sliding_window_cache and (local_window_size < 1 or past_key is None or qk_output):
@@ -133,97 +128,27 @@ def group_query_attention(
     if past_key is None or past_value is None:
         past_key, past_value = narrow(key, 2, 0, 0), narrow(value, 2, 0, 0)
     require_rank(past_key, 4, "the past")
-    stored = past_key.shape[2]
-    past_value = with_shape(past_value, tensors.replaced(past_value.shape, 2, stored))
+    past_value = with_shape(past_value, tensors.replaced(past_value.shape, 2, past_key.shape[2]))
     if head_sink is None and smooth_softmax == 1:
         head_sink = tensors.full([num_heads], 0, query.dtype)
 
-    def attend_to(
-        keys: Tensor, values: Tensor, columns: Tensor, bias: Tensor | None, is_tight: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Attend to the first rows of the caches, which hold the positions `columns`."""
-        visible = _visible(positions, columns, None if is_tight else ends, causal, window)
-        result = attend(
-            query,
-            key_format.decode(narrow(keys, 2, 0, columns.shape[-1])),
-            value_format.decode(narrow(values, 2, 0, columns.shape[-1])),
-            bias,
-            scale=scale or None,
-            softcap=softcap,
-            visible=visible,
-            has_unseen_keys=not is_tight,
-            sinks=head_sink,
-        )
-        scores = result.weights if qk_output == 2 else select(visible, result.biased, 0)
-        return merge_heads(result.output), scores.cast(query.dtype)
-
-    def extended(kept: Tensor, capacity: Dim) -> list[Tensor]:
-        return [caches.appended(past, new, kept, capacity) for past, new in pairs]
-
-    window, pairs = local_window_size, ((past_key, key), (past_value, value))
+    attention = CachedAttention(
+        partial(attend, query, scale=scale or None, softcap=softcap, sinks=head_sink),
+        (past_key, past_value),
+        (key, value),
+        (key_format, value_format),
+        positions,
+        ends,
+        added,
+        total,
+        attention_bias,
+        causal,
+        local_window_size,
+        qk_output,
+    )
     if sliding_window_cache:
-        dropped = caches.evicted(ends - added, stored, window)
-        kept = caches.kept_lengths(ends, added, dropped, total, stored)
-        starts = caches.evicted(ends, stored, window) - dropped
-
-        def in_window(capacity: Dim, evicts: bool) -> list[Tensor]:
-            keys, values = extended(kept, capacity)
-            used = capacity if evicts else dims.minimum(capacity, total)
-            columns = reshape(dropped, [batch, 1, 1, 1]) + iota(used)
-            bias = None if attention_bias is None else _at_columns(attention_bias, columns, total)
-            output, _ = attend_to(keys, values, columns, bias)
-            return [
-                output,
-                *(caches.compacted(x, starts, stored) if evicts else x for x in (keys, values)),
-            ]
-
-        output, keys, values = control.if_else(
-            reshape(tensors.reduce("max", starts, [0]), ()) > 0,
-            lambda: in_window(stored + key.shape[2], evicts=True),
-            lambda: in_window(stored, evicts=False),
-        )
-        return output, keys, values, tensors.full([0], 0, query.dtype)
-    is_full = query_seqlens is None and key.shape[2] == length and stored + length == total
-    if is_full and batch == 1 and (known := ends.known) is not None and known.item() == total:
-        keys, values = (tensors.concat(pair, 2) for pair in pairs)
-        if causal and window and attention_bias is None and not qk_output:
-            seen = dims.minimum(total, length + window - 1) if window > 0 else total
-            k, v = (narrow(x, 2, total - seen, seen) for x in (keys, values))
-            columns = iota(seen) if seen == total else iota(seen) + (total - seen)
-            output, scores = attend_to(k, v, columns, None, is_tight=True)
-            return output, keys, values, scores
-    else:
-        kept = caches.kept_lengths(ends, added, tensors.full([batch], 0, DType.I64), total, stored)
-        keys, values = extended(kept, dims.maximum(total, stored))
-    output, scores = attend_to(keys, values, iota(total), attention_bias)
-    return output, keys, values, scores
-
-
-def _visible(
-    positions: Tensor, columns: Tensor, ends: Tensor | None, causal: bool, window: int
-) -> Tensor:
-    """Which of the keys at the positions `columns` each query sees. Padding starts at `ends`."""
-    queries = unsqueeze(positions, 1, 3)
-    conditions = [] if ends is None else [columns < unsqueeze(ends, 1, 2, 3)]
-    if causal:
-        conditions.append(columns <= queries)
-    if window >= 0:
-        conditions.append(queries - window < columns)
-    return reduce(and_, conditions)
-
-
-def _at_columns(bias: Tensor, columns: Tensor, total: Dim) -> Tensor:
-    """The part of a bias over all positions that belongs to the rows of a windowed cache."""
-    require_rank(bias, 4, "attention_bias")
-    batch, _, _, used = columns.shape
-    bias = tensors.broadcast_to(bias, [batch, *bias.shape[1:3], total])
-
-    def element(entry: Dim, head: Dim, row: Dim, key: Dim) -> Scalar:
-        column, zero = columns[entry, 0, 0, key].index(), Scalar.literal(0, bias.dtype)
-        is_given = scalars.within([column], [total])
-        return scalars.guarded(is_given, lambda: bias[entry, head, row, column], zero)
-
-    return tensors.compute([*bias.shape[:3], used], element)
+        return attention.windowed()
+    return attention.appended() if attention.fills_past else attention.in_buffer()
 
 
 def _given_positions(ids: Tensor, batch: Dim, length: Dim, total: Dim, may_start: bool) -> Tensor:
@@ -282,7 +207,7 @@ def sparse_attention(
     in_layout = tensors.gather(
         by_key, tensors.compute([num_heads], lambda head: scalars.integer(head % count)), 1
     )
-    visible = _visible(positions, iota(total), ends, True, -1) & in_layout
+    visible = visible_keys(positions, iota(total), ends, True, -1) & in_layout
     used = (narrow(x, 2, 0, total) for x in (keys, values))
     result = attend(query, *used, scale=scale or None, visible=visible)
     return merge_heads(result.output), keys, values

@@ -8,6 +8,7 @@
 enum {
   C_CONTIGUOUS = 1,
   ALIGNED = 0x100,
+  WRITEABLE = 0x400,
   EQUALS = 2,
   LARGEST_COPIED_OUTPUT = 1 << 14, /* up to here, copying is cheaper than wrapping */
 };
@@ -63,6 +64,9 @@ struct plan {
   const struct interrupts *interrupts;
   const onnxcc_run_options *options;
   object *handles; /* maps any text to its handle */
+  onnxcc_value *targets;
+  object *const *output_names;
+  object **buffers; /* the caller's array for each output, or NULL */
 };
 
 static const struct array *fields_of(const struct interpreter *python, object *array) {
@@ -155,6 +159,15 @@ static bool encode_texts(const struct plan *plan, size_t index, int64_t width) {
   return is_done;
 }
 
+static void describe_array(onnxcc_value *value, int32_t type, const struct array *array) {
+  value->kind = ONNXCC_TENSOR;
+  value->type = type;
+  value->rank = array->rank;
+  for (int axis = 0; axis < array->rank; axis++)
+    value->shape[axis] = array->shape[axis];
+  value->data = array->data;
+}
+
 /* Whether `given` is an array that the input can read in place, or one of plain strings. */
 static bool describe_input(const struct plan *plan, size_t index, object *given) {
   const struct interpreter *python = plan->python;
@@ -167,13 +180,7 @@ static bool describe_input(const struct plan *plan, size_t index, object *given)
   bool is_typed = width || python->PyObject_RichCompareBool(array->dtype, wanted, EQUALS) == 1;
   if (!is_typed || !(array->flags & C_CONTIGUOUS) || array->rank > ONNXCC_MAX_RANK)
     return false;
-  onnxcc_value *value = &plan->inputs[index];
-  value->kind = ONNXCC_TENSOR;
-  value->type = type;
-  value->rank = array->rank;
-  for (int axis = 0; axis < array->rank; axis++)
-    value->shape[axis] = array->shape[axis];
-  value->data = array->data;
+  describe_array(&plan->inputs[index], type, array);
   return type != STRING_HANDLE || encode_texts(plan, index, width);
 }
 
@@ -193,14 +200,44 @@ static bool describe_inputs(const struct plan *plan, object *feeds) {
   return found == python->PyDict_Size(feeds);
 }
 
+/* Whether `given` is an array that the output can be written to. */
+static bool describe_buffer(const struct plan *plan, size_t index, object *given) {
+  const struct interpreter *python = plan->python;
+  const onnxcc_port *port = onnxcc_model.outputs[index]->described;
+  if (!has_type(python, given, python->ndarray) || port->optional || port->type == STRING_HANDLE)
+    return false;
+  const struct array *array = fields_of(python, given);
+  if (python->PyObject_RichCompareBool(array->dtype, plan->output_dtypes[index], EQUALS) != 1 ||
+      (~array->flags & (C_CONTIGUOUS | WRITEABLE)) || array->rank != port->rank)
+    return false;
+  describe_array(&plan->targets[index], (int32_t)port->type, array);
+  return true;
+}
+
+static bool describe_buffers(const struct plan *plan, object *buffers) {
+  const struct interpreter *python = plan->python;
+  if (!has_type(python, buffers, python->dict))
+    return false;
+  intptr_t found = 0;
+  for (int64_t i = 0; i < onnxcc_model.output_count; i++) {
+    object *given = plan->buffers[i] = python->PyDict_GetItem(buffers, plan->output_names[i]);
+    python->Py_IncRef(given);
+    plan->targets[i].kind = ONNXCC_NONE;
+    if (given && !describe_buffer(plan, (size_t)i, given))
+      return false;
+    found += given != NULL;
+  }
+  return found == python->PyDict_Size(buffers);
+}
+
 /* A new reference, or NULL with an exception set. */
 static object *take_output(const struct plan *plan, size_t index) {
-  enum { WRITEABLE = 0x400 };
   const struct interpreter *python = plan->python;
   onnxcc_value *value = &plan->outputs[index];
-  if (value->kind == ONNXCC_NONE) {
-    python->Py_IncRef(python->none);
-    return python->none;
+  if (plan->buffers[index] || value->kind == ONNXCC_NONE) {
+    object *known = plan->buffers[index] ? plan->buffers[index] : python->none;
+    python->Py_IncRef(known);
+    return known;
   }
   int64_t bytes = element_count(value) * type_size(value->type);
   bool is_copied = bytes <= LARGEST_COPIED_OUTPUT;
@@ -237,22 +274,35 @@ static object *take_outputs(const struct plan *plan) {
   return list;
 }
 
-/* The list of outputs, or the status of a run that failed, or 0 if `feeds` is anything but a dict
- * of the model's inputs as contiguous arrays of the right types. */
-static object *run_arrays(const struct plan *plan, object *feeds) {
-  const struct interpreter *python = plan->python;
-  int status = ONNXCC_OK;
-  bool is_plain = describe_inputs(plan, feeds);
-  if (is_plain)
-    status = run_for_python(plan->interrupts, plan->context, plan->inputs, plan->outputs,
-                            plan->options);
-  for (int64_t i = 0; i < onnxcc_model.input_count; i++) {
-    python->Py_DecRef(plan->held[i]);
-    plan->held[i] = NULL;
+static void let_go(const struct interpreter *python, object **held, int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    python->Py_DecRef(held[i]);
+    held[i] = NULL;
   }
-  if (status == RAISED)
-    return NULL;
-  return is_plain && status == ONNXCC_OK ? take_outputs(plan) : python->PyLong_FromLong(status);
+}
+
+/* The list of outputs, or the status of a run that failed, or 0 if `feeds` is anything but a dict
+ * of the model's inputs as contiguous arrays of the right types. `buffers` is NULL, or such a dict
+ * of arrays for outputs. */
+static object *run_into(const struct plan *plan, object *feeds, object *buffers) {
+  const struct interpreter *python = plan->python;
+  onnxcc_run_options options = *plan->options;
+  options.targets = buffers ? plan->targets : NULL;
+  int status = ONNXCC_OK;
+  bool is_plain = describe_inputs(plan, feeds) && (!buffers || describe_buffers(plan, buffers));
+  if (is_plain)
+    status = run_for_python(plan->interrupts, plan->context, plan->inputs, plan->outputs, &options);
+  let_go(python, plan->held, onnxcc_model.input_count);
+  object *result = status == RAISED                  ? NULL
+                   : is_plain && status == ONNXCC_OK ? take_outputs(plan)
+                                                     : python->PyLong_FromLong(status);
+  if (buffers)
+    let_go(python, plan->buffers, onnxcc_model.output_count);
+  return result;
+}
+
+static object *run_arrays(const struct plan *plan, object *feeds) {
+  return run_into(plan, feeds, NULL);
 }
 
 onnxcc_function onnxcc_binding(const char *name) {
@@ -264,7 +314,9 @@ onnxcc_function onnxcc_binding(const char *name) {
     return (onnxcc_function)move_to_pool;
   if (strcmp(name, "share-generator-1") == 0)
     return (onnxcc_function)share_generator;
-  if (strcmp(name, "numpy-2") == 0 || strcmp(name, "numpy-strings-1") == 0)
+  if (strcmp(name, "numpy-3") == 0)
     return (onnxcc_function)run_arrays;
+  if (strcmp(name, "numpy-buffers-1") == 0)
+    return (onnxcc_function)run_into;
   return generation_binding(name) ? generation_binding(name) : device_binding(name);
 }
