@@ -75,6 +75,7 @@ def test_a_wrong_setting_ends_the_chat_at_once(scripted, command):
     assert status == 1 and "repetition_penalty must be" in said
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_reply_and_keeps_the_chat(scripted):
     ours, theirs = pty.openpty()
     script = "import os; os.login_tty(0); from onnxcc.__main__ import main; main()"

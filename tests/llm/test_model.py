@@ -62,6 +62,7 @@ def test_a_shorter_context_fills_sooner_and_a_closed_model_says_so(folder):
         model.generate_ids([1])
 
 
+@pytest.mark.slow
 def test_a_warm_start_for_ids_imports_no_compiler_and_no_extra(folder, model):
     script = """import onnxcc, sys
 next(onnxcc.LanguageModel(sys.argv[1]).generate_ids([1], stop_ids=()))
@@ -157,6 +158,7 @@ def hub(folder, tmp_path, monkeypatch):
     return hub
 
 
+@pytest.mark.slow
 def test_a_name_downloads_one_variant_which_then_works_offline(hub, model):
     expected = "".join(model.generate(QUESTION, 5))
     for hub.is_online in (True, False):

@@ -1,5 +1,9 @@
 import codecs
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -18,6 +22,7 @@ from tests.llm.chat_models import (
     byte_id,
     text_files,
 )
+from tests.runtime.programs import output_of
 
 RENDERED = {
     "llama": "<s><|start|>system\n\nCentury: 20\n<|end|><|start|>user\n\nthe café 😀<|end|>"
@@ -50,6 +55,18 @@ def test_templates_give_what_transformers_does(kind, style):
     tokenizer = tokenizer_of(text_files(kind, TEMPLATES[style]))
     expected = tokenizer.encode(RENDERED[style])[kind == "sentencepiece" :]  # less the added <s>
     assert tokenizer.encode_chat(CONVERSATION, **VARIABLES) == expected
+
+
+@pytest.mark.slow
+def test_transformers_itself_agrees(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
+    install += [tmp_path, "transformers==5.27.1", "tokenizers==0.23.3", "regex"]
+    if (pip := subprocess.run(install, capture_output=True, text=True, check=False)).returncode:
+        pytest.skip(f"cannot install transformers: {pip.stderr[-300:]}")
+    settings = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = sys.executable, "-m", "tests.llm.template_oracle"
+    printed = output_of(*command, cwd=Path(__file__).parents[2], env=settings)
+    assert len(printed.splitlines()) == len(KINDS) * len(TEMPLATES)
 
 
 def test_a_template_is_found_in_each_place_and_in_files_from_windows():
