@@ -96,6 +96,8 @@ class RecordOp(Op):
     fields = prop_def(FieldAttr)
 
 
+RARE = "rare"
+"""The attribute of an `scf.if` whose condition seldom holds."""
 WEIGHTS_SYMBOL = "onnxcc_weights"
 
 

@@ -35,8 +35,8 @@ def test_single_elements_are_gathered_behind_one_comparison():
     proto = model(
         "(float[n, m] x, int64[n, k] i) => (float y) { y = GatherElements<axis=1>(x, i) }"
     )
-    assert "icmp ule i64" in onnxcc.emit(proto, "llvm")
-    library, x, places = compiled(proto), random(2, 5), np.int64([[0, 4, -1], [-5, 2, 3]])
+    assert "branch_weights" in onnxcc.emit(proto, "llvm")
+    library, x, places = compiled(proto), random(2, 5), np.arange(-5, 5).reshape(2, 5)
     assert_same(library.run({"x": x, "i": places})["y"], np.take_along_axis(x, places, 1))
     for outside in (5, -6, -(2**63)):
         with pytest.raises(onnxcc.RunError, match=f"index {outside} is out of range"):

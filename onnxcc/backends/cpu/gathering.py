@@ -6,14 +6,20 @@ the wrapping lie behind that branch.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.common.accesses import Analysis, operands_of
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.bounds import as_index
 from onnxcc.dialects import scalar
-from onnxcc.dialects.builders.kernels import Cell, when
+from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
+from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
+
+UNROLL = 4
+"""A loop of one element is bound by fetching its instructions, and so by where they lie."""
 
 
 class GatheringBuilder(BodyBuilder):
@@ -30,10 +36,18 @@ class GatheringBuilder(BodyBuilder):
             return
         self._wrapped, position, size = found[0], *map(self.value, found[1:])
         place = Cell.holding(position)
-        with when(position.cast(DType.U64) >= size.cast(DType.U64)):
+        with when(position.cast(DType.U64) >= size.cast(DType.U64), is_rare=True):
             super().step(op)
             place.set(position + size)
         self.values[found[0].result] = place.get()
+
+    def unrolled_loop(self, count: Dim, body: Callable[[Dim], object]) -> None:
+        whole = opaque(count // UNROLL) * UNROLL
+        with for_range(0, whole, UNROLL) as first:
+            for offset in range(UNROLL):
+                body(first + offset)
+        with for_range(whole, count) as step:
+            body(step)
 
 
 def _wrapping(

@@ -145,7 +145,10 @@ def _build_rows(subject: Subject, body: BodyBuilder, vectors: int, step_cost: Di
         if vectors > 1 and not isinstance(length, int) and vectorizing.shares_indices(subject):
             sweep = body.interleaved_loop
         run(invariant, 0)
-        sweep(count, width, lambda i: run(varying, number * piece + i))
+        if isinstance(body, GatheringBuilder) and vectorizing.only_gathers(nest):
+            body.unrolled_loop(count, lambda i: run(varying, number * piece + i))
+        else:
+            sweep(count, width, lambda i: run(varying, number * piece + i))
     item_cost = step_cost * dims.minimum(length, piece)
     return Work(dims.product(outer) * pieces, grain(item_cost), body.scratch.bytes)
 

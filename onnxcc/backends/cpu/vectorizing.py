@@ -38,7 +38,7 @@ SHORT_LOOP = 15
 def choose_vectors(subject: Subject) -> int:
     """How many vectors of the last axis should run at once. With 0, inner loops fill them."""
     nest, analysis, lanes = subject.nest, subject.nest_analysis, subject.target.lanes()
-    if not _can_vectorise(nest) or _only_gathers(nest):
+    if not _can_vectorise(nest) or only_gathers(nest):
         return 0
     if shares_indices(subject):
         return CARRYING_VECTORS
@@ -116,7 +116,7 @@ def shares_indices(subject: Subject) -> bool:
     )
 
 
-def _only_gathers(nest: loop.NestOp) -> bool:
+def only_gathers(nest: loop.NestOp) -> bool:
     """Whether it does little but fetch single elements, which scalar loads do fastest."""
     ops = list(nest.body.block.ops)
     is_cheap = not any(op.regions for op in ops) and dims.surely_le(cost(ops), CHEAP_BODY)

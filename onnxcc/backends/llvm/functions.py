@@ -16,6 +16,7 @@ from onnxcc.dialects.dtypes import DType
 I64, ADDRESS = DType.I64, DType.ADDRESS
 ARGUMENT_BYTES = 8
 """The size of each argument that a launch passes through memory."""
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 class FunctionWriter(Instructions):
@@ -131,7 +132,7 @@ class FunctionWriter(Instructions):
             case scf.WhileOp():
                 self.while_loop(op.before_region.block, op.after_region.block)
             case scf.IfOp():
-                self.branch(inputs[0], op.true_region.block, op.false_region.first_block)
+                self.branch(inputs[0], op)
             case _:
                 assert isinstance(op, scf.YieldOp | scf.ConditionOp), op.name
 
@@ -225,8 +226,8 @@ class FunctionWriter(Instructions):
     def jump(self, name: str) -> None:
         self.do(f"br label %{name}")
 
-    def fork(self, condition: Value, then: str, otherwise: str) -> None:
-        self.do(f"br {condition}, label %{then}, label %{otherwise}")
+    def fork(self, condition: Value, then: str, otherwise: str, metadata: str = "") -> None:
+        self.do(f"br {condition}, label %{then}, label %{otherwise}{metadata}")
 
     def for_loop(self, block: Block, start: Value, stop: Value, step: Value) -> None:
         before, body, latch, after, counter = self.labels("before", "body", "latch", "after", "%i")
@@ -255,10 +256,10 @@ class FunctionWriter(Instructions):
         self.jump(head)
         self.label(after)
 
-    def branch(self, condition: Value, then: Block, otherwise: Block | None) -> None:
-        *arms, after = self.labels("then", "else", "after")
-        self.fork(condition, *arms)
-        for name, block in zip(arms, (then, otherwise), strict=True):
+    def branch(self, condition: Value, op: scf.IfOp) -> None:
+        then, otherwise, after = self.labels("then", "else", "after")
+        self.fork(condition, then, otherwise, _RARELY if kernel.RARE in op.attributes else "")
+        for name, block in ((then, op.true_region.block), (otherwise, op.false_region.first_block)):
             self.label(name)
             if block is not None:
                 self.block(block)

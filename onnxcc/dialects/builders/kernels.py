@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, i1, i64
+from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, UnitAttr, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region
 
 from onnxcc.dialects import dims, kernel
@@ -116,11 +116,14 @@ def while_true(test: Callable[[], Scalar]) -> Iterator[None]:
 
 
 @contextmanager
-def when(condition: Scalar) -> Iterator[None]:
+def when(condition: Scalar, is_rare: bool = False) -> Iterator[None]:
+    """A branch. The code of a rare one is kept out of the way of what follows it."""
     with nested() as block:
         yield
         emit(scf.YieldOp.create())
-    emit(scf.IfOp.create(operands=[condition.value], regions=[Region(block), Region()]))
+    branch = emit(scf.IfOp.create(operands=[condition.value], regions=[Region(block), Region()]))
+    if is_rare:
+        branch.attributes[kernel.RARE] = UnitAttr()
 
 
 @contextmanager
