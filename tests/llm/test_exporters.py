@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exporters")]
 HERE = Path(__file__).parent
 EXPORTS = {
     "genai": [
-        *(f"genai-{x}" for x in ("llama", "qwen2", "qwen3", "gemma2", "phi", "mistral")),
+        *(f"genai-{x}" for x in ("llama", "qwen2", "qwen3", "gemma2", "phi")),
         "genai-longrope",
         "genai-longrope-fp16-dml",  # position_ids choose the angles
         "genai-qwen3-fp16-cuda",  # GroupQueryAttention normalises the queries and keys
@@ -32,7 +32,9 @@ EXPORTS = {
         "torch-qwen3",
         "torch-gemma2",
     ],
-    "optimum": [f"optimum-{x}" for x in ("llama", "qwen3", "gemma3", "phi", "phi3", "gpt2")],
+    "optimum": [
+        f"optimum-{x}" for x in ("llama", "mistral", "qwen3", "gemma3", "phi", "phi3", "gpt2")
+    ],
 }
 """By the packages that they need."""
 NAMES = [name for names in EXPORTS.values() for name in names]

@@ -21,7 +21,6 @@ from tests.llm.decoders import KINDS, Decoder, Steps
 from tests.models import compiled, model, random
 
 IDS = np.random.default_rng(1).integers(0, 96, 24).tolist()
-QUICK = ("gqa", "optimum", "scatter")
 
 
 def kinds(*quick):
@@ -60,7 +59,7 @@ def holds_rows(steps, count):
     )
 
 
-@pytest.mark.parametrize("kind", kinds(*QUICK))
+@pytest.mark.parametrize("kind", kinds("gqa", "optimum"))
 def test_any_chunks_give_the_same_logits_and_touch_only_their_rows(kind):
     decoder = Decoder(kind)
     library = compiled(decoder.proto(), step=True, profiles=True)
@@ -91,6 +90,14 @@ def test_only_the_last_token_gets_logits():
 def test_a_sliding_window_is_right_in_chunks(kind):
     decoder = Decoder(kind, window=5)
     check_chunks(decoder, Steps(compiled(decoder.proto(), step=True), 24), (3, 4, 11, 12, 24))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"level": 0}, {"parallel": True}], ids=str)
+def test_the_contract_holds_under_other_options(options):
+    steps = Steps(compiled((decoder := Decoder(layers=1)).proto(), step=True, **options), 30)
+    check_chunks(decoder, steps)
+    assert holds_rows(steps, 24)
 
 
 @pytest.mark.slow

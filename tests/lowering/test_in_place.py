@@ -271,6 +271,7 @@ def test_a_cache_on_the_gpu_is_updated_in_place(name):
     assert_same_step(dict(zip(names, binding.copy_outputs_to_cpu(), strict=True)), copied, feed)
 
 
+@pytest.mark.slow
 def test_a_windowed_cache_evicts_in_the_callers_own_buffer():
     proto, feed = CACHES["GroupQueryAttention with a windowed cache"]
     feed = feed | {name: feed[name][:, :, :USED].copy() for name in ("past_k", "past_v")}
