@@ -75,6 +75,17 @@ class Language:
 
 
 @record
+class Choice:
+    """A schedule that tuning prefers to a kernel's default. Both are written as reports do."""
+
+    kernel: str
+    """The digest of what it computes."""
+    default: str
+    schedule: str
+    note: str = field(default="", compare=False, repr=False)
+
+
+@record
 class Options:
     """The `repr` is part of the cache key, so it must show all that affects the library."""
 
@@ -102,6 +113,7 @@ class Options:
     """The names of passes that run, and that do not, whatever the level."""
     quantize: str | None = field(default=None, kw_only=True)
     """The precision that constant weights are rounded to, one of `PRECISIONS`."""
+    tuning: tuple[Choice, ...] = field(default=(), kw_only=True)
     shapes: tuple[tuple[str, Sizes], ...] = ()
     """Fixed shapes by input name. A key that names a dimension has a single size."""
     named_sizes: tuple[tuple[str, int], ...] = ()

@@ -28,7 +28,16 @@ from onnxcc.cli.folders import Variant
 from onnxcc.cli.listings import show
 from onnxcc.cli.outputs import files_read, require_spare
 from onnxcc.cli.plugins import Plugins
+from onnxcc.cli.tuning import (
+    SECONDS,
+    TuningFile,
+    TuningInputs,
+    TuningSeconds,
+    TuningThreads,
+    tune_model,
+)
 from onnxcc.cli.watching import DumpFolder, TimesPasses, watching
+from onnxcc.errors import InputError
 from onnxcc.llm.exports import CONFIGS, TOKENIZER_FILES
 from onnxcc.llm.hub import find_export, is_hub_name
 from onnxcc.llm.libraries import standalone_options
@@ -86,6 +95,10 @@ def compile_model(
     disable: DisabledPasses = None,
     enable: EnabledPasses = None,
     parallel: Parallel = False,
+    tune: TuningInputs = None,
+    tuning: TuningFile = None,
+    tune_seconds: TuningSeconds = SECONDS,
+    tune_threads: TuningThreads = 0,
     variant: Variant = None,
     plugin: Plugins = None,
     dump_ir: DumpFolder = None,
@@ -108,6 +121,19 @@ def compile_model(
         model, options = export.model, standalone_options(export, options)
     elif variant is not None:
         raise typer.BadParameter("it picks a file from a folder", param_hint="--variant")
+    if tune:
+        tuning = tuning or (output or Path(stem + ".so")).with_suffix(".tuning.json")
+        if output is not None and tuning.resolve() == output.resolve():
+            raise InputError(f"{output} cannot be both the output and the tuning file")
+        require_spare(tuning, files_read(model, tune, bind, others))
+        require_spare(output, files_read(model, tune, bind, [*others, tuning]))
+        choices = tune_model(model, tune, options, tuning, tune_seconds, tune_threads)
+        options, start = replace(options, tuning=choices), time.perf_counter()
+    elif tuning is not None:
+        from onnxcc.compiler.tuning_files import read_choices
+
+        options = replace(options, tuning=read_choices(tuning))
+    others = [*others, *filter(None, [tuning])]
     if emit is not None:
         require_spare(output, files_read(model, bind=bind, others=others))
         with watched as watch:

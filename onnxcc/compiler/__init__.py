@@ -15,6 +15,7 @@ from onnxcc.cache.workspaces import with_temporary_file
 from onnxcc.compiler.compilation import Compilation, Observer, Progress, read, within_memory
 from onnxcc.compiler.libraries import build_library, compiling, write_compiled, write_library
 from onnxcc.compiler.passes import IR_STAGES, STAGES, chosen_passes, pipeline
+from onnxcc.compiler.tuning_files import read_choices
 from onnxcc.errors import CompileError, LoadError
 from onnxcc.frontend.reader import (
     ModelFile,
@@ -110,6 +111,7 @@ def compile(
     fetch: Iterable[str] = (),
     parallel: bool = False,
     quantize: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Model | Any:  # not `| None`, which every caller would have to check for
     """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
 
@@ -121,12 +123,15 @@ def compile(
     With `parallel`, independent branches of the graph run at the same time. `quantize`, which
     is "int8" or "int4", rounds the weights: that trades accuracy for speed and size.
 
+    `tuning` is a file of schedules from `onnxcc compile --tune`.
     `target` names a platform, such as "aarch64-linux", or an instruction set. `prefix` replaces
     `onnxcc` in the names of the C functions. A library that this machine cannot load, such as a
     static one whose name ends in .a, is only written: that needs an `output`, and gives None.
     """
     options = _options(providers, shapes, bind, level, disable, enable, target, parallel, quantize)
     options = replace(options, fetched=tensor_names(fetch), prefix=prefix)
+    if tuning is not None:
+        options = replace(options, tuning=read_choices(tuning))
     if device_id is not None:
         options = replace(options, device_id=device_number(device_id))
 

@@ -20,6 +20,7 @@ from onnxcc.lowering.partition.copies import place_copies
 from onnxcc.lowering.partition.partitioner import partition
 from onnxcc.lowering.provider import Provider
 from onnxcc.lowering.scheduling import choose_schedules
+from onnxcc.lowering.tuning import apply_choices
 from onnxcc.options import (
     Options,
 )
@@ -43,6 +44,10 @@ def pipeline(
 
     def has_int16x2(op: graph.TensorOp) -> bool:
         return next((each.has_int16x2 for each in providers if each.takes(op)), False)
+
+    def choose(module: ModuleOp) -> list[str]:
+        choose_schedules(module, providers)
+        return apply_choices(module, providers, options.tuning) if options.tuning else []
 
     return {
         "graph": [dce],
@@ -100,7 +105,7 @@ def pipeline(
             Pass("expand-structured", Level.ON_REQUEST, expand_structured),
         ],
         "scheduled": [
-            Pass("choose-schedules", Level.REQUIRED, lambda m: choose_schedules(m, providers)),
+            Pass("choose-schedules", Level.REQUIRED, choose),
         ],
         "kernel": [schedule_pass(providers, target, options)],
     }

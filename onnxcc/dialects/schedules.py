@@ -77,15 +77,15 @@ class ScheduleAttr(Bare[tuple[Variant, ...]]):
     @classmethod
     def read(cls, parser: AttrParser) -> tuple[Variant, ...]:
         listed = parser.parse_optional_comma_separated_list(
-            parser.Delimiter.SQUARE, lambda: _parse_variant(parser)
+            parser.Delimiter.SQUARE, lambda: parse_variant(parser)
         )
-        return (_parse_variant(parser),) if listed is None else tuple(listed)
+        return (parse_variant(parser),) if listed is None else tuple(listed)
 
     def with_sizes(self, change: Callable[[Dim], Dim]) -> ScheduleAttr:
         return ScheduleAttr(tuple(replace(x, condition=change(x.condition)) for x in self.data))
 
 
-def _parse_variant(parser: AttrParser) -> Variant:
+def parse_variant(parser: AttrParser) -> Variant:
     name = parser._parse_token(MLIRTokenKind.HASH_IDENT, "a schedule is like #cpu.gemm<mc = 72>")
     parameters: dict[str, int | str] = {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -128,6 +128,10 @@ class Provider(ABC):
     @abstractmethod
     def checked(self, op: loop.KernelOp, variant: Variant) -> Variant:
         """`variant` with all its parameters. Raises `Unsuitable` if it cannot run `op`."""
+
+    def candidates(self, op: loop.KernelOp, variant: Variant) -> Iterable[Variant]:
+        """What tuning should try in place of `variant`. `checked` may still refuse some."""
+        return ()
 
     def check_together(self, op: loop.KernelOp, variants: Sequence[Variant]) -> None:  # noqa: B027
         """Raises `Unsuitable` if `prepare` could not serve all the variants at once."""

@@ -41,6 +41,11 @@ def check_schedules(module: ModuleOp, providers: Sequence[Provider]) -> None:
             chooser.choose(op, provider)
 
 
+def checked_schedule(op: loop.KernelOp, provider: Provider) -> ScheduleAttr | None:
+    """What `choose_schedules` would give one op."""
+    return _Chooser().choose(op, provider)
+
+
 def prepare_kernels(module: ModuleOp, providers: Sequence[Provider]) -> None:
     """Add the buffers and kernels that the schedules need, and give such kernels theirs."""
     for op, provider in kernel_ops(module, providers):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -14,9 +15,12 @@ from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import loop
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.expansion import Expansion, expanded
+from onnxcc.dialects.module import used_symbols
 from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import StructuredOp
 from onnxcc.lowering.provider import Frame, GridWork, Provider, Unsuitable, Work
+
+SMALL_PARAMETER = 4
 
 
 class OtherKind(Unsuitable):
@@ -83,6 +87,15 @@ class Schedule(ABC):
     @abstractmethod
     def build(self, subject: Subject, frame: Frame) -> Work | GridWork:
         """Build the kernel's body."""
+
+    def neighbours(self, subject: Subject) -> Iterator[Self]:
+        """What tuning tries next: each parameter halved or doubled, and a small one off by one."""
+        for name, value in vars(self).items():
+            if isinstance(value, int):
+                steps = (value + 1, value - 1) if value <= SMALL_PARAMETER else ()
+                for other in dict.fromkeys((value // 2, value * 2, *steps)):
+                    changes: dict[str, Any] = {name: other}
+                    yield replace(self, **changes)
 
     def require(self, parameter: str, allowed: Collection[int | str]) -> None:
         if (value := getattr(self, parameter)) in allowed:
@@ -164,6 +177,15 @@ class SchedulingProvider(Provider):
                 f"#{kind.name} cannot run it on {self.target.name}: {reason}"
             ) from None
         return replace(schedule.as_variant(), condition=variant.condition)
+
+    def candidates(self, op: loop.KernelOp, variant: Variant) -> Iterator[Variant]:
+        """Another kind of schedule is tried only for fixed sizes: it may be slow at any others."""
+        subject, own = self.subject(op), self._kind(variant)
+        for kind in () if used_symbols(op) else self.schedules:
+            with suppress(Unsuitable):
+                yield from [] if kind is own else [kind.default(subject).as_variant()]
+        for each in own(**dict(variant.parameters)).neighbours(subject):
+            yield each.as_variant()
 
     def build_kernel(self, op: loop.KernelOp, variant: Variant, frame: Frame) -> Work | GridWork:
         return self._kind(variant)(**dict(variant.parameters)).build(self.subject(op), frame)

@@ -266,8 +266,8 @@ class BlockBuilder(GemmBuilder):
             for number in range(size // (4 * fields)):
                 add_words(number)
         else:
-            with for_range(0, size // (4 * fields)) as number:
-                add_words(number)
+            with for_range(0, size // (4 * fields)) as step:
+                add_words(step)
         if not has_pairs:
             return [[cell.get() for cell in cells] for cells in sums]
         return [

@@ -11,6 +11,7 @@ from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.dims import Atom, Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.structured import ContractOp
 
@@ -27,7 +28,7 @@ def _uncast(value: SSAValue) -> SSAValue:
 def _is_shared(load: scalar.LoadOp, group: int, op: ContractOp, analysis: Analysis) -> bool:
     """Whether each `group` steps of k load the same element."""
     outer, inner = dims.Variable(None, op.sizes("k")[-1] // group), dims.Variable(None, group)
-    step = {analysis.iterators[op][-1]: outer.dim * group + inner.dim}
+    step: dict[Atom, Dim] = {analysis.iterators[op][-1]: outer.dim * group + inner.dim}
     return inner not in dims.leaves(dims.substitute(analysis.address(load), step))
 
 

@@ -9,9 +9,9 @@ of each row: no patch is ever copied.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from onnxcc.backends.common.accesses import is_direct
@@ -126,6 +126,13 @@ class Gemm(Blocking, Schedule):
         self.require("mc", MC_RANGE)
         check_nc(self, find_gemm(subject, self.instruction)[1])
         self.require("kc", KC_RANGE)
+
+    def neighbours(self, subject: Subject) -> Iterator[Self]:
+        tile = find_gemm(subject, self.instruction)[1]
+        for other in tile.heights():
+            if abs(other.rows - tile.rows) in (2, 4):
+                yield replace(self, instruction=other.name)
+        yield from super().neighbours(subject)
 
     def build(self, subject: Subject, frame: Frame) -> Work:
         operands, tile = find_gemm(subject, self.instruction)

@@ -138,10 +138,10 @@ class DecodingBuilder(FlashBuilder):
                     totals = [fma(row.load(d, lanes), vector, total) for row, total in pairs]
                 for i, total in enumerate(totals):
                     sums.pointer.store(total, (i * self.kc + key) * lanes)
-            with for_range(0, self.height) as i, for_range(0, keys.count, lanes) as key:
-                square = sums.pointer + (i * self.kc + key) * lanes
+            with for_range(0, self.height) as row, for_range(0, keys.count, lanes) as key:
+                square = sums.pointer + (row * self.kc + key) * lanes
                 scores = kernels.sum_each([square.load(j * lanes, lanes) for j in range(lanes)])
-                self.scores.pointer.store(scores, (first + i) * self.scores.shape[1] + key)
+                self.scores.pointer.store(scores, (first + row) * self.scores.shape[1] + key)
 
     def multiply_values(self, item: Item, keys: Share) -> None:
         lanes, op, stride = self.lanes, self.op, self.accumulators.shape[1]
@@ -160,8 +160,8 @@ class DecodingBuilder(FlashBuilder):
                     weights = [self.scores.load([first + i, key], None) for i in range(self.height)]
                     for j, n in enumerate(part[::lanes]):
                         vector = self.vector(op.value, item, keys.start + key, "n", n)
-                        for weight, row in zip(weights, cells, strict=True):
-                            row[j].set(fma(weight, vector, row[j].get()))
+                        for weight, own in zip(weights, cells, strict=True):
+                            own[j].set(fma(weight, vector, own[j].get()))
                 for row, own in zip(rows, cells, strict=True):
                     for n, cell in zip(part[::lanes], own, strict=True):
                         row.store(cell.get(), n)

@@ -1,0 +1,1 @@
+"""`onnxcc compile --tune`: finds the fastest schedules on the machine at hand."""
