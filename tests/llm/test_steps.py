@@ -200,7 +200,8 @@ def test_a_cache_takes_the_layout_and_the_type_in_which_it_is_extended():
 @pytest.mark.parametrize(
     ("proto", "message"),
     [
-        (bare("present = Add(past, new)", "float[batch, 1, 4]"), "recurrent state"),
+        (bare("present = Add(past, new)", "float[batch, 1, 4]"), "no axis that grows"),
+        (bare("present = Add(past, new)"), "recurrent state"),
         (bare("all = Concat<axis = 1>(past, new) present = Slice(all, back, far, one)"), "rewound"),
         (bare("present = Concat<axis = 1>(new, past)"), "no output is 'past' with a row appended"),
         (

@@ -77,6 +77,9 @@ _FIXED_BUFFERS = {("com.microsoft.Attention", 4): 6} | {
 }
 """The operands that are buffers of a fixed length if the node has this other operand too."""
 
+_TAKE_ANY_LENGTH = ("TensorScatter", "Attention", "MultiHeadAttention", "GroupQueryAttention")
+"""The operators whose cache may be given another length than the model declares."""
+
 
 def port(name: str, dtype: DType, shape: Shape, axes: tuple[str, ...] | None = None) -> Tensor:
     type_ = TensorType.of(dtype, shape)
@@ -157,6 +160,12 @@ class Inputs:
         axis, length = len(declared) - 2, tokens.position
         if axis not in free and free[-1:] not in ([], [0]):
             axis = free[-1]
+        readers = {node.op_type for node, _ in self.readers[name]}
+        if axis not in free and readers.isdisjoint(_TAKE_ANY_LENGTH):
+            raise CompileError(
+                f"the state '{name}' has no axis that grows with the text: recurrent state cannot "
+                "be rewound to a prefix, and is not supported"
+            )
         for node, place in self.readers[name]:
             if (_operator(node), place) == ("TensorScatter", 0):
                 axis = next((x.i for x in node.attribute if x.name == "axis"), -2) % len(declared)
