@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxcc.backends.cpu import int8x4
-from onnxcc.backends.cpu.int16x2 import use_int16x2
-from onnxcc.backends.cpu.packing import contiguous_k, has_few_channels
+from onnxcc.backends.common import int8x4
+from onnxcc.backends.common.channels import contiguous_k, has_few_channels
+from onnxcc.backends.common.int16x2 import use_int16x2
 from onnxcc.backends.cpu.winograd import use_integer_winograd
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph

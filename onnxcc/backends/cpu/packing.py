@@ -7,23 +7,21 @@ from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
+from onnxcc.backends.common.channels import contiguous_k, has_few_channels, padded_image
 from onnxcc.backends.cpu.dots import is_thin
 from onnxcc.backends.cpu.small_k import MOST_K
 from onnxcc.backends.cpu.tiles import Tile
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph, program
 from onnxcc.dialects.attributes import dtype_of, shape_of
-from onnxcc.dialects.builders import contractions, scalars, tensors
-from onnxcc.dialects.builders.scalars import Scalar
+from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.tensors import Tensor
-from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.rewrites.attention import attention_matmuls
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.matching import varies_with
 
 MULTIPLIED_TYPES = (DType.F32, DType.F64, DType.I32)
-FEW_CHANNELS = 16
 MOST_COPIES = 64
 MANY = 32
 """With this many rows and columns for sure, a kernel of its own packs any rhs."""
@@ -117,11 +115,6 @@ def _widened_on_reading(value: SSAValue) -> Tensor | None:
     return None
 
 
-def contiguous_k(op: graph.ContractionOp) -> Dim:
-    """How many consecutive elements of the lhs each result sums over: K, or a group's channels."""
-    return Tensor(op.input).shape[-1] // (op.groups.data if isinstance(op, graph.ConvOp) else 1)
-
-
 def _packed(matrices: Tensor, pack: Packer) -> Tensor:
     """A matrix that a run picks from a constant stack, such as an expert's, is packed with it."""
     picked = _unreshaped(matrices.value).owner
@@ -184,19 +177,3 @@ def pad_few_channels(op: graph.ConvOp) -> Tensor | None:
         return None  # nothing shows that a window leaves the image
     padded = padded_image(op, x, x.shape[-1], Tensor.literal(0, x.dtype))
     return tensors.rebuild(op, [padded, Tensor(op.weights)], op.shape, pads=(0,) * len(pads))
-
-
-def has_few_channels(op: graph.ConvOp) -> bool:
-    return op.groups.data == 1 and dims.surely_le(Tensor(op.input).shape[-1], FEW_CHANNELS - 1)
-
-
-def padded_image(op: graph.ConvOp, x: Tensor, channels: Dim, fill: Tensor) -> Tensor:
-    """`x` with `fill` wherever the windows of `op` leave it, and in any further `channels`."""
-
-    def element(image: Dim, *index: Dim) -> Scalar:
-        place = [at - pad for at, pad in zip(index, (*op.pads.data, 0), strict=True)]
-        inside = scalars.within(place, x.shape[1:])
-        return scalars.guarded(inside, lambda: x[image, *place], fill[()])
-
-    spatial = (dims.maximum(size, 0) for size in op.reach)
-    return tensors.compute([x.shape[0], *spatial, channels], element)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
+from onnxcc.backends.common.int8x4 import widen_in_window
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import Schedule, SchedulingProvider
@@ -20,7 +21,6 @@ from onnxcc.backends.cpu.direct.schedule import DirectConv
 from onnxcc.backends.cpu.dots import DotGemm
 from onnxcc.backends.cpu.gemm import Gemm
 from onnxcc.backends.cpu.gemv import Gemv
-from onnxcc.backends.cpu.int8x4 import widen_in_window
 from onnxcc.backends.cpu.integers import IntegerRewrites
 from onnxcc.backends.cpu.loops import Generic
 from onnxcc.backends.cpu.packing import pack_operands

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxcc.backends.cpu.int16x2 import joined_rows, magnitude, words
-from onnxcc.backends.cpu.packing import contiguous_k
+from onnxcc.backends.common.channels import contiguous_k
+from onnxcc.backends.common.int16x2 import joined_rows, magnitude, words
 from onnxcc.dialects import dims, graph, winograd
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import contractions, scalars, tensors

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from onnxcc.backends.cpu.int16x2 import is_exact_in_float32
+from onnxcc.backends.common.int16x2 import is_exact_in_float32
 from onnxcc.backends.cpu.small_k import MOST_K
 from onnxcc.backends.cpu.windows import MOST_TAPS
 from onnxcc.backends.cpu.winograd import suits_winograd

@@ -13,8 +13,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.ir import SSAValue
 
-from onnxcc.backends.cpu.int16x2 import LOOKBACK, as_dot_product, is_exact_in_float32, value_range
-from onnxcc.backends.cpu.packing import contiguous_k, padded_image
+from onnxcc.backends.common.channels import contiguous_k, padded_image
+from onnxcc.backends.common.int16x2 import (
+    LOOKBACK,
+    as_dot_product,
+    is_exact_in_float32,
+    value_range,
+)
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
