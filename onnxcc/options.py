@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import itertools
 import operator
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,6 +25,10 @@ PYTHON = "python"
 
 PROVIDERS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 """ONNX Runtime's name for each provider that is built in, and the short one."""
+
+GPU_IMAGES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
+"""The GPUs that a library can hold PTX for."""
+IMAGES_VARIABLE = "ONNXCC_GPU_IMAGES"
 
 PRECISIONS = ("int8", "int4")
 """What weights can be quantised to."""
@@ -99,6 +105,8 @@ class Options:
     """Whether the GPU's kernels are compiled for the simulator, in place of PTX."""
     uses_tf32: bool = False
     """Whether the GPU may round the operands of a float32 GEMM to TF32's 10 bits of mantissa."""
+    images: tuple[str, ...] = field(default=(), kw_only=True)
+    """The `GPU_IMAGES` that were asked for, if any."""
     device_id: int = field(default=0, repr=False)
     """The GPU to load the library on. One library serves them all."""
     gpu: GpuSettings = field(default=GpuSettings(), repr=False, kw_only=True)
@@ -142,6 +150,11 @@ class Options:
     def engines(self) -> list[str]:
         """The providers that run their partitions themselves."""
         return [each.name for each in self.plugins if each.is_engine]
+
+    @property
+    def gpu_images(self) -> tuple[str, ...]:
+        """The GPUs to compile for. The simulator is the newest of them, so it needs only one."""
+        return self.images or (("sm_80",) if self.simulates else ("sm_80", "sm_90a"))
 
     def require_no_engine(self) -> None:
         if self.engines:
@@ -197,6 +210,7 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
         plugins=tuple(plugins.values()),
         simulates=_flag(cuda, "simulate"),
         uses_tf32=_flag(cuda, "use_tf32"),
+        images=_images(cuda) if "cuda" in chosen else (),
         device_id=device_number(cuda.get("device_id", 0)),
         gpu=GpuSettings(_stream(cuda), _flag(cuda, "enable_cuda_graph", default=True)),
     )
@@ -253,6 +267,16 @@ def _flag(settings: Mapping[str, Any], name: str, default: bool = False) -> bool
     if text not in ("0", "1", "false", "true"):
         raise InputError(f"the provider option {name} must be 0 or 1, not {settings[name]!r}")
     return text in ("1", "true")
+
+
+def _images(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """The images that the option names, or else the environment."""
+    source = "images" if "images" in settings else IMAGES_VARIABLE
+    given = settings.get("images", os.environ.get(IMAGES_VARIABLE, ""))
+    names = re.findall(r"[^\s,+]+", given) if isinstance(given, str) else tensor_names(given)
+    if unknown := [name for name in names if name not in GPU_IMAGES]:
+        raise InputError(f"{source} names {unknown[0]!r}: choose from {', '.join(GPU_IMAGES)}")
+    return tuple(name for name in GPU_IMAGES if name in names)
 
 
 def _stream(settings: Mapping[str, Any]) -> int | None:

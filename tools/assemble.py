@@ -1,7 +1,7 @@
-"""Assemble GPU kernels with ptxas, and fail on any error or spilled register.
+"""Assemble GPU kernels with ptxas, and fail on any error, spilled register or serialised wgmma.
 
 ONNXCC_DUMP_KERNELS=kernels pytest
-python tools/assemble.py kernels [--jobs N]
+python tools/assemble.py kernels [--jobs N] [--image sm_90a]
 """
 
 from __future__ import annotations
@@ -20,10 +20,14 @@ from pathlib import Path
 
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import Source
+from onnxcc.backends.targets.gpus import GPUS
 
-ARCHITECTURES = ("sm_80", "sm_90")
+ALSO_FOR = {"sm_80": ["sm_90"]}
+"""The later GPUs that an image is assembled for too, since the driver will do that."""
 BATCH = 16
 SPILLS = re.compile(r"properties for (\S+)\s+\d+ bytes stack frame, ([1-9]\d*) bytes spill stores")
+LOSSES = re.compile(r"Potential Performance Loss: (.*)")
+"""How ptxas says that it has serialised `wgmma`, or ignored `setmaxnreg`."""
 
 
 def find_ptxas() -> str | None:
@@ -32,44 +36,50 @@ def find_ptxas() -> str | None:
     return shutil.which("ptxas") or next(map(str, wheels), None)
 
 
-def faults_of(paths: Sequence[Path]) -> list[str]:
+def faults_of(paths: Sequence[Path], image: str = "sm_80") -> list[str]:
     """What is wrong with these files of PTX."""
     faults = []
-    for architecture in ARCHITECTURES:
+    for architecture in (image, *ALSO_FOR.get(image, ())):
         command = [str(find_ptxas()), "-v", f"-arch={architecture}", "-o", os.devnull, *paths]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
-        spills = SPILLS.findall(result.stderr)
-        if len(paths) > 1 and (result.returncode or spills):
-            return [fault for path in paths for fault in faults_of([path])]
-        place = f"{paths[0].stem}, {architecture}"
-        if result.returncode:
-            faults.append(f"{place}: {result.stderr.strip()}")
-        faults += [f"{place}: {kernel} spills {size} bytes" for kernel, size in spills]
+        found = [f"{kernel} spills {size} bytes" for kernel, size in SPILLS.findall(result.stderr)]
+        found += [result.stderr.strip()] if result.returncode else LOSSES.findall(result.stderr)
+        if len(paths) > 1 and found:
+            return [fault for path in paths for fault in faults_of([path], image)]
+        faults += [f"{paths[0].stem}, {architecture}: {fault}" for fault in found]
     return faults
 
 
+def image_of(kernel: Path) -> str:
+    return kernel.suffixes[0].removeprefix(".")
+
+
 def assemble(kernels: Sequence[Path]) -> list[str]:
+    """The faults of some kernels of one image."""
+    target = GPUS[image_of(kernels[0])]
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{kernel.stem}.ptx") for kernel in kernels]
         for kernel, path in zip(kernels, paths, strict=True):
-            path.write_text(machine.to_ptx(Source(kernel.read_text(), is_hot=True)))
-        return faults_of(paths)
+            path.write_text(machine.to_ptx(Source(kernel.read_text(), is_hot=True), target))
+        return faults_of(paths, target.name)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="what ONNXCC_DUMP_KERNELS named")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--image", choices=GPUS, default="*", help="take only this image's kernels")
     args = parser.parse_args(arguments)
     if not find_ptxas():
         parser.error("ptxas is missing: pip install nvidia-cuda-nvcc")
-    if not (kernels := sorted(args.folder.glob("*.ll"))):
+    if not (kernels := sorted(args.folder.glob(f"*.{args.image}.ll"))):
         parser.error(f"{args.folder} holds no kernels")
-    batches = [kernels[start : start + BATCH] for start in range(0, len(kernels), BATCH)]
+    images = {name: [x for x in kernels if image_of(x) == name] for name in GPUS}
+    batches = [own[n : n + BATCH] for own in images.values() for n in range(0, len(own), BATCH)]
     with ProcessPoolExecutor(args.jobs) as pool:
         faults = [fault for found in pool.map(assemble, batches) for fault in found]
-    summary = f"{len(kernels)} kernels for {' and '.join(ARCHITECTURES)}: {len(faults)} faults"
-    print(*faults, summary, sep="\n")
+    counts = ", ".join(f"{len(own)} kernels for {name}" for name, own in images.items() if own)
+    print(*faults, f"{counts}: {len(faults)} faults", sep="\n")
     return bool(faults)
 
 

@@ -1,7 +1,7 @@
 """Run the ONNX standard's operator tests, and write docs/operators.md from the results.
 
     python tools/conformance.py [--only TEXT]... [--jobs N] [--write docs/operators.md]
-    python tools/conformance.py --simulate [--every N]
+    python tools/conformance.py --simulate [--image sm_90a] [--every N]
 
 Nothing is skipped: a refusal, a crash and a wrong answer are all failures. The run fails unless
 those that fail are exactly the ones in tests/conformance/expected_failures.toml. With --simulate
@@ -33,6 +33,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import onnxcc
 from onnxcc.lowering.partition import partitioner, placement
+from onnxcc.options import GPU_IMAGES, IMAGES_VARIABLE
 
 ROOT = Path(__file__).parent.parent
 EXPECTED_FAILURES = ROOT / "tests/conformance/expected_failures.toml"
@@ -171,11 +172,16 @@ def main() -> int:
     parser.add_argument("--only", action="append", help="take tests whose name holds this")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth test")
     parser.add_argument("--simulate", action="store_true", help="run on the simulated GPU")
+    parser.add_argument("--image", choices=GPU_IMAGES, help="which GPU is simulated")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--write", type=Path, metavar="PAGE", help="write the page of operators")
     args = parser.parse_args()
     if args.write and (args.only or args.every != 1 or args.simulate):
         parser.error("--write needs the results of all tests, on the CPU")
+    if args.image:
+        if not args.simulate:
+            parser.error("--image needs --simulate")
+        os.environ[IMAGES_VARIABLE] = args.image
     names = [name for name in cases() if any(text in name for text in args.only or [""])]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ONNXCC_CACHE"] = folder

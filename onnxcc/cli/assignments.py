@@ -14,7 +14,7 @@ import typer
 
 from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers, with_quantize
 
-PROVIDER_OPTIONS = {"cuda": ("use_tf32", "simulate"), "cpu": ()}
+PROVIDER_OPTIONS = {"cuda": ("use_tf32", "simulate", "images"), "cpu": ()}
 """The built-in providers' options that affect a library. A plug-in checks its own."""
 
 Shapes = Annotated[

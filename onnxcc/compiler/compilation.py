@@ -21,7 +21,7 @@ from onnxcc.backends.link.templates import Template
 from onnxcc.backends.link.workbench import Workbench, workbench
 from onnxcc.backends.llvm.dump import dump_kernels
 from onnxcc.backends.registry import create_providers
-from onnxcc.backends.targets.processors import GPU, find_target
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.compiler.passes import IR_STAGES, chosen_passes, schedule_pass
 from onnxcc.dialects import dims, kernel
 from onnxcc.dialects.attributes import WeightsAttr
@@ -165,7 +165,7 @@ class Compilation:
         if self.observe:
             self.observe(self.module)
         if not self.remaining:
-            statistics.note_kernels(self.contents, self.module, GPU.name, self.simulates)
+            statistics.note_kernels(self.contents, self.module, self.simulates)
             with writing():
                 dump_kernels(self.module)
 

@@ -37,6 +37,11 @@ class Variant:
     """Limits it to the sizes at which this is not 0."""
 
     @property
+    def bare(self) -> Variant:
+        """The schedule and its parameters, which are all that decides the kernel."""
+        return Variant(self.name, self.parameters)
+
+    @property
     def why(self) -> str:
         return str(dict(self.parameters).get(WHY, ""))
 

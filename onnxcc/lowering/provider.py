@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
@@ -59,6 +59,21 @@ class GridWork:
     scratch_bytes: Dim
 
 
+class Image(Protocol):
+    """A kind of GPU that a library holds code for. `Target` explains the members."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def capability(self) -> int: ...
+    @property
+    def is_exact(self) -> bool: ...
+    @property
+    def shared_bytes(self) -> int: ...
+    @property
+    def has_dependent_launch(self) -> bool: ...
+
+
 class Unsuitable(Exception):
     """Says why a schedule cannot run an op."""
 
@@ -81,6 +96,10 @@ class Provider(ABC):
     """Whether it multiplies pairs of int16 faster than floats."""
     suffix: str = ""
     """What ends the names of its kernels, if it makes an ISA variant of another's."""
+    images: Sequence[Image] = ()
+    """A GPU's ISA variants, in the order of their numbers."""
+    shares_with: Provider | None = None
+    """The baseline, if this ISA variant runs its kernel wherever both have the same schedule."""
     identity: str | None = None
     """All of it that decides a kernel's code, if its kernels may be cached one by one."""
 
@@ -115,7 +134,7 @@ class Provider(ABC):
     @property
     def isa(self) -> str | None:
         """The ISA variant that it makes, or None for the baseline."""
-        return self.suffix.removeprefix(".") or None
+        return self.suffix[1:] or None
 
     def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
         """Who schedules `op`, by the number of the ISA variant. The baseline is 0."""

@@ -12,7 +12,8 @@ from onnxcc.dialects import dims, grid, kernel, program
 from onnxcc.dialects.attributes import tensor_type
 from onnxcc.dialects.module import nested_ops
 from onnxcc.dialects.origins import nodes_of
-from onnxcc.lowering.host.description import MAIN_SYMBOL, has_device_code
+from onnxcc.lowering.host.description import MAIN_SYMBOL
+from onnxcc.lowering.host.images import has_device_code, images_of
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.partition.copies import find_devices
@@ -58,7 +59,7 @@ def count_launches(module: ModuleOp) -> Counter[str]:
     return Counter(name for name in names if "." not in name)
 
 
-def note_kernels(contents: Contents, module: ModuleOp, gpu: str, simulates: bool) -> None:
+def note_kernels(contents: Contents, module: ModuleOp, simulates: bool) -> None:
     launches = count_launches(module)
     on_gpu, schedules = (
         grid.kernels_of(module) if has_device_code(module) else {},
@@ -76,4 +77,4 @@ def note_kernels(contents: Contents, module: ModuleOp, gpu: str, simulates: bool
     ]
     contents.weight_bytes = sum(each.nbytes for _, each in kernel.weights_of(module))
     if on_gpu:
-        contents.gpu_target, contents.simulated = gpu, simulates
+        contents.gpu_target, contents.simulated = ", ".join(images_of(module)), simulates

@@ -1,16 +1,21 @@
-"""Runs models on the CUDA provider: simulated, or on a real GPU if ONNXCC_TEST_GPU=1."""
+"""Runs models on the CUDA provider: simulated, or on a real GPU if ONNXCC_TEST_GPU=1.
+
+The simulator runs sm_80, unless ONNXCC_GPU_IMAGES names another image or a test passes `**HOPPER`.
+"""
 
 import os
 
 from onnxcc.compiler import Compilation
 from onnxcc.dialects import program
 from onnxcc.dialects.evaluator.modules import evaluate
-from onnxcc.options import Options
+from onnxcc.options import Options, with_providers
 from tests.lowering.programs import differences
 from tests.models import compiled, lowered
 
 HAS_GPU = os.environ.get("ONNXCC_TEST_GPU") == "1"
 CUDA = {"providers": ("cuda", "cpu"), "simulates": not HAS_GPU}
+CUDA["images"] = with_providers(Options(), ["cuda"]).images
+HOPPER = {"images": ("sm_80", "sm_90a") if HAS_GPU else ("sm_90a",)}
 
 
 def on_gpu(proto, **options):
@@ -38,4 +43,6 @@ def agree(proto, *feeds, options=None, **tolerances):
 
 
 def ptx_of(proto, **options):
-    return Compilation(proto, Options(**CUDA | options | {"simulates": False})).emit("ptx")
+    """The PTX of the images that a run here would take."""
+    options |= {"images": Options(**CUDA | options).gpu_images, "simulates": False}
+    return Compilation(proto, Options(**CUDA | options)).emit("ptx")

@@ -17,7 +17,8 @@ from onnxcc.dialects.builders.insertion import emit
 from onnxcc.dialects.builders.kernels import Pointer, Unit
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dtypes import DType
-from onnxcc.lowering.host.description import MAIN_SYMBOL, RECORD_SYMBOL, simulated_name
+from onnxcc.lowering.host.description import MAIN_SYMBOL
+from onnxcc.lowering.host.images import RECORD_SYMBOL, simulated_name
 
 BUFFERS = 4
 TABLE = "load unload allocate free open_queue close_queue upload download copy launch wait follow"

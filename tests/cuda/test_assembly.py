@@ -19,9 +19,9 @@ def test_equal_kernels_are_kept_once_and_assemble(tmp_path, monkeypatch, capsys)
     monkeypatch.setenv(dump.VARIABLE, str(tmp_path / "kernels"))
     renamed = model("(float[n] a) => (float b) { [other] b = Relu(a) }")
     for proto in PRODUCT, model("(float[n] x) => (float y) { y = Relu(x) }"), renamed:
-        gpu_module(proto, "kernel")
+        gpu_module(proto, "kernel", images=("sm_80", "sm_90a"))
     assert assemble.main([str(tmp_path / "kernels")]) == 0
-    assert capsys.readouterr().out == "2 kernels for sm_80 and sm_90: 0 faults\n"
+    assert capsys.readouterr().out == "2 kernels for sm_80, 2 kernels for sm_90a: 0 faults\n"
 
 
 @pytest.mark.parametrize(
@@ -30,11 +30,14 @@ def test_equal_kernels_are_kept_once_and_assemble(tmp_path, monkeypatch, capsys)
 )
 @pytest.mark.parametrize("position", [0, 1])
 def test_a_planted_fault_is_found_in_a_batch(tmp_path, old, new, message, position):
-    ptx, paths = ptx_of(PRODUCT), [tmp_path / "first.ptx", tmp_path / "second.ptx"]
+    ptx, paths = (
+        ptx_of(PRODUCT, images=("sm_80",)),
+        [tmp_path / "first.ptx", tmp_path / "second.ptx"],
+    )
     paths[1 - position].write_text(ptx)
     paths[position].write_text(ptx.replace(old, new))
     faults = assemble.faults_of(paths)
-    places = [f"{paths[position].stem}, {name}" for name in assemble.ARCHITECTURES]
+    places = [f"{paths[position].stem}, {name}" for name in ("sm_80", "sm_90")]
     assert [fault.partition(":")[0] for fault in faults] == places
     assert all(message in fault for fault in faults)
 

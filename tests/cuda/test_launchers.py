@@ -63,9 +63,10 @@ def folder(cuda_headers, tmp_path_factory):
     onnx.save(proto, folder / "model.onnx")
     np.save(folder / "weights.npy", WEIGHTS)
     for name, simulates in (("twin.so", True), ("model.so", False)):
-        options = Options(("cuda", "cpu"), simulates)
+        options = Options(("cuda", "cpu"), simulates, images=("sm_80", "sm_90a"))
         compiler.write_library(proto, folder / name, options)
-    (folder / "model.ptx").write_text(compiler.Compilation(proto, options).emit("ptx"))
+    ptx = compiler.Compilation(proto, Options(("cuda", "cpu"), images=("sm_80",))).emit("ptx")
+    (folder / "model.ptx").write_text(ptx)
     return folder
 
 

@@ -13,6 +13,7 @@ import pytest
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import write_nvvm
 from onnxcc.backends.llvm.simulated import write_simulated
+from onnxcc.backends.targets.gpus import SM_80
 from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import TARGETS, find_target
 from onnxcc.dialects.builders import grids, kernels
@@ -73,7 +74,9 @@ def real(dim):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_ptxas_takes_every_kernel(architecture, tmp_path):
-    (source := tmp_path / "kernels.ptx").write_text(machine.to_ptx(write_nvvm(module_of(BODIES))))
+    (source := tmp_path / "kernels.ptx").write_text(
+        machine.to_ptx(write_nvvm(module_of(BODIES), SM_80), SM_80)
+    )
     ptxas = find_ptxas() or pytest.skip("ptxas is not installed")
     output_of(ptxas, f"-arch={architecture}", source, "-o", tmp_path / "kernels.cubin")
     assert (tmp_path / "kernels.cubin").stat().st_size

@@ -12,12 +12,14 @@ from onnxcc.backends.cuda.attention import Attention
 from onnxcc.backends.cuda.gemm import Gemm
 from onnxcc.backends.cuda.loops import Gemv, Generic, Rows
 from onnxcc.backends.cuda.packing import keep_halves, transpose_weights
-from onnxcc.backends.targets.processors import GPU, Target
+from onnxcc.backends.targets.gpus import find_gpus
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph, loop
 from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
+from onnxcc.lowering.provider import Provider
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
 
@@ -31,12 +33,21 @@ class CudaProvider(SchedulingProvider):
     fallback = Generic
     NO_NEAR_MISS = "it has no inner loop for threads to share"
 
-    def __init__(self, target: Target, options: Options) -> None:
+    def __init__(self, target: Target, options: Options, number: int = 0) -> None:
+        """It schedules for the image of this `number`. The oldest, 0, stands for the provider."""
         self.uses_tf32, self.takes_any_island = options.uses_tf32, options.simulates
+        self.images = images = find_gpus(options.gpu_images)
         # The simulator runs the kernels on the host, which may have no float16.
-        self.target = replace(
-            GPU, converts_float16=target.converts_float16 or not options.simulates
-        )
+        converts_float16 = target.converts_float16 or not options.simulates
+        self.target = replace(images[number], converts_float16=converts_float16)
+        self.suffix = f"_{self.target.name}" if number else ""
+        later = () if number else range(1, len(images))
+        self.newer = [CudaProvider(target, options, each) for each in later]
+        for each in self.newer:
+            each.shares_with = None if self.target.is_exact else self
+
+    def versions(self, op: loop.KernelOp) -> dict[int, Provider]:
+        return dict(enumerate([self, *self.newer]))
 
     def refusal(self, op: graph.TensorOp) -> str | None:
         if any(dtype_of(value) is DType.STRING for value in (op.result, *used_values(op))):

@@ -27,7 +27,7 @@ from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Unsuitable
 
 BLOCK = 256
-"""How many threads a block has, in every kernel."""
+"""How many threads a block has, unless its schedule chooses another number."""
 SHORT_ROW = 16
 """A warp that shared fewer steps than this would be mostly idle."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import Operation
 
@@ -38,38 +38,52 @@ from onnxcc.dialects.grid import ALIGNMENT, WARP
 from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
 
+MOST_THREADS = 1024
 _DISTANCES = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
 class Team:
     size: int
-    busy: Dim
-    """How many of the block's teams may have work."""
+    iterations: Dim
+    block: int = BLOCK
+    """How many threads the block has."""
 
     @staticmethod
-    def of(size: int, iterations: Dim = BLOCK) -> Team:
-        return Team(size, dims.minimum(BLOCK // size, iterations))
+    def of(size: int, iterations: Dim = MOST_THREADS) -> Team:
+        return Team(size, iterations)
+
+    @property
+    def busy(self) -> Dim:
+        """How many of the block's teams may have work."""
+        return dims.minimum(self.block // self.size, self.iterations)
 
     @property
     def number(self) -> Dim:
-        return grids.thread_id(BLOCK) // self.size
+        return grids.thread_id(self.block) // self.size
 
     @property
     def rank(self) -> Dim:
         """This thread's id within its team."""
-        return grids.thread_id(BLOCK) % self.size
+        return grids.thread_id(self.block) % self.size
 
     def barrier(self) -> None:
-        grids.barrier("block" if self.size == BLOCK else "warp")
+        grids.barrier("block" if self.size == self.block else "warp")
 
 
 class TeamBuilder(BodyBuilder):
     def __init__(
-        self, nest: loop.KernelOp, frame: Frame, target: Target, reserved: int = 0
+        self,
+        nest: loop.KernelOp,
+        frame: Frame,
+        target: Target,
+        reserved: int = 0,
+        block: int = BLOCK,
     ) -> None:
+        """The kernel is launched with `block` threads in a block."""
         super().__init__(frame, target, Analysis(nest))
-        self.nest, self.team, self.arena = nest, Team.of(BLOCK), Arena(frame.scratch, reserved)
+        self.nest, self.block, self.arena = nest, block, Arena(frame.scratch, reserved)
+        self.team = Team(block, 1, block)
         self.scheduled: dict[Operation, Callable[[], None]] = {}
         """Builds each contraction inside the nest."""
         self.reloaded = stored_buffers(nest) & loaded_buffers(nest)
@@ -79,16 +93,16 @@ class TeamBuilder(BodyBuilder):
 
     def schedule(self, size: int) -> GridWork:
         """Build the whole kernel, with an iteration for each team of `size` threads."""
-        nest, per_block = self.nest, BLOCK // size
+        nest, per_block = self.nest, self.block // size
         assert isinstance(nest, loop.NestOp)
-        team = Team.of(size, dims.product(nest.extents.data))
+        team = Team(size, dims.product(nest.extents.data), self.block)
         first, step = grids.block_id() * per_block + team.number, grids.block_count()
         with self.unless_failed():
             count = self._spread(nest, team, first, step * per_block, self._runner(nest))
         return self.work(dims.ceildiv(count, per_block))
 
     def work(self, items: Dim) -> GridWork:
-        return GridWork(items, BLOCK, self.arena.shared_bytes, self.arena.scratch_bytes)
+        return GridWork(items, self.block, self.arena.shared_bytes, self.arena.scratch_bytes)
 
     @contextmanager
     def unless_failed(self) -> Iterator[None]:
@@ -101,7 +115,7 @@ class TeamBuilder(BodyBuilder):
     @contextmanager
     def working_in(self, team: Team, width: int = 1) -> Iterator[Dim]:
         """Gives each lane's number, where a thread takes `width` steps at once."""
-        outer, self.team = self.team, team
+        outer, self.team = self.team, replace(team, block=self.block)
         lanes = Lanes(width) if width > 1 else None
         with self._inside(lanes):
             yield lanes.index if lanes else 0
@@ -213,7 +227,7 @@ class TeamBuilder(BodyBuilder):
             total = combine(total, grids.warp_shuffle("xor", total, distance))
         if self.team.size == WARP:
             return total
-        warp, count = Team.of(WARP), BLOCK // WARP
+        warp, count = Team(WARP, MOST_THREADS, self.block), self.block // WARP
         totals = DeviceBuffer(self.arena.take(count * dtype.bytes), TensorType.of(dtype, [count]))
         with when(equal(integer(warp.rank), 0)):
             totals.store(total, [warp.number], None)

@@ -13,11 +13,13 @@ from onnxcc.backends.link.objects import Member, ObjectCode
 from onnxcc.backends.llvm import machine
 from onnxcc.backends.llvm.modules import Source, cpu_functions, write_host, write_llvm, write_nvvm
 from onnxcc.backends.llvm.simulated import write_simulated
+from onnxcc.backends.targets.gpus import GPUS
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
-from onnxcc.lowering.host.description import has_device_code, has_language
+from onnxcc.lowering.host.description import has_language
+from onnxcc.lowering.host.images import has_device_code, images_of
 from onnxcc.lowering.statistics import count_launches
 
 
@@ -65,11 +67,19 @@ class Builder:
             if not self._on_grid:
                 cause = "no op of it runs on a GPU (see `onnxcc inspect --provider cuda`)"
                 raise CompileError(f"the model has no PTX: {cause}")
-            return machine.to_ptx(write_nvvm(self.module))
+            return "\n".join(self.ptx().values())
         sources = [*write_llvm(self.module, self.target), *self._simulated()]
         if stage == "llvm" and self._on_grid and not self.simulates:
-            sources.append(write_nvvm(self.module))
+            sources += self._nvvm().values()
         return machine.to_text(sources, self.target, assembled=stage == "asm")
+
+    def _nvvm(self) -> dict[str, Source]:
+        images = images_of(self.module).items()
+        return {image: write_nvvm(self.module, GPUS[image], names) for image, names in images}
+
+    def ptx(self) -> dict[str, str]:
+        """The text of each image, the newest first."""
+        return {image: machine.to_ptx(text, GPUS[image]) for image, text in self._nvvm().items()}
 
     def _simulated(self) -> list[Source]:
         is_needed = self.simulates and self._on_grid
@@ -78,15 +88,13 @@ class Builder:
     def parts(self, code: ObjectCode, remarks: Sequence[str] = ()) -> Parts:
         """Start to compile the functions that `code` does not have yet."""
         module, platform = self.module, self.target.platform
-        uses_gpu, ptx = has_device_code(module), None
-        if uses_gpu:
-            if platform.architecture.is_virtual:
-                raise CompileError(f"code for {platform.name} cannot use a GPU: use the CPU alone")
-            ptx = None if self.simulates else machine.to_ptx(write_nvvm(module))
+        if (uses_gpu := has_device_code(module)) and platform.architecture.is_virtual:
+            raise CompileError(f"code for {platform.name} cannot use a GPU: use the CPU alone")
+        ptx = {} if self.simulates else self.ptx()
         for function, is_kernel in cpu_functions(module, self._on_grid):
             code.add_function(function, is_kernel)
         symbols = {name: member.symbol for name, member in code.members.items()}
-        host = write_host(module, self.target, self._on_grid, symbols, ptx)
+        host = write_host(module, self.target, self._on_grid, symbols, ptx.items())
         weights = kernel.weights_of(module)
         size = max((offset + each.nbytes for offset, each in weights), default=0)
         launches = count_launches(module)

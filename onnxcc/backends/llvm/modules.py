@@ -12,11 +12,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.llvm.functions import FunctionWriter, KernelWriter
 from onnxcc.backends.llvm.nvptx import GridWriter
-from onnxcc.backends.targets.processors import GPU, Target
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.attributes import quote
 from onnxcc.dialects.kernel import Address, Field
-from onnxcc.lowering.host.description import MAIN_SYMBOL, PTX_SYMBOL, RECORD_SYMBOL
+from onnxcc.lowering.host.description import MAIN_SYMBOL
+from onnxcc.lowering.host.images import RECORD_SYMBOL, ptx_symbol
 from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.host.services import SERVICE_PREFIX
 
@@ -68,13 +69,15 @@ def write_host(
     target: Target,
     on_grid: Iterable[str],
     symbols: Mapping[str, str],
-    ptx: str | None = None,
+    images: Iterable[tuple[str, str]] = (),
 ) -> Source:
-    """The host program, the records and `ptx`. `symbols` has the kernels that are renamed."""
+    """The host program, the records and the PTX of each image. `symbols` has renamed kernels."""
     numbers = {name: number for number, name in enumerate(on_grid)}
     writer = ModuleWriter(target, {**symbols, **numbers})
-    if ptx is not None:
-        writer.definitions[PTX_SYMBOL] = f"@{PTX_SYMBOL} = hidden constant {_c_string(ptx)}"
+    for image, ptx in images:
+        writer.definitions[ptx_symbol(image)] = (
+            f"@{ptx_symbol(image)} = hidden constant {_c_string(ptx)}"
+        )
     for op in module.ops:
         if isinstance(op, kernel.RecordOp):
             writer.record(op)
@@ -83,10 +86,10 @@ def write_host(
     return Source(writer.text(), is_hot=False)
 
 
-def write_nvvm(module: ModuleOp, only: str | None = None) -> Source:
-    """A GPU's kernels, or the one named."""
-    writer, threads = ModuleWriter(GPU), grid.kernels_of(module)
-    chosen = [only] if only else threads
+def write_nvvm(module: ModuleOp, target: Target, only: Container[str] | None = None) -> Source:
+    """A GPU's kernels, or those named."""
+    writer, threads = ModuleWriter(target), grid.kernels_of(module)
+    chosen = threads if only is None else only
     for op in module.body.block.ops:
         if isinstance(op, func.FuncOp) and (name := op.sym_name.data) in chosen:
             # Left to guess, ptxas would spill registers to fit a second block on a processor.

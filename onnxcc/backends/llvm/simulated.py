@@ -17,12 +17,13 @@ from onnxcc.backends.llvm.functions import ADDRESS, ARGUMENT_BYTES, I64
 from onnxcc.backends.llvm.instructions import Value, type_name
 from onnxcc.backends.llvm.modules import ModuleWriter, Source
 from onnxcc.backends.llvm.nvptx import I32, MOST_FAILURE_VALUES, GridWriter
-from onnxcc.backends.targets.processors import GPU, Target
+from onnxcc.backends.targets.gpus import SM_90A
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid
 from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from onnxcc.lowering.host.description import simulated_name
+from onnxcc.lowering.host.images import simulated_name
 
 _BLOCK = Value("%block", ADDRESS)
 """The simulator's `struct block`, which each of its functions takes first."""
@@ -36,7 +37,7 @@ def write_simulated(module: ModuleOp, target: Target) -> Source:
             if not target.converts_float16 and _converts_float16(op):
                 raise CompileError(f"the target {target.name} cannot simulate a GPU's float16")
             name = simulated_name(op.sym_name.data)
-            kernel = SimulatedWriter(writer.declarations, GPU, writer.string, {})
+            kernel = SimulatedWriter(writer.declarations, SM_90A, writer.string, {})
             parameters, body = kernel.write(op)
             head = f"define hidden void @{name}({parameters}) #0"
             writer.definitions[name] = f"{head} {{\n{body}\n}}"

@@ -41,6 +41,34 @@ class Target:
     """What ends the names of an ISA variant's functions."""
     accelerated_ops: tuple[str, ...] = ()
     """Build a variant for this ISA only for contractions with one of these terms, if any."""
+    capability: int = 0
+    """A GPU's compute capability, such as 90 for 9.0. `gpus.py` lists the GPUs."""
+    shared_bytes: int = 0
+    """The shared memory that a block may have on every GPU that runs the code."""
+    registers: int = 0
+    """The 32-bit registers that the threads on one multiprocessor share."""
+    processors: int = 0
+    """The multiprocessors of a typical GPU of this kind. Only speed may depend on it."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether only GPUs of this very capability run the code, and no later ones."""
+        return self.architecture is NVPTX and self.name.endswith("a")
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether it has Hopper's `wgmma` and `setmaxnreg`."""
+        return "sm_90a" in self.features
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether it has `cp.async.bulk.tensor`, and the `mbarrier`s that count its bytes."""
+        return self.capability >= 90
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether it has `griddepcontrol`, so that a kernel may start before the last has ended."""
+        return self.capability >= 90
 
     @property
     def platform(self) -> Platform:
@@ -149,9 +177,6 @@ _IN_FAMILY: dict[str, dict[str, Any]] = {
     "avx512vnni": {"panel_bytes": 64},
 }
 """What changes in a portable library, whose weights are laid out for AVX2."""
-
-GPU = Target("sm_80", NVPTX, ("ptx70",), 16, tile_rows=8, tuning="sm_80")
-"""The driver compiles its PTX for any later device too. A vector is a thread's widest access."""
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _HWCAP_BITS = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}

@@ -10,8 +10,9 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from onnxcc.backends.link.building import Builder
 from onnxcc.backends.llvm import machine
-from onnxcc.backends.llvm.modules import write_llvm, write_nvvm
+from onnxcc.backends.llvm.modules import write_llvm
 from onnxcc.backends.targets.processors import Target
 from onnxcc.devtools.explore.steps import stored_by
 from onnxcc.dialects import grid, program
@@ -46,7 +47,8 @@ def function_listings(module: ModuleOp, target: Target) -> dict[str, Any]:
     hot = [source for source in write_llvm(module, target) if source.is_hot]
     code = dict(_FUNCTION.findall(machine.to_text(hot, target, assembled=True)))
     if on_grid := grid.kernels_of(module):
-        code |= {each[1]: each[0] for each in _ENTRY.finditer(machine.to_ptx(write_nvvm(module)))}
+        ptx = Builder(module, target, simulates=False).emit("ptx")
+        code |= {each[1]: each[0] for each in _ENTRY.finditer(ptx)}
     schedules = kernel_schedules(module)
     functions = {
         op.sym_name.data: op

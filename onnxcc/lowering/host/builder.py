@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -25,7 +26,8 @@ from onnxcc.dialects.program import Part
 from onnxcc.lowering.host import services
 from onnxcc.lowering.host.aliasing import overwritable_inputs
 from onnxcc.lowering.host.axes import InputAxes, place_of
-from onnxcc.lowering.host.description import MAIN_SYMBOL, DeviceCode, WeightTable, describe
+from onnxcc.lowering.host.description import MAIN_SYMBOL, WeightTable, describe
+from onnxcc.lowering.host.images import DeviceCode
 from onnxcc.lowering.host.liveness import is_owned
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import Call, Definer, Kernel, Outliner
@@ -62,12 +64,15 @@ def lower_to_kernels(
         outliner, base = Outliner(unit, define, profiles), Pointer(weights, DType.U8)
         host = _Host(module, providers, runtime, base, outliner, reporter, order)
         host.build(module.body.block)
-    device = None
-    for name in host.weights.keys() - {HOST}:
-        device = DeviceCode([*grid.kernels_of(unit.module)], host.weights[name], simulates)
+    device, device_weights = None, WeightTable()
+    for provider in providers:
+        if provider.device in host.weights.keys() - {HOST}:
+            names, device_weights = [*grid.kernels_of(unit.module)], host.weights[provider.device]
+            device = DeviceCode(provider.images, names, host.launched, simulates)
     overwritable = overwritable_inputs(host.plan.storage, parallel)
     slots = len(host.plan.sizes)
-    for record in describe(module, host.weights[HOST], slots, features, device, overwritable):
+    tables = host.weights[HOST], slots, features, device, device_weights, overwritable
+    for record in describe(module, *tables):
         unit.add(record)
     if reporter is not None:
         unit.add(reporter.record())
@@ -126,6 +131,8 @@ class _Host:
             for op in parts
         }
         self.kernel_numbers = {op: n for n, (op, _) in enumerate(kernel_ops(module, providers), 1)}
+        self.launched: dict[int, set[str]] = defaultdict(set)
+        """The kernels that each ISA variant launches."""
         self.bind(THREADS, runtime.integer("threads"))
 
     def bind(self, symbol: Symbol, value: Scalar) -> None:
@@ -309,19 +316,22 @@ class _Host:
 
     def launch_best_variant(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
         versions = provider.versions(nest)
-        if len(versions) == 1:
-            self.launch_with(provider, nest, tied)
-            return
-        supported = self.runtime.integer("isa_variants")
+        calls = {n: self.outliner.outline(nest, versions[n], tied) for n in sorted(versions)[::-1]}
+        for number, own in calls.items():
+            self.launched[number].update(call.kernel for call in own)
+        plans = {n: [(x.kernel, x.variant.condition) for x in own] for n, own in calls.items()}
         with ExitStack() as alternatives:
-            for number in sorted(versions, reverse=True)[:-1]:
+            if distinct := [number for number in calls if plans[number] != plans[0]]:
+                supported = self.runtime.on(provider.device).integer("isa_variants")
+            for number in distinct:
                 with kernels.when(not_equal(supported & (1 << number), 0)):
-                    self.launch_with(versions[number], nest, tied)
+                    self.launch_first(provider, nest, calls[number])
                 alternatives.enter_context(kernels.otherwise())
-            self.launch_with(versions[0], nest, tied)
+            self.launch_first(provider, nest, calls[0])
 
-    def launch_with(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
-        *conditional, last = self.outliner.outline(nest, provider, tied)
+    def launch_first(self, provider: Provider, nest: loop.KernelOp, calls: Sequence[Call]) -> None:
+        """Make the first call whose condition holds, or else the last."""
+        *conditional, last = calls
         with ExitStack() as alternatives:
             for call in conditional:
                 with kernels.when(not_equal(integer(call.variant.condition), 0)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +15,7 @@ from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.kernel import WEIGHTS_SYMBOL, Address, Field
 from onnxcc.dialects.program import Part
 from onnxcc.dialects.weights import Weights, derive
+from onnxcc.lowering.host.images import RECORD_SYMBOL, DeviceCode
 from onnxcc.options import Language
 from onnxcc.runtime.contents import Contents
 from onnxcc.runtime.description import Description
@@ -24,9 +24,6 @@ from onnxcc.runtime.python.engines import PARTITIONS_SYMBOL, Partition
 
 ALIGNMENT = 64
 MAIN_SYMBOL = "onnxcc_main"
-RECORD_SYMBOL = "onnxcc_model"
-PTX_SYMBOL = "onnxcc_ptx"
-SIMULATOR_SYMBOL = "onnxcc_simulator"
 _KINDS = {Part.ELEMENTS: Kind.SEQUENCE, Part.KEYS: Kind.KEYS}
 
 
@@ -59,44 +56,13 @@ def _as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-@dataclass(frozen=True)
-class DeviceCode:
-    """A library's share of work for a GPU. Its weights are laid after the host's."""
-
-    kernels: Sequence[str]
-    weights: WeightTable
-    is_simulated: bool
-
-    def record(self, start: int) -> Field:
-        """The `struct device_code` of `runtime/c/gpu/launcher.h`."""
-        entries = tuple(Address(simulated_name(name)) for name in self.kernels)
-        return (
-            None if self.is_simulated else Address(PTX_SYMBOL),
-            len(self.kernels),
-            tuple(self.kernels),
-            Address(WEIGHTS_SYMBOL, start),
-            self.weights.size,
-            *((Address(SIMULATOR_SYMBOL), entries) if self.is_simulated else (None, None)),
-        )
-
-
-def simulated_name(kernel_name: str) -> str:
-    """The function through which the simulator runs a GPU's kernel."""
-    return f"{kernel_name}_entry"
-
-
-def has_device_code(module: ModuleOp) -> bool:
-    """Whether a module of `kernel` IR needs a GPU."""
-    records = (op for op in module.ops if isinstance(op, kernel.RecordOp))
-    return any(op.symbol.data == RECORD_SYMBOL and op.fields.data[-1] for op in records)
-
-
 def describe(
     module: ModuleOp,
     weights: WeightTable,
     slots: int,
     features: Sequence[Sequence[str]],
     device: DeviceCode | None,
+    device_weights: WeightTable,
     overwritable: Mapping[int, int],
 ) -> Iterator[kernel.WeightsOp | kernel.RecordOp]:
     """The weights, the `struct model` of `runtime/c/core/model.h`, and what `python` needs."""
@@ -114,11 +80,10 @@ def describe(
         tuple(inputs),
         len(outputs),
         tuple(outputs),
-        None if device is None else device.record(weights.end),
+        None if device is None else device.record(weights.end, device_weights.size),
     )
     yield from weights.contents(0)
-    if device is not None:
-        yield from device.weights.contents(weights.end)
+    yield from device_weights.contents(weights.end)
     yield kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=fields)
     for op in module.ops:
         if isinstance(op, program.StringsOp):

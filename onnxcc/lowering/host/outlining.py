@@ -104,7 +104,7 @@ class Kernel:
 
     @property
     def _schedule(self) -> ScheduleAttr:
-        return ScheduleAttr((Variant(self.variant.name, self.variant.parameters),))
+        return ScheduleAttr((self.variant,))
 
     def declare(self, unit: Unit) -> None:
         unit.declare(self.name, list(map(scalar_type, self._types)), schedule=self._schedule)
@@ -151,9 +151,11 @@ class Outliner:
             for variant in reached(renamed.op.variants, provider.isa, tied):
                 if variant.condition == 0:
                     continue
-                if (shared := (provider, renamed.key, variant)) not in self.kernels:
-                    self.kernels[shared] = self._build(renamed, provider, variant)
-                self.calls[key].append(self.kernels[shared].with_sizes(renamed.restore))
+                maker = _maker(renamed.op, provider, variant, tied)
+                if (shared := (maker, renamed.key, variant.bare)) not in self.kernels:
+                    self.kernels[shared] = self._build(renamed, maker, variant.bare)
+                call = replace(self.kernels[shared], variant=variant)
+                self.calls[key].append(call.with_sizes(renamed.restore))
         buffers, checks = buffers_of(op), _checks(op)
         return [replace(call, buffers=buffers, checks=checks) for call in self.calls[key]]
 
@@ -163,6 +165,14 @@ class Outliner:
         work, sizes = self.define(built, self.unit), [symbol.dim for symbol in built.symbols]
         measures = (*costs(source.op), _parallelism(work)) if self.profiles else ()
         return Call(built.name, variant, work, sizes, measures)
+
+
+def _maker(op: loop.KernelOp, provider: Provider, variant: Variant, tied: bool) -> Provider:
+    """Who builds a variant's kernel. One that the baseline has too is built once, for that."""
+    baseline = provider.shares_with
+    if baseline and variant.bare in (each.bare for each in reached(op.variants, None, tied)):
+        return baseline
+    return provider
 
 
 def _parallelism(work: Work | GridWork) -> Dim:

@@ -36,6 +36,7 @@ class _Launch(ctypes.Structure):
 class _Module:
     device: Any
     kernels: list[Any]
+    """None stands for a kernel that only other images have."""
     memory: dict[int, Any] = field(default_factory=dict)
 
 
@@ -78,9 +79,9 @@ class CupyLauncher:
                 path.write_bytes(code.ptx)
                 module = self._cupy.RawModule(path=str(path))
                 names = code.kernel_names[: code.kernel_count]
-                kernels = [module.get_function(name.decode()) for name in names]
+                kernels = [name and module.get_function(name.decode()) for name in names]
                 most_shared_bytes = device.attributes["MaxSharedMemoryPerBlockOptin"]
-                for kernel in kernels:
+                for kernel in filter(None, kernels):
                     kernel.max_dynamic_shared_size_bytes = most_shared_bytes
             self._kernels[key] = kernels
         return self._keep(_Module(device, self._kernels[key]))
@@ -101,7 +102,7 @@ class CupyLauncher:
         module, cuda = self._objects[number], self._cupy.cuda
         with module.device:
             stream, event = cuda.Stream(non_blocking=True), cuda.Event(disable_timing=True)
-            handles = [stream.ptr, *(each.kernel.ptr for each in module.kernels)]
+            handles = [stream.ptr, *(each and each.kernel.ptr for each in module.kernels)]
         return self._keep(_Queue(module, stream, event, (c_void_p * len(handles))(*handles)))
 
     def _transfer(self, number: int, destination: int, source: int, size: int, kind: int) -> None:

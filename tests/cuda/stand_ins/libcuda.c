@@ -195,7 +195,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   snprintf(heading, sizeof heading, ".visible .entry %s(", name);
   const char *text = strstr(module->ptx, heading);
   int64_t kernel = 0, count = 0;
-  while (kernel < twin->kernel_count && strcmp(twin->kernel_names[kernel], name))
+  while (kernel < twin->kernel_count && strcmp(twin->kernel_names[kernel] ?: "", name))
     kernel++;
   REQUIRE(text && kernel < twin->kernel_count, NOT_FOUND);
   for (; *text != ')'; text++)

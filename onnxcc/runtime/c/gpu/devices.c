@@ -1,8 +1,12 @@
 /* What a library's contexts share on one GPU: the code, the weights and cached output memory. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "state.h"
+
+enum { OLDEST_CAPABILITY = 80 };
 
 /* A launcher written in Python may collect garbage in any of its functions, and so free a context
  * or an output. Hence none is called under `devices_lock`, and freeing never takes
@@ -54,15 +58,50 @@ static void upload_weights(onnxcc_context *context, struct shared_device *shared
   launcher->close_queue(queue);
 }
 
+static bool runs_on(const struct device_code *image, int64_t capability) {
+  return image->is_exact ? capability == image->capability : capability >= image->capability;
+}
+
+/* Loads the newest image that the GPU runs. A driver that is too old for its PTX gets the next. */
+static bool load_image(onnxcc_context *context, struct shared_device *shared) {
+  const struct device_code *newest = onnxcc_model.device;
+  int64_t capability = newest->capability;
+  const char *problem = newest->simulator ? NULL : find_capability(shared->id, &capability);
+  char names[128] = "";
+  for (const struct device_code *each = problem ? NULL : newest; each; each = each->older) {
+    size_t length = strlen(names);
+    snprintf(names + length, sizeof names - length, "%s%s", length ? ", " : "", each->name);
+    if (!runs_on(each, capability))
+      continue;
+    if (problem)
+      fprintf(stderr, "onnxcc: GPU %" PRId64 " takes the image %s in place of %s: %s\n", shared->id,
+              each->name, shared->image->name, problem);
+    shared->image = each;
+    if (!(problem = shared->launcher->load(each, shared->id, &shared->module)))
+      return true;
+  }
+  if (problem)
+    fail(context, ONNXCC_DEVICE_UNAVAILABLE, "the model was compiled for a GPU, but %s", problem);
+  else if (capability < OLDEST_CAPABILITY)
+    fail(context, ONNXCC_DEVICE_UNAVAILABLE,
+         "the model was compiled for a GPU, but GPU %" PRId64 " is sm_%" PRId64
+         ", and sm_80 or later is needed",
+         shared->id, capability);
+  else
+    fail(context, ONNXCC_DEVICE_UNAVAILABLE,
+         "the model was compiled for %s, but GPU %" PRId64 " is sm_%" PRId64
+         ": add sm_80 to the provider's option `images`",
+         names, shared->id, capability);
+  return false;
+}
+
 static struct shared_device *load_device(onnxcc_context *context, const struct launcher *launcher) {
   struct shared_device *shared = malloc(sizeof *shared);
   if (!shared)
     return out_of_memory(context, sizeof *shared);
   *shared =
       (struct shared_device){.launcher = launcher, .id = context->options.device_id, .users = 1};
-  const char *problem = launcher->load(onnxcc_model.device, shared->id, &shared->module);
-  if (problem) {
-    fail(context, ONNXCC_DEVICE_UNAVAILABLE, "the model was compiled for a GPU, but %s", problem);
+  if (!load_image(context, shared)) {
     free(shared);
     return NULL;
   }

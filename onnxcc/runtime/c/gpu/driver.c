@@ -8,7 +8,7 @@
 #include "state.h"
 #include "driver.h"
 
-enum { OLDEST_CAPABILITY = 8, STAGING_BYTES = 1 << 20 };
+enum { STAGING_BYTES = 1 << 20 };
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
 static struct {
@@ -93,18 +93,21 @@ static const char *require_driver(void) {
 static const char *find_device(int64_t device_id, int *device) {
   if (require_driver())
     return missing_driver;
-  int count = 0, major = 0, minor = 0;
+  int count = 0;
   const char *problem = CALL(cuInit, 0);
   if (THEN(cuDeviceGetCount, &count))
     return describe("NVIDIA's driver finds no GPU: %s", problem);
   if (device_id >= count)
     return describe("there is no GPU %" PRId64 ": the driver finds %d", device_id, count);
-  THEN(cuDeviceGet, device, (int)device_id);
-  THEN(cuDeviceGetAttribute, &major, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, *device);
-  THEN(cuDeviceGetAttribute, &minor, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, *device);
-  if (!problem && major < OLDEST_CAPABILITY)
-    return describe("GPU %" PRId64 " is sm_%d%d, and sm_80 or later is needed", device_id, major,
-                    minor);
+  return THEN(cuDeviceGet, device, (int)device_id);
+}
+
+static const char *find_capability(int64_t device_id, int64_t *capability) {
+  int device = 0, major = 0, minor = 0;
+  const char *problem = find_device(device_id, &device);
+  THEN(cuDeviceGetAttribute, &major, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+  THEN(cuDeviceGetAttribute, &minor, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
+  *capability = 10 * major + minor;
   return problem;
 }
 
@@ -116,6 +119,8 @@ static const char *load_kernels(const struct device_code *code, struct driver_mo
   if (problem)
     return describe("the driver refuses its PTX: %s%s%s", problem, log[0] ? ": " : "", log);
   for (int64_t i = 0; i < code->kernel_count; i++) {
+    if (!code->kernel_names[i])
+      continue;
     THEN(cuModuleGetFunction, &module->kernels[i], module->code, code->kernel_names[i]);
     /* A launch may otherwise ask for 48 KB at most. */
     THEN(cuFuncSetAttribute, module->kernels[i], FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,

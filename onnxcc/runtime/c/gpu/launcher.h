@@ -6,17 +6,24 @@
 
 struct launcher;
 
-/* The GPU code and weights of a library. lowering/host/description.py writes it. */
+/* An image: a library's code for one kind of GPU, with the weights that all images share.
+ * lowering/host/images.py writes it. Python reads the first three fields, of older libraries too. */
 struct device_code {
   const char *ptx; /* NULL in a simulated library */
   int64_t kernel_count;
-  const char *const *kernel_names;
+  const char *const *kernel_names; /* NULL for a kernel that only other images have */
   const void *weights;
   int64_t weight_bytes;
   /* In a simulated library: the simulator, and each kernel as a function of the host that takes
    * its parameters in an array, and the simulator's state. */
   const struct launcher *simulator;
   void (*const *simulated_kernels)(const int64_t *parameters, void *block);
+  const char *name; /* such as "sm_90a" */
+  int64_t number;   /* from 0, for the oldest */
+  int64_t capability, is_exact; /* it runs on that capability, and unless exact on any later one */
+  int64_t shared_bytes;         /* the most that a launch asks for */
+  int64_t has_dependent_launch;
+  const struct device_code *older;
 };
 
 /* The failure record. It starts zeroed in device memory, and the first failed check fills it. */

@@ -143,6 +143,10 @@ void *onnxcc_rt_device_extend(onnxcc_context *context, int64_t slot, int64_t kep
 
 /* Work */
 
+int64_t onnxcc_rt_device_isa_variants(onnxcc_context *context) {
+  return INT64_C(1) << context->device->shared->image->number;
+}
+
 void onnxcc_rt_device_copy(onnxcc_context *context, void *destination, const void *source,
                            int64_t bytes) {
   if (!has_failed(context))

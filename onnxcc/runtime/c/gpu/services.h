@@ -5,6 +5,9 @@
 #include "../core/context.h"
 #include "launcher.h"
 
+/* The bit of the image that is loaded, by its number. */
+int64_t onnxcc_rt_device_isa_variants(onnxcc_context *context);
+
 /* The device's copy of `device_code.weights`. All contexts on one device share it. */
 const void *onnxcc_rt_device_weights(onnxcc_context *context);
 

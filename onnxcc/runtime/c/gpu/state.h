@@ -21,6 +21,7 @@ struct device_buffer {
 struct shared_device {
   const struct launcher *launcher;
   int64_t id;
+  const struct device_code *image; /* the one that is loaded */
   void *module, *weights;
   int64_t users;
   struct device_buffer *spares; /* cached buffers, the latest first */
@@ -76,6 +77,7 @@ struct device {
 
 /* driver.c */
 static const struct launcher *driver_launcher(void);
+static const char *find_capability(int64_t device_id, int64_t *capability);
 
 /* cuda_graphs.c. `kernels` holds the driver's handle of each kernel. */
 static const char *build_cuda_graph(void *stream, void *const *kernels,
