@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
+from onnxcc.backends.common.attention.split_keys import common_split, split_keys
 from onnxcc.backends.common.int8x4 import widen_in_window
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import Schedule, SchedulingProvider
 from onnxcc.backends.cpu.attention.decoding import DecodingAttention
-from onnxcc.backends.cpu.attention.flash import FlashAttention, common_split
-from onnxcc.backends.cpu.attention.split_keys import split_keys
+from onnxcc.backends.cpu.attention.flash import FlashAttention
 from onnxcc.backends.cpu.block_gemm import BlockGemm
 from onnxcc.backends.cpu.borders import Borders
 from onnxcc.backends.cpu.dequantizing import DequantizingGemm

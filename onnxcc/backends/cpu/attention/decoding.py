@@ -14,10 +14,10 @@ from typing import Self
 from xdsl.ir import Region
 
 from onnxcc.backends.common.accesses import is_direct
+from onnxcc.backends.common.attention import softmax, split_keys
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.attention import softmax, split_keys
 from onnxcc.backends.cpu.attention.blocks import Item
 from onnxcc.backends.cpu.attention.flash import KEYS_PER_PART, FlashAttention, FlashBuilder
 from onnxcc.backends.cpu.gemm import Share

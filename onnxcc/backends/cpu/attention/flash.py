@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+from onnxcc.backends.common.attention import softmax, split_keys
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.operations import lower_function
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.attention import softmax, split_keys
 from onnxcc.backends.cpu.attention.blocks import Blocks, Item
 from onnxcc.backends.cpu.attention.hidden import is_hidden, query_bound
 from onnxcc.backends.cpu.gemm import Share
@@ -28,7 +28,6 @@ from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import THREADS, Dim, ceildiv
 from onnxcc.dialects.dtypes import DType
-from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import AttentionOp
 from onnxcc.lowering.provider import Frame, Unsuitable, Work
 
@@ -78,15 +77,6 @@ class FlashAttention(Schedule):
     def build(self, subject: Subject, frame: Frame) -> Work:
         assert isinstance(subject.op, AttentionOp)
         return FlashBuilder(self, subject.op, subject.builder(frame)).share()
-
-
-def common_split(op: AttentionOp, variants: Sequence[Variant]) -> int:
-    """The keys per part, or 0 if no run splits them. All variants share one merging kernel."""
-    sizes = {int(dict(variant.parameters).get("keys_per_part", 0)) for variant in variants}
-    sizes = {0 if split_keys.is_split(op, size) == 0 else size for size in sizes}
-    if len(sizes) > 1:
-        raise Unsuitable("its variants must have one keys_per_part, which is 0 for #cpu.generic")
-    return max(sizes, default=0)
 
 
 class FlashBuilder(Blocks):

@@ -10,14 +10,13 @@ import math
 import operator
 from collections.abc import Callable
 
-import numpy as np
 from xdsl.ir import Region
 
-from onnxcc.backends.cpu.attention import softmax, split_keys
+from onnxcc.backends.common.attention import softmax, split_keys
 from onnxcc.backends.cpu.attention.blocks import Blocks, Item
 from onnxcc.backends.cpu.gemm import Share
 from onnxcc.dialects.builders import kernels
-from onnxcc.dialects.builders.arithmetic import equal, maximum, select
+from onnxcc.dialects.builders.arithmetic import maximum, select
 from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim
@@ -40,7 +39,6 @@ def is_hidden(blocks: Blocks, item: Item, keys: Share, reach: Scalar, assumed: S
     `reach` is the item's `query_bound`. Two corners are tried first: under a causal mask or a wide
     window, one of them is in sight if any key is.
     """
-    margin = math.log(np.finfo(blocks.op.dtype.numpy).smallest_subnormal) - 8
     verdict = Cell.holding(integer(item.rows.count) > split_keys.MOST_ROWS)
 
     def negligibility(row: Dim) -> Callable[[Dim, Scalar], Scalar]:
@@ -48,7 +46,7 @@ def is_hidden(blocks: Blocks, item: Item, keys: Share, reach: Scalar, assumed: S
 
         def is_negligible(key: Dim, product: Scalar) -> Scalar:
             [score] = blocks.run(blocks.op.score, item, row, product, key=keys.start + key)
-            return (score - peak < margin) | equal(score, -math.inf)
+            return softmax.is_negligible(score, peak)
 
         return is_negligible
 

@@ -6,8 +6,10 @@ highest rises, the total and the accumulators are scaled down (Milakov and Gimel
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from onnxcc.dialects import scalar
@@ -32,6 +34,12 @@ def _decay(x: Scalar) -> Scalar:
 def rescaling(old: Scalar, new: Scalar, decay: Callable[[Scalar], Scalar] = _decay) -> Scalar:
     """What sums that are relative to the highest score `old` shrink by, once that is `new`."""
     return select(equal(old, new), 1, decay(old - new))
+
+
+def is_negligible(score: Scalar, peak: Scalar) -> Scalar:
+    """Whether a score's exponential is exactly 0 in a row whose highest score reaches `peak`."""
+    margin = math.log(np.finfo(score.dtype.numpy).smallest_subnormal) - 8
+    return (score - peak < margin) | equal(score, -math.inf)
 
 
 def inverse_total(op: AttentionOp, total: Scalar) -> Scalar:

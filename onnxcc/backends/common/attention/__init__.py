@@ -1,0 +1,1 @@
+"""The rules of fused attention that hold on every device."""
