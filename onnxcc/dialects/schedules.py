@@ -1,7 +1,7 @@
 """The `schedule` of a kernel op: how a provider is to run it, as data.
 
     #cpu.window<pixels = 4, vectors = 2>
-    [#cuda.gemv<threads = 32> if le(n, 2), #cuda.gemm<...>]
+    [#cuda.gemv<...> if le(n, 2), #cuda.gemm<...>]
     [#cpu.gemm<...> on "avx2", #cpu.gemm<...>]
 
 The first variant that applies runs. Only a provider knows what the names and parameters mean.

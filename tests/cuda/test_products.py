@@ -53,7 +53,7 @@ def test_weights_meet_one_row_a_few_and_many(engine, columns):
     ptx = ptx_of(proto, **options)
     assert instruction in ptx
     assert "cp.async.cg" in ptx
-    assert count(proto, "kernel", grid.LaunchGridOp, **options) == 3
+    assert count(proto, "kernel", grid.LaunchGridOp, **options) == 4
 
 
 @pytest.mark.usefixtures("large_tiles")

@@ -16,9 +16,9 @@ from typing import Self
 from xdsl.ir import SSAValue
 
 from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.codes import PackedCodes
 from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.codes import PackedCodes
 from onnxcc.backends.cpu.dequantizing import Dequantizer
 from onnxcc.backends.cpu.gemm import (
     MC_RANGE,

@@ -16,9 +16,9 @@ from typing import Self
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.common.bodies import BodyBuilder
+from onnxcc.backends.common.codes import Field, Scaled
 from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
-from onnxcc.backends.cpu.codes import Field, Scaled
 from onnxcc.backends.cpu.gemm import (
     KC_RANGE,
     MC_RANGE,

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.common.channels import contiguous_k, has_few_channels, padded_image
+from onnxcc.backends.common.packing import (
+    Packer,
+    dequantization,
+    is_packed,
+    packed,
+    with_packed_codes,
+)
 from onnxcc.backends.cpu.dots import is_thin
 from onnxcc.backends.cpu.small_k import MOST_K
 from onnxcc.backends.cpu.tiles import Tile
@@ -27,9 +33,6 @@ MANY = 32
 """With this many rows and columns for sure, a kernel of its own packs any rhs."""
 
 
-Packer = Callable[[Tensor], Tensor]
-
-
 def pack_operands(target: Target, partition: Operation) -> None:
     packed_by_their_kernel = attention_matmuls(partition)
 
@@ -38,7 +41,7 @@ def pack_operands(target: Target, partition: Operation) -> None:
         weights = Tensor(op.weights)
         groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
         columns = weights.shape[-1] // groups
-        if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or _is_packed(op.weights):
+        if op.dtype not in MULTIPLIED_TYPES or columns in (0, 1) or is_packed(op.weights):
             return None
         if op in packed_by_their_kernel or (isinstance(op, graph.ConvOp) and op.is_direct):
             return None
@@ -48,16 +51,15 @@ def pack_operands(target: Target, partition: Operation) -> None:
                 return None
             return tensors.rebuild(op, [Tensor(op.input), in_place], op.shape)
         pack = _packer(target, op)
-        if (coded := _dequantization(op.weights)) is not None and coded.shape == weights.shape[-2:]:
-            tables = [_packed(x, pack) if x.rank else x for x in map(Tensor, coded.operands)]
-            packed = tensors.reshape(tensors.rebuild(coded, tables, coded.shape), weights.shape)
+        if (coded := with_packed_codes(weights, pack)) is not None:
+            panels = coded
         elif groups == 1:
-            packed = _packed_once(weights, pack)
+            panels = _packed_once(weights, pack)
         else:
             matrices = tensors.reshape(weights, [weights.shape[0], groups, columns])
             matrices = pack(tensors.move_axis(matrices, 1, 0))
-            packed = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
-        return tensors.rebuild(op, [Tensor(op.input), packed], op.shape)
+            panels = tensors.reshape(tensors.move_axis(matrices, 0, 1), weights.shape)
+        return tensors.rebuild(op, [Tensor(op.input), panels], op.shape)
 
     Patterns([pad_few_channels, pack_weights]).apply(partition)
 
@@ -72,7 +74,7 @@ def _packer(target: Target, op: graph.ContractionOp) -> Packer:
 
 
 def _is_float_matmul(op: graph.ContractionOp) -> bool:
-    is_coded = _dequantization(op.weights) is not None
+    is_coded = dequantization(op.weights) is not None
     return isinstance(op, graph.MatmulOp) and op.dtype.is_float and not is_coded
 
 
@@ -115,21 +117,10 @@ def _widened_on_reading(value: SSAValue) -> Tensor | None:
     return None
 
 
-def _packed(matrices: Tensor, pack: Packer) -> Tensor:
-    """A matrix that a run picks from a constant stack, such as an expert's, is packed with it."""
-    picked = _unreshaped(matrices.value).owner
-    if isinstance(picked, graph.SliceOp) and (stack := Tensor(picked.input)).is_known:
-        is_whole = stack.shape[-2:] == picked.shape[-2:] == matrices.shape[-2:]
-        if is_whole and picked.steps.data[-2:] == (1, 1):
-            panels = tensors.rebuild(picked, [pack(stack)], picked.shape)
-            return tensors.reshape(panels, matrices.shape)
-    return pack(matrices)
-
-
 def _packed_once(weights: Tensor, pack: Packer) -> Tensor:
     """Matrices that repeat along the last batch axis, as grouped heads' keys do, share panels."""
     if (copies := _copies(weights)) == 1:
-        return _packed(weights, pack)
+        return packed(weights, pack)
     distinct = pack(tensors.narrow(weights, -3, 0, weights.shape[-3] // copies, copies))
     spread = tensors.unsqueeze(distinct, weights.rank - 2)
     spread = tensors.broadcast_to(spread, tensors.replaced(spread.shape, -3, copies))
@@ -147,25 +138,6 @@ def _copies(weights: Tensor) -> int:
         if not varies_with(copy, weights.value, tensors.replaced(index, -3, first + copy.dim)):
             return copies
     return 1
-
-
-def _unreshaped(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, graph.ReshapeOp):
-        value = value.owner.input
-    return value
-
-
-def _dequantization(value: SSAValue) -> graph.DequantizeOp | None:
-    op = _unreshaped(value).owner
-    return op if isinstance(op, graph.DequantizeOp) else None
-
-
-def _is_packed(value: SSAValue) -> bool:
-    if (coded := _dequantization(value)) is not None:
-        value = coded.words
-    while isinstance(value.owner, graph.BijectionOp | graph.BroadcastOp | graph.SliceOp):
-        value = value.owner.input
-    return isinstance(value.owner, graph.UnpackOp)
 
 
 def pad_few_channels(op: graph.ConvOp) -> Tensor | None:

@@ -1,28 +1,23 @@
 """The schedules without tiles: a thread for each iteration, or a team of threads for each row.
 
-GEMV is one of these: a team reduces each element of the result. `teams.py` builds them all.
+`teams.py` builds them both.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from onnxcc.backends.common.schedules import Fallback, OtherKind, Schedule, Subject
+from onnxcc.backends.common.schedules import Fallback, Schedule, Subject
 from onnxcc.backends.cuda import shapes
-from onnxcc.backends.cuda.gemm import find_gemm, sizes_of
 from onnxcc.backends.cuda.shapes import BLOCK
 from onnxcc.backends.cuda.teams import TeamBuilder
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.grid import WARP
-from onnxcc.dialects.structured import ContractOp
-from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
+from onnxcc.lowering.provider import Frame, GridWork
 
-MOST_GEMV_ROWS = 2
-"""Up to this many rows, a matmul only waits for its weights."""
 LONG_ROW = 2048
 """From this length on, a block shares a row. Below it, a warp does."""
 
@@ -74,35 +69,6 @@ class Rows(Schedule):
 
     def build(self, subject: Subject, frame: Frame) -> GridWork:
         return _build_teams(subject, frame, self.threads)
-
-
-@dataclass(frozen=True)
-class Gemv(Rows):
-    """A team for each element of a contraction's result."""
-
-    name = "cuda.gemv"
-
-    @classmethod
-    def default(cls, subject: Subject) -> Self:
-        if not isinstance(subject.op, ContractOp):
-            raise OtherKind("it is no loop.contract")
-        return cls(WARP)
-
-    @classmethod
-    def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
-        schedule = cls.default(subject)
-        try:
-            operands = find_gemm(subject)
-        except Unsuitable as untiled:
-            try:
-                yield from super().proposals(subject)
-            except Unsuitable as unshared:
-                raise Unsuitable(f"{untiled}, and {unshared}") from None
-            return
-        _, rows, _ = sizes_of(operands.op, operands.op.extents.data)
-        may_be_few = math.gcd(*dims.terms(rows).values()) <= MOST_GEMV_ROWS
-        if may_be_few and operands.lhs.runs_along_k and operands.rhs.runs_along_k:
-            yield dims.le(rows, MOST_GEMV_ROWS), schedule
 
 
 def _has_scan(subject: Subject) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import cast
 
 from xdsl.ir import Block, Operation
 
+from onnxcc.backends.common.packing import is_packed, with_packed_codes
 from onnxcc.backends.cuda.operands import is_worth_tiling
 from onnxcc.dialects import graph, program
 from onnxcc.dialects.attributes import dtype_of
@@ -72,3 +74,11 @@ def transpose_weights(op: graph.ContractionOp) -> Tensor | None:
     return tensors.rebuild(
         op, [Tensor(op.input), _widened(columns) if is_half else columns], op.shape
     )
+
+
+def transpose_codes(op: graph.MatmulOp) -> Tensor | None:
+    """Store each column of quantised weights as one run of words, and likewise its scales."""
+    if is_packed(op.weights):
+        return None
+    weights = with_packed_codes(Tensor(op.weights), partial(contractions.packed, width=1))
+    return None if weights is None else tensors.rebuild(op, [Tensor(op.input), weights], op.shape)

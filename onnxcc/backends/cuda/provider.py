@@ -10,8 +10,9 @@ from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import SchedulingProvider, Subject
 from onnxcc.backends.cuda.attention import Attention
 from onnxcc.backends.cuda.gemm import Gemm
-from onnxcc.backends.cuda.loops import Gemv, Generic, Rows
-from onnxcc.backends.cuda.packing import keep_halves, transpose_weights
+from onnxcc.backends.cuda.gemv import Gemv
+from onnxcc.backends.cuda.loops import Generic, Rows
+from onnxcc.backends.cuda.packing import keep_halves, transpose_codes, transpose_weights
 from onnxcc.backends.targets.gpus import find_gpus
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph, loop
@@ -22,6 +23,7 @@ from onnxcc.dialects.passes import Level, Pass
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.tied_weights import tie_embeddings
 
 LONGEST_SORTED_ROW = 1024
 
@@ -68,7 +70,10 @@ class CudaProvider(SchedulingProvider):
         return [
             self.own_pass("split-reductions", Level.EXTENDED, Patterns(REDUCTION_PATTERNS).apply),
             self.own_pass("keep-halves", Level.BASIC, keep_halves),
-            self.own_pass("pack", Level.BASIC, Patterns([transpose_weights]).apply),
+            self.own_pass(
+                "pack", Level.BASIC, Patterns([transpose_weights, transpose_codes]).apply
+            ),
+            self.own_pass("tie-embeddings", Level.EXTENDED, tie_embeddings),
             *tidy,
             self.own_pass("narrow-weights", Level.EXTENDED, narrowing.apply),
         ]

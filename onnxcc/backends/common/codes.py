@@ -75,12 +75,12 @@ class Field:
             return None
         return Field(shifted[0], _uncast(shifted[1]), int(mask), terms[1]) if is_small else None
 
-    def extract(self, word: Scalar, shift: int, zero_point: Scalar) -> Scalar:
-        """The value, exactly, with no conversion and with one shift for a byte of codes.
+    def extract(self, word: Scalar, shift: int, zero_point: Scalar, span: int = SPAN) -> Scalar:
+        """The value, exactly, with no conversion and with one shift for `span` bits of codes.
 
         The code stays in place, in the mantissa of a float whose exponent makes it count in ones.
         """
-        whole, place = shift - shift % SPAN, shift % SPAN
+        whole, place = shift - shift % span, shift % span
         base = Scalar.literal(2.0 ** (23 - place), DType.F32)
         bits = ((word >> whole) & (self.mask << place)) | base.bitcast(DType.I32)
         return bits.bitcast(DType.F32) - (base + zero_point)
