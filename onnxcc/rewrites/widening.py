@@ -28,6 +28,9 @@ def mark_16_bit_operands(op: graph.ContractionOp) -> Tensor | None:
     """Mark a contraction of f16 or bf16 operands, while its casts still show their type."""
     sources = [viewed(value) for value in op.operands]
     computed = [value.owner for value in sources if not Tensor(value).is_known]
+    if len(computed) == 2 and isinstance(computed[1], graph.DequantizeOp):
+        # Unless the model asks for float32, it dequantises its weights to the type of its lhs.
+        computed = computed[:1] if _is_implied_cast(computed[0]) else []
     types = {dtype_of(x.input) if isinstance(x, graph.CastOp) else None for x in computed}
     narrow = next((narrow for narrow in F16_AND_BF16 if types == {narrow}), None)
     if narrow is None or op.dtype is not DType.F32 or op.halves is not None:

@@ -11,12 +11,14 @@ import onnxcc
 from onnxcc import compiler
 from onnxcc.backends.cpu.gemm import find_gemm
 from onnxcc.backends.cpu.provider import CpuProvider
+from onnxcc.backends.cuda import gemm as cuda_gemm
 from onnxcc.backends.cuda.provider import CudaProvider
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.module import to_text, used_symbols
 from onnxcc.dialects.reading import OpError
 from onnxcc.dialects.schedules import ScheduleAttr, Variant
+from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.host.outlining import Kernel, Outliner
 from onnxcc.lowering.provider import Unsuitable
 from onnxcc.lowering.scheduling import check_schedules, choose_schedules, kernel_ops
@@ -44,6 +46,8 @@ VALUES = {
     "columns": [16, 48, 256, 0],
     "threads": [32, 256, 64],
     "split_k": [1, 2, 4, 3],
+    "band": [1, 2, 8, 0],
+    "blocks": [1, 7, 256, 0],
     "stages": [2, 3, 8, 1],
     "stage_bytes": [0, 20_000, 90_000],
 }
@@ -152,6 +156,8 @@ def code_of(op, provider, variant):
         ScheduleAttr((provider.checked(op, variant),)),
         Outliner(Unit(), Kernel.define, profiles=False),
     )
+    if isinstance(op, ContractOp) and not op.workspace:
+        provider.prepare(op)
     [call] = outliner.outline(op, provider)
     for function in outliner.unit.module.ops:
         function.attributes.clear()
@@ -207,7 +213,7 @@ def test_each_parameter_steers_the_code(kind):
     assert suited
 
     def steers(op, provider, name):
-        room = {"stages": 2} if kind.name == "cuda.gemm" else {}  # for larger tiles
+        room = {"stages": 2} if issubclass(kind, cuda_gemm.Gemm) else {}  # for larger tiles
         edits = [
             Variant(kind.name, tuple((room | {name: x}).items()))
             for x in values_of(name, op, provider)

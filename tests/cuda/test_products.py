@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onnxcc.backends.cuda import gemm
-from onnxcc.dialects import graph, grid, loop
+from onnxcc.dialects import graph, loop
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.builders.arithmetic import maximum
 from onnxcc.dialects.dtypes import DType
@@ -30,7 +30,7 @@ def whole(*shape, dtype=F32, seed=0):
 
 @pytest.fixture
 def large_tiles(monkeypatch):
-    monkeypatch.setattr(gemm, "FEWEST_LARGE_TILES", 1)
+    monkeypatch.setattr(gemm, "BUSY_SHARE", 0)
 
 
 def count(proto, stage, kind, **options):
@@ -53,7 +53,6 @@ def test_weights_meet_one_row_a_few_and_many(engine, columns):
     ptx = ptx_of(proto, **options)
     assert instruction in ptx
     assert "cp.async.cg" in ptx
-    assert count(proto, "kernel", grid.LaunchGridOp, **options) == 4
 
 
 @pytest.mark.usefixtures("large_tiles")

@@ -42,5 +42,5 @@ def test_products_of_views(seed):
     proto = program(build, a=(dtype, "batch", side, side), b=(dtype, "batch", side, side))
     feed = {name: whole(2, side, side, dtype=dtype, seed=ord(name)) for name in "ab"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gemm, "FEWEST_LARGE_TILES", 1)
+        patch.setattr(gemm, "BUSY_SHARE", 0)
         agree(proto, feed, options={"uses_tf32": choose([False, True])}, **EXACT)

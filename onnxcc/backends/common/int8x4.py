@@ -102,6 +102,12 @@ def use_int8x4(op: graph.ContractionOp, term: str, allows_passes: bool) -> Tenso
     return result
 
 
+def lhs_type(op: graph.ContractionOp) -> DType | None:
+    """The type in which the lhs is best read, if its values span a byte."""
+    found = _as_bytes(op.input, -1 if isinstance(op, graph.MatmulOp) else None)
+    return None if found is None else found.stored_type
+
+
 def add_channel(op: graph.ConvOp, dtype: DType) -> Tensor | None:
     """Store an image as `dtype` with its padding and one more channel, whose weights are zero."""
     found, known = _as_bytes(op.input, None), Tensor(op.weights).known

@@ -24,12 +24,12 @@ QUAD = 4
 Combine = Callable[[Scalar, Scalar], Scalar]
 
 
-def row_of(lane: Dim, number: int) -> Dim:
+def row_of(lane: Dim, number: Dim) -> Dim:
     """Which row of a fragment is the `number`th that a lane holds."""
     return lane // QUAD + number * (ROWS // 2)
 
 
-def column_of(lane: Dim, number: int) -> Dim:
+def column_of(lane: Dim, number: Dim) -> Dim:
     """The first column of the `number`th pair that a lane holds of a row."""
     return lane % QUAD * 2 + number * COLUMNS
 

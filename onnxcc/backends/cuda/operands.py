@@ -6,7 +6,7 @@ A convolution's lhs is a guarded load, so it is copied too, and no patch is ever
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, Region, SSAValue
 
@@ -20,6 +20,7 @@ from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Unsuitable
 
 COPIED_BYTES = (16, 8, 4)
+COMPUTED_WIDTHS = (8, 4, 2)
 SHORTEST_SIDE = 8
 
 
@@ -43,6 +44,9 @@ class Operand:
     runs_along_k: bool
     """Whether its neighbours in memory are terms of one sum."""
     copy: Copy | None
+    along: str
+    """The iterator along which a thread brings a vector of it into shared memory."""
+    width: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class GemmOperands:
     @staticmethod
     def of(op: ContractOp, analysis: Analysis) -> GemmOperands:
         """Raises `Unsuitable` if tiles would not serve the contraction."""
-        if op.term.data != "mul" or op.dtype.bytes < 4:
+        if op.term.data not in ("mul", "dot4", "udot4") or op.dtype.bytes < 4:
             raise Unsuitable(f"tiles do not take {op.term.data} on {op.dtype}")
         if not is_worth_tiling(op.sizes("n")[0], dims.product(op.sizes("k"))):
             raise Unsuitable(f"n or k is below {SHORTEST_SIDE}")
@@ -74,17 +78,26 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
     if isinstance(cast := source.owner, scalar.CastOp) and dtype_of(value) is DType.F32:
         source = cast.input if dtype_of(cast.input) in F16_AND_BF16 else source
     loads = [each for each in region.walk() if isinstance(each, scalar.LoadOp)]
-    addresses = [analysis.address(load) for load in loads[:1]]
-    is_across = any(_step(x, depth) != 1 == _step(x, own) for x in addresses)
-    copy = None
+    addresses = [analysis.address(load) for load in loads]
+    is_across = any(_step(x, depth) != 1 == _step(x, own) for x in addresses[:1])
+    along, direction = (kind, own) if is_across else ("k", depth)
+    operand = Operand(region, kind, dtype_of(source), not is_across, None, along, 1)
+    is_uniform = guard is None or direction not in analysis.dependencies(guard)
     if loads == [source.owner] and _is_global(load := loads[0]):
-        direction = own if is_across else depth
-        is_uniform = guard is None or direction not in analysis.dependencies(guard)
         for width in (size // dtype_of(source).bytes for size in COPIED_BYTES):
-            if width == 1 or (width and is_uniform and _is_run(addresses[0], direction, width)):
-                copy = Copy(load, guard, width)
-                break
-    return Operand(region, kind, dtype_of(source), not is_across, copy)
+            if width == 1 or (
+                width and is_uniform and step_in_run(addresses[0], direction, width) == 1
+            ):
+                return replace(operand, copy=Copy(load, guard, width), width=width)
+    if not loads or any(each.regions for each in region.walk()):
+        return operand
+    for width in COMPUTED_WIDTHS:  # one load serves all the codes of a word
+        if all(step_in_run(x, depth, width) == 0 for x in addresses):
+            return replace(operand, along="k", width=width)
+    for width in COMPUTED_WIDTHS:
+        if all(step_in_run(x, direction, width) is not None for x in addresses):
+            return replace(operand, width=width)
+    return operand
 
 
 def _is_global(load: scalar.LoadOp) -> bool:
@@ -99,13 +112,17 @@ def _step(address: dims.Dim, axis: Variable) -> dims.Dim | None:
     return second - first
 
 
-def _is_run(address: dims.Dim, axis: Variable, width: int) -> bool:
+def step_in_run(address: dims.Dim, axis: Variable, width: int) -> int | None:
+    """0 if each `width` steps of the axis share an element, or 1 if they are an aligned vector."""
     extent = axis.at_most[0] + 1
     if extent % width != 0:
-        return False
+        return None
     lane = Variable(None, width)
     position = dims.substitute(
         address, {axis: Variable(None, extent // width).dim * width + lane.dim}
     )
+    if lane not in dims.leaves(position):
+        return 0
     start = dims.terms(dims.substitute(position, {lane: 0}))
-    return dims.stride(position, lane) == 1 and math.gcd(width, *start.values()) == width
+    is_aligned = math.gcd(width, *start.values()) == width
+    return 1 if dims.stride(position, lane) == 1 and is_aligned else None

@@ -40,7 +40,7 @@ def keep_halves(partition: Operation) -> None:
             # A rewrite may have scaled the weights since, so that they would lose bits.
             if all(x.weights is None or x.weights.all(half.holds) for x in sources):
                 for x in sources:
-                    if not isinstance(x.value.owner, graph.WidenOp):
+                    if not isinstance(x.value.owner, graph.WidenOp | graph.DequantizeOp):
                         _store_as(half, x, block)
 
 

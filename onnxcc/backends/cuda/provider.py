@@ -13,6 +13,7 @@ from onnxcc.backends.cuda.gemm import Gemm
 from onnxcc.backends.cuda.gemv import Gemv
 from onnxcc.backends.cuda.loops import Generic, Rows
 from onnxcc.backends.cuda.packing import keep_halves, transpose_codes, transpose_weights
+from onnxcc.backends.cuda.split_k import SplitKGemm, add_merging, check_split
 from onnxcc.backends.targets.gpus import find_gpus
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, graph, loop
@@ -20,6 +21,8 @@ from onnxcc.dialects.attributes import dtype_of, shape_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
+from onnxcc.dialects.schedules import Variant
+from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
@@ -31,7 +34,7 @@ LONGEST_SORTED_ROW = 1024
 class CudaProvider(SchedulingProvider):
     name = device = "cuda"
     computes_attention_operands = False  # only a plain load can be copied asynchronously
-    schedules = (Attention, Gemv, Gemm, Rows)
+    schedules = (Attention, SplitKGemm, Gemv, Gemm, Rows)
     fallback = Generic
     NO_NEAR_MISS = "it has no inner loop for threads to share"
 
@@ -77,6 +80,13 @@ class CudaProvider(SchedulingProvider):
             *tidy,
             self.own_pass("narrow-weights", Level.EXTENDED, narrowing.apply),
         ]
+
+    def check_together(self, op: loop.KernelOp, variants: Sequence[Variant]) -> None:
+        check_split(variants, [each.isa for each in self.versions(op).values()])
+
+    def prepare(self, op: loop.KernelOp) -> None:
+        if isinstance(op, ContractOp):
+            add_merging(op)
 
     def subject(self, op: loop.KernelOp) -> Subject:
         return Subject(op, self.target, self.uses_tf32)

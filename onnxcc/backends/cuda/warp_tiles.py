@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxcc.backends.common import storage
+from onnxcc.backends.cuda.epilogues import Accumulators
+from onnxcc.backends.cuda.fragments import Fragment
 from onnxcc.backends.cuda.shapes import BLOCK
 from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import Target
@@ -36,7 +37,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Layout:
-    """An operand's tile in shared memory. Its lines run as they do in global memory."""
+    """An operand's tile in shared memory. A line holds the vectors that threads bring in."""
 
     dtype: DType
     extent: int
@@ -85,8 +86,8 @@ class RegisterTile(ABC):
         """Add the product over this thread's part of the slice of k."""
 
     @abstractmethod
-    def accumulators(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
-        """Vectors of accumulators, each with its row and its first column."""
+    def accumulators(self, left: Layout, right: Layout) -> Accumulators:
+        """The sums over this thread's parts of k."""
 
 
 class FmaTile(RegisterTile):
@@ -128,38 +129,59 @@ class FmaTile(RegisterTile):
             for cell, total in zip(self.cells, totals, strict=True):
                 cell.set(total)
 
-    def accumulators(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
-        (tops, height), (starts, run) = self._runs(left, self.down), self._runs(right, self.across)
-        rows = [top + i for top in tops for i in range(height)]
-        for row, cell in zip(rows, self.cells, strict=True):
-            total = cell.get()
-            for i, start in enumerate(starts):
-                yield row, start, kernels.shuffle([total], range(i * run, (i + 1) * run))
+    def accumulators(self, left: Layout, right: Layout) -> Accumulators:
+        (_, height), (starts, run) = self._runs(left, self.down), self._runs(right, self.across)
+
+        def place(number: Dim) -> tuple[Dim, Dim]:
+            i, j = number // len(starts), number % len(starts)
+            row = (i // height * self.side + self.down) * height + i % height
+            return row, (j * self.side + self.across) * run
+
+        runs = [range(i * run, (i + 1) * run) for i in range(len(starts))]
+        totals = [cell.get() for cell in self.cells]
+        return Accumulators([kernels.shuffle([x], lanes) for x in totals for lanes in runs], place)
 
 
 class MmaTile(RegisterTile):
-    """The warps form two rows, and each has a rectangle of the tile, in pieces of 16 by 8."""
+    """Each warp has a rectangle of the tile, in pieces of 16 by 8."""
+
+    SIDE = 16
+    """What `ldmatrix` loads at once, and so the least height and width of a rectangle."""
 
     def __init__(self, tiling: Tiling, target: Target, instruction: str) -> None:
         super().__init__(tiling, target)
-        self.kind, self.step = instruction.removeprefix("mma."), GPU_INSTRUCTIONS[instruction].k
-        warp, self.lane, across = self.rank // WARP, self.rank % WARP, self.threads // WARP // 2
-        self.height, self.width = tiling.mc // 2, tiling.nc // across
+        row, self.kind = GPU_INSTRUCTIONS[instruction], instruction.removeprefix("mma.")
+        self.step, self.height, self.width = self.step_of(instruction), tiling.mc, tiling.nc
+        self.takes_words = row.types[0].bytes != 2
+        # The squarest rectangle loads the fewest fragments.
+        while self.height * self.width * (self.threads // WARP) > tiling.mc * tiling.nc:
+            if self.width >= self.height:
+                self.width //= 2
+            else:
+                self.height //= 2
+        warp, self.lane, across = self.rank // WARP, self.rank % WARP, tiling.nc // self.width
         self.top, self.start = warp // across * self.height, warp % across * self.width
         self.cells = {
-            (row, column): Cell.holding(Scalar.literal(0, DType.F32), 4)
-            for row in range(0, self.height, 16)
-            for column in range(0, self.width, 8)
+            (top, start): Cell.holding(Scalar.literal(0, row.accumulator), 4)
+            for top in range(0, self.height, 16)
+            for start in range(0, self.width, 8)
         }
+
+    @staticmethod
+    def step_of(instruction: str) -> int:
+        """The instruction's k, in the elements of a contraction: for integers, those are words."""
+        row = GPU_INSTRUCTIONS[instruction]
+        return row.k if row.accumulator.is_float else row.k_words
 
     def _fragment(self, tile: Tile, own: Dim, k: Dim) -> Scalar:
         """Load 16 rows or columns. The words hold the upper and lower 8, for each half of k."""
         lane, layout = self.lane, tile.layout
-        if self.kind == "tf32":
+        # `ldmatrix` cannot transpose words, nor widen the halves that tf32 may be stored as.
+        if self.takes_words and not (layout.runs_along_k and layout.dtype.bytes == 4):
             corners = ((own + i % 2 * 8, k + i // 2 * 4) for i in range(4))
             words = [tile.read(i + lane // 4, j + lane % 4, 1, self.target) for i, j in corners]
             return kernels.shuffle(words, range(4)).bitcast(DType.I32)
-        corner = layout.position(own + lane // 8 % 2 * 8, k + lane // 16 * 8)
+        corner = layout.position(own + lane // 8 % 2 * 8, k + lane // 16 * (self.step // 2))
         line = tile.start + corner + lane % 8 * layout.stride
         return grids.load_matrices(line, transposed=not layout.runs_along_k)
 
@@ -172,10 +194,7 @@ class MmaTile(RegisterTile):
             for (row, column), cell in self.cells.items():
                 cell.set(grids.mma(self.kind, rows[row // 16], columns[column // 8], cell.get()))
 
-    def accumulators(self, left: Layout, right: Layout) -> Iterator[tuple[Dim, Dim, Scalar]]:
-        top, start = self.top + self.lane // 4, self.start + self.lane % 4 * 2
-        for (row, column), cell in self.cells.items():
-            total = cell.get()
-            for half in (0, 1):
-                pair = kernels.shuffle([total], [2 * half, 2 * half + 1])
-                yield top + row + 8 * half, start + column, pair
+    def accumulators(self, left: Layout, right: Layout) -> Accumulators:
+        totals, across = [cell.get() for cell in self.cells.values()], self.width // 8
+        bands = [totals[i : i + across] for i in range(0, len(totals), across)]
+        return Accumulators.of(Fragment.of_tiles(bands), self.top, self.start, self.lane)

@@ -23,7 +23,7 @@ from onnxcc.dialects.structured import ContractOp, ConvOp
 from onnxcc.lowering.fusion.selection import build_pack_bits, build_sort
 from onnxcc.lowering.fusion.winograd import build_tiles
 from onnxcc.rewrites.attention import rhs_index
-from onnxcc.rewrites.matching import varies_with
+from onnxcc.rewrites.matching import varies_with, viewed
 
 Finish = Callable[[Sequence[Dim], Scalar], None]
 LONGEST_COPIED_ROW = 4096
@@ -64,7 +64,11 @@ def _matmul(op: graph.MatmulOp, read: Read, finish: Finish) -> None:
     def epilogue(index: Shape, total: Scalar) -> None:
         finish(index[:-1], total)
 
-    notes = {} if op.int8_blocks is None else {"int8_blocks": op.int8_blocks.data}
+    notes: dict[str, int | str] = {}
+    if op.int8_blocks is not None:
+        notes["int8_blocks"] = op.int8_blocks.data
+    if op.halves is not None and isinstance(viewed(op.weights).owner, graph.DequantizeOp):
+        notes["halves"] = op.halves.data
     build_structured(ContractOp, op.dtype, axes, lhs, rhs, epilogue, term=op.term, **notes)
 
 

@@ -1,0 +1,121 @@
+"""Split-K across blocks, for a long k and too few tiles to keep a device busy.
+
+Each block leaves the sums of one part of k in a workspace. A second kernel adds the parts in their
+order and runs the epilogue, so there are no atomics, and the sizes alone decide the result's bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from onnxcc.backends.common.schedules import Subject
+from onnxcc.backends.cuda.block_tiles import bounded, sizes_of, tile_count
+from onnxcc.backends.cuda.gemm import Gemm, GemmBuilder, Plan, find_gemm
+from onnxcc.backends.cuda.gemv import MOST_ROWS
+from onnxcc.backends.cuda.teams import TeamBuilder
+from onnxcc.dialects import dims
+from onnxcc.dialects.builders import grids, scalars
+from onnxcc.dialects.builders.insertion import building, located
+from onnxcc.dialects.builders.kernels import for_range, opaque
+from onnxcc.dialects.dims import Dim, ceildiv
+from onnxcc.dialects.expansion import Inliner
+from onnxcc.dialects.schedules import Variant, reached
+from onnxcc.dialects.structured import RESULT, ContractOp
+from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
+
+BLOCKS = 256
+"""About two for each processor. All images share the second kernel, so they share this too."""
+FEWEST_PARTS = 4
+"""Fewer would not repay the second launch."""
+SHORTEST_PART = 4
+"""In slices. A shorter part would not fill the stages."""
+
+
+@dataclass(frozen=True)
+class SplitKGemm(Gemm):
+    name = "cuda.split_k_gemm"
+
+    blocks: int = BLOCKS
+    """The most blocks that the tiles are split into."""
+
+    @classmethod
+    def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
+        op, schedule = find_gemm(subject).op, cls.default(subject)
+        fewest = BLOCKS // FEWEST_PARTS
+        if not dims.surely_le(fewest + 1, ceildiv(op.sizes("n")[0], schedule.nc)):
+            has_rows = dims.lt(MOST_ROWS, dims.product(op.sizes("m")))
+            is_long = dims.le(FEWEST_PARTS * SHORTEST_PART, schedule.slices(op))
+            is_small = dims.le(tile_count(op, schedule.mc, schedule.nc), fewest)
+            yield has_rows * is_long * is_small, schedule
+
+    def check(self, subject: Subject) -> None:
+        super().check(subject)
+        self.require("blocks", range(1, 4097))
+
+    def slices(self, op: ContractOp) -> Dim:
+        return ceildiv(dims.product(op.sizes("k")), self.kc)
+
+    def parts(self, op: ContractOp) -> Dim:
+        affordable = self.blocks // dims.maximum(tile_count(op, self.mc, self.nc), 1)
+        return dims.maximum(dims.minimum(affordable, self.slices(op) // SHORTEST_PART), 1)
+
+    def build(self, subject: Subject, frame: Frame) -> GridWork:
+        plan = Plan(find_gemm(subject), self)
+        op, body = (
+            plan.operands.op,
+            TeamBuilder(subject.op, frame, subject.target, plan.shared_bytes),
+        )
+        builder, workspace = GemmBuilder(plan, body), body.buffers[op.workspace[0]]
+        tiles, parts, slices = builder.tiles, opaque(self.parts(op)), self.slices(op)
+        blocks = for_range(grids.block_id(), parts * tiles.count, grids.block_count())
+        with body.unless_failed(), blocks as number:
+            part, tile = dims.delinearize(number, [parts, tiles.count])
+            corner, part = tiles.corner(bounded(tile, tiles.count)), bounded(part, parts)
+            first, end = (opaque(slices * each // parts) for each in (part, part + 1))
+            sums = builder.multiply(corner, first, end - first)
+            for i, vector in enumerate(sums.vectors):
+                row, column = sums.place(i)
+                index = part, corner["batch"], corner["m"] + row, corner["n"] + column
+                workspace.pointer.store(vector, dims.linearize(index, workspace.shape))
+        return body.work(self.parts(op) * tiles.count)
+
+
+def check_split(variants: Sequence[Variant], isas: Sequence[str | None]) -> None:
+    """The second kernel runs whenever one condition holds, so all images must split just then."""
+    if all(each.name != SplitKGemm.name for each in variants):
+        return
+    split = next(reached(variants, None, tied=False))
+    for isa, tied in ((isa, tied) for isa in isas for tied in (False, True)):
+        first, *others = reached(variants, isa, tied)
+        conditions = [dims.hinted(x.condition) if tied else x.condition for x in (first, split)]
+        is_same = first.label == split.label and conditions[0] == conditions[1]
+        if not is_same or any(each.name == SplitKGemm.name for each in others):
+            raise Unsuitable(f"#{SplitKGemm.name} must come first, once, and alike for all images")
+
+
+def add_merging(op: ContractOp) -> None:
+    """Give `op` its workspace [part, batch, m, n] of whole tiles, and add the second kernel."""
+    split = next(reached(op.variants, None, tied=False), None)
+    if split is None or split.name != SplitKGemm.name:
+        return
+    assert op.parent is not None
+    parameters: dict[str, Any] = dict(split.parameters)
+    schedule, is_split = SplitKGemm(**parameters), 1 - dims.eq(split.condition, 0)
+    parts, (batch, m, n) = schedule.parts(op), sizes_of(op, op.extents.data)
+    padded = (ceildiv(size, tile) * tile for size, tile in ((m, schedule.mc), (n, schedule.nc)))
+    with building(op.parent, before=op):
+        workspace = scalars.allocate(op.dtype, [parts, is_split * batch, *padded])
+    op.operands = [workspace]
+    outer, *inner = op.sizes(*RESULT)
+    with (
+        building(op.parent, before=op.next_op),
+        located(op.location),
+        scalars.nest([is_split * outer, *inner]) as index,
+    ):
+        place = [
+            dims.linearize([index[x] for x in op.axes(kind)], op.sizes(kind)) for kind in RESULT
+        ]
+        total = scalars.reduce_over("add", [parts], lambda i: scalars.load(workspace, (i, *place)))
+        Inliner(op).inline(op.epilogue, index, total)

@@ -1,0 +1,91 @@
+"""Brings a slice of a GEMM's operand into shared memory: by `cp.async`, or through registers.
+
+What lies beyond the operand's ends becomes zero, and so adds nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from onnxcc.backends.common import storage
+from onnxcc.backends.cuda.block_tiles import BlockTiles, Piece
+from onnxcc.backends.cuda.operands import Copy, Operand
+from onnxcc.backends.cuda.shapes import BLOCK
+from onnxcc.backends.cuda.teams import Team
+from onnxcc.backends.cuda.warp_tiles import Tile
+from onnxcc.dialects import dims
+from onnxcc.dialects.base import yielded
+from onnxcc.dialects.builders import grids, kernels
+from onnxcc.dialects.builders.arithmetic import select
+from onnxcc.dialects.builders.kernels import Pointer, for_range
+from onnxcc.dialects.dims import Dim
+
+MOST_UNROLLED_PIECES = 4
+
+
+class Fill:
+    """The threads share the slice in vectors. What `start` has not done, `finish` does."""
+
+    def __init__(
+        self, tiles: BlockTiles, operand: Operand, tile: Tile, corner: Mapping[str, Dim]
+    ) -> None:
+        self.tiles, self.operand, self.tile, self.body = tiles, operand, tile, tiles.body
+        self.corner = {kind: corner[kind] for kind in ("batch", operand.kind, "k")}
+        self.count = tile.layout.extent * tile.layout.kc // operand.width
+        self.is_unrolled = self.count % BLOCK == 0 and self.count <= BLOCK * MOST_UNROLLED_PIECES
+        is_early = operand.copy is None and self.is_unrolled
+        self.loading = list(self._pieces()) if is_early else None
+        """A computed operand's loads are in flight while an older slice is multiplied."""
+
+    def start(self) -> None:
+        if (copy := self.operand.copy) is not None:
+            for position, target in self._places():
+                self._copy(copy, position, target)
+
+    def finish(self) -> None:
+        if self.operand.copy is None:
+            for piece, target in self.loading or self._pieces():
+                piece.finish()
+                [result], dtype = yielded(self.operand.region), self.tile.layout.dtype
+                value = select(piece.is_inside, self.body.value(result), 0)
+                bits = storage.encode(value, dtype, self.body.target)
+                target.store(kernels.splat(bits, self.operand.width))
+
+    def _numbers(self) -> Iterator[Dim]:
+        """This thread's vectors. Unrolled, their addresses are computed outside the loop over k."""
+        thread = grids.thread_id(BLOCK)
+        if self.is_unrolled:
+            yield from (thread + start for start in range(0, self.count, BLOCK))
+        else:
+            with for_range(thread, self.count, BLOCK) as number:
+                yield number
+
+    def _places(self) -> Iterator[tuple[dict[str, Dim], Pointer]]:
+        """Neighbouring threads take neighbours in global memory, so that their loads coalesce."""
+        layout, operand, corner = self.tile.layout, self.operand, self.corner
+        height, depth = (1, operand.width) if layout.runs_along_k else (operand.width, 1)
+        for number in self._numbers():
+            if operand.runs_along_k:
+                own, k = number // (layout.kc // depth), number % (layout.kc // depth)
+            else:
+                k, own = number // (layout.extent // height), number % (layout.extent // height)
+            own, k = own * height, k * depth
+            position = corner | {operand.kind: corner[operand.kind] + own, "k": corner["k"] + k}
+            yield position, self.tile.start + layout.position(own, k)
+
+    def _pieces(self) -> Iterator[tuple[Piece, Pointer]]:
+        operand = self.operand
+        for position, target in self._places():
+            yield Piece(self.tiles, operand.region, position, operand.along, operand.width), target
+
+    def _copy(self, copy: Copy, position: Mapping[str, Dim], target: Pointer) -> None:
+        body, kind = self.body, self.operand.kind
+        self.tiles.bind(position)
+        is_inside = self.tiles.holds(kind, position[kind]) & self.tiles.holds("k", position["k"])
+        if copy.guard is not None:
+            with body.working_in(Team.of(1)):
+                is_inside &= body.compute(copy.guard)
+        buffer = body.buffers[copy.load.source].pointer.holding(target.dtype)
+        source = buffer + dims.linearize(body.resolve(copy.load), copy.load.indexed.shape)
+        address = select(is_inside, source.address, buffer.address)
+        grids.copy_async(target, address, copy.width * target.dtype.bytes, is_inside)
