@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from xdsl.dialects.builtin import ModuleOp, i32, i64
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i32, i64
+from xdsl.ir import Operation
 from xdsl.irdl import (
     operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
     traits_def,
@@ -19,6 +21,7 @@ from onnxcc.dialects.base import Op, expect, op_definition
 from onnxcc.dialects.dtypes import DType
 
 WARP = 32
+TENSOR_MAP_BYTES = 128
 ALIGNMENT = 16
 """The alignment in bytes of every device buffer, and of shared memory."""
 
@@ -138,18 +141,30 @@ class LaunchGridOp(Op):
 
     A block has `threads` threads, `shared` bytes of shared memory and `scratch` bytes of global
     memory. There may be fewer blocks than items. The kernel's parameters are the device's record
-    of a failure, the scratch of all blocks, 0 and `items`, and then the `arguments`.
+    of a failure, the scratch of all blocks, 0 and `items`, and then the `arguments`. The last
+    `tensor_maps` of those are passed by value: the launch and the kernel each see their address.
     """
 
     name = "kernel.launch_grid"
     MNEMONIC: ClassVar = "kernel"
     kernel = prop_def(TextAttr)
     threads = prop_def(IntAttr)
+    tensor_maps = opt_prop_def(IntAttr)
     context = operand_def(PointerType)
     items = operand_def(i64)
     shared = operand_def(i64)
     scratch = operand_def(i64)
     arguments = var_operand_def()
+
+
+def note_tensor_maps(kernel: Operation, count: int) -> None:
+    kernel.attributes["tensor_maps"] = IntegerAttr(count, i64)
+
+
+def count_tensor_maps(kernel: Operation) -> int:
+    """How many of a kernel's parameters, the last ones, are tensor maps."""
+    count = kernel.attributes.get("tensor_maps")
+    return count.value.data if isinstance(count, IntegerAttr) else 0
 
 
 def kernels_of(module: ModuleOp) -> dict[str, int]:

@@ -35,6 +35,13 @@ class Variant:
     """Limits it to the kernel for runs in which all axes of one name are equal."""
     condition: Dim = 1
     """Limits it to the sizes at which this is not 0."""
+    unproven: bool = False
+    """Limits it to the GPUs on which it has given the results of the variants after it."""
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it takes every run that reaches it."""
+        return self.condition == 1 and not self.unproven
 
     @property
     def bare(self) -> Variant:
@@ -58,16 +65,17 @@ class Variant:
             + (f"<{', '.join(pairs)}>" if pairs else "")
             + ("" if self.isa is None else f" on {quote(self.isa)}")
             + (" tied" if self.tied else "")
+            + (" unproven" if self.unproven else "")
             + ("" if self.condition == 1 else f" if {self.condition}")
         )
 
 
 def reached(variants: Iterable[Variant], isa: str | None, tied: bool) -> Iterator[Variant]:
-    """The variants that one version of a kernel tries: up to the first without a condition."""
+    """The variants that one version of a kernel tries: up to the first that is final."""
     for variant in variants:
         if variant.isa in (None, isa) and variant.tied <= tied:
             yield variant
-            if variant.condition == 1:
+            if variant.is_final:
                 return
 
 
@@ -109,5 +117,7 @@ def parse_variant(parser: AttrParser) -> Variant:
     parser.parse_optional_comma_separated_list(parser.Delimiter.ANGLE, parameter)
     isa = parse_text(parser) if parser.parse_optional_keyword("on") else None
     tied = parser.parse_optional_keyword("tied") is not None
+    unproven = parser.parse_optional_keyword("unproven") is not None
     condition = parse_dim(parser) if parser.parse_optional_keyword("if") else 1
-    return Variant(name.text.removeprefix("#"), tuple(parameters.items()), isa, tied, condition)
+    limits = isa, tied, condition, unproven
+    return Variant(name.text.removeprefix("#"), tuple(parameters.items()), *limits)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Protocol
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import graph, loop, program
+from onnxcc.dialects.attributes import PointerType
 from onnxcc.dialects.builders.kernels import Unit
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim
@@ -18,6 +19,10 @@ from onnxcc.dialects.expansion import Expansion
 from onnxcc.dialects.module import tensor_blocks
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
+from onnxcc.lowering.tensor_maps import TensorMap
+
+FIXED_PARAMETERS = 4
+"""The context, the scratch and the range of items come before a kernel's buffers."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,21 @@ class Frame:
     buffers: Mapping[SSAValue, Scalar]
     messages: Mapping[Operation, Scalar]
     """The text of each `scalar.check`. It names a node, so equal kernels are passed their own."""
+    tensor_maps: dict[tuple[int, TensorMap], Scalar] = field(default_factory=dict)
+    """The parameters that `tensor_map` has added, by their buffer's number and their view."""
+
+    def tensor_map(self, buffer: SSAValue, view: TensorMap) -> Scalar:
+        """The address of a tensor map of one of the op's buffers, which the kernel is passed.
+
+        The schedule must be `unproven`, so that a variant follows for sizes that TMA cannot take.
+        """
+        function = self.context.value.owner
+        assert isinstance(function, Block)
+        number = function.args.index(self.buffers[buffer].value) - FIXED_PARAMETERS
+        if (number, view) not in self.tensor_maps:
+            parameter = function.insert_arg(PointerType(), len(function.args))
+            self.tensor_maps[number, view] = Scalar(parameter)
+        return self.tensor_maps[number, view]
 
     def of(self, expansion: Expansion) -> Frame:
         """These parameters, for the nest that a structured op expands into."""
@@ -57,6 +77,8 @@ class GridWork:
     threads: int
     shared_bytes: Dim
     scratch_bytes: Dim
+    tensor_maps: tuple[tuple[int, TensorMap], ...] = ()
+    """What the kernel has asked its `Frame` for. A schedule leaves this empty."""
 
 
 class Image(Protocol):
@@ -142,7 +164,7 @@ class Provider(ABC):
 
     @abstractmethod
     def default_schedule(self, op: loop.KernelOp) -> Sequence[Variant]:
-        """The best variants for `op`. The last has no condition."""
+        """The best variants for `op`. The last is final."""
 
     @abstractmethod
     def checked(self, op: loop.KernelOp, variant: Variant) -> Variant:

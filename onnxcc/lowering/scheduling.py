@@ -84,8 +84,11 @@ class _Chooser:
         for version, tied in itertools.product(versions, ties):
             given = reached(op.variants, version.isa, tied)
             own = [version.checked(renamed[tied].op, _untagged(each)) for each in given]
-            if not own or own[-1].condition != 1:  # the default takes the sizes that are left
-                own += self._default(renamed[tied], version)
+            if not any(each.is_final for each in own):  # the default takes the runs that are left
+                rest = self._default(renamed[tied], version)
+                is_covered = any(each.condition == 1 for each in own)
+                own += (each for each in rest if not (is_covered and each.unproven))
+            own = list(reached(own, None, False))
             if own != [_untagged(each) for each in reached(listed, version.isa, tied)]:
                 listed[:0] = (replace(each, isa=version.isa, tied=tied) for each in own)
         provider.check_together(op, listed)

@@ -114,7 +114,7 @@ class Queue:
         """A `struct launch`, which is valid until the next call."""
         self.values = (c_int64 * parameters)(n, *addresses)
         number = self.names.index(body.__name__)
-        return number, blocks, threads, shared, parameters, ctypes.addressof(self.values)
+        return number, blocks, threads, shared, parameters, ctypes.addressof(self.values), 0, 0
 
     def launch(self, *arguments, **options):
         self.do("launch", words(*self.fields(*arguments, **options)))

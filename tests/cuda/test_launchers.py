@@ -120,26 +120,34 @@ def test_the_log_of_the_drivers_compiler_is_shown(caller):
 def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
     """Constants and layouts are equal, and functions take parameters of the same sizes."""
     source = tmp_path / "declarations.cpp"
-    header = (runtime.C_SOURCES / "gpu/driver.h").read_text()
+    header = "".join((runtime.C_SOURCES / f"gpu/{x}.h").read_text() for x in ("driver", "tiling"))
     constants = re.findall(r"^  (\w+) = ", header, re.M)
     assert constants
     checks = "".join(f"static_assert(+{name} == +CU_{name});\n" for name in constants)
-    structs = {"kernel_node": "CUDA_KERNEL_NODE_PARAMS_v1", "copy_node": "CUDA_MEMCPY3D"}
+    structs = {
+        "kernel_node": "CUDA_KERNEL_NODE_PARAMS_v1",
+        "copy_node": "CUDA_MEMCPY3D",
+        "launch_attribute": "CUlaunchAttribute",
+        "launch_config": "CUlaunchConfig",
+        "graph_edge": "CUgraphEdgeData",
+    }
     for ours, theirs in structs.items():
         checks += f"static_assert(sizeof({ours}) == sizeof({theirs}));\n"
         body = re.search(rf"struct {ours} {{(.*?)}}", header, re.S)[1]
-        for name in re.findall(r"(\w+)[,;]", body):
+        for name in re.findall(r"(\w+)(?:\[\d+\])?[,;]", body):
             checks += f"static_assert(offsetof({ours}, {name}) == offsetof({theirs}, {name}));\n"
     source.write_text(
         """
         #include <cuda.h>
         #include "gpu/driver.h"
+        #include "gpu/tiling.h"
         template <class R, class... P, class... Q>
         constexpr bool agree(R (*)(P...), int (*)(Q...)) {
           return ((sizeof(P) == sizeof(Q)) && ...);
         }
         #define CHECK(name, ...) static_assert(agree(name, (int (*)(__VA_ARGS__))0), #name);
         DRIVER_FUNCTIONS(CHECK)
+        NEWER_DRIVER_FUNCTIONS(CHECK)
     """
         + checks
     )

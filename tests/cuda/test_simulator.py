@@ -464,7 +464,7 @@ def test_the_limits_of_a_launch(gpu, launch, report):
 
 def test_a_graph_runs_only_when_it_is_replayed(gpu):
     x, y = gpu.upload(counting(8)), gpu.allocate(32)
-    launch, copy = (0, *gpu.fields(masked, y, x, n=8), 0, 0, 0), (1, *[0] * 6, x, y, 32)
+    launch, copy = (0, *gpu.fields(masked, y, x, n=8), 0, 0, 0), (1, *[0] * 8, x, y, 32)
     graph = gpu.get("build_graph", gpu.handle, words(*launch, *copy), 2)
     gpu.fields(masked, n=0)  # the graph has its own copy of the parameters
     for replays in range(3):

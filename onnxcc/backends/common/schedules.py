@@ -69,6 +69,12 @@ class Schedule(ABC):
     """A way to run an op. Its fields, all integers or text, are its parameters in the IR."""
 
     name: ClassVar[str]
+    unproven: ClassVar[bool] = False
+    """Marks a GPU's schedule whose instructions have never run on hardware.
+
+    The proposals after it are built too. On a real GPU its kernel checks itself once against the
+    first of them that applies, so both must write the same values to the op's buffers.
+    """
 
     @classmethod
     @abstractmethod
@@ -109,7 +115,7 @@ class Schedule(ABC):
         raise Unsuitable(f"{parameter} must be {wanted}, not {value!r}")
 
     def as_variant(self) -> Variant:
-        return Variant(self.name, tuple(vars(self).items()))
+        return Variant(self.name, tuple(vars(self).items()), unproven=self.unproven)
 
 
 @dataclass(frozen=True)
@@ -145,7 +151,7 @@ class SchedulingProvider(Provider):
                 for condition, schedule in kind.proposals(subject):
                     if condition != 0:
                         variants.append(replace(schedule.as_variant(), condition=condition))
-                    if condition == 1:
+                    if condition == 1 and not schedule.unproven:
                         return variants
             except OtherKind:
                 continue

@@ -116,7 +116,8 @@ class FunctionWriter(Instructions):
             case kernel.LaunchOp():
                 self.launch(op, inputs[:4], inputs[4:])
             case grid.LaunchGridOp():
-                numbers = int(self.kernels[op.kernel.data]), op.threads.data, len(op.arguments)
+                counts = len(op.arguments), op.tensor_maps.data if op.tensor_maps else 0
+                numbers = int(self.kernels[op.kernel.data]), op.threads.data, *counts
                 header = *inputs[:4], *(Value.of(number, I64) for number in numbers)
                 self.call("onnxcc_rt_device_launch", *header, self.passed(inputs[4:]))
             case kernel.FailOp():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from onnxcc.backends.llvm.functions import ADDRESS, I64, FunctionWriter
@@ -28,6 +29,15 @@ _WHOLE_WARP = Value.of(-1, I32)
 
 
 class GridWriter(FunctionWriter):
+    def write(self, function: func.FuncOp) -> tuple[str, str]:
+        """A tensor map is `__grid_constant__`, so that taking its address makes no copy."""
+        text, body = super().write(function)
+        parameters = text.split(", ")
+        by_value = f'ptr byval([{grid.TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
+        for place in range(-grid.count_tensor_maps(function), 0):
+            parameters[place] = parameters[place].replace("ptr", by_value)
+        return ", ".join(parameters), body
+
     def nvvm(self, name: str, arguments: Sequence[Value], gives: Sequence[DType] = ()) -> Value:
         """Call an intrinsic. Several results come as one vector."""
         types = [Value("", dtype).type for dtype in gives]

@@ -58,9 +58,14 @@ class SimulatedWriter(GridWriter):
     def write(self, function: func.FuncOp) -> tuple[str, str]:
         """The kernel's parameters come in an array."""
         array = Value("%parameters", ADDRESS)
-        for position, type_ in enumerate(function.body.block.arg_types):
+        types = function.body.block.arg_types
+        scalars = len(types) - grid.count_tensor_maps(function)
+        for position, type_ in enumerate(types[:scalars]):
             address = self.offset(array, Value.of(position, I64), ARGUMENT_BYTES)
             self.do(f"%a{position} = load {type_name(*element_of(type_))}, {address}")
+        for position in range(scalars, len(types)):
+            start = scalars * ARGUMENT_BYTES + (position - scalars) * grid.TENSOR_MAP_BYTES
+            self.do(f"%a{position} = getelementptr i8, {array}, i64 {start}")
         return f"{array}, {_BLOCK}", super().write(function)[1]
 
     def simulator(self, name: str, *arguments: Value, gives: DType | None = None) -> Value:

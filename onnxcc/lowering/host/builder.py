@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -34,9 +36,11 @@ from onnxcc.lowering.host.outlining import Call, Definer, Kernel, Outliner
 from onnxcc.lowering.host.profiling import Reporter
 from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
+from onnxcc.lowering.host.trials import Trials
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import HOST, Provider
 from onnxcc.lowering.scheduling import kernel_ops, prepare_kernels
+from onnxcc.lowering.tensor_maps import TensorMap
 from onnxcc.lowering.versions import tie_condition
 from onnxcc.runtime.values import VALUE_SIZE
 from onnxcc.system.progress import COUNT, report
@@ -133,6 +137,7 @@ class _Host:
         self.kernel_numbers = {op: n for n, (op, _) in enumerate(kernel_ops(module, providers), 1)}
         self.launched: dict[int, set[str]] = defaultdict(set)
         """The kernels that each ISA variant launches."""
+        self.trials, self.map_sites = Trials(), itertools.count()
         self.bind(THREADS, runtime.integer("threads"))
 
     def bind(self, symbol: Symbol, value: Scalar) -> None:
@@ -332,17 +337,37 @@ class _Host:
     def launch_first(self, provider: Provider, nest: loop.KernelOp, calls: Sequence[Call]) -> None:
         """Make the first call whose condition holds, or else the last."""
         *conditional, last = calls
+        assert not last.tensor_maps, "a schedule with tensor maps must be unproven"
         with ExitStack() as alternatives:
-            for call in conditional:
-                with kernels.when(not_equal(integer(call.variant.condition), 0)):
+            for call in (call for call in conditional if call.condition != 0):
+                if call.variant.unproven:
+                    alternatives.enter_context(self.giving_way(provider, nest, call))
+                    continue
+                with kernels.when(not_equal(integer(call.condition), 0)):
                     self.launch_call(provider, nest, call)
                 alternatives.enter_context(kernels.otherwise())
             self.launch_call(provider, nest, last)
 
+    def giving_way(
+        self, provider: Provider, nest: loop.KernelOp, call: Call
+    ) -> AbstractContextManager[None]:
+        stored = {op.destination for op in nest.walk() if isinstance(op, loop.StoreOp)}
+        outputs = [(self.address(x), tensor_type(x)) for x in call.buffers if x in stored]
+        condition = call.condition * dims.le(1, call.work.items)
+        launch = partial(self.launch_call, provider, nest, call)
+        device = self.runtime.on(provider.device)
+        return self.trials.giving_way(device, call.kernel, condition, outputs, launch)
+
+    def tensor_map(self, device: str, buffer: Scalar, view: TensorMap) -> Scalar:
+        start = (Pointer(buffer, view.dtype) + view.offset).address
+        arguments = next(self.map_sites), start, services.integers(view.fields)
+        return self.runtime.on(device).address("tensor_map", *arguments)
+
     def launch_call(self, provider: Provider, nest: loop.KernelOp, call: Call) -> None:
         call = self.unless_in_place(nest, call)
         addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
-        op = call.launch(self.runtime.context, addresses, self.segment.record(nest))
+        maps = [self.tensor_map(provider.device, addresses[n], x) for n, x in call.tensor_maps]
+        op = call.launch(self.runtime.context, addresses, maps, self.segment.record(nest))
         with self.reporter.timing(nest, call, provider.device) if self.reporter else nullcontext():
             emit_located(op)
 

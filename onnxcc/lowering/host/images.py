@@ -45,7 +45,7 @@ class DeviceCode:
                 image.capability,
                 int(image.is_exact),
                 image.shared_bytes,
-                int(image.has_dependent_launch),
+                0,
                 older,
             )
         return older

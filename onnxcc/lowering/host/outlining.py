@@ -25,6 +25,7 @@ from onnxcc.dialects.schedules import ScheduleAttr, Variant, reached
 from onnxcc.lowering.costs import costs
 from onnxcc.lowering.host.services import message_of
 from onnxcc.lowering.provider import Frame, GridWork, Provider, Work
+from onnxcc.lowering.tensor_maps import TensorMap
 from onnxcc.lowering.versions import Renamed, Renamer, buffers_of, kernel_key
 
 _ITEM_LIMIT = 2**48
@@ -43,14 +44,32 @@ class Call:
     buffers: Sequence[SSAValue] = ()
     checks: Sequence[scalar.CheckOp] = ()
 
+    @property
+    def tensor_maps(self) -> Sequence[tuple[int, TensorMap]]:
+        return self.work.tensor_maps if isinstance(self.work, GridWork) else ()
+
+    @property
+    def condition(self) -> Dim:
+        """Whether a run's sizes suit the variant and its tensor maps."""
+        fits = dict.fromkeys(view.fits for _, view in self.tensor_maps)
+        return dims.product([self.variant.condition, *fits])
+
     def with_sizes(self, change: Callable[[Dim], Dim]) -> Call:
-        work: dict[str, Any] = {name: change(size) for name, size in vars(self.work).items()}
+        maps = tuple((buffer, view.with_sizes(change)) for buffer, view in self.tensor_maps)
+        work: dict[str, Any] = {
+            name: maps if name == "tensor_maps" else change(size)
+            for name, size in vars(self.work).items()
+        }
         variant = replace(self.variant, condition=change(self.variant.condition))
         sizes, costs = (list(map(change, each)) for each in (self.sizes, self.costs))
         return Call(self.kernel, variant, type(self.work)(**work), sizes, costs)
 
     def launch(
-        self, context: Scalar, addresses: Sequence[Scalar], after: tuple[int, ...] | None
+        self,
+        context: Scalar,
+        addresses: Sequence[Scalar],
+        maps: Sequence[Scalar],
+        after: tuple[int, ...] | None,
     ) -> Operation:
         """The op that launches the kernel on the buffers at `addresses`, or records it."""
         work = self.work
@@ -61,12 +80,16 @@ class Call:
             *addresses,
             *(text(message_of(check, check.message.data)) for check in self.checks),
             *map(integer, self.sizes),
+            *maps,
         ]
         values = [each.value for each in operands]
         if isinstance(work, Work):
             recording = {} if after is None else {"after": after}
             return kernel.LaunchOp.of(values, (), (), kernel=self.kernel, **recording)
-        return grid.LaunchGridOp.of(values, kernel=self.kernel, threads=work.threads)
+        counted = {"tensor_maps": len(maps)} if maps else {}
+        return grid.LaunchGridOp.of(
+            values, (), (), kernel=self.kernel, threads=work.threads, **counted
+        )
 
 
 def _checks(op: loop.KernelOp) -> list[scalar.CheckOp]:
@@ -126,7 +149,13 @@ class Kernel:
             for symbol, value in zip(self.symbols, rest, strict=True):
                 name_value(value.value, str(self.source.restore(symbol.dim)).removeprefix("?"))
                 define_symbol(symbol, value)
-            return self.provider.build_kernel(op, self.variant, frame)
+            work = self.provider.build_kernel(op, self.variant, frame)
+        if isinstance(work, GridWork) and frame.tensor_maps:
+            function = unit.module.body.block.last_op
+            assert function is not None
+            grid.note_tensor_maps(function, len(frame.tensor_maps))
+            return replace(work, tensor_maps=tuple(frame.tensor_maps))
+        return work
 
 
 Definer = Callable[[Kernel, Unit], Work | GridWork]

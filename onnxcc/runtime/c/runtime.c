@@ -26,6 +26,8 @@
 #include "gpu/graph_recording.c"
 #include "gpu/devices.c"
 #include "gpu/services.c"
+#include "gpu/tensor_maps.c"
+#include "gpu/trials.c"
 #include "gpu/driver.c"
 #include "gpu/cuda_graphs.c" /* after driver.c, whose calls it uses */
 #include "gpu/device_buffers.c" /* before python_launcher.c, which names its functions */

@@ -17,6 +17,8 @@ from onnxcc.errors import LoadError
 from onnxcc.runtime.gpu.driver import gpu_problem
 
 MOST_STAGED_BYTES = 1 << 20
+TENSOR_MAP = np.dtype([("words", np.int64, 16)])
+"""CuPy passes an array of one such struct by value."""
 
 
 class _Code(ctypes.Structure):
@@ -26,6 +28,8 @@ class _Code(ctypes.Structure):
 
 
 class _Launch(ctypes.Structure):
+    """The start of `struct launch`."""
+
     _fields_ = tuple(
         (name, c_int64)
         for name in ("kernel", "blocks", "threads", "shared_bytes", "parameter_count", "parameters")
@@ -127,15 +131,18 @@ class CupyLauncher:
     def copy(self, number: int, destination: int, source: int, size: int) -> None:
         self._transfer(number, destination, source, size, self._runtime.memcpyDeviceToDevice)
 
-    def launch(self, number: int, address: int) -> None:
+    def launch(self, number: int, address: int, map_count: int) -> None:
+        """CuPy has no dependent launch, so only the kernels of a graph overlap."""
         queue, launch = self._objects[number], _Launch.from_address(address)
         # CuPy checks no argument against the kernel: each takes the size of its NumPy type.
         words = ctypes.string_at(launch.parameters, 8 * launch.parameter_count)
+        split = len(words) - map_count * TENSOR_MAP.itemsize
+        maps = np.frombuffer(words[split:], TENSOR_MAP).reshape(-1, 1)
         with queue.module.device:
             queue.module.kernels[launch.kernel](
                 (launch.blocks,),
                 (launch.threads,),
-                tuple(np.frombuffer(words, np.int64)),
+                (*np.frombuffer(words[:split], np.int64), *maps),
                 shared_mem=launch.shared_bytes,
                 stream=queue.stream,
             )

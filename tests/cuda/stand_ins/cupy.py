@@ -117,8 +117,11 @@ class RawKernel:
     def __call__(self, grid, block, args, *, shared_mem=0, stream=None):
         if type(grid) is not tuple or type(block) is not tuple:
             raise TypeError("the grid and the block are tuples")
-        if not all(isinstance(each, np.generic) and each.nbytes == 8 for each in args):
+        scalars = len(args) - driver.stand_in_map_count(c_void_p(self._function))
+        if not all(isinstance(each, np.generic) and each.nbytes == 8 for each in args[:scalars]):
             raise TypeError("an argument has no NumPy type of 8 bytes")
+        if not all((each.shape, each.nbytes) == ((1,), 128) for each in args[scalars:]):
+            raise TypeError("a struct is passed as an array of one element")
         if len(args) != driver.stand_in_parameter_count(c_void_p(self._function)):
             raise TypeError("the arguments are not the kernel's parameters")
         held = [np.array(each) for each in args]

@@ -2,8 +2,7 @@
  * function its true symbol and signature.
  *
  * A kernel runs as its namesake in the simulated library that STAND_IN_TWIN names. A stream's work
- * runs as late as it may, so that a missing wait gives a wrong result. GPUs 0 and 1 are sm_90, and
- * GPU 2 is sm_75. */
+ * runs as late as it may, so that a missing wait gives a wrong result. `CAPABILITIES` lists the GPUs. */
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <dlfcn.h>
@@ -15,11 +14,16 @@
 
 #include "gpu/launcher.h"
 
-enum { DEVICES = 3, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10, MOST_PARAMETERS = 64 };
+enum { DEVICES = 5, DEFAULT_SHARED = 48 << 10, MOST_WORDS = 128 };
+static const int CAPABILITIES[DEVICES] = {90, 90, 75, 86, 120};
 
 struct CUctx_st { bool is_retained; };
-struct CUmod_st { CUcontext context; char *ptx; };
-struct CUfunc_st { CUcontext context; int64_t kernel, parameter_count, most_shared; };
+struct CUmod_st { CUcontext context; char *ptx; const struct device_code *twin; void *queue; };
+struct CUfunc_st {
+  CUmodule module;
+  int64_t kernel, parameter_count, map_count, most_shared;
+  bool awaits_dependencies;
+};
 struct CUevent_st { CUcontext context; CUstream stream; long position; };
 
 struct work {
@@ -28,12 +32,14 @@ struct work {
   const void *source;
   int64_t bytes;
   struct launch launch;
-  int64_t parameters[MOST_PARAMETERS];
+  int64_t parameters[MOST_WORDS];
+  CUfunction function;
+  bool is_loose; /* a graph's node that still lacks its edge from the one before */
   struct CUevent_st awaited;
 };
 
 struct CUgraph_st { struct work *work; long count; };
-struct CUgraphExec_st { struct CUgraph_st graph; };
+struct CUgraphExec_st { struct CUgraph_st graph; CUgraph source; };
 
 struct CUstream_st {
   CUcontext context;
@@ -70,6 +76,8 @@ long stand_in_count(const char *name) { return *tally(name); }
 
 long stand_in_parameter_count(CUfunction function) { return function->parameter_count; }
 
+long stand_in_map_count(CUfunction function) { return function->map_count; }
+
 int stand_in_context_depth(void) { return depth; }
 
 static void unlock(const int *held) {
@@ -99,6 +107,8 @@ static void unlock(const int *held) {
   (*(pointer) = malloc(sizeof **(pointer)), **(pointer) = (__typeof__(**(pointer))){__VA_ARGS__})
 
 /* Devices and contexts */
+
+static int most_shared(long device) { return (CAPABILITIES[device] == 90 ? 227 : 99) << 10; }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
   *name = error == CUDA_ERROR_NO_DEVICE       ? "CUDA_ERROR_NO_DEVICE"
@@ -139,11 +149,12 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   INITIALIZED;
-  int capability = device == 2 ? 75 : 90;
+  int capability = CAPABILITIES[device];
   *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR            ? capability / 10
            : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR          ? capability % 10
-           : attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? MOST_SHARED
-                                                                                : -1;
+           : attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+               ? most_shared(device)
+               : -1;
   REQUIRE(*value >= 0, INVALID_VALUE);
   return CUDA_SUCCESS;
 }
@@ -179,8 +190,22 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
   }
   if (complaint && log)
     snprintf(log, room, "%s", complaint);
-  REQUIRE(!complaint && strstr(image, "\n.target sm_"), INVALID_PTX);
-  return NEW(module, CURRENT, strdup(image)), CUDA_SUCCESS;
+  const char *target = strstr(image, "\n.target sm_"), *refused = getenv("STAND_IN_REFUSED_IMAGE");
+  REQUIRE(!complaint && target, INVALID_PTX);
+  char name[16], loads[32];
+  sscanf(target, " .target %15s", name);
+  REQUIRE(!refused || strcmp(refused, name), INVALID_PTX);
+  int needed = atoi(name + 3), capability = CAPABILITIES[CURRENT - contexts];
+  REQUIRE(strchr(name, 'a') ? capability == needed : capability >= needed, INVALID_PTX);
+  const struct device_code *code = twin;
+  while (strcmp(code->name, name))
+    code = code->older;
+  void *loaded, *queue;
+  if (simulator->load(code, 0, &loaded) || simulator->open_queue(loaded, &queue))
+    abort();
+  snprintf(loads, sizeof loads, "loads of %s", name);
+  ++*tally(loads);
+  return NEW(module, CURRENT, strdup(image), code, queue), CUDA_SUCCESS;
 }
 
 CUresult cuModuleUnload(CUmodule module) {
@@ -194,20 +219,25 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   char heading[256];
   snprintf(heading, sizeof heading, ".visible .entry %s(", name);
   const char *text = strstr(module->ptx, heading);
-  int64_t kernel = 0, count = 0;
-  while (kernel < twin->kernel_count && strcmp(twin->kernel_names[kernel] ?: "", name))
+  const struct device_code *code = module->twin;
+  int64_t kernel = 0, count = 0, maps = 0;
+  while (kernel < code->kernel_count && strcmp(code->kernel_names[kernel] ?: "", name))
     kernel++;
-  REQUIRE(text && kernel < twin->kernel_count, NOT_FOUND);
-  for (; *text != ')'; text++)
+  REQUIRE(text && kernel < code->kernel_count, NOT_FOUND);
+  for (; *text != ')'; text++) {
     count += !strncmp(text, ".param ", 7);
-  REQUIRE(count <= MOST_PARAMETERS, NOT_SUPPORTED);
-  return NEW(function, module->context, kernel, count, DEFAULT_SHARED), CUDA_SUCCESS;
+    maps += !strncmp(text, ".param .align 64 .b8 ", 21);
+  }
+  REQUIRE(count + maps * (TENSOR_MAP_WORDS - 1) <= MOST_WORDS, NOT_SUPPORTED);
+  const char *wait = strstr(text, "griddepcontrol.wait"), *next = strstr(text, ".entry ");
+  bool awaits = wait && (!next || wait < next);
+  return NEW(function, module, kernel, count, maps, DEFAULT_SHARED, awaits), CUDA_SUCCESS;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   IN_CONTEXT;
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE);
-  REQUIRE(value <= MOST_SHARED, INVALID_VALUE);
+  REQUIRE(value <= most_shared(CURRENT - contexts), INVALID_VALUE);
   return function->most_shared = value, CUDA_SUCCESS;
 }
 
@@ -256,7 +286,7 @@ static void run_until(CUstream stream, long position) {
     if (work->kind == AWAIT)
       run_until(work->awaited.stream, work->awaited.position);
     else if (work->kind == LAUNCH)
-      problem = simulator->launch(twin_queue, &work->launch);
+      problem = simulator->launch(work->function->module->queue, &work->launch);
     else
       problem = (work->kind == UPLOAD ? simulator->upload
                  : work->kind == DOWNLOAD
@@ -344,35 +374,118 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr destination, CUdeviceptr source, size_t b
                 (struct work){COPY, (void *)destination, (void *)source, .bytes = (int64_t)bytes});
 }
 
-static CUresult add_launch(CUgraph list, CUfunction function, unsigned blocks, unsigned blocks_y,
-                           unsigned blocks_z, unsigned threads, unsigned threads_y,
-                           unsigned threads_z, unsigned shared, void **parameters, void **extra) {
-  REQUIRE(function->context == CURRENT, INVALID_HANDLE);
-  REQUIRE(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1, NOT_SUPPORTED);
-  REQUIRE(blocks && blocks <= INT32_MAX && threads && threads <= 1024, INVALID_VALUE);
-  REQUIRE(shared <= function->most_shared && parameters && !extra, INVALID_VALUE);
-  struct work work = {
-      LAUNCH, .launch = {function->kernel, blocks, threads, shared, function->parameter_count, 0}};
-  for (int64_t i = 0; i < function->parameter_count; i++)
-    memcpy(&work.parameters[i], parameters[i], sizeof *work.parameters);
-  return add(list, work);
+/* Tensor maps */
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *sizes, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  IN_CONTEXT;
+  REQUIRE((uintptr_t)map % 64 == 0 && !getenv("STAND_IN_NO_MAPS"), INVALID_VALUE);
+  REQUIRE(rank <= MOST_MAP_AXES && promotion <= CU_TENSOR_MAP_L2_PROMOTION_L2_256B, INVALID_VALUE);
+  REQUIRE(!interleave && !fill && type <= CU_TENSOR_MAP_DATA_TYPE_UINT32, NOT_SUPPORTED);
+  struct tensor_view view = {1 << type, rank, swizzle ? 16 << swizzle : 0};
+  for (cuuint32_t axis = 0; axis < rank; axis++) {
+    REQUIRE(steps[axis] == 1, NOT_SUPPORTED);
+    view.sizes[axis] = (int64_t)sizes[axis], view.box[axis] = box[axis];
+    view.strides[axis] = axis + 1 < rank ? (int64_t)strides[axis] : 0;
+  }
+  REQUIRE(!simulator->encode_map(twin_queue, address, &view, (int64_t *)map), INVALID_VALUE);
+  return CUDA_SUCCESS;
+}
+
+/* Launches */
+
+#define TRY(call) \
+  for (CUresult error = (call); error;) return error
+
+static CUresult describe_launch(struct work *work, const CUDA_KERNEL_NODE_PARAMS_v1 *it) {
+  CUfunction function = it->func;
+  REQUIRE(function->module->context == CURRENT, INVALID_HANDLE);
+  REQUIRE(it->gridDimY == 1 && it->gridDimZ == 1, NOT_SUPPORTED);
+  REQUIRE(it->blockDimY == 1 && it->blockDimZ == 1, NOT_SUPPORTED);
+  REQUIRE(it->gridDimX && it->gridDimX <= INT32_MAX, INVALID_VALUE);
+  REQUIRE(it->blockDimX && it->blockDimX <= 1024, INVALID_VALUE);
+  REQUIRE(it->sharedMemBytes <= function->most_shared, INVALID_VALUE);
+  REQUIRE(it->kernelParams && !it->extra, INVALID_VALUE);
+  *work = (struct work){LAUNCH, .function = function};
+  int64_t words = 0;
+  for (int64_t i = 0; i < function->parameter_count; i++) {
+    size_t size = i < function->parameter_count - function->map_count ? 1 : TENSOR_MAP_WORDS;
+    memcpy(&work->parameters[words], it->kernelParams[i], size * sizeof *work->parameters);
+    words += (int64_t)size;
+  }
+  work->launch = (struct launch){function->kernel, it->gridDimX, it->blockDimX, it->sharedMemBytes,
+                                 words, .map_count = function->map_count};
+  return CUDA_SUCCESS;
+}
+
+/* Only a kernel that waits for the kernel before it may start early. */
+static CUresult make_dependent(struct work *work, const struct work *before) {
+  REQUIRE(work->kind == LAUNCH && before->kind == LAUNCH, INVALID_VALUE);
+  REQUIRE(work->function->awaits_dependencies, NOT_SUPPORTED);
+  work->launch.is_dependent = true;
+  return CUDA_SUCCESS;
+}
+
+static void count_launch(CUfunction function) {
+  ++*tally("launches");
+  *tally("launches with the opt-in") += function->most_shared == most_shared(CURRENT - contexts);
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                         unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
                         CUstream stream, void **parameters, void **extra) {
   ON(stream);
-  *tally("launches with the opt-in") += function->most_shared == MOST_SHARED;
-  return add_launch(&stream->queued, function, blocks, blocks_y, blocks_z, threads, threads_y,
-                    threads_z, shared, parameters, extra);
+  count_launch(function);
+  struct work work;
+  TRY(describe_launch(&work, &(CUDA_KERNEL_NODE_PARAMS_v1){function, blocks, blocks_y, blocks_z,
+                                                           threads, threads_y, threads_z, shared,
+                                                           parameters, extra}));
+  return append(stream, work);
 }
 
-/* Graphs. There is no stream capture. A node's handle is its position, and must follow the last. */
+CUresult cuLaunchKernelEx(const CUlaunchConfig *it, CUfunction function, void **parameters,
+                          void **extra) {
+  CUstream stream = it->hStream;
+  ON(stream);
+  count_launch(function);
+  REQUIRE(it->numAttrs == 1 && stream->queued.count, NOT_SUPPORTED);
+  REQUIRE(it->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, NOT_SUPPORTED);
+  REQUIRE(it->attrs->value.programmaticStreamSerializationAllowed == 1, NOT_SUPPORTED);
+  struct work work;
+  TRY(describe_launch(&work, &(CUDA_KERNEL_NODE_PARAMS_v1){
+                                 function, it->gridDimX, it->gridDimY, it->gridDimZ, it->blockDimX,
+                                 it->blockDimY, it->blockDimZ, it->sharedMemBytes, parameters,
+                                 extra}));
+  TRY(make_dependent(&work, &stream->queued.work[stream->queued.count - 1]));
+  return append(stream, work);
+}
 
-#define NEXT_NODE(node, graph, after, after_count)                                 \
-  REQUIRE(after_count == (graph->count > 0), NOT_SUPPORTED);                       \
-  REQUIRE(!after_count || *after == (CUgraphNode)graph->count, NOT_SUPPORTED);     \
-  *node = (CUgraphNode)(graph->count + 1)
+/* Graphs. There is no stream capture. A node's handle is its position from 1, and each node must
+ * have an edge from the one before by the time that the graph is instantiated. */
+
+static CUresult add_node(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                         size_t after_count, struct work work) {
+  REQUIRE(after_count <= (graph->count > 0), NOT_SUPPORTED);
+  REQUIRE(!after_count || *after == (CUgraphNode)graph->count, NOT_SUPPORTED);
+  work.is_loose = graph->count && !after_count;
+  *node = (CUgraphNode)(graph->count + 1);
+  return add(graph, work);
+}
+
+static struct work *work_at(CUgraph graph, CUgraphNode node) { return graph->work + (long)node - 1; }
+
+static CUresult describe_copy(struct work *work, const CUDA_MEMCPY3D *it, CUcontext context) {
+  REQUIRE(context == CURRENT && it->WidthInBytes, INVALID_VALUE);
+  REQUIRE(it->Height == 1 && it->Depth == 1, INVALID_VALUE);
+  REQUIRE(it->srcMemoryType == CU_MEMORYTYPE_DEVICE, NOT_SUPPORTED);
+  REQUIRE(it->dstMemoryType == CU_MEMORYTYPE_DEVICE, NOT_SUPPORTED);
+  *work = (struct work){COPY, (void *)it->dstDevice, (void *)it->srcDevice,
+                        .bytes = (int64_t)it->WidthInBytes};
+  return CUDA_SUCCESS;
+}
 
 CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
   IN_CONTEXT;
@@ -384,32 +497,78 @@ CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
 CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
                               size_t after_count, const CUDA_KERNEL_NODE_PARAMS_v1 *it) {
   IN_CONTEXT;
-  NEXT_NODE(node, graph, after, after_count);
-  return add_launch(graph, it->func, it->gridDimX, it->gridDimY, it->gridDimZ, it->blockDimX,
-                    it->blockDimY, it->blockDimZ, it->sharedMemBytes, it->kernelParams, it->extra);
+  struct work work;
+  TRY(describe_launch(&work, it));
+  return add_node(node, graph, after, after_count, work);
 }
 
 CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
                               size_t after_count, const CUDA_MEMCPY3D *it, CUcontext context) {
   IN_CONTEXT;
-  NEXT_NODE(node, graph, after, after_count);
-  REQUIRE(context == CURRENT && it->Height == 1 && it->Depth == 1, INVALID_VALUE);
-  REQUIRE(it->srcMemoryType == CU_MEMORYTYPE_DEVICE, NOT_SUPPORTED);
-  REQUIRE(it->dstMemoryType == CU_MEMORYTYPE_DEVICE, NOT_SUPPORTED);
-  return add(graph, (struct work){COPY, (void *)it->dstDevice, (void *)it->srcDevice,
-                                  .bytes = (int64_t)it->WidthInBytes});
+  struct work work;
+  TRY(describe_copy(&work, it, context));
+  return add_node(node, graph, after, after_count, work);
+}
+
+CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to,
+                                   const CUgraphEdgeData *edge, size_t count) {
+  IN_CONTEXT;
+  const CUgraphEdgeData programmatic = {CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                        .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+  REQUIRE(count == 1 && !memcmp(edge, &programmatic, sizeof *edge), NOT_SUPPORTED);
+  struct work *work = work_at(graph, *to);
+  REQUIRE(work->is_loose && work_at(graph, *from) == work - 1, INVALID_VALUE);
+  work->is_loose = false;
+  return make_dependent(work, work - 1);
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
                                      unsigned long long flags) {
   IN_CONTEXT;
   REQUIRE(graph && flags == 0, INVALID_VALUE);
-  return NEW(executable, *graph), CUDA_SUCCESS;
+  NEW(executable, .source = graph);
+  for (long i = 0; i < graph->count; i++) {
+    REQUIRE(!graph->work[i].is_loose, NOT_SUPPORTED);
+    add(&(*executable)->graph, graph->work[i]);
+  }
+  return CUDA_SUCCESS;
+}
+
+/* The node must still be in the graph that was instantiated. Its edge stays as it is. */
+static CUresult update_node(CUgraphExec executable, CUgraphNode node, struct work work) {
+  REQUIRE((long)node <= executable->source->count && !getenv("STAND_IN_NO_UPDATES"), INVALID_VALUE);
+  struct work *old = work_at(&executable->graph, node);
+  REQUIRE(old->kind == work.kind && old->function == work.function, INVALID_VALUE);
+  work.launch.is_dependent = old->launch.is_dependent;
+  ++*tally("updates");
+  return *old = work, CUDA_SUCCESS;
+}
+
+#undef cuGraphExecKernelNodeSetParams
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS_v1 *it) {
+  IN_CONTEXT;
+  struct work work;
+  TRY(describe_launch(&work, it));
+  return update_node(executable, node, work);
+}
+
+CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec executable, CUgraphNode node,
+                                        const CUDA_MEMCPY3D *it, CUcontext context) {
+  IN_CONTEXT;
+  struct work work;
+  TRY(describe_copy(&work, it, context));
+  return update_node(executable, node, work);
+}
+
+static CUresult empty(CUgraph graph) {
+  free(graph->work);
+  return *graph = (struct CUgraph_st){0}, CUDA_SUCCESS;
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
   INITIALIZED;
-  return free(graph), CUDA_SUCCESS;
+  return empty(graph);
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
@@ -422,6 +581,5 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
   INITIALIZED;
-  free(executable->graph.work);
-  return executable->graph.work = NULL, CUDA_SUCCESS;
+  return empty(&executable->graph);
 }

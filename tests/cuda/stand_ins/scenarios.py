@@ -124,10 +124,10 @@ def sizes_may_grow_and_shrink():
 
 
 def known_sizes_replay_a_graph():
-    model, names = load(), ("cuGraphCreate", "cuGraphLaunch", "cuLaunchKernel")
+    model, names = load(), ("cuGraphCreate", "cuGraphLaunch", "launches")
     with counting(*names) as first:
         run_and_check(model, 4)
-    assert first["cuLaunchKernel"] > 2 and not first["cuGraphLaunch"]
+    assert first["launches"] > 2 and not first["cuGraphLaunch"]
     for n in (4, 4, 3, 3):
         run_and_check(model, n)
     with counting(*names, "cuMemAlloc_v2", DOWNLOAD) as later:
@@ -237,7 +237,7 @@ def outputs_on_the_device_reuse_memory_and_graphs():
     model, feeds = load(), feeds_of()
     for _ in range(6):
         outputs = model.run(feeds, on_device=True)
-    with counting("cuMemAlloc_v2", "cuLaunchKernel") as counts:
+    with counting("cuMemAlloc_v2", "launches") as counts:
         for _ in range(4):
             outputs = model.run(feeds, on_device=True)
     assert list(counts.values()) == [0, 0]
@@ -281,20 +281,19 @@ def a_full_device_is_an_error_that_passes():
 def an_unfit_device_is_named():
     for device_id, message in (
         (2, "GPU 2 is sm_75, and sm_80"),
-        (3, "no GPU 3: the driver finds 3"),
+        (5, "no GPU 5: the driver finds 5"),
     ):
         with pytest.raises(onnxcc.LoadError, match=message):
             load(device_id=device_id)
 
 
 def an_exception_in_cupy_passes_through():
-    model = load()
-    errors = ((KeyboardInterrupt, KeyboardInterrupt), (OSError, onnxcc.RunError)) * 2
-    for n, (error, raised) in enumerate(errors, 4):  # a known size would replay a graph
+    for error, raised in ((KeyboardInterrupt, KeyboardInterrupt), (OSError, onnxcc.RunError)):
+        model = load()  # a second run would replay a graph
         broken = mock.patch.object(cupy.RawKernel, "__call__", side_effect=error)
         with broken, pytest.raises(raised) if USES_CUPY else nullcontext():
-            run_and_check(model, n)
-    run_and_check(model)
+            run_and_check(model)
+        run_and_check(model)
 
 
 def a_session_uses_the_device_it_is_given():
@@ -381,9 +380,9 @@ def the_stand_ins_refuse_what_cuda_does():
 
 
 def every_kernel_may_use_all_shared_memory():
-    with counting("cuLaunchKernel", "launches with the opt-in") as counts:
+    with counting("launches", "launches with the opt-in") as counts:
         run_and_check(load())
-    assert counts["cuLaunchKernel"] == counts["launches with the opt-in"] > 0
+    assert counts["launches"] == counts["launches with the opt-in"] > 0
 
 
 def outcome_of(scenario):

@@ -5,28 +5,26 @@
 #include "state.h"
 #include "driver.h"
 
+/* The graph outlives its instantiation, since its nodes name those of the executable. */
 struct cuda_graph {
-  void *context, *stream, *executable;
+  void *context, *stream, *graph, *executable;
+  void *const *kernels;
+  void *nodes[];
 };
 
-static const char *add_launch(void **node, void *graph, void *const *after, size_t after_count,
-                              void *kernel, const struct launch *launch) {
-  void *parameters[launch->parameter_count];
-  for (int64_t i = 0; i < launch->parameter_count; i++)
-    parameters[i] = (void *)&launch->parameters[i];
-  const struct kernel_node description = {
-      .func = kernel,
+static struct kernel_node kernel_node_of(const struct cuda_graph *built,
+                                         const struct launch *launch, void **parameters) {
+  return (struct kernel_node){
+      .func = built->kernels[launch->kernel],
       .gridDimX = (unsigned)launch->blocks, 1, 1,
       .blockDimX = (unsigned)launch->threads, 1, 1,
       .sharedMemBytes = (unsigned)launch->shared_bytes,
-      .kernelParams = parameters,
+      .kernelParams = point_at_parameters(launch, parameters),
   };
-  return CALL(cuGraphAddKernelNode, node, graph, after, after_count, &description);
 }
 
-static const char *add_copy(void **node, void *graph, void *const *after, size_t after_count,
-                            void *context, const struct command *copy) {
-  const struct copy_node description = {
+static struct copy_node copy_node_of(const struct command *copy) {
+  return (struct copy_node){
       .srcMemoryType = MEMORYTYPE_DEVICE,
       .srcDevice = (uintptr_t)copy->source,
       .dstMemoryType = MEMORYTYPE_DEVICE,
@@ -35,40 +33,64 @@ static const char *add_copy(void **node, void *graph, void *const *after, size_t
       .Height = 1,
       .Depth = 1,
   };
-  return CALL(cuGraphAddMemcpyNode, node, graph, after, after_count, &description, context);
 }
 
-/* Each node depends on the one before. */
-static const char *instantiate(struct cuda_graph *built, void *const *kernels,
-                               const struct command *commands, int64_t count) {
-  void *graph = NULL, *node = NULL;
-  const char *problem = CALL(cuGraphCreate, &graph, 0);
-  for (const struct command *each = commands; each < commands + count && !problem; each++) {
-    void *previous = node;
-    void *const *after = previous ? &previous : NULL;
-    problem = each->is_copy ? add_copy(&node, graph, after, !!after, built->context, each)
-                            : add_launch(&node, graph, after, !!after,
-                                         kernels[each->launch.kernel], &each->launch);
+/* Each node depends on the one before. A dependent launch does so through a programmatic edge. */
+static const char *add_node(struct cuda_graph *built, int64_t position,
+                            const struct command *command) {
+  void **node = &built->nodes[position], **before = position ? node - 1 : NULL;
+  if (command->is_copy) {
+    const struct copy_node copy = copy_node_of(command);
+    return CALL(cuGraphAddMemcpyNode, node, built->graph, before, !!before, &copy, built->context);
   }
-  THEN(cuGraphInstantiateWithFlags, &built->executable, graph, 0);
-  if (graph)
-    cuda.cuGraphDestroy(graph);
+  void *parameters[command->launch.parameter_count];
+  const struct kernel_node launch = kernel_node_of(built, &command->launch, parameters);
+  if (!command->launch.is_dependent || !cuda.cuGraphAddDependencies_v2)
+    return CALL(cuGraphAddKernelNode, node, built->graph, before, !!before, &launch);
+  const struct graph_edge edge = {.from_port = GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                  .type = GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+  const char *problem = CALL(cuGraphAddKernelNode, node, built->graph, NULL, 0, &launch);
+  return THEN(cuGraphAddDependencies_v2, built->graph, before, node, &edge, 1);
+}
+
+static const char *instantiate(struct cuda_graph *built, const struct command *commands,
+                               int64_t count) {
+  const char *problem = CALL(cuGraphCreate, &built->graph, 0);
+  for (int64_t i = 0; i < count && !problem; i++)
+    problem = add_node(built, i, &commands[i]);
+  if (THEN(cuGraphInstantiateWithFlags, &built->executable, built->graph, 0) && built->graph)
+    cuda.cuGraphDestroy(built->graph);
   return problem;
 }
 
 static const char *build_cuda_graph(void *stream, void *const *kernels,
                                     const struct command *commands, int64_t count, void **graph) {
-  struct cuda_graph *built = malloc(sizeof *built);
+  struct cuda_graph *built = malloc(sizeof *built + (size_t)count * sizeof *built->nodes);
   if (!built)
     return "the host is out of memory";
-  *built = (struct cuda_graph){.stream = stream};
+  *built = (struct cuda_graph){.stream = stream, .kernels = kernels};
   const char *problem = require_driver();
   if (THEN(cuStreamGetCtx, stream, &built->context) || (problem = enter(built->context)) ||
-      (problem = leave(instantiate(built, kernels, commands, count))))
+      (problem = leave(instantiate(built, commands, count))))
     free(built);
   else
     *graph = built;
   return problem;
+}
+
+static const char *update_cuda_graph(void *queue, void *handle, int64_t position,
+                                     const struct command *command) {
+  (void)queue;
+  const struct cuda_graph *graph = handle;
+  void *node = graph->nodes[position];
+  if (command->is_copy) {
+    const struct copy_node copy = copy_node_of(command);
+    return WITHIN(graph, cuGraphExecMemcpyNodeSetParams, graph->executable, node, &copy,
+                  graph->context);
+  }
+  void *parameters[command->launch.parameter_count];
+  const struct kernel_node launch = kernel_node_of(graph, &command->launch, parameters);
+  return WITHIN(graph, cuGraphExecKernelNodeSetParams, graph->executable, node, &launch);
 }
 
 static const char *replay_cuda_graph(void *queue, void *handle) {
@@ -81,5 +103,6 @@ static void free_cuda_graph(void *queue, void *handle) {
   (void)queue;
   struct cuda_graph *graph = handle;
   (void)WITHIN(graph, cuGraphExecDestroy, graph->executable);
+  (void)WITHIN(graph, cuGraphDestroy, graph->graph);
   free(graph);
 }

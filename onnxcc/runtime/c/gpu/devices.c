@@ -96,7 +96,8 @@ static bool load_image(onnxcc_context *context, struct shared_device *shared) {
 }
 
 static struct shared_device *load_device(onnxcc_context *context, const struct launcher *launcher) {
-  struct shared_device *shared = malloc(sizeof *shared);
+  size_t kernel_count = (size_t)onnxcc_model.device->kernel_count;
+  struct shared_device *shared = calloc(1, sizeof *shared + kernel_count * sizeof(_Atomic int));
   if (!shared)
     return out_of_memory(context, sizeof *shared);
   *shared =

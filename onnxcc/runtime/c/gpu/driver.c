@@ -7,12 +7,14 @@
 
 #include "state.h"
 #include "driver.h"
+#include "tiling.h"
 
 enum { STAGING_BYTES = 1 << 20 };
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
 static struct {
   DRIVER_FUNCTIONS(DECLARE)
+  NEWER_DRIVER_FUNCTIONS(DECLARE) /* NULL if the driver lacks them */
 } cuda;
 
 struct driver_module {
@@ -82,6 +84,8 @@ static void find_driver(void) {
   if (!(*(void **)&cuda.name = system_find_function(library, #name))) \
     strcpy(missing_driver, "NVIDIA's driver is too old: it lacks " #name);
   DRIVER_FUNCTIONS(FIND)
+#define TRY(name, ...) *(void **)&cuda.name = system_find_function(library, #name);
+  NEWER_DRIVER_FUNCTIONS(TRY)
 }
 
 static const char *require_driver(void) {
@@ -240,6 +244,16 @@ static const char *driver_copy(void *handle, void *destination, const void *sour
                 (size_t)bytes, queue->stream);
 }
 
+/* The driver takes the address of each parameter, and knows their sizes. */
+static void **point_at_parameters(const struct launch *launch, void **addresses) {
+  int64_t scalars = launch->parameter_count - launch->map_count * TENSOR_MAP_WORDS;
+  for (int64_t i = 0, word = 0; word < launch->parameter_count; i++) {
+    addresses[i] = (void *)&launch->parameters[word];
+    word += i < scalars ? 1 : TENSOR_MAP_WORDS;
+  }
+  return addresses;
+}
+
 static const char *driver_launch(void *handle, const struct launch *launch) {
   struct driver_queue *queue = handle;
   const struct driver_module *module = queue->module;
@@ -247,11 +261,41 @@ static const char *driver_launch(void *handle, const struct launch *launch) {
     return describe("a kernel needs %" PRId64 " bytes of shared memory, and the GPU has %d",
                     launch->shared_bytes, module->most_shared_bytes);
   void *parameters[launch->parameter_count];
-  for (int64_t i = 0; i < launch->parameter_count; i++)
-    parameters[i] = (void *)&launch->parameters[i];
-  return WITHIN(module, cuLaunchKernel, module->kernels[launch->kernel], (unsigned)launch->blocks,
-                1, 1, (unsigned)launch->threads, 1, 1, (unsigned)launch->shared_bytes,
-                queue->stream, parameters, NULL);
+  point_at_parameters(launch, parameters);
+  void *kernel = module->kernels[launch->kernel];
+  unsigned blocks = (unsigned)launch->blocks, threads = (unsigned)launch->threads;
+  unsigned shared_bytes = (unsigned)launch->shared_bytes;
+  if (!launch->is_dependent || !cuda.cuLaunchKernelEx)
+    return WITHIN(module, cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, shared_bytes,
+                  queue->stream, parameters, NULL);
+  _Alignas(8) struct launch_attribute overlap = {
+      LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+  const struct launch_config config = {blocks, 1, 1, threads, 1, 1, shared_bytes,
+                                       queue->stream, &overlap, 1};
+  return WITHIN(module, cuLaunchKernelEx, &config, kernel, parameters, NULL);
+}
+
+/* Encodes a tensor map in the context of a stream, for this launcher and for CuPy's. */
+static const char *encode_cuda_map(void *stream, void *address, const struct tensor_view *view,
+                                   int64_t words[TENSOR_MAP_WORDS]) {
+  if (!cuda.cuTensorMapEncodeTiled)
+    return "NVIDIA's driver is too old: it lacks cuTensorMapEncodeTiled";
+  _Alignas(128) int64_t map[TENSOR_MAP_WORDS] = {0};
+  const struct tiling it = tiling_of(view);
+  void *context;
+  const char *problem = CALL(cuStreamGetCtx, stream, &context);
+  if (problem || (problem = enter(context)))
+    return problem;
+  THEN(cuTensorMapEncodeTiled, map, it.type, it.rank, address, it.sizes, it.strides, it.box,
+       it.steps, TENSOR_MAP_INTERLEAVE_NONE, it.swizzle, TENSOR_MAP_L2_PROMOTION_L2_128B,
+       TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  memcpy(words, map, sizeof map);
+  return leave(problem);
+}
+
+static const char *driver_encode_map(void *handle, void *address, const struct tensor_view *view,
+                                     int64_t words[TENSOR_MAP_WORDS]) {
+  return encode_cuda_map(((struct driver_queue *)handle)->stream, address, view, words);
 }
 
 static const char *driver_follow(void *handle, void *stream) {
@@ -284,6 +328,8 @@ static const struct launcher *driver_launcher(void) {
       .build_graph = driver_build_graph,
       .replay = replay_cuda_graph,
       .free_graph = free_cuda_graph,
+      .update_graph = update_cuda_graph,
+      .encode_map = driver_encode_map,
   };
   return &DRIVER;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 typedef unsigned long long device_address;
 
@@ -17,6 +18,9 @@ enum {
   STREAM_NON_BLOCKING = 1,
   MEMORYTYPE_DEVICE = 2,
   EVENT_DISABLE_TIMING = 2,
+  LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+  GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = 1,
+  GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1,
 };
 
 /* CUDA_KERNEL_NODE_PARAMS_v1 and CUDA_MEMCPY3D, with the names that their fields have in cuda.h. */
@@ -38,6 +42,24 @@ struct copy_node {
   device_address dstDevice;
   void *dstArray, *reserved1;
   size_t dstPitch, dstHeight, WidthInBytes, Height, Depth;
+};
+
+/* CUlaunchAttribute, CUlaunchConfig and CUgraphEdgeData. An attribute's value is a union, of which
+ * only the first int is used. */
+struct launch_attribute {
+  int id, pad;
+  int value[16];
+};
+
+struct launch_config {
+  unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes;
+  void *hStream;
+  struct launch_attribute *attrs;
+  unsigned numAttrs;
+};
+
+struct graph_edge {
+  unsigned char from_port, to_port, type, reserved[5];
 };
 
 /* The driver's functions, by symbol name. Without its suffix, a name means an older function. */
@@ -83,4 +105,18 @@ struct copy_node {
   F(cuGraphInstantiateWithFlags, void **executable, void *graph, unsigned long long flags)        \
   F(cuGraphDestroy, void *graph)                                                                  \
   F(cuGraphLaunch, void *executable, void *stream)                                                \
+  F(cuGraphExecKernelNodeSetParams, void *executable, void *node,                                 \
+    const struct kernel_node *launch)                                                             \
+  F(cuGraphExecMemcpyNodeSetParams, void *executable, void *node, const struct copy_node *copy,   \
+    void *context)                                                                                \
   F(cuGraphExecDestroy, void *executable)
+
+/* The functions that only Hopper needs. They came with CUDA 11.8, 12.0 and 12.3. */
+#define NEWER_DRIVER_FUNCTIONS(F)                                                                 \
+  F(cuLaunchKernelEx, const struct launch_config *config, void *function, void **parameters,      \
+    void **extra)                                                                                 \
+  F(cuTensorMapEncodeTiled, void *map, int type, uint32_t rank, void *address,                    \
+    const uint64_t *sizes, const uint64_t *strides, const uint32_t *box, const uint32_t *steps,   \
+    int interleave, int swizzle, int promotion, int fill)                                         \
+  F(cuGraphAddDependencies_v2, void *graph, void *const *from, void *const *to,                   \
+    const struct graph_edge *edges, size_t count)

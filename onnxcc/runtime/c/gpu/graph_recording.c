@@ -1,16 +1,20 @@
 /* Graph capture. A context's launches and copies are recorded until something must wait for them.
- * They are then queued one by one, or as a CUDA graph if the same recording came before. */
+ * They are then queued one by one, or as a CUDA graph if the same kernels came before. Only the
+ * nodes whose sizes or addresses differ from last time are updated, so that one graph serves every
+ * step of decoding. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "state.h"
 
 /* A launch is a `struct launch` with its parameters in place. A copy starts with COPY. */
-enum { LAUNCH_WORDS = 5, COPY_WORDS = 4, COPY = -1 };
+enum { LAUNCH_WORDS = 7, COPY_WORDS = 4, COPY = -1 };
 enum { FEWEST_GRAPH_COMMANDS = 2, MOST_RECORDED_COMMANDS = 4096 };
+/* After this many failures to build or update a graph, its commands are queued one by one. */
+enum { MOST_REFUSALS = 4 };
 
 static bool succeeded(onnxcc_context *context, const char *problem) {
-  if (problem)
+  if (problem && !blame_candidate(context->device, problem))
     fail(context, ONNXCC_DEVICE_FAILED, "the %sGPU failed: %s",
          onnxcc_is_simulated() ? "simulated " : "", problem);
   return !problem;
@@ -37,22 +41,29 @@ static int64_t *new_command(onnxcc_context *context, int64_t length) {
 /* The `arguments` follow the parameters of `head`. */
 static void record_launch(onnxcc_context *context, const struct launch *head,
                           const int64_t *arguments, int64_t count) {
-  int64_t total = head->parameter_count + count;
+  struct device *device = context->device;
+  int64_t scalars = count - head->map_count;
+  int64_t total = head->parameter_count + scalars + head->map_count * TENSOR_MAP_WORDS;
   int64_t *word = new_command(context, LAUNCH_WORDS + total);
   if (!word)
     return;
   *word++ = head->kernel, *word++ = head->blocks, *word++ = head->threads;
-  *word++ = head->shared_bytes, *word++ = total;
-  for (int64_t i = 0; i < total; i++)
-    word[i] = i < head->parameter_count ? head->parameters[i] : *arguments++;
-  context->device->is_unchecked = true;
+  *word++ = head->shared_bytes, *word++ = total, *word++ = head->map_count;
+  *word++ = device->ends_with_launch && device->shared->image->has_dependent_launch;
+  for (int64_t i = 0; i < head->parameter_count + scalars; i++)
+    *word++ = i < head->parameter_count ? head->parameters[i] : *arguments++;
+  for (int64_t i = 0; i < head->map_count; i++, word += TENSOR_MAP_WORDS)
+    memcpy(word, (const void *)*arguments++, TENSOR_MAP_WORDS * sizeof *word);
+  device->is_unchecked = device->ends_with_launch = true;
 }
 
 static void record_copy(onnxcc_context *context, void *destination, const void *source,
                         int64_t bytes) {
   int64_t *word = bytes > 0 && destination != source ? new_command(context, COPY_WORDS) : NULL;
-  if (word)
-    word[0] = COPY, word[1] = (intptr_t)destination, word[2] = (intptr_t)source, word[3] = bytes;
+  if (!word)
+    return;
+  word[0] = COPY, word[1] = (intptr_t)destination, word[2] = (intptr_t)source, word[3] = bytes;
+  context->device->ends_with_launch = false;
 }
 
 /* Reads the command at `word`, and gives the start of the next. */
@@ -61,7 +72,8 @@ static const int64_t *read_command(const int64_t *word, struct command *command)
     *command = (struct command){true, .destination = (void *)word[1], (void *)word[2], word[3]};
     return word + COPY_WORDS;
   }
-  struct launch launch = {word[0], word[1], word[2], word[3], word[4], word + LAUNCH_WORDS};
+  struct launch launch = {word[0], word[1], word[2], word[3],
+                          word[4], word + LAUNCH_WORDS, word[5], word[6]};
   *command = (struct command){.launch = launch};
   return launch.parameters + launch.parameter_count;
 }
@@ -94,9 +106,20 @@ static void *build_recorded(const struct device *device) {
   return problem ? NULL : graph;
 }
 
-static void forget_recording(struct device *device, struct cached_recording *known) {
+static void forget_graph(struct device *device, struct cached_recording *known) {
   if (known->graph)
     device->launcher->free_graph(device->queue, known->graph);
+  known->graph = NULL;
+}
+
+/* The driver may refuse to update a copy whose memory has been freed. */
+static void forget_graphs(struct device *device) {
+  for (int i = 0; i < CACHED_RECORDINGS; i++)
+    forget_graph(device, &device->known[i]);
+}
+
+static void forget_recording(struct device *device, struct cached_recording *known) {
+  forget_graph(device, known);
   free(known->recording.words);
   *known = (struct cached_recording){0};
 }
@@ -106,23 +129,48 @@ static void forget_recordings(struct device *device) {
     forget_recording(device, &device->known[i]);
 }
 
-/* The cache's entry for the current recording. A new entry evicts the least recently used. */
+/* A command's first word, its kernel or COPY, decides how long it is. */
+static bool have_same_kernels(const struct recording *one, const struct recording *other) {
+  if (one->length != other->length)
+    return false;
+  struct command command;
+  const int64_t *word = one->words, *end = word + one->length;
+  while (word < end && *word == other->words[word - one->words])
+    word = read_command(word, &command);
+  return word == end;
+}
+
+/* The cache's entry for the current recording. If there is none, this adds one in place of the
+ * least recently used, and returns NULL. */
 static struct cached_recording *recall_recorded(struct device *device) {
   const struct recording *recording = &device->recorded;
-  size_t bytes = (size_t)recording->length * sizeof *recording->words;
   struct cached_recording *oldest = device->known;
   for (struct cached_recording *each = oldest; each < device->known + CACHED_RECORDINGS; each++) {
-    if (each->recording.length == recording->length &&
-        !memcmp(each->recording.words, recording->words, bytes))
-      return each;
+    if (have_same_kernels(&each->recording, recording))
+      return each->last_use = ++device->submissions, each;
     oldest = each->last_use < oldest->last_use ? each : oldest;
   }
   forget_recording(device, oldest);
+  size_t bytes = (size_t)recording->length * sizeof *recording->words;
   int64_t *words = malloc(bytes);
   if (words)
-    oldest->recording =
-        (struct recording){memcpy(words, recording->words, bytes), recording->length};
-  return words ? oldest : NULL;
+    *oldest = (struct cached_recording){{memcpy(words, recording->words, bytes), recording->length},
+                                        .last_use = ++device->submissions};
+  return NULL;
+}
+
+/* Updates the nodes that differ from the current recording, and tells whether that worked. */
+static bool update_nodes(struct device *device, const struct cached_recording *known) {
+  const int64_t *start = device->recorded.words, *word = start;
+  for (int64_t i = 0; i < device->recorded_commands; i++) {
+    struct command command;
+    const int64_t *next = read_command(word, &command);
+    if (memcmp(word, known->recording.words + (word - start), (size_t)(next - word) * sizeof *word) &&
+        device->launcher->update_graph(device->queue, known->graph, i, &command))
+      return false;
+    word = next;
+  }
+  return true;
 }
 
 static void *graph_of_recorded(struct device *device) {
@@ -130,9 +178,12 @@ static void *graph_of_recorded(struct device *device) {
   struct cached_recording *known = wants_graph ? recall_recorded(device) : NULL;
   if (!known)
     return NULL;
-  known->last_use = ++device->submissions;
-  if (++known->sightings == 2)
-    known->graph = build_recorded(device);
+  if (known->graph && !update_nodes(device, known))
+    known->refusals++, forget_graph(device, known);
+  if (!known->graph && known->refusals < MOST_REFUSALS && !(known->graph = build_recorded(device)))
+    known->refusals++;
+  memcpy(known->recording.words, device->recorded.words,
+         (size_t)device->recorded.length * sizeof(int64_t));
   return known->graph;
 }
 
@@ -149,6 +200,7 @@ static void submit(onnxcc_context *context) {
               graph ? device->launcher->replay(device->queue, graph) : enqueue_recorded(device));
   }
   device->recorded.length = device->recorded_commands = 0;
+  device->ends_with_launch = false;
 }
 
 /* Downloads the failure record and the first `bytes` beside it, and clears the record. */
@@ -160,7 +212,7 @@ static void read_mailbox(onnxcc_context *context, int64_t bytes) {
   bool has_arrived = succeeded(context, launcher->download(device->queue, &device->received,
                                                            device->mailbox,
                                                            (int64_t)sizeof CLEAR + bytes));
-  if (has_arrived && failure->message)
+  if (has_arrived && failure->message && !blame_candidate(device, failure->message))
     fail_with_values(context, ONNXCC_RUN_FAILED, failure->message, failure->values);
   device->is_busy = !has_arrived || failure->message;
   if (device->is_busy)

@@ -32,12 +32,22 @@ struct device_failure {
   int64_t values[15];
 };
 
-/* A grid along one axis. Every parameter takes 8 bytes. */
+enum { TENSOR_MAP_WORDS = 16, MOST_MAP_AXES = 5 };
+
+/* What a tensor map describes, the contiguous axis first. lowering/tensor_maps.py writes it. */
+struct tensor_view {
+  int64_t element_bytes, rank, swizzle_bytes;
+  int64_t sizes[MOST_MAP_AXES], strides[MOST_MAP_AXES], box[MOST_MAP_AXES];
+};
+
+/* A grid along one axis. Each parameter takes one word, but for the tensor maps at their end. */
 struct launch {
   int64_t kernel; /* its place among `kernel_names` */
   int64_t blocks, threads, shared_bytes;
-  int64_t parameter_count;
+  int64_t parameter_count; /* in words */
   const int64_t *parameters;
+  int64_t map_count;
+  int64_t is_dependent; /* it may start before the launch before it ends, and waits for that itself */
 };
 
 /* A step of a graph: a launch, or a copy within the device's memory. */
@@ -76,4 +86,10 @@ struct launcher {
                              void **graph);
   const char *(*replay)(void *queue, void *graph);
   void (*free_graph)(void *queue, void *graph);
+  /* Gives one command other sizes and addresses, for later replays. Its kernel stays the same. */
+  const char *(*update_graph)(void *queue, void *graph, int64_t position,
+                              const struct command *command);
+
+  const char *(*encode_map)(void *queue, void *address, const struct tensor_view *view,
+                            int64_t words[TENSOR_MAP_WORDS]);
 };

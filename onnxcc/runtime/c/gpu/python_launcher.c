@@ -61,7 +61,7 @@ static const char *python_copy(void *queue, void *destination, const void *sourc
 }
 
 static const char *python_launch(void *queue, const struct launch *launch) {
-  return FORWARD(NULL, "launch", WORD(queue), WORD(launch));
+  return FORWARD(NULL, "launch", WORD(queue), WORD(launch), launch->map_count);
 }
 
 static const char *python_wait(void *queue) { return FORWARD(NULL, "wait", WORD(queue)); }
@@ -70,12 +70,21 @@ static const char *python_follow(void *queue, void *stream) {
   return FORWARD(NULL, "follow", WORD(queue), WORD(stream));
 }
 
+struct handles {
+  void *stream, *kernels[];
+};
+
+static const char *python_encode_map(void *queue, void *address, const struct tensor_view *view,
+                                     int64_t words[TENSOR_MAP_WORDS]) {
+  struct handles *handles = NULL;
+  const char *problem = FORWARD((void **)&handles, "handles", WORD(queue));
+  return problem ? problem : encode_cuda_map(handles->stream, address, view, words);
+}
+
 /* CuPy builds graphs only by capture, so the driver builds them from CuPy's stream and kernels. */
 static const char *python_build_graph(void *queue, const struct command *commands, int64_t count,
                                      void **graph) {
-  struct {
-    void *stream, *kernels[];
-  } *handles = NULL;
+  struct handles *handles = NULL;
   const char *problem = FORWARD((void **)&handles, "handles", WORD(queue));
   return problem ? problem
                  : build_cuda_graph(handles->stream, handles->kernels, commands, count, graph);
@@ -101,6 +110,8 @@ static onnxcc_status create_python_context(const onnxcc_options *options,
       .build_graph = python_build_graph,
       .replay = replay_cuda_graph,
       .free_graph = free_cuda_graph,
+      .update_graph = update_cuda_graph,
+      .encode_map = python_encode_map,
   };
   answer_request = answer;
   return create_context(options, &PYTHON_LAUNCHER, context);

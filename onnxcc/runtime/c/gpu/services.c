@@ -72,6 +72,7 @@ static void close_device(onnxcc_context *context) {
   }
   if (device->shared)
     release_device(device->shared);
+  free_tensor_maps(device);
   free(device->recorded.words);
   free(device->inputs);
   free(device->outputs);
@@ -117,7 +118,7 @@ static void *grow_on_device(onnxcc_context *context, struct slot *slot, int64_t 
   if (slot->data) {
     record_copy(context, data, slot->data, kept);
     wait_for_device(context);
-    forget_recordings(context->device);
+    forget_graphs(context->device);
     free_device_slot(context, slot);
   }
   if (data || (data = allocate_on_device(context, bytes))) {
@@ -183,10 +184,11 @@ int64_t onnxcc_rt_device_read(onnxcc_context *context, const void *source, int64
 
 void onnxcc_rt_device_launch(onnxcc_context *context, int64_t items, int64_t shared_bytes,
                              int64_t scratch_bytes, int64_t kernel, int64_t threads, int64_t count,
-                             const int64_t *arguments) {
-  if (must_stop(context) || items <= 0)
-    return;
+                             int64_t map_count, const int64_t *arguments) {
   struct device *device = context->device;
+  bool is_hopeless = device->trial.is_candidate_running && device->trial.fault[0];
+  if (must_stop(context) || items <= 0 || is_hopeless)
+    return;
   int64_t blocks = items < MOST_BLOCKS ? items : MOST_BLOCKS;
   void *scratch = NULL;
   if (scratch_bytes) {
@@ -196,7 +198,8 @@ void onnxcc_rt_device_launch(onnxcc_context *context, int64_t items, int64_t sha
       return;
   }
   const int64_t first[] = {(intptr_t)&device->mailbox->failure, (intptr_t)scratch, 0, items};
-  struct launch head = {kernel, blocks, threads, shared_bytes, sizeof first / sizeof *first, first};
+  struct launch head = {kernel, blocks, threads, shared_bytes, sizeof first / sizeof *first,
+                        first, .map_count = map_count};
   record_launch(context, &head, arguments, count);
 }
 

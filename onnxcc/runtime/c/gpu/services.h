@@ -35,7 +35,20 @@ int64_t onnxcc_rt_device_read(onnxcc_context *context, const void *source, int64
 void onnxcc_rt_upload(onnxcc_context *context, void *destination, const void *host, int64_t bytes);
 void onnxcc_rt_download(onnxcc_context *context, void *host, const void *source, int64_t bytes);
 
-/* See `LaunchGridOp`. The kernel is passed four parameters before the `count` arguments. */
+/* See `LaunchGridOp`. The kernel is passed four parameters before the `count` arguments, of which
+ * the last `map_count` are what `onnxcc_rt_device_tensor_map` gave. */
 void onnxcc_rt_device_launch(onnxcc_context *context, int64_t items, int64_t shared_bytes,
                              int64_t scratch_bytes, int64_t kernel, int64_t threads, int64_t count,
-                             const int64_t *arguments);
+                             int64_t map_count, const int64_t *arguments);
+
+/* A tensor map in the host's memory, valid until the next call with the same `site`. */
+const int64_t *onnxcc_rt_device_tensor_map(onnxcc_context *context, int64_t site, void *address,
+                                           const struct tensor_view *view);
+
+/* The steps of a trial, in order: see trials.c. `admit` says whether an unproven kernel that
+ * `applies` to these sizes may run, or is on trial. Then the host program calls `watch` for each
+ * output, launches the kernel, calls `set_aside`, launches the plain kernel, and calls `judge`. */
+int64_t onnxcc_rt_device_admit(onnxcc_context *context, int64_t number, int64_t applies);
+void onnxcc_rt_device_watch(onnxcc_context *context, void *address, int64_t bytes, int64_t type);
+void onnxcc_rt_device_set_aside(onnxcc_context *context);
+void onnxcc_rt_device_judge(onnxcc_context *context, const char *kernel);

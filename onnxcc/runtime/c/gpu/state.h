@@ -26,18 +26,28 @@ struct shared_device {
   int64_t users;
   struct device_buffer *spares; /* cached buffers, the latest first */
   struct shared_device *next;
+  _Atomic int standings[]; /* how each unproven kernel has fared. See trials.c */
 };
 
-/* Launches and copies, encoded as words. Equal words mean equal work, so one graph serves them. */
+/* Launches and copies, encoded as words. Equal words mean equal work. */
 struct recording {
   int64_t *words;
   int64_t length;
 };
 
+/* One graph serves all recordings that have the same kernels and copies in the same order. */
 struct cached_recording {
-  struct recording recording;
+  struct recording recording; /* the latest, which is what the graph does */
   void *graph;
-  int64_t sightings, last_use;
+  int64_t refusals, last_use;
+};
+
+/* The check of an unproven kernel, the candidate, against the plain one. */
+struct trial {
+  int64_t number;
+  bool is_open, is_candidate_running;
+  struct watched *outputs;
+  char fault[256]; /* why the candidate must give way, if it must */
 };
 
 /* The failure record and room for a small download, so that one transfer brings both. */
@@ -66,11 +76,15 @@ struct device {
   struct mailbox *mailbox, received;
   bool is_busy;      /* the queue may have work that has not ended */
   bool is_unchecked; /* a kernel has been recorded since the failure record was read */
+  bool ends_with_launch; /* the last command of the recording is a launch */
   bool forgoes_graphs;
   struct recording recorded;
   int64_t recorded_capacity, recorded_commands, submissions;
   struct cached_recording known[CACHED_RECORDINGS];
   struct slot scratch;
+  struct trial trial;
+  struct kept_map **maps;
+  int64_t map_count;
   struct input_copy *inputs; /* PARTS for each port */
   struct staged_output *outputs;
 };
@@ -82,6 +96,8 @@ static const char *find_capability(int64_t device_id, int64_t *capability);
 /* cuda_graphs.c. `kernels` holds the driver's handle of each kernel. */
 static const char *build_cuda_graph(void *stream, void *const *kernels,
                                     const struct command *commands, int64_t count, void **graph);
+static const char *update_cuda_graph(void *queue, void *graph, int64_t position,
+                                     const struct command *command);
 static const char *replay_cuda_graph(void *queue, void *graph);
 static void free_cuda_graph(void *queue, void *graph);
 
@@ -102,4 +118,11 @@ static void record_launch(onnxcc_context *context, const struct launch *head,
 static void record_copy(onnxcc_context *context, void *destination, const void *source,
                         int64_t bytes);
 static void receive(onnxcc_context *context, void *host, const void *source, int64_t bytes);
+static void forget_graphs(struct device *device);
 static void forget_recordings(struct device *device);
+
+/* tensor_maps.c */
+static void free_tensor_maps(struct device *device);
+
+/* trials.c */
+static bool blame_candidate(struct device *device, const char *problem);

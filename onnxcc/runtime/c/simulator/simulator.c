@@ -151,6 +151,18 @@ static const char *replay(void *queue, void *built) {
   return error;
 }
 
+static const char *update_graph(void *queue, void *built, int64_t position,
+                                const struct command *command) {
+  (void)queue;
+  struct command *node = &((struct graph *)built)->commands[position];
+  int64_t *parameters = (int64_t *)node->launch.parameters;
+  *node = *command;
+  node->launch.parameters = parameters;
+  for (int64_t i = 0; i < command->launch.parameter_count; i++)
+    parameters[i] = command->launch.parameters[i];
+  return NULL;
+}
+
 static void free_graph(void *queue, void *graph) {
   (void)queue;
   free(graph);
@@ -172,6 +184,7 @@ EXPORTED const struct launcher onnxcc_simulator = {
     .build_graph = build_graph,
     .replay = replay,
     .free_graph = free_graph,
+    .update_graph = update_graph,
 };
 
 /* What to pass to `load`. One library's simulator can run another's kernels, in its own memory. */
