@@ -49,6 +49,7 @@ SUMMARIES = {
     "quantize": "Rounds constant weights to the precision of --quantize",
     "partition": "Gives each op to a provider",
     "split-reductions": "Reduces a large tensor to one value row by row",
+    "split-scans": "Scans a long row chunk by chunk (cuda)",
     "split-k": "Cuts the long K of a small matmul into parts that threads can share",
     "share-indices": "Puts channels last around a resampling, so that they share its indices",
     "approximate-winograd": "Convolves in 4x4 tiles, whose error follows their largest input",

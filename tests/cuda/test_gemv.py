@@ -109,7 +109,7 @@ def test_quantized_weights_at_any_number_of_rows(precision):
     ids=["float16", "int4", "int8"],
 )
 def test_a_thread_has_four_loads_of_16_bytes_in_flight_and_the_grid_fills_a_gpu(build, weight_bits):
-    k, n = 4096, 1024
+    k, n = 4096, 2048
     proto = build(1, k, n)
     [schedule] = (Gemv(**dict(each.parameters)) for each in schedules(proto))
     assert schedule.nc * schedule.unroll == 4

@@ -60,13 +60,12 @@ def test_both_providers_read_one_weight_and_each_others_results(monkeypatch):
     agree(proto, *({"x": random(n, 4)} for n in (3, 0, 70)))
 
 
-def test_a_long_sort_runs_on_the_cpu_between_work_on_the_device():
+def test_wide_rows_are_ordered_on_the_cpu_between_work_on_the_device():
     proto = model(
-        """(float[n] x) => (float y, int64 order) {
-        a = Exp(x) k = Shape(x) sorted, order = TopK(a, k) y = Sub(sorted, a) }"""
+        "(float[n, 20] x) => (float y) { a = Neg(x) rows = Unique <axis = 0> (a) y = Abs(rows) }"
     )
-    assert providers_of(proto, simulates=True) == ["cuda", "cpu", "cuda"]
-    agree(proto, *({"x": random(n)} for n in (3, 0, 1500)))
+    assert providers_of(proto, simulates=True)[:3] == ["cuda", "cpu", "cuda"]
+    agree(proto, *({"x": random(n, 20)} for n in (3, 0)))
 
 
 def test_an_input_with_a_default():

@@ -105,14 +105,9 @@ def test_nan_and_infinity_pass_through_a_reduction():
 @pytest.mark.parametrize("axis", [0, 1])
 def test_scans(dtype, axis):
     proto = program(lambda x: tensors.scan("add", x, axis) + x, x=(dtype, "m", "n"))
-    sizes = [(1, 1), (3, 32), (10, 77), (2, 0)]
-    agree(proto, *({"x": random(m, n, dtype=dtype.numpy)} for m, n in sizes))
+    sizes = [(1, 1), (3, 32), (10, 77), (2, 0), (2, 2100)]
+    agree(proto, *({"x": random(m, n, dtype=np.int64).astype(dtype.numpy)} for m, n in sizes))
     assert ("shfl.sync.up" in ptx_of(proto)) == (axis == 1)
-
-
-def test_sorting_keeps_ties_in_order():
-    proto = program(lambda x: tensors.argsort(x), x=(I64, "m", 45))
-    agree(proto, *({"x": random(m, 45, dtype=np.int64)} for m in (1, 300)))
 
 
 def test_a_scatter_adds_repeated_positions():

@@ -13,7 +13,7 @@ from onnxcc.backends.common.schedules import Fallback, Schedule, Subject
 from onnxcc.backends.cuda import shapes
 from onnxcc.backends.cuda.shapes import BLOCK
 from onnxcc.backends.cuda.teams import TeamBuilder
-from onnxcc.dialects import dims, scalar
+from onnxcc.dialects import dims
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.grid import WARP
 from onnxcc.lowering.provider import Frame, GridWork
@@ -54,22 +54,20 @@ class Rows(Schedule):
 
     @classmethod
     def default(cls, subject: Subject) -> Self:
+        if shapes.has_shared_rounds(subject.nest):
+            return cls(BLOCK)
         shapes.shared_row(subject.nest)
         return cls(WARP)
 
     @classmethod
     def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
-        length = shapes.team_row(subject.nest, subject.nest_analysis)
-        if not _has_scan(subject):
+        if not shapes.has_shared_rounds(subject.nest):
+            length = shapes.team_row(subject.nest, subject.nest_analysis)
             yield dims.le(LONG_ROW, length), cls(BLOCK)
-        yield 1, cls(WARP)
+        yield 1, cls.default(subject)
 
     def check(self, subject: Subject) -> None:
-        self.require("threads", (WARP,) if _has_scan(subject) else (WARP, BLOCK))
+        self.require("threads", (WARP, BLOCK))
 
     def build(self, subject: Subject, frame: Frame) -> GridWork:
         return _build_teams(subject, frame, self.threads)
-
-
-def _has_scan(subject: Subject) -> bool:
-    return any(isinstance(op, scalar.ForOp) for op in subject.nest.body.block.ops)

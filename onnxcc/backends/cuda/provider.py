@@ -12,30 +12,32 @@ from onnxcc.backends.cuda.attention import Attention
 from onnxcc.backends.cuda.gemm import Gemm
 from onnxcc.backends.cuda.gemv import Gemv
 from onnxcc.backends.cuda.loops import Generic, Rows
+from onnxcc.backends.cuda.merging import split_sort
 from onnxcc.backends.cuda.packing import keep_halves, transpose_codes, transpose_weights
+from onnxcc.backends.cuda.scans import split_scan
+from onnxcc.backends.cuda.sorting import BitonicSort
 from onnxcc.backends.cuda.split_k import SplitKGemm, add_merging, check_split
 from onnxcc.backends.targets.gpus import find_gpus
 from onnxcc.backends.targets.processors import Target
-from onnxcc.dialects import dims, graph, loop
-from onnxcc.dialects.attributes import dtype_of, shape_of
+from onnxcc.dialects import graph, loop
+from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
-from onnxcc.dialects.structured import ContractOp
+from onnxcc.dialects.structured import ContractOp, SortOp
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.tied_weights import tie_embeddings
 
-LONGEST_SORTED_ROW = 1024
-
 
 class CudaProvider(SchedulingProvider):
     name = device = "cuda"
     computes_attention_operands = False  # only a plain load can be copied asynchronously
-    schedules = (Attention, SplitKGemm, Gemv, Gemm, Rows)
+    schedules = (BitonicSort, Attention, SplitKGemm, Gemv, Gemm, Rows)
     fallback = Generic
+    suppresses_in_tiles = True
     NO_NEAR_MISS = "it has no inner loop for threads to share"
 
     def __init__(self, target: Target, options: Options, number: int = 0) -> None:
@@ -57,11 +59,7 @@ class CudaProvider(SchedulingProvider):
     def refusal(self, op: graph.TensorOp) -> str | None:
         if any(dtype_of(value) is DType.STRING for value in (op.result, *used_values(op))):
             return "strings stay on the host"
-        if isinstance(op, graph.SortOp) and not dims.surely_le(
-            shape_of(op.input)[-1], LONGEST_SORTED_ROW
-        ):
-            return f"it sorts only rows of at most {LONGEST_SORTED_ROW} elements"
-        if isinstance(op, graph.SuppressOp | graph.SortRowsOp):
+        if isinstance(op, graph.SortRowsOp):
             return "each of its steps waits for the one before"
         return None
 
@@ -72,6 +70,7 @@ class CudaProvider(SchedulingProvider):
         narrowing = Patterns(narrowing_patterns(self.target))
         return [
             self.own_pass("split-reductions", Level.EXTENDED, Patterns(REDUCTION_PATTERNS).apply),
+            self.own_pass("split-scans", Level.EXTENDED, Patterns([split_scan]).apply),
             self.own_pass("keep-halves", Level.BASIC, keep_halves),
             self.own_pass(
                 "pack", Level.BASIC, Patterns([transpose_weights, transpose_codes]).apply
@@ -85,6 +84,8 @@ class CudaProvider(SchedulingProvider):
         check_split(variants, [each.isa for each in self.versions(op).values()])
 
     def prepare(self, op: loop.KernelOp) -> None:
+        if isinstance(op, SortOp) and any(x.name == BitonicSort.name for x in op.variants):
+            split_sort(op)
         if isinstance(op, ContractOp):
             add_merging(op)
 

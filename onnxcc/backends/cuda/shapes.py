@@ -46,6 +46,12 @@ def scan_step(op: Operation) -> scalar.ApplyOp | None:
     return None if stores_early or stored_buffers(op) & loaded_buffers(op) else step
 
 
+def has_shared_rounds(op: IndependentLoop) -> bool:
+    """Whether `op` repeats rounds that hold independent loops, as tiled suppression does."""
+    rounds = (each for each in op.body.block.ops if isinstance(each, scalar.WhileOp))
+    return any(isinstance(inner, loop.EachOp) for each in rounds for inner in each.walk())
+
+
 def _inner_loops(op: IndependentLoop) -> list[Loop]:
     return [each for each in op.body.block.ops if isinstance(each, Loop)]
 

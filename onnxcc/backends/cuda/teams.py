@@ -180,7 +180,7 @@ class TeamBuilder(BodyBuilder):
             case scalar.ReduceOp():
                 with self._apart(op):
                     return [self._shared_reduce(op)]
-            case scalar.ForOp() if self.team.size == WARP and (step := shapes.scan_step(op)):
+            case scalar.ForOp() if step := shapes.scan_step(op):
                 with self._apart(op):
                     return [self._scan(op, step)]
         return super()._build(op)
@@ -227,33 +227,46 @@ class TeamBuilder(BodyBuilder):
             total = combine(total, grids.warp_shuffle("xor", total, distance))
         if self.team.size == WARP:
             return total
-        warp, count = Team(WARP, MOST_THREADS, self.block), self.block // WARP
-        totals = DeviceBuffer(self.arena.take(count * dtype.bytes), TensorType.of(dtype, [count]))
-        with when(equal(integer(warp.rank), 0)):
-            totals.store(total, [warp.number], None)
+        return kernels.combine_lanes(self._of_each_warp(total), combine)
+
+    def _of_each_warp(self, value: Scalar) -> Scalar:
+        """A vector of the `value` that the last thread of each of the block's warps has."""
+        warp, lanes = Team(WARP, MOST_THREADS, self.block), Lanes(self.block // WARP)
+        type_ = TensorType.of(value.dtype, [lanes.count])
+        values = DeviceBuffer(self.arena.take(lanes.count * value.dtype.bytes), type_)
+        with when(equal(integer(warp.rank), WARP - 1)):
+            values.store(value, [warp.number], None)
         grids.barrier()
-        lanes = Lanes(count)
-        total = kernels.combine_lanes(totals.load([lanes.index], lanes), combine)
+        vector = values.load([lanes.index], lanes)
         grids.barrier()
-        return total
+        return vector
 
     def _scan(self, op: scalar.ForOp, step: scalar.ApplyOp) -> Scalar:
-        """A warp's worth of steps at a time, each thread adding up those before its own."""
+        """A step for each of the team's threads at a time, each adding up those before its own."""
         combine, [count] = functools.partial(apply, step.function.data), self.resolve(op)
         *ops, _ = op.body.block.ops
-        split, rank = ops.index(step), self.team.rank
+        split, rank, size = ops.index(step), self.team.rank, self.team.size
         carried = Cell.holding(self.value(op.initial[0]))
-        with for_range(0, count, WARP) as start, self.working_in(Team.of(1)):
+        with for_range(0, count, size) as start, self.working_in(Team.of(1)):
             self.bind(op.body.block, [opaque(dims.minimum(start + rank, count - 1)), 0])
             for each in ops[:split]:
                 self.step(each)
-            total = self.value(step.inputs[1])
+            is_inside, own = integer(start + rank) < count, self.value(step.inputs[1])
+            own = select(is_inside, own, identity(step.function.data, own.dtype))
             for distance in _DISTANCES:
-                earlier = grids.warp_shuffle("up", total, distance)
-                total = select(integer(rank) >= distance, combine(earlier, total), total)
-            self.values[step.result] = total = combine(carried.get(), total)
-            carried.set(grids.warp_shuffle("index", total, dims.minimum(count - start, WARP) - 1))
-            with when(integer(start + rank) < count):
+                earlier = grids.warp_shuffle("up", own, distance)
+                own = select(integer(rank % WARP) >= distance, combine(earlier, own), own)
+            if size == WARP:
+                totals = grids.warp_shuffle("index", own, WARP - 1)
+            else:
+                totals = self._of_each_warp(own)
+            before = total = carried.get()
+            for warp in range(size // WARP):
+                before = select(integer(rank // WARP) >= warp, total, before)
+                total = combine(total, kernels.lane(totals, warp))
+            carried.set(total)
+            self.values[step.result] = combine(before, own)
+            with when(is_inside):
                 for each in ops[split + 1 :]:
                     self.step(each)
         return carried.get()

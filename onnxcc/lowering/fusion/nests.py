@@ -18,6 +18,7 @@ from onnxcc.lowering.fusion.groups import WRITERS, Group, plan_groups
 from onnxcc.lowering.fusion.origins import note_origins
 from onnxcc.lowering.fusion.roots import build_root
 from onnxcc.lowering.fusion.splitting import build_split_nest
+from onnxcc.lowering.fusion.suppression import build_tiled_suppress
 from onnxcc.lowering.fusion.updates import copied_tensor, sink_updates
 from onnxcc.lowering.fusion.writers import build_writer
 from onnxcc.lowering.provider import Provider
@@ -31,10 +32,10 @@ def fuse(module: ModuleOp, providers: Sequence[Provider], merges: bool = True) -
             provider = by_name[partition.provider.data]
             sink_updates(block)
             groups = plan_groups(block, merges, provider.computes_attention_operands)
-            _fuse_block(block, groups, provider.splits_axes)
+            _fuse_block(block, groups, provider)
 
 
-def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group], splits_axes: bool) -> None:
+def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group], provider: Provider) -> None:
     ops = [op for op in block.ops if isinstance(op, graph.TensorOp)]
     elements = Elements()
     for op in ops:
@@ -42,7 +43,7 @@ def _fuse_block(block: Block, groups: Mapping[graph.TensorOp, Group], splits_axe
             with building(block, before=op):
                 buffer = allocate(op.dtype, op.shape, _source_buffer(op, elements.buffers))
                 buffer.name_hint = op.result.name_hint
-                _build_group(group, buffer, elements, splits_axes)
+                _build_group(group, buffer, elements, provider)
             note_origins(op, buffer, elements.buffers)
             elements.buffers[op.result] = buffer
     for op in reversed(ops):
@@ -59,7 +60,7 @@ def _source_buffer(op: graph.TensorOp, buffers: Mapping[SSAValue, SSAValue]) -> 
     return source
 
 
-def _build_group(group: Group, buffer: SSAValue, elements: Elements, splits_axes: bool) -> None:
+def _build_group(group: Group, buffer: SSAValue, elements: Elements, provider: Provider) -> None:
     output, root = group.output, group.root
 
     def finish(index: Sequence[Dim], element: Scalar) -> None:
@@ -72,11 +73,13 @@ def _build_group(group: Group, buffer: SSAValue, elements: Elements, splits_axes
     def compute(index: Sequence[Dim]) -> None:
         store(elements.compute(output, index), buffer, index)
 
-    if root is None and splits_axes:
+    if root is None and provider.splits_axes:
         build_split_nest(output.shape, compute)
     elif root is None:
         with nest(output.shape) as index:
             compute(index)
+    elif isinstance(root, graph.SuppressOp) and provider.suppresses_in_tiles:
+        build_tiled_suppress(root, elements.read, buffer)
     elif isinstance(root, WRITERS):
         build_writer(root, elements.read, buffer)
     elif group.attention is not None:

@@ -1,4 +1,7 @@
-"""The kernel of non-maximum suppression. It sorts nothing, so it can stop at any box."""
+"""The kernels of non-maximum suppression.
+
+One sorts nothing, so it can stop at any box. The other is for many threads, and sorts first.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from xdsl.ir import SSAValue
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import scalars
-from onnxcc.dialects.builders.arithmetic import maximum, minimum, select
+from onnxcc.dialects.builders.arithmetic import Literal, maximum, minimum, select
 from onnxcc.dialects.builders.replay import Read
 from onnxcc.dialects.builders.scalars import (
     Scalar,
@@ -21,13 +24,17 @@ from onnxcc.dialects.builders.scalars import (
     reduce_over,
     store,
 )
-from onnxcc.dialects.dims import Dim
+from onnxcc.dialects.builders.structured import build_structured
+from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
+from onnxcc.dialects.structured import SortOp
 from onnxcc.lowering.fusion.selection import sort_key
 
 NO_RANK, TOP_RANK = map(int, DType.I64.limits)
 AREA = 4
 """A box is two low edges, two high ones and, at this place, its area."""
+TILE = 256
+"""How many boxes are tried at once."""
 
 
 def _highest_of_few(count: Dim, term: Callable[[Dim], Scalar], lowest: Scalar) -> Scalar:
@@ -141,4 +148,104 @@ def build_suppress(op: graph.SuppressOp, read: Read, target: SSAValue) -> None:
             [queue.best(), integer(0)],
             lambda best, filled: (best > NO_RANK) & (filled < limit),
             consider,
+        )
+
+
+def _sorted_boxes(op: graph.SuppressOp, read: Read) -> SSAValue:
+    """For each class the positions of its boxes, the best first, and -1 for those below `least`."""
+    *classes, count = shape = shape_of(op.scores)
+    order = allocate(DType.I32, shape)
+
+    def if_candidate(place: Shape, value: Scalar, default: Literal) -> Scalar:
+        if op.least is None:
+            return value
+        return select(read(op.scores, place) > read(op.least, ()), value, default)
+
+    def key(index: Shape) -> Scalar:
+        place = *index[:2], index[-1]
+        return if_candidate(place, ~sort_key(read(op.scores, place)), DType.I32.limits[1])
+
+    def epilogue(index: Shape, position: Scalar) -> None:
+        place = *index[:2], position.index(count)
+        store(if_candidate(place, position.cast(DType.I32), -1), order, index[:3])
+
+    axes = [*(("batch", size) for size in classes), ("n", count), ("key", count)]
+    build_structured(SortOp, DType.I64, axes, key, epilogue)
+    return order
+
+
+def build_tiled_suppress(op: graph.SuppressOp, read: Read, target: SSAValue) -> None:
+    """Threads share a tile of sorted boxes. Those that no kept box suppresses are *alive*.
+
+    The first such box is kept and suppresses others, until none is left. So only a box that is
+    kept takes a step of its own.
+    """
+    limit, count, order = op.shape[-1], shape_of(op.scores)[-1], _sorted_boxes(op, read)
+    with nest(op.shape[:-1]) as (image, label):
+        threshold, alive = read(op.overlap, ()), allocate(DType.I32, [TILE])
+        tile, kept = (allocate(DType.F32, [AREA + 1, size]) for size in (TILE, limit))
+
+        def box_in(boxes: SSAValue, place: Dim) -> list[Scalar]:
+            return [load(boxes, [row, place]) for row in range(AREA + 1)]
+
+        def candidate(number: Dim) -> Scalar:
+            none, is_inside = Scalar.literal(-1, DType.I32), integer(number) < count
+            return scalars.guarded(is_inside, lambda: load(order, (image, label, number)), none)
+
+        def first_alive(position_of: Callable[[Dim], Scalar]) -> Scalar:
+            """Set the position of each of the tile's boxes, or -1. Gives `TILE` if all are -1."""
+
+            def term(i: Dim) -> Scalar:
+                store(position := position_of(i), alive, [i])
+                return select(position >= 0, integer(i).cast(DType.I32), TILE)
+
+            return reduce_over("min", [TILE], term)
+
+        def enter(i: Dim, position: Scalar, filled: Scalar) -> Scalar:
+            numbers = [read(op.boxes, (image, position.index(count), j)) for j in range(4)]
+            for row, value in enumerate(box := _box(numbers, bool(op.centered.data))):
+                store(value, tile, [row, i])
+
+            def is_clear_of(other: Scalar) -> Scalar:
+                def test() -> Scalar:
+                    return ~_overlaps(box_in(kept, other.index(limit)), box, threshold)
+
+                return scalars.guarded(other < filled, test, Scalar.literal(False, DType.BOOL))
+
+            [passed] = scalars.repeat_while([integer(0)], is_clear_of, lambda other: [other + 1])
+            return select(passed < filled, -1, position)
+
+        def keep(first: Scalar, filled: Scalar) -> list[Scalar]:
+            own, place = first.index(TILE), filled.index(limit)
+            store(load(alive, [own]), target, (image, label, place))
+            box = box_in(tile, own)
+            with each([AREA + 1]) as (row,):
+                store(load(tile, [row, own]), kept, [row, place])
+
+            def survivor(i: Dim) -> Scalar:
+                position = select(integer(i) > own, load(alive, [i]), -1)
+
+                def tested() -> Scalar:
+                    return select(_overlaps(box, box_in(tile, i), threshold), -1, position)
+
+                return scalars.guarded(position >= 0, tested, position)
+
+            return [first_alive(survivor), filled + 1]
+
+        def try_tile(start: Scalar, filled: Scalar) -> list[Scalar]:
+            def entered(i: Dim) -> Scalar:
+                position = candidate(start.index() + i)
+                return scalars.guarded(position >= 0, lambda: enter(i, position, filled), position)
+
+            _, total = scalars.repeat_while(
+                [first_alive(entered), filled], lambda i, n: (i < TILE) & (n < limit), keep
+            )
+            return [start + TILE, total]
+
+        with each([limit]) as (place,):
+            store(Scalar.literal(-1, DType.I32), target, (image, label, place))
+        scalars.repeat_while(
+            [integer(0), integer(0)],
+            lambda start, filled: (candidate(start.index()) >= 0) & (filled < limit),
+            try_tile,
         )

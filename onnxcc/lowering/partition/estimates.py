@@ -43,6 +43,8 @@ def host_time(op: graph.TensorOp) -> int:
             count += typical(operations(op))
         case graph.ReduceOp() | graph.PackBitsOp():
             count = typical(tensor_type(op.input).size)
+        case graph.SuppressOp():
+            count = typical(tensor_type(op.scores).size)
         case graph.RowOp() | graph.SortOp():
             count = 8 * typical(tensor_type(op.input).size)
     return 1 + ELEMENT_TIME * count
