@@ -23,10 +23,14 @@ from onnxcc.dialects.dtypes import DType
 WARP = 32
 TENSOR_MAP_BYTES = 128
 ALIGNMENT = 16
-"""The alignment in bytes of every device buffer, and of shared memory."""
+"""The alignment in bytes of every device buffer, and of every buffer in shared memory."""
+SHARED_ALIGNMENT = 1024
+"""Shared memory starts where the pattern of the widest swizzle does."""
 
 
-class _KindOp(Op):
+class KindOp(Op):
+    """An op with variants, one of which is named after it."""
+
     MNEMONIC: ClassVar = "kind"
     KINDS: ClassVar[tuple[str, ...]]
     kind = prop_def(TextAttr)
@@ -36,7 +40,7 @@ class _KindOp(Op):
 
 
 @op_definition
-class GridIdOp(_KindOp):
+class GridIdOp(KindOp):
     """The thread id, the block id or the block count: `threadIdx`, `blockIdx` or `gridDim`."""
 
     name = "kernel.grid_id"
@@ -55,7 +59,7 @@ class SharedOp(Op):
 
 
 @op_definition
-class BarrierOp(_KindOp):
+class BarrierOp(KindOp):
     """Waits for all threads of the block or the warp, and makes their stores visible."""
 
     name = "kernel.barrier"
@@ -63,7 +67,20 @@ class BarrierOp(_KindOp):
 
 
 @op_definition
-class WarpShuffleOp(_KindOp):
+class NamedBarrierOp(KindOp):
+    """PTX's `bar.sync` and `bar.arrive`: `threads` threads, in whole warps, meet at a barrier.
+
+    Its `number` is from 1 to 15. A thread that only arrives does not wait.
+    """
+
+    name = "kernel.named_barrier"
+    KINDS: ClassVar = ("sync", "arrive")
+    number = operand_def(i32)
+    threads = operand_def(i32)
+
+
+@op_definition
+class WarpShuffleOp(KindOp):
     """PTX's `shfl.sync`: reads `value` from another lane. All lanes of the warp must take part.
 
     The kind picks the source: "xor" is this lane xor `lane`, "up" is this lane minus `lane` (or
@@ -107,7 +124,6 @@ class WaitOp(Op):
 
 
 FRAGMENT = scalar_type(DType.I32, 4)
-ACCUMULATOR = scalar_type(DType.F32, 4)
 
 
 @op_definition
@@ -121,18 +137,20 @@ class LoadMatricesOp(Op):
 
 
 @op_definition
-class MmaOp(_KindOp):
+class MmaOp(KindOp):
     """PTX's `mma.sync`: a warp accumulates a tile of M = 16, N = 8 and 32 bytes of K.
 
-    With tf32, the operands hold float32 values, which are rounded first.
+    With tf32, the operands hold float32 values, which are rounded first. A kind of two types
+    names the lhs's first. Integers are summed in int32, which wraps, and the rest in float32.
     """
 
     name = "kernel.mma"
-    KINDS: ClassVar = ("f16", "bf16", "tf32")
+    INTEGER_KINDS: ClassVar = ("s8", "u8", "s8.u8", "u8.s8")
+    KINDS: ClassVar = ("f16", "bf16", "tf32", *INTEGER_KINDS)
     left = operand_def(FRAGMENT)
     right = operand_def(scalar_type(DType.I32, 2))
-    accumulator = operand_def(ACCUMULATOR)
-    result = result_def(ACCUMULATOR)
+    accumulator = operand_def()
+    result = result_def()
 
 
 @op_definition
@@ -176,6 +194,7 @@ OPS: list[type[Op]] = [
     GridIdOp,
     SharedOp,
     BarrierOp,
+    NamedBarrierOp,
     WarpShuffleOp,
     CopyAsyncOp,
     CommitOp,

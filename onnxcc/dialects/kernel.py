@@ -24,7 +24,7 @@ from xdsl.irdl.attributes import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.traits import Pure
 
-from onnxcc.dialects import grid
+from onnxcc.dialects import grid, hopper
 from onnxcc.dialects.attributes import (
     Bare,
     IntAttr,
@@ -316,6 +316,7 @@ KERNEL = Dialect(
         FailOp,
         LaunchOp,
         *grid.OPS,
+        *hopper.OPS,
     ],
     [PointerType, FieldAttr],
 )

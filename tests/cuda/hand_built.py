@@ -1,16 +1,19 @@
 """Builds kernels by hand, and drives the simulator's table with no host program."""
 
 import ctypes
+import re
 from ctypes import byref, c_char_p, c_int64, c_void_p
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.link import linker
 from onnxcc.backends.llvm import codegen, machine
 from onnxcc.backends.llvm.modules import write_llvm
 from onnxcc.backends.llvm.simulated import write_simulated
+from onnxcc.backends.targets.gpus import SM_80
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.builders import grids
 from onnxcc.dialects.builders.insertion import emit
@@ -26,13 +29,34 @@ TABLE += " build_graph replay free_graph"
 CANNOT_FAIL = {"unload", "free", "close_queue", "free_graph"}
 
 
-def module_of(bodies) -> ModuleOp:
+class Bodies(dict):
+    """The kernels of one library, by name."""
+
+    def add(self, body, name=None):
+        body.__name__ = name or body.__name__
+        self[body.__name__] = body
+        return body
+
+    def variants(self, *choices):
+        """One kernel for each choice, which the body takes first."""
+
+        def build(body):
+            def bound(choice):
+                name = re.sub(r"\W+", "_", f"{body.__name__}_{choice}")
+                return self.add(lambda *arguments: body(choice, *arguments), name)
+
+            return {choice: bound(choice) for choice in choices}
+
+        return build
+
+
+def module_of(bodies, threads=1024) -> ModuleOp:
     """Each body takes its thread's view: `thread`, `block`, `shared`, a number `n`, and buffers."""
     unit = Unit()
     for name, body in bodies.items():
         with unit.function(name, [DType.I64] + [DType.ADDRESS] * BUFFERS) as (n, *addresses):
             view = SimpleNamespace(
-                thread=grids.thread_id(1024),
+                thread=grids.thread_id(threads),
                 block=grids.block_id(),
                 shared=grids.shared_memory().holding(DType.F32),
                 n=n.index(),
@@ -42,15 +66,16 @@ def module_of(bodies) -> ModuleOp:
     with unit.function(MAIN_SYMBOL, [DType.ADDRESS]) as (context,):
         for name in bodies:
             operands = [context.value, *[integer(0).value] * 3]
-            emit(grid.LaunchGridOp.of(operands, kernel=name, threads=1024))
+            emit(grid.LaunchGridOp.of(operands, kernel=name, threads=threads))
     return unit.module
 
 
-def link(module, target, folder):
+def link(module, target, folder, image=SM_80):
     """A library with the module's kernels, the simulator, and of a model's record only `device`."""
     names = tuple(grid.kernels_of(module))
     entries = tuple(kernel.Address(simulated_name(name)) for name in names)
     device = None, len(names), names, None, 0, kernel.Address("onnxcc_simulator"), entries
+    device += image.name, 0, image.capability, 0, image.shared_bytes
     record = kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=(*[None] * 8, device))
     objects = []
     for source in write_simulated(module, target), *write_llvm(ModuleOp([record]), target):
@@ -66,6 +91,10 @@ def words(*values):
 
 class SimulatorError(Exception):
     pass
+
+
+def reports(pattern):
+    return pytest.raises(SimulatorError, match=pattern)
 
 
 class Queue:
@@ -104,6 +133,26 @@ class Queue:
         array = np.ascontiguousarray(array)
         self.do("upload", address := self.allocate(array.nbytes), array.ctypes.data, array.nbytes)
         return address
+
+    def encode_map(self, address, itemsize, sizes, strides, box, swizzle=16):
+        """The bytes of a tensor map. The contiguous axis comes first, and has no stride."""
+        room, rank = np.zeros(192, np.uint8), len(sizes)
+        encoded = room[-room.ctypes.data % 64 :][:128]
+        encode = self.library.onnxcc_simulator_encode_tensor_map
+        encode.restype = c_char_p
+        tensor = itemsize.bit_length() - 1, rank, c_void_p(address), words(*sizes), words(*strides)
+        tile = (ctypes.c_uint32 * rank)(*box), (ctypes.c_uint32 * rank)(*[1] * rank)
+        modes = 0, (16, 32, 64, 128).index(swizzle), 0, 0
+        if error := encode(c_void_p(encoded.ctypes.data), *tensor, *tile, *modes):
+            raise SimulatorError(error.decode())
+        return encoded
+
+    def upload_maps(self, *tensors):
+        """Tensor maps side by side, each from an array, a box and the bytes of a swizzle."""
+        return self.upload([
+            self.encode_map(self.upload(x), x.itemsize, x.shape[::-1], x.strides[-2::-1], *tile)
+            for x, *tile in tensors
+        ])  # fmt: skip
 
     def download(self, address, shape, dtype=np.float32):
         array = np.empty(shape, dtype)

@@ -22,31 +22,13 @@ from onnxcc.dialects.builders.kernels import Pointer, for_range, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
-from tests.cuda.hand_built import Queue, SimulatorError, link, module_of, words
+from tests.cuda.hand_built import Bodies, Queue, link, module_of, reports, words
 from tests.runtime.programs import output_of
 from tools.assemble import find_ptxas
 
-BODIES = {}
+BODIES = Bodies()
 RANDOM = np.random.default_rng(0)
 LANE = np.arange(32)
-
-
-def built(body, name=None):
-    body.__name__ = name or body.__name__
-    BODIES[body.__name__] = body
-    return body
-
-
-def variants(*choices):
-    """One kernel for each choice, which the body takes first."""
-
-    def build(body):
-        def bound(choice):
-            return built(lambda *arguments: body(choice, *arguments), f"{body.__name__}_{choice}")
-
-        return {choice: bound(choice) for choice in choices}
-
-    return build
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +40,6 @@ def library(tmp_path_factory):
 def gpu(library):
     with closing(Queue(library, BODIES)) as queue:
         yield queue
-
-
-def reports(pattern):
-    return pytest.raises(SimulatorError, match=pattern)
 
 
 def counting(*shape, dtype=np.float32):
@@ -93,7 +71,7 @@ def test_a_target_without_float16_says_so():
 # Global memory
 
 
-@built
+@BODIES.add
 def places(at, y, *_):
     row = kernels.shuffle([real(at.block), real(at.thread), real(grids.block_count())], range(3))
     y.store(row, 3 * (at.block * at.n + at.thread))
@@ -105,24 +83,24 @@ def test_each_thread_knows_its_place(gpu, threads):
     assert found.tolist() == [[[b, t, 3] for t in range(threads)] for b in range(3)]
 
 
-@built
+@BODIES.add
 def shifted(at, y, x, *_):
     y.store(x.load(at.thread + at.n), at.thread)
 
 
-@built
+@BODIES.add
 def claims_alignment(at, y, x, *_):
     moved = Pointer((x + at.n).address, DType.F32, 16)
     y.store(moved.load(4 * at.thread, 4), 4 * at.thread)
 
 
-@built
+@BODIES.add
 def masked(at, y, x, *_):
     on = kernels.iota(4) + integer(4 * at.thread) < integer(at.n)
     y.store(x.load(4 * at.thread, 4, on) + 1, 4 * at.thread, on)
 
 
-@built
+@BODIES.add
 def permuted(at, y, x, sources, targets):
     source, target = (each.holding(DType.I32).load(0, 4) for each in (sources, targets))
     y.store(x.load(source.index(), mask=source >= 0), target.index(), target >= 0)
@@ -207,7 +185,7 @@ def test_copies_are_checked(gpu):
 # Shared memory and barriers
 
 
-@variants("block", "warp", "none")
+@BODIES.variants("block", "warp", "none")
 def mirrored(barrier, at, y, x, *_):
     """Reverses each `n` elements."""
     at.shared.store(x.load(at.thread), at.thread)
@@ -229,7 +207,7 @@ def test_a_missing_barrier(gpu, barrier, n, thread):
         gpu.run(mirrored[barrier], 64, counting(64), n=n, threads=64, shared=256)
 
 
-@variants("load", "store", "same", "neighbour")
+@BODIES.variants("load", "store", "same", "neighbour")
 def after_thread_0(use, at, y, *_):
     halves = at.shared.holding(DType.I16)
     with when(equal(integer(at.thread), 0)):
@@ -253,7 +231,7 @@ def test_stores_that_cannot_change_the_result_do_not_race(gpu, use):
     assert np.isnan(gpu.run(after_thread_0[use], 1, shared=4))
 
 
-@built
+@BODIES.add
 def leaves_a_trace(at, y, *_):
     cell = Pointer((at.shared.holding(DType.U8) + at.n).address, DType.F32, 4)
     y.store(cell.load(), at.block)
@@ -273,7 +251,7 @@ def test_shared_memory_is_checked(gpu, n, report):
         gpu.run(leaves_a_trace, 1, n=n, threads=1, shared=8)
 
 
-@built
+@BODIES.add
 def last_writer(at, y, *_):
     y.store(real(at.thread), at.block)
 
@@ -282,7 +260,7 @@ def test_odd_blocks_run_their_warps_backwards(gpu):
     assert gpu.run(last_writer, 3, blocks=3, threads=96).tolist() == [95, 31, 95]
 
 
-@variants("leaves", "elsewhere", "shuffles")
+@BODIES.variants("leaves", "elsewhere", "shuffles")
 def diverges(other, at, y, *_):
     with when(integer(at.thread) < integer(at.n)):
         grids.barrier()
@@ -308,7 +286,7 @@ def test_divergent_barriers(gpu, other, n, report):
     gpu.run(diverges[other], 1, n=64, threads=64)
 
 
-@built
+@BODIES.add
 def fails(at, record, *_):
     with when(integer(at.thread) >= integer(at.n)):
         kernels.fail(record.address, kernels.text("too far"), [integer(at.thread), integer(-5)])
@@ -326,7 +304,7 @@ def test_a_failed_check_is_no_divergent_barrier(gpu):
 # Warps
 
 
-@variants("xor", "up", "index")
+@BODIES.variants("xor", "up", "index")
 def exchanged(kind, at, y, x, lanes, _):
     lane = lanes.holding(DType.I64).load(at.thread).index()
     value = grids.warp_shuffle(kind, x.holding(DType.F64).load(at.thread), lane)
@@ -346,7 +324,7 @@ def test_a_shuffle_needs_a_whole_warp(gpu):
         gpu.run(exchanged["xor"], 80, np.zeros(40), np.zeros(40, np.int64), threads=40)
 
 
-@variants(4, 8, 16)
+@BODIES.variants(4, 8, 16)
 def staged(size, at, y, x, *_):
     """Starts two groups of copies, waits for the first, and reads group `n`."""
     lanes = size // 4
@@ -379,7 +357,7 @@ def test_asynchronous_copies_are_checked(gpu):
         gpu.launch(staged[16], y, x + 8, shared=1024)
 
 
-@variants(False, True)
+@BODIES.variants(False, True)
 def loads_matrices(transposed, at, y, x, *_):
     at.shared.store(x.load(4 * at.thread, 4), 4 * at.thread)
     grids.barrier("warp")
@@ -398,7 +376,7 @@ def test_ldmatrix(gpu, transposed):
         gpu.run(loads_matrices[transposed], 128, x, n=1, shared=1024)
 
 
-@variants("f16", "bf16", "tf32")
+@BODIES.variants("f16", "bf16", "tf32")
 def multiplies(kind, at, d, a, b, c):
     left = a.holding(DType.I32).load(4 * at.thread, 4)
     right = b.holding(DType.I32).load(2 * at.thread, 2)
@@ -423,7 +401,7 @@ def product(gpu, kind, *matrices):
     return result
 
 
-@pytest.mark.parametrize("name", GPU_INSTRUCTIONS)
+@pytest.mark.parametrize("name", [f"mma.{kind}" for kind in multiplies])
 def test_mma(gpu, name):
     row = GPU_INSTRUCTIONS[name]
     (m, n, k), kind, dtype = row.mnk, name.removeprefix("mma."), row.types[0].numpy
@@ -473,7 +451,7 @@ def test_a_graph_runs_only_when_it_is_replayed(gpu):
     gpu.do("free_graph", graph)
 
 
-@built
+@BODIES.add
 def rotates(at, y, x, *_):
     value = kernels.Cell.holding(x.load(at.thread))
     with for_range(0, at.n):

@@ -11,7 +11,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.llvm.functions import FunctionWriter, KernelWriter
-from onnxcc.backends.llvm.nvptx import GridWriter
+from onnxcc.backends.llvm.hopper import HopperWriter
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.attributes import quote
@@ -94,7 +94,7 @@ def write_nvvm(module: ModuleOp, target: Target, only: Container[str] | None = N
         if isinstance(op, func.FuncOp) and (name := op.sym_name.data) in chosen:
             # Left to guess, ptxas would spill registers to fit a second block on a processor.
             bounds = f'"nvvm.maxntid"="{threads[name]}" "nvvm.minctasm"="1"'
-            writer.define(op, GridWriter, "ptx_kernel", f" {bounds}")
+            writer.define(op, HopperWriter, "ptx_kernel", f" {bounds}")
     return Source(writer.text(), is_hot=True)
 
 

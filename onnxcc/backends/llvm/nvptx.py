@@ -19,7 +19,7 @@ from onnxcc.dialects.dtypes import DType
 I32, F32 = DType.I32, DType.F32
 GLOBAL, SHARED = 1, 3
 SHARED_SYMBOL = "onnxcc_shared"
-MOST_FAILURE_VALUES = 15
+MOST_FAILURE_VALUES = 14
 """As many as `struct device_failure` holds."""
 
 _REGISTERS = {"thread": "tid", "block": "ctaid", "blocks": "nctaid"}
@@ -57,7 +57,7 @@ class GridWriter(FunctionWriter):
         return Value(cast.text, ADDRESS, space=space)
 
     def shared_memory(self) -> Value:
-        array = f"external addrspace({SHARED}) global [0 x i8], align {grid.ALIGNMENT}"
+        array = f"external addrspace({SHARED}) global [0 x i8], align {grid.SHARED_ALIGNMENT}"
         self.declarations[SHARED_SYMBOL] = f"@{SHARED_SYMBOL} = {array}"
         return self.define(
             f"addrspacecast ptr addrspace({SHARED}) @{SHARED_SYMBOL} to ptr", ADDRESS
@@ -106,6 +106,8 @@ class GridWriter(FunctionWriter):
                 self.nvvm("bar.warp.sync", [_WHOLE_WARP])
             case grid.BarrierOp():
                 self.nvvm("barrier.cta.sync.aligned.all", [Value.of(0, I32)])
+            case grid.NamedBarrierOp():
+                self.nvvm(f"barrier.cta.{op.kind.data}.aligned.count", inputs)
             case grid.CopyAsyncOp():
                 target, source, valid = inputs
                 cache = "cg" if op.bytes.data == 16 else "ca"

@@ -1,7 +1,7 @@
 """Writes a GPU's kernels for the host, where runtime/c/simulator/simulator.c runs them.
 
-The instructions are those that the GPU gets. Only NVVM's intrinsics, and accesses to any memory
-but the thread's stack, become calls of the simulator.
+The instructions are those that the GPU gets. Only NVVM's intrinsics, inline assembly, and accesses
+to any memory but the thread's stack, become calls of the simulator.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.llvm.functions import ADDRESS, ARGUMENT_BYTES, I64
+from onnxcc.backends.llvm.hopper import HopperWriter
 from onnxcc.backends.llvm.instructions import Value, type_name
 from onnxcc.backends.llvm.modules import ModuleWriter, Source
-from onnxcc.backends.llvm.nvptx import I32, MOST_FAILURE_VALUES, GridWriter
+from onnxcc.backends.llvm.nvptx import I32, MOST_FAILURE_VALUES
 from onnxcc.backends.targets.gpus import SM_90A
 from onnxcc.backends.targets.processors import Target
-from onnxcc.dialects import grid
+from onnxcc.dialects import grid, hopper
 from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.dtypes import DType
 from onnxcc.errors import CompileError
@@ -49,7 +50,7 @@ def _converts_float16(function: func.FuncOp) -> bool:
     return any(element_of(result.type)[0] is DType.F16 for result in results)
 
 
-class SimulatedWriter(GridWriter):
+class SimulatedWriter(HopperWriter):
     @cached_property
     def on_stack(self) -> set[Value]:
         """The addresses that are known to lead to the thread's own stack."""
@@ -96,6 +97,43 @@ class SimulatedWriter(GridWriter):
         place = self.locate(record, Value.of(size, I64), I64.bytes)
         super().report_failure(place, message, values)
         self.simulator("end_launch")
+
+    # Hopper
+
+    def instruction(self, name: str, text: str, *arguments: Value) -> None:
+        self.nvvm(name, arguments)
+
+    def shared_address(self, pointer: Value) -> Value:
+        return self.simulator("shared_address", pointer, gives=I32)
+
+    def copy_tensor(self, target: Value, map_: Value, barrier: Value, *coordinates: Value) -> None:
+        self.fill(array := self.stack(ARGUMENT_BYTES * len(coordinates)), coordinates)
+        self.nvvm("copy_tensor", [target, map_, barrier, Value.of(len(coordinates), I32), array])
+
+    @cached_property
+    def register_numbers(self) -> dict[Value, Value]:
+        """The number by which the simulator knows each `kernel.registers`, in every thread."""
+        return {}
+
+    def new_registers(self, size: int) -> Value:
+        self.register_numbers[address := self.stack(size)] = Value.of(
+            len(self.register_numbers), I32
+        )
+        self.simulator(
+            "new_registers", self.register_numbers[address], address, Value.of(size, I64)
+        )
+        return address
+
+    def pinned(self, registers: Value, words: Sequence[Value]) -> Sequence[Value]:
+        self.simulator("touch_registers", self.register_numbers[registers])
+        return words
+
+    def wgmma(self, op: hopper.WgmmaOp, sums: Value, lhs: Value, rhs: Value, adds: Value) -> None:
+        form = op.KINDS.index(op.kind.data), op.n.data
+        transposes = op.transposes_left.data, op.transposes_right.data
+        numbers = (self.register_numbers.get(each, Value.of(-1, I32)) for each in (sums, lhs))
+        fields = (Value.of(each, I32) for each in (*form, *transposes))
+        self.nvvm("wgmma", [*fields, *numbers, sums, self.convert("ptrtoint", lhs, I64), rhs, adds])
 
     # Memory
 

@@ -107,7 +107,11 @@ _THEN_ADD, _MMA = ("lhs", "rhs"), ("lhs", "rhs", "accumulator")
 _INTEL = "Intel 64 and IA-32 Architectures Software Developer's Manual, volume 2: "
 _ARM = "Arm Architecture Reference Manual for A-profile, A64 Advanced SIMD instructions: "
 _PTX = "PTX ISA, warp-level matrix instructions: Matrix Fragments for "
+_WGMMA = "PTX ISA, asynchronous warpgroup-level matrix instructions: wgmma.mma_async"
 _WASM = "WebAssembly Core Specification, vector instructions: "
+_FLOATS = {"f16": (F16, F16), "bf16": (BF16, BF16), "tf32": (F32, F32)}
+_BYTES = {"s8": (I8, I8), "u8": (U8, U8), "s8.u8": (I8, U8), "u8.s8": (U8, I8)}
+"""The types of the lhs and the rhs, for each kind of a GPU's integer instructions."""
 
 # Among the rows that suit a GEMM, the first is taken.
 # fmt: off
@@ -166,14 +170,24 @@ MATRIX_INSTRUCTIONS = (
         "wasm.dot", _THEN_ADD, temporaries=1),
 
     MatrixInstruction(
-        "mma.f16", (16, 8, 16), (F16, F16, F32), NVPTX, ("ptx70",), _PTX + "mma.m16n8k16",
+        "mma.f16", (16, 8, 16), (F16, F16, F32), NVPTX, (), _PTX + "mma.m16n8k16",
         "nvvm.mma.m16n8k16.row.col.f32.f32", _MMA, lhs_layout=LhsLayout.FRAGMENT),
     MatrixInstruction(
-        "mma.bf16", (16, 8, 16), (BF16, BF16, F32), NVPTX, ("ptx70",), _PTX + "mma.m16n8k16",
+        "mma.bf16", (16, 8, 16), (BF16, BF16, F32), NVPTX, (), _PTX + "mma.m16n8k16",
         "nvvm.mma.m16n8k16.row.col.bf16", _MMA, lhs_layout=LhsLayout.FRAGMENT),
     MatrixInstruction(
-        "mma.tf32", (16, 8, 8), (F32, F32, F32), NVPTX, ("ptx70",), _PTX + "mma.m16n8k8",
+        "mma.tf32", (16, 8, 8), (F32, F32, F32), NVPTX, (), _PTX + "mma.m16n8k8",
         "nvvm.mma.m16n8k8.row.col.tf32", _MMA, lhs_layout=LhsLayout.FRAGMENT),
+    *(MatrixInstruction(
+        f"mma.{kind}", (16, 8, 32), (*types, I32), NVPTX, (), _PTX + "mma.m16n8k32",
+        f"nvvm.mma.m16n8k32.row.col.{kind}", _MMA, lhs_layout=LhsLayout.FRAGMENT)
+      for kind, types in _BYTES.items()),
+
+    # LLVM has no intrinsic for these. Their n is the most: fewer columns are allowed too.
+    *(MatrixInstruction(
+        f"wgmma.{kind}", (64, 256, 32 // lhs.bytes), (lhs, rhs, F32 if lhs.is_float else I32),
+        NVPTX, ("sm_90a",), _WGMMA, None, _MMA, lhs_layout=LhsLayout.FRAGMENT)
+      for kind, (lhs, rhs) in (_FLOATS | _BYTES).items()),
 )
 # fmt: on
 

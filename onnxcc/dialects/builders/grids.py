@@ -37,6 +37,11 @@ def barrier(kind: str = "block") -> None:
     emit(grid.BarrierOp.of(kind=kind))
 
 
+def named_barrier(number: Dim, threads: int, kind: str = "sync") -> None:
+    operands = [integer(each).cast(DType.I32).value for each in (number, threads)]
+    emit(grid.NamedBarrierOp.of(operands, kind=kind))
+
+
 def warp_shuffle(kind: str, value: Scalar, lane: Dim) -> Scalar:
     """Read `value` from another lane of the warp. A 64-bit value moves as two 32-bit words."""
     if value.dtype.bytes == 8:
@@ -69,5 +74,5 @@ def load_matrices(row: Pointer, transposed: bool) -> Scalar:
 
 
 def mma(kind: str, left: Scalar, right: Scalar, accumulator: Scalar) -> Scalar:
-    op = grid.MmaOp.of([left.value, right.value, accumulator.value], [grid.ACCUMULATOR], kind=kind)
-    return Scalar(emit(op).result)
+    operands = [left.value, right.value, accumulator.value]
+    return Scalar(emit(grid.MmaOp.of(operands, [accumulator.value.type], kind=kind)).result)

@@ -214,7 +214,9 @@ static void read_mailbox(onnxcc_context *context, int64_t bytes) {
                                                            (int64_t)sizeof CLEAR + bytes));
   if (has_arrived && failure->message && !blame_candidate(device, failure->message))
     fail_with_values(context, ONNXCC_RUN_FAILED, failure->message, failure->values);
-  device->is_busy = !has_arrived || failure->message;
+  else if (has_arrived && failure->has_timed_out)
+    succeeded(context, "a kernel gave up waiting for its own threads or copies");
+  device->is_busy = !has_arrived || failure->message || failure->has_timed_out;
   if (device->is_busy)
     succeeded(context, launcher->upload(device->queue, device->mailbox, &CLEAR, sizeof CLEAR));
   device->is_unchecked = false;

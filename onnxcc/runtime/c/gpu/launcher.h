@@ -29,7 +29,8 @@ struct device_code {
 /* The failure record. It starts zeroed in device memory, and the first failed check fills it. */
 struct device_failure {
   const char *message; /* in the host's memory */
-  int64_t values[15];
+  int64_t values[14];
+  int64_t has_timed_out; /* a thread gave up waiting for an mbarrier */
 };
 
 enum { TENSOR_MAP_WORDS = 16, MOST_MAP_AXES = 5 };

@@ -1,15 +1,16 @@
 /* A kernel's loads, stores and asynchronous copies, each checked before it happens.
  *
- * Two threads race if they touch one byte of shared memory, one of them writes it, and no barrier
- * that both take part in lies between. Each byte remembers its last writer and one reader. */
+ * Two threads race if they touch one byte of shared memory, one of them writes it, and nothing
+ * orders them. Each byte remembers its last writer, one reader, and each warpgroup's last wgmma. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "simulator.h"
 
-/* Stands for a write's stamp while an asynchronous copy has yet to land. */
+/* These stand for a write's stamp while a copy has yet to land, and in an mbarrier's bytes. */
 #define IN_FLIGHT UINT64_MAX
+#define HOLDS_MBARRIER (IN_FLIGHT - 1)
 
 static void require_aligned(struct block *block, const char *access, uintptr_t address,
                             int64_t alignment) {
@@ -25,6 +26,17 @@ static uint8_t *global_bytes(struct block *block, const char *access, uintptr_t 
   uint8_t *found = find_global(address, bytes);
   if (!found) fault(block, "%s", explain_global(access, address, bytes));
   require_aligned(block, access, address, alignment);
+  if (running_thread(block)->is_early && allocations[region_of(address)].is_output)
+    fault(block, "%s before griddepcontrol.wait, in memory that an earlier kernel writes", access);
+  return found;
+}
+
+static uint8_t *global_output(struct block *block, uintptr_t address, int64_t bytes,
+                              int64_t alignment) {
+  uint8_t *found = global_bytes(block, "store", address, bytes, alignment);
+  if (running_thread(block)->is_early)
+    fault(block, "store before griddepcontrol.wait, to memory that an earlier kernel may read");
+  allocations[region_of(address)].is_output = true;
   return found;
 }
 
@@ -42,23 +54,77 @@ static inline int64_t shared_offset(struct block *block, const char *access, uin
   return offset;
 }
 
-/* Whether nothing orders an earlier use before what the running thread does now. */
-static inline bool is_concurrent(const struct block *block, stamp earlier) {
-  if (earlier < block->block_met) return false;
-  int32_t other = earlier % MOST_THREADS, warp = block->running / WARP;
-  return other != block->running && (other / WARP != warp || earlier >= block->warp_met[warp]);
+/* Converts a 32-bit address of shared memory to a pointer. */
+static uintptr_t from_window(uint32_t address) {
+  return start_of(SHARED_REGION) + address - WINDOW_START;
+}
+
+uint32_t onnxcc_simulator_shared_address(struct block *block, uintptr_t address) {
+  if (region_of(address) != SHARED_REGION)
+    fault(block, "%p is not in shared memory", (void *)address);
+  return offset_of(address) + WINDOW_START;
+}
+
+/* A swizzle of 32, 64 or 128 bytes xors 1, 2 or 3 bits of an address, from bit 7 on, into those
+ * from bit 4 on. */
+static inline uint32_t swizzled(uint32_t address, uint32_t swizzle_bytes) {
+  return address ^ (address >> 3 & (swizzle_bytes - LINE));
+}
+
+static _Noreturn void report_unordered(struct block *block, const char *access, int64_t offset,
+                                       stamp earlier, const char *use) {
+  if (earlier == HOLDS_MBARRIER)
+    fault(block, "%s at offset %" PRId64 " of shared memory, which holds an mbarrier", access,
+          offset);
+  if (earlier == IN_FLIGHT || earlier % TICK >= COPY_ENGINES)
+    fault(block, "%s at offset %" PRId64 " of shared memory before the wait for the copy to it",
+          access, offset);
+  fault(block,
+        "race: %s at offset %" PRId64 " of shared memory, which thread %d %s with no barrier since",
+        access, offset, (int)(earlier % TICK), use);
 }
 
 static inline void require_ordered(struct block *block, const char *access, int64_t offset,
                                    stamp earlier, const char *use) {
-  if (earlier == IN_FLIGHT)
-    fault(block, "%s at offset %" PRId64 " of shared memory before the wait for the copy to it",
-          access, offset);
-  if (is_concurrent(block, earlier))
-    fault(block,
-          "race: %s at offset %" PRId64 " of shared memory, which thread %d %s"
-          " with no barrier since",
-          access, offset, (int)(earlier % MOST_THREADS), use);
+  if (earlier >= HOLDS_MBARRIER || is_concurrent(block, earlier))
+    report_unordered(block, access, offset, earlier, use);
+}
+
+/* Checks that the async proxy sees the last writes, for each warp of `threads` from `first` on. */
+static void require_visible(struct block *block, const char *access, int64_t offset, int64_t bytes,
+                            int32_t first, int32_t threads) {
+  stamp checked = 0;
+  for (int64_t at = offset; at < offset + bytes; at++) {
+    stamp written = block->shared.uses[at].write;
+    for (int32_t thread = first; written != checked && thread < first + threads; thread += WARP) {
+      if (written >= HOLDS_MBARRIER || is_concurrent_with(block, thread, written))
+        report_unordered(block, access, at, written, "wrote");
+      if (!is_fenced(block, thread, written))
+        fault(block,
+              "missing fence: %s at offset %" PRId64 " of shared memory, which thread %d wrote"
+              " with no fence.proxy.async before the barrier",
+              access, at, (int)(written % TICK));
+    }
+    checked = written;
+  }
+}
+
+static void require_not_multiplied(struct block *block, const char *access, int64_t offset,
+                                   int64_t bytes) {
+  const stamp *known = &block->horizons[block->running].of[TENSOR_CORES];
+  for (int64_t line = offset / LINE; line * LINE < offset + bytes; line++)
+    for (int32_t group = 0; group * WARPGROUP < block->launch->threads; group++) {
+      stamp read = block->shared.multiplied[line][group];
+      if (read > block->warpgroups[group].known_complete && read > known[group])
+        fault(block,
+              "%s at offset %" PRId64 " of shared memory, which a wgmma of warpgroup %d may still"
+              " be reading",
+              access, line * LINE, group);
+    }
+}
+
+static void restamp(struct block *block, int64_t offset, int64_t bytes, stamp written) {
+  for (int64_t at = offset; at < offset + bytes; at++) block->shared.uses[at].write = written;
 }
 
 static void note_read(struct block *block, int64_t offset, int64_t bytes) {
@@ -67,7 +133,7 @@ static void note_read(struct block *block, int64_t offset, int64_t bytes) {
     stamp written = shared->uses[at].write;
     require_ordered(block, "load", at, written, "wrote");
     if (!is_concurrent(block, shared->uses[at].read))
-      shared->uses[at].read = block->clock + block->running;
+      shared->uses[at].read = now(block);
     if (written >= block->block_met) continue;
     struct readable *line = &shared->readable[at / LINE];
     if (line->since != block->block_met) *line = (struct readable){block->block_met, 0};
@@ -88,13 +154,14 @@ static inline const uint8_t *read_shared(struct block *block, const char *access
 static void write_shared(struct block *block, int64_t offset, int64_t bytes, const void *source) {
   struct shared_memory *shared = &block->shared;
   const char *access = source ? "store" : "copy";
+  if (block->has_multiplied) require_not_multiplied(block, access, offset, bytes);
   for (int64_t at = offset; at < offset + bytes; at++) {
     stamp written = shared->uses[at].write;
     uint8_t value = source ? ((const uint8_t *)source)[at - offset] : POISON;
-    if (!source || written == IN_FLIGHT || value != shared->data[at])
+    if (!source || written >= HOLDS_MBARRIER || value != shared->data[at])
       require_ordered(block, access, at, written, "wrote");
     require_ordered(block, access, at, shared->uses[at].read, "read");
-    shared->uses[at].write = source ? block->clock + block->running : IN_FLIGHT;
+    shared->uses[at].write = source ? now(block) : IN_FLIGHT;
     shared->readable[at / LINE].bytes = 0;
     shared->data[at] = value;
   }
@@ -124,7 +191,7 @@ void onnxcc_simulator_store(struct block *block, uintptr_t address, int64_t byte
   else if (is_on_own_stack(block, address, bytes))
     memcpy((void *)address, source, bytes);
   else
-    memcpy(global_bytes(block, "store", address, bytes, alignment), source, bytes);
+    memcpy(global_output(block, address, bytes, alignment), source, bytes);
 }
 
 /* Asynchronous copies */
@@ -154,8 +221,7 @@ static void land_copies(struct block *block, int64_t groups) {
   for (; landed < thread->copy_count && thread->copies[landed].group < groups; landed++) {
     const struct copy *copy = &thread->copies[landed];
     memcpy(block->shared.data + copy->offset, copy->data, copy->bytes);
-    for (int64_t at = copy->offset; at < copy->offset + copy->bytes; at++)
-      block->shared.uses[at].write = block->clock + block->running;
+    restamp(block, copy->offset, copy->bytes, now(block));
   }
   if (!landed) return;
   thread->copy_count -= landed;
@@ -180,4 +246,16 @@ void onnxcc_simulator_cp_async_commit_group(struct block *block, int32_t site) {
 void onnxcc_simulator_cp_async_wait_group(struct block *block, int32_t site, int32_t pending) {
   (void)site;
   land_copies(block, running_thread(block)->groups - pending);
+}
+
+/* Programmatic dependent launch. Until a thread has waited, earlier kernels count as running. */
+
+void onnxcc_simulator_griddepcontrol_wait(struct block *block, int32_t site) {
+  (void)site;
+  running_thread(block)->is_early = false;
+}
+
+/* The next kernel is taken to start at once in any case. */
+void onnxcc_simulator_griddepcontrol_launch_dependents(struct block *block, int32_t site) {
+  (void)block, (void)site;
 }

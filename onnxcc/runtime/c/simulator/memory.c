@@ -21,6 +21,7 @@ enum {
 static struct allocation {
   uint8_t *data;
   int64_t size;
+  bool is_output; /* a kernel has stored to it */
 } allocations[REGIONS];
 
 static pthread_mutex_t allocating = PTHREAD_MUTEX_INITIALIZER;
@@ -79,7 +80,7 @@ static const char *allocate(void *module, int64_t bytes, void **address) {
   /* Poison touches every page, so the system must be able to back them. */
   int64_t most = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
   uint8_t *data = bytes >= 0 && bytes <= most && bytes < REGION_START ? malloc(bytes + 1) : NULL;
-  uintptr_t region = data ? claim_region((struct allocation){data, bytes}) : SHARED_REGION;
+  uintptr_t region = data ? claim_region((struct allocation){data, bytes, false}) : SHARED_REGION;
   if (region == SHARED_REGION) {
     free(data);
     return complain("the simulated GPU is out of memory for %" PRId64 " bytes", bytes);

@@ -5,11 +5,16 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 #include "../core/model.h"
+/* Each of these files uses those above it. */
 #include "memory.c"
-/* These files depend on the one above, and on each other. */
+#include "ordering.c"
 #include "accesses.c"
-#include "threads.c"
+#include "barriers.c"
+#include "tensor_copies.c"
+#include "products.c"
 #include "warps.c"
+#include "warpgroups.c"
+#include "threads.c"
 
 /* A graph's commands, followed by the parameters of all its launches. */
 struct graph {
@@ -104,7 +109,7 @@ static const char *require_limits(const struct device_code *code, const struct l
   } limits[] = {
       {"blocks", launch->blocks, 1, MOST_BLOCKS},
       {"threads in a block", launch->threads, 1, MOST_THREADS},
-      {"bytes of shared memory", launch->shared_bytes, 0, MOST_SHARED_BYTES},
+      {"bytes of shared memory", launch->shared_bytes, 0, code->shared_bytes},
       {"bytes of parameters", launch->parameter_count * 8, 0, MOST_PARAMETER_BYTES},
   };
   for (const struct limit *each = limits; each < limits + sizeof limits / sizeof *limits; each++)

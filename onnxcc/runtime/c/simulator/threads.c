@@ -1,5 +1,5 @@
 /* Runs a grid, one block after the other. Each thread is a fiber, which runs until it has to wait
- * for its warp or its block. */
+ * for other threads. */
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -45,7 +45,7 @@ SWITCH("sub sp, sp, 160\n" EACH_PAIR("stp") "mov x3, sp\n str x3, [x1]\n mov sp,
 #error "the simulator runs on x86-64 and AArch64"
 #endif
 
-static const struct stop LEFT = {"the kernel's end", -1, NULL};
+static const struct stop LEFT = {"the kernel's end", .site = ENDED};
 
 static void stop_at(struct block *block, struct stop stop) {
   struct thread *thread = running_thread(block);
@@ -107,7 +107,7 @@ static bool start(struct block *block, struct thread *thread) {
   memset(frame, 0, FRAME_WORDS * sizeof *frame);
   frame[ENTRY_WORD] = (uintptr_t)run_thread;
   thread->resumption = frame;
-  thread->groups = 0;
+  thread->groups = 0, thread->is_early = block->launch->is_dependent;
   return true;
 }
 
@@ -125,9 +125,9 @@ static void resume(struct block *block, int32_t number) {
     blame(block, number, "out of memory for a stack");
     return;
   }
-  block->running = number;
+  block->running = number, thread->is_ready = false;
   onnxcc_simulator_switch(block, &block->scheduler, thread->resumption);
-  if (thread->stop.site == LEFT.site) retire(block, number);
+  if (thread->stop.site == ENDED) retire(block, number);
 }
 
 static void require_together(struct block *block, int32_t number, int32_t other) {
@@ -139,34 +139,86 @@ static void require_together(struct block *block, int32_t number, int32_t other)
   blame(block, number, what);
 }
 
-/* Runs a warp until it waits for the block, or has left. */
-static void run_warp(struct block *block, int32_t first) {
+static void wake(struct block *block, int32_t first, int32_t count) {
+  for (int32_t number = first; number < first + count; number++)
+    block->threads[number].is_ready = true;
+}
+
+static bool can_go_on(const struct thread *thread) {
+  const struct phases *phases = thread->stop.phases;
+  return thread->is_ready || (phases && phases->completed != thread->awaited_phase);
+}
+
+/* Notes that a warp has come to an instruction of its warpgroup, and wakes that if all have. */
+static void gather_warp(struct block *block, int32_t thread) {
+  int32_t first = thread / WARPGROUP * WARPGROUP;
+  struct warpgroup *group = &block->warpgroups[thread / WARPGROUP];
+  if (first + WARPGROUP > block->launch->threads)
+    blame(block, thread, "its warpgroup works together, but has fewer than 128 threads");
+  if (++group->gathered_warps < WARPGROUP / WARP) return;
+  for (int32_t warp = first; warp < first + WARPGROUP; warp += WARP)
+    require_together(block, warp, first);
+  group->gathered_warps = 0, group->lacks_leader = true;
+  wake(block, first, WARPGROUP);
+}
+
+/* Runs a warp until it waits for another, or has left. Returns whether any of its threads ran. */
+static bool run_warp(struct block *block, int32_t first) {
   int32_t end = first + WARP < block->launch->threads ? first + WARP : block->launch->threads;
-  for (;;) {
+  for (bool has_run = false;; has_run = true) {
+    bool runs = false, awaits_phase = false;
     for (int32_t number = first; number < end && !block->has_ended; number++) {
-      resume(block, number);
-      require_together(block, number, first);
+      if (can_go_on(&block->threads[number])) resume(block, number), runs = true;
+      awaits_phase |= block->threads[number].stop.site == WAITING;
     }
-    warp_step *step = block->threads[first].stop.step;
-    if (block->has_ended || !step) return;
-    if (end - first == WARP) step(block, &block->threads[first]);
+    if (!runs) return has_run;
+    if (awaits_phase) continue;
+    const struct stop *stop = &block->threads[first].stop;
+    for (int32_t number = first; number < end; number++)
+      if (block->threads[number].stop.site != stop->site) require_together(block, number, first);
+    if (block->has_ended || !(stop->step || stop->spans_warpgroup)) return true;
+    if (stop->spans_warpgroup) gather_warp(block, first);
+    else if (end - first == WARP) stop->step(block, &block->threads[first]), wake(block, first, WARP);
     else blame(block, first, "its warp works together, but has fewer than 32 threads");
   }
 }
 
-/* Odd blocks run their warps backwards, so that a result that depends on the order shows. */
-static void run_block(struct block *block) {
+/* No thread can go on. One that waits for a phase is resumed all the same, and says what it lacks. */
+static void report_deadlock(struct block *block) {
+  int32_t chosen = -1;
+  for (int32_t number = block->launch->threads; number--;) {
+    const struct phases *phases = block->threads[number].stop.phases;
+    bool has_root = chosen >= 0 && has_wrong_byte_count(block, block->threads[chosen].stop.phases);
+    if (phases && (!has_root || has_wrong_byte_count(block, phases))) chosen = number;
+  }
+  if (chosen >= 0) resume(block, chosen);
+}
+
+/* Runs the warps until all are at the block's next barrier, or have left. Odd blocks run theirs
+ * backwards, so that a result that depends on the order shows. */
+static void run_to_barrier(struct block *block) {
   int32_t warps = (block->launch->threads + WARP - 1) / WARP;
   int32_t leader = block->number % 2 ? warps - 1 : 0, direction = block->number % 2 ? -1 : 1;
+  for (bool has_run = true; has_run && !block->has_ended;) {
+    has_run = false;
+    for (int32_t turn = 0; turn < warps; turn++)
+      has_run |= run_warp(block, (leader + turn * direction) * WARP);
+  }
+  if (!block->has_ended) report_deadlock(block);
+  for (int32_t turn = 0; turn < warps; turn++)
+    require_together(block, (leader + turn * direction) * WARP, leader * WARP);
+}
+
+static void run_block(struct block *block) {
   memset(block->shared.data, POISON, block->shared.size);
+  block->began = tick(block), block->uses_horizons = block->has_multiplied = false;
   do {
-    block->block_met = block->clock += MOST_THREADS;
-    for (int32_t turn = 0; turn < warps && !block->has_ended; turn++) {
-      int32_t first = (leader + turn * direction) * WARP;
-      run_warp(block, first);
-      require_together(block, first, leader * WARP);
-    }
-  } while (!block->has_ended && block->threads[0].stop.site != LEFT.site);
+    order_block(block);
+    wake(block, 0, block->launch->threads);
+    run_to_barrier(block);
+  } while (!block->has_ended && block->threads[0].stop.site != ENDED);
+  const char *copying = reset_barriers(block), *multiplying = reset_warpgroups(block);
+  if (!block->has_ended && (copying || multiplying)) blame(block, 0, copying ? copying : multiplying);
 }
 
 static const char *run_grid(struct block *block, const struct launch *launch) {
@@ -210,5 +262,5 @@ SPECIAL_REGISTER(nctaid, launch->blocks)
 void onnxcc_simulator_barrier_cta_sync_aligned_all(struct block *block, int32_t site,
                                                    uint32_t barrier) {
   if (barrier) fault(block, "barrier %u is not simulated", barrier);
-  stop_at(block, (struct stop){"a block's barrier", site, NULL});
+  stop_at(block, (struct stop){"a block's barrier", .site = site});
 }
