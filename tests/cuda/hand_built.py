@@ -25,7 +25,7 @@ from onnxcc.lowering.host.images import RECORD_SYMBOL, simulated_name
 
 BUFFERS = 4
 TABLE = "load unload allocate free open_queue close_queue upload download copy launch wait follow"
-TABLE += " build_graph replay free_graph"
+TABLE += " build_graph replay free_graph update_graph encode_map"
 CANNOT_FAIL = {"unload", "free", "close_queue", "free_graph"}
 
 
@@ -134,17 +134,11 @@ class Queue:
         self.do("upload", address := self.allocate(array.nbytes), array.ctypes.data, array.nbytes)
         return address
 
-    def encode_map(self, address, itemsize, sizes, strides, box, swizzle=16):
-        """The bytes of a tensor map. The contiguous axis comes first, and has no stride."""
-        room, rank = np.zeros(192, np.uint8), len(sizes)
-        encoded = room[-room.ctypes.data % 64 :][:128]
-        encode = self.library.onnxcc_simulator_encode_tensor_map
-        encode.restype = c_char_p
-        tensor = itemsize.bit_length() - 1, rank, c_void_p(address), words(*sizes), words(*strides)
-        tile = (ctypes.c_uint32 * rank)(*box), (ctypes.c_uint32 * rank)(*[1] * rank)
-        modes = 0, (16, 32, 64, 128).index(swizzle), 0, 0
-        if error := encode(c_void_p(encoded.ctypes.data), *tensor, *tile, *modes):
-            raise SimulatorError(error.decode())
+    def encode_map(self, address, itemsize, sizes, strides, box, swizzle=0):
+        """The words of a tensor map. The contiguous axis comes first, and has no stride."""
+        padded = (x for each in (sizes, strides, box) for x in (*each, *[0] * 5)[:5])
+        view, encoded = words(itemsize, len(sizes), swizzle, *padded), np.empty(16, np.int64)
+        self.do("encode_map", address, view, encoded.ctypes.data)
         return encoded
 
     def upload_maps(self, *tensors):

@@ -190,6 +190,7 @@ EXPORTED const struct launcher onnxcc_simulator = {
     .replay = replay,
     .free_graph = free_graph,
     .update_graph = update_graph,
+    .encode_map = encode_map,
 };
 
 /* What to pass to `load`. One library's simulator can run another's kernels, in its own memory. */

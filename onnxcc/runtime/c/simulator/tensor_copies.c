@@ -15,32 +15,37 @@ struct tensor_map {
 };
 _Static_assert(sizeof(struct tensor_map) <= TENSOR_MAP_BYTES, "it must fit");
 
-/* As `cuTensorMapEncodeTiled`, but it returns NULL or the rule that is broken. */
-EXPORTED const char *onnxcc_simulator_encode_tensor_map(
-    void *encoded, uint32_t type, uint32_t rank, void *address, const uint64_t *sizes,
-    const uint64_t *strides, const uint32_t *box, const uint32_t *steps, uint32_t interleave,
-    uint32_t swizzle, uint32_t l2_promotion, uint32_t fill) {
-  static const uint8_t ELEMENT_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
-  if ((uintptr_t)encoded % 64) return "a tensor map must lie at a multiple of 64 bytes";
-  if (rank < 1 || rank > MOST_MAP_AXES) return "a tensor map must have 1 to 5 axes";
-  if ((uintptr_t)address % LINE) return "a tensor map's tensor must start at a multiple of 16 bytes";
-  if (type >= sizeof ELEMENT_BYTES || interleave || swizzle > 3 || l2_promotion > 3 || fill)
-    return "this kind of tensor map is not simulated";
-  struct tensor_map map = {TENSOR_MAP_MARK, rank, LINE << swizzle, .address = (uintptr_t)address};
-  for (uint32_t axis = 0; axis < rank; axis++) {
-    uint64_t stride = axis ? strides[axis - 1] : ELEMENT_BYTES[type];
-    if (sizes[axis] < 1 || sizes[axis] > UINT64_C(1) << 31)
-      return "a tensor map's sizes must be 1 to 2^31";
-    if (axis && (stride % LINE || stride >> 40))
-      return "a tensor map's strides must be multiples of 16 bytes below 2^40";
-    if (box[axis] < 1 || box[axis] > LONGEST_BOX) return "a box's sizes must be 1 to 256";
-    if (steps[axis] != 1) return "a tensor map that skips elements is not simulated";
-    map.sizes[axis] = sizes[axis], map.strides[axis] = stride, map.box[axis] = box[axis];
+static const char *broken_rule(uintptr_t address, const struct tensor_view *view) {
+  int64_t line_bytes = view->box[0] * view->element_bytes, swizzle = view->swizzle_bytes;
+  if (view->rank < 1 || view->rank > MOST_MAP_AXES) return "have 1 to 5 axes";
+  if (address % LINE) return "start at a multiple of 16 bytes";
+  for (int64_t axis = 0; axis < view->rank; axis++) {
+    if (view->sizes[axis] < 1 || view->sizes[axis] > INT64_C(1) << 31)
+      return "have sizes from 1 to 2^31";
+    if (axis && (view->strides[axis - 1] % LINE || view->strides[axis - 1] >> 40))
+      return "have strides that are multiples of 16 bytes below 2^40";
+    if (view->box[axis] < 1 || view->box[axis] > LONGEST_BOX)
+      return "have a box with sizes from 1 to 256";
   }
-  uint32_t line_bytes = box[0] * ELEMENT_BYTES[type];
-  if (line_bytes % LINE) return "a box's lines must be multiples of 16 bytes";
-  if (swizzle && line_bytes != map.swizzle_bytes) return "a box's lines must fill its swizzle";
-  memcpy(memset(encoded, 0, TENSOR_MAP_BYTES), &map, sizeof map);
+  if (line_bytes % LINE) return "have a box whose lines are multiples of 16 bytes";
+  if (swizzle && swizzle != 32 && swizzle != 64 && swizzle != 128)
+    return "have a swizzle of 32, 64 or 128 bytes, or none";
+  /* The driver takes shorter lines too, but the manual does not say how they are laid out. */
+  return swizzle && line_bytes != swizzle ? "have a box whose lines fill its swizzle" : NULL;
+}
+
+static const char *encode_map(void *queue, void *address, const struct tensor_view *view,
+                              int64_t words[TENSOR_MAP_WORDS]) {
+  (void)queue;
+  const char *rule = broken_rule((uintptr_t)address, view);
+  if (rule) return complain("a tensor map must %s", rule);
+  struct tensor_map map = {TENSOR_MAP_MARK, view->rank, .address = (uintptr_t)address};
+  map.swizzle_bytes = view->swizzle_bytes ? view->swizzle_bytes : LINE;
+  for (int64_t axis = 0; axis < view->rank; axis++) {
+    map.sizes[axis] = view->sizes[axis], map.box[axis] = view->box[axis];
+    map.strides[axis] = axis ? view->strides[axis - 1] : view->element_bytes;
+  }
+  memcpy(memset(words, 0, TENSOR_MAP_BYTES), &map, sizeof map);
   return NULL;
 }
 
