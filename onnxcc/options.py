@@ -30,8 +30,11 @@ GPU_IMAGES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
 """The GPUs that a library can hold PTX for."""
 IMAGES_VARIABLE = "ONNXCC_GPU_IMAGES"
 
-PRECISIONS = ("int8", "int4")
+WEIGHT_TYPES = ("int8", "int4")
 """What weights can be quantised to."""
+
+PRECISIONS = ("float16", "bfloat16")
+"""What the GPU can round the operands of float32 contractions to."""
 
 ProviderChoice: TypeAlias = str | tuple[str, Mapping[str, Any]]
 """A provider's name, alone or with its options."""
@@ -120,7 +123,9 @@ class Options:
     disabled: tuple[str, ...] = ()
     """The names of passes that run, and that do not, whatever the level."""
     quantize: str | None = field(default=None, kw_only=True)
-    """The precision that constant weights are rounded to, one of `PRECISIONS`."""
+    """The precision that constant weights are rounded to, one of `WEIGHT_TYPES`."""
+    precision: str | None = field(default=None, kw_only=True)
+    """The type that the GPU multiplies float32 operands in, one of `PRECISIONS`."""
     tuning: tuple[Choice, ...] = field(default=(), kw_only=True)
     shapes: tuple[tuple[str, Sizes], ...] = ()
     """Fixed shapes by input name. A key that names a dimension has a single size."""
@@ -203,7 +208,12 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
     first = [name for name in options.providers if name == PYTHON]
     cuda = chosen.get("cuda", {})
     for settings in (chosen.get("cpu", {}), cuda):
-        options = with_quantize(options, settings.get("quantize"))
+        options = with_rounding(options, settings.get("quantize"), settings.get("precision"))
+    if options.precision and "cuda" not in chosen:
+        raise InputError(
+            f"precision {options.precision} needs the cuda provider, since a CPU multiplies "
+            "16-bit floats no faster: name that provider, or use quantize"
+        )
     return replace(
         options,
         providers=tuple(dict.fromkeys([*first, *names, "cpu"])),
@@ -216,15 +226,23 @@ def with_providers(options: Options, providers: Iterable[ProviderChoice]) -> Opt
     )
 
 
-def with_quantize(options: Options, precision: object) -> Options:
-    """`options`, with weights of this precision. With None, they stay as `options` has them."""
-    if precision is None:
-        return options
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise InputError(f"quantize must be {' or '.join(PRECISIONS)}, not {precision!r}")
-    if options.quantize not in (None, precision):
-        raise InputError(f"quantize is given as both {options.quantize} and {precision}")
-    return replace(options, quantize=str(precision))
+def with_rounding(options: Options, quantize: object, precision: object) -> Options:
+    """`options`, with these ways to trade accuracy for speed. None leaves one as it is."""
+
+    def chosen(name: str, value: object, earlier: str | None, known: Sequence[str]) -> str | None:
+        if value is None:
+            return earlier
+        if not isinstance(value, str) or value not in known:
+            raise InputError(f"{name} must be {' or '.join(known)}, not {value!r}")
+        if earlier not in (None, value):
+            raise InputError(f"{name} is given as both {earlier} and {value}")
+        return str(value)
+
+    return replace(
+        options,
+        quantize=chosen("quantize", quantize, options.quantize, WEIGHT_TYPES),
+        precision=chosen("precision", precision, options.precision, PRECISIONS),
+    )
 
 
 def is_provider(name: str) -> bool:

@@ -16,13 +16,13 @@ import numpy as np
 import onnxcc
 from onnxcc.devtools.profile import peer
 from onnxcc.devtools.profile.timing import in_turns
-from onnxcc.options import PRECISIONS
+from onnxcc.options import WEIGHT_TYPES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", default="minilm/b1s128", help="as MODEL/CASE")
-    parser.add_argument("--quantize", choices=PRECISIONS, default="int8")
+    parser.add_argument("--quantize", choices=WEIGHT_TYPES, default="int8")
     parser.add_argument("--target", help="onnxcc's instruction set; ONNX Runtime uses its best")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)

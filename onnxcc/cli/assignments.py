@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers, with_quantize
+from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers, with_rounding
 
-PROVIDER_OPTIONS = {"cuda": ("use_tf32", "simulate", "images"), "cpu": ()}
+PROVIDER_OPTIONS = {"cuda": ("use_tf32", "precision", "simulate", "images"), "cpu": ()}
 """The built-in providers' options that affect a library. A plug-in checks its own."""
 
 Shapes = Annotated[
@@ -55,14 +55,25 @@ Parallel = Annotated[
 ]
 
 
-class Precision(StrEnum):
+class WeightType(StrEnum):
     INT8 = "int8"
     INT4 = "int4"
 
 
 Quantize = Annotated[
-    Precision | None,
+    WeightType | None,
     typer.Option("--quantize", help="Round the weights, which trades accuracy for speed and size."),
+]
+
+
+class HalfType(StrEnum):
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+Precision = Annotated[
+    HalfType | None,
+    typer.Option("--precision", help="Multiply float32 in this type, on a GPU's tensor cores."),
 ]
 
 
@@ -78,9 +89,12 @@ def parse_options(shapes: Sequence[str], bind: Sequence[str]) -> Options:
 
 
 def parse_providers(
-    options: Options, texts: Sequence[str], quantize: Precision | None = None
+    options: Options,
+    texts: Sequence[str],
+    quantize: WeightType | None = None,
+    precision: HalfType | None = None,
 ) -> Options:
-    """Parse `--provider` values, each `NAME` or `NAME:OPTION=VALUE,...`, and `--quantize`."""
+    """Parse `--provider` values, each `NAME` or `NAME:OPTION=VALUE,...`, and the roundings."""
     choices = []
     for text in texts:
         name, _, listed = text.partition(":")
@@ -91,7 +105,7 @@ def parse_providers(
             problem = f"{name!r} has no option {unknown[0]!r}: {choice}"
             raise typer.BadParameter(problem, param_hint="--provider")
         choices.append((name, settings))
-    return with_providers(with_quantize(options, quantize), choices)
+    return with_providers(with_rounding(options, quantize, precision), choices)
 
 
 def _parse(flag: str, texts: Sequence[str], parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from onnxcc.cli import measuring
-from onnxcc.cli.assignments import Providers, Quantize, parse_options, parse_providers
+from onnxcc.cli.assignments import Precision, Providers, Quantize, parse_options, parse_providers
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.devtools.inputs.subjects import open_subject
 from onnxcc.devtools.profile import peer
@@ -29,6 +29,7 @@ def bench_model(
     shape: Shapes = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     threads: Threads = 0,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime has.")] = 7,
     source: Annotated[
@@ -39,12 +40,12 @@ def bench_model(
         typer.Option(
             min=0,
             help="The relative difference that answers may have.",
-            show_default=f"{TOLERANCE}, or any with --quantize",
+            show_default=f"{TOLERANCE}, or any with --quantize or --precision",
         ),
     ] = None,
 ) -> None:
     """Time a model, beside ONNX Runtime if that is installed."""
-    options = parse_providers(parse_options(shape or (), ()), provider or (), quantize)
+    options = parse_providers(parse_options(shape or (), ()), provider or (), quantize, precision)
     source = source if is_library(model) else source or model
     with waiting(f"Opening {model.name}", is_expected=True):
         subject = open_subject(model, inputs or (), options, threads)
@@ -72,7 +73,7 @@ def bench_model(
         spread = f"from {duration(min(own))} to {duration(max(own))}"
         typer.echo(f"{name:<{width}} {duration(statistics.median(own)):>9}  ({spread})")
     if tolerance is None:
-        tolerance = math.inf if quantize else TOLERANCE
+        tolerance = math.inf if quantize or options.precision else TOLERANCE
     if difference > tolerance:
         raise RunError(f"the answers differ by {difference:.1e}, above --tolerance {tolerance:g}")
     if len(times) > 1:

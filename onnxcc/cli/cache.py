@@ -13,7 +13,7 @@ import typer
 from rich.filesize import decimal
 
 from onnxcc.cache import places, upkeep
-from onnxcc.cli.assignments import Level, Parallel, Providers, Quantize, parse_providers
+from onnxcc.cli.assignments import Level, Parallel, Precision, Providers, Quantize, parse_providers
 from onnxcc.errors import Error
 from onnxcc.llm.exports import Export
 from onnxcc.llm.libraries import cached_options
@@ -37,6 +37,7 @@ def manage_cache(
     ] = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     level: Level = Options.level,
     parallel: Parallel = False,
 ) -> None:
@@ -46,7 +47,7 @@ def manage_cache(
     if models:
         options = Options(level=level, parallel=parallel)
         for model in models:
-            _fill(model, parse_providers(options, provider or (), quantize))
+            _fill(model, parse_providers(options, provider or (), quantize, precision))
         return
     items, place = upkeep.items(), printable(str(places.root()))
     libraries = [item for item in items if ".so" in item.files]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from onnxcc.cli import replies
-from onnxcc.cli.assignments import Providers, Quantize, parse_providers
+from onnxcc.cli.assignments import Precision, Providers, Quantize, parse_providers
 from onnxcc.cli.folders import Variant
 from onnxcc.cli.measuring import Threads
 from onnxcc.cli.terminal import one_line
@@ -92,10 +92,11 @@ def chat_with_model(
     variant: Variant = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     threads: Threads = 0,
 ) -> None:
     """Chat with a language model. Without sampling options, it uses those of its authors."""
-    options = parse_providers(Options(), provider or (), quantize)
+    options = parse_providers(Options(), provider or (), quantize, precision)
     model = replies.open_model(source, variant, context_length, options, threads)
     if not model.tokenizer.has_chat_template:
         raise InputError(f"{source} has no chat template: `onnxcc generate` continues a text")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from onnxcc.cli.assignments import (
     DisabledPasses,
     EnabledPasses,
     Level,
+    Precision,
     Providers,
     Quantize,
     parse_options,
@@ -58,6 +59,7 @@ def check_model(
     bind: Bindings = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     level: Level = Options.level,
     disable: DisabledPasses = None,
     enable: EnabledPasses = None,
@@ -67,24 +69,29 @@ def check_model(
 
     Without ONNX Runtime, ONNX's reference evaluator takes its place.
 
-    The exit status is 1 if the answers differ. With --quantize, it also shows how far that moves
-    them, which is then all that --tolerance limits.
+    The exit status is 1 if the answers differ. With --quantize or --precision, it also shows how
+    far that moves them, which is then all that --tolerance limits.
     """
     if tolerance is not None and not math.isfinite(tolerance):
         raise typer.BadParameter("it must be a finite number", param_hint="--tolerance")
     if source is not None and (is_library(source) or not is_library(model)):
         raise typer.BadParameter("it names the .onnx file of a library", param_hint="--model")
-    if quantize and is_library(model):
-        raise typer.BadParameter("it needs the .onnx file, not a library", param_hint="--quantize")
     options = replace(
-        parse_providers(parse_options(shape or (), bind or ()), provider or ()),
+        parse_providers(
+            parse_options(shape or (), bind or ()), provider or (), quantize, precision
+        ),
         level=level,
         disabled=pass_names(disable or ()),
         enabled=pass_names(enable or ()),
         fetched=tensor_names(fetch or ()),
     )
-
-    limit, tolerance = (tolerance, None) if quantize else (None, tolerance)
+    given = {"quantize": options.quantize, "precision": options.precision}
+    roundings = {name: value for name, value in given.items() if value}
+    if roundings and is_library(model):
+        flag = f"--{next(iter(roundings))}"
+        raise typer.BadParameter("it needs the .onnx file, not a library", param_hint=flag)
+    options = replace(options, quantize=None, precision=None)
+    limit, tolerance = (tolerance, None) if roundings else (None, tolerance)
 
     def say(line: str) -> None:
         print(printable(line), flush=True)
@@ -104,7 +111,7 @@ def check_model(
         if is_library(model):
             agrees = _check_library(driver, model, source, inputs or (), options)
         else:
-            agrees = _check_source(driver, model, inputs or (), options, quantize, limit)
+            agrees = _check_source(driver, model, inputs or (), options, roundings, limit)
     if driver.minimal is not None and not is_among(output / "minimal.onnx", [source or model]):
         read = list(files_read(source or model, inputs, bind, [model, *(plugin or ())]))
         path, feeds = files.write_case(driver.minimal, output, read)
@@ -123,7 +130,7 @@ def _check_source(
     path: Path,
     sources: Sequence[str],
     options: Options,
-    quantize: str | None,
+    roundings: Mapping[str, str],
     limit: float | None,
 ) -> bool:
     """Check a model's file. This bypasses the cache, so that the current compiler is checked."""
@@ -140,7 +147,7 @@ def _check_source(
         driver.progress("compiling")
         run = partial(run_compiled, case, driver.options)
         agrees = driver.check_answers(run, case, reading.expected)
-    return agrees and (quantize is None or driver.measure_quantized(case, str(quantize), limit))
+    return agrees and (not roundings or driver.measure_rounding(case, roundings, limit))
 
 
 def _check_library(

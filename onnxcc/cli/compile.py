@@ -17,6 +17,7 @@ from onnxcc.cli.assignments import (
     EnabledPasses,
     Level,
     Parallel,
+    Precision,
     Providers,
     Quantize,
     Shapes,
@@ -77,6 +78,7 @@ def compile_model(
     ] = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -108,7 +110,7 @@ def compile_model(
     start, options = time.perf_counter(), parse_options(shape or (), bind or ())
     options = replace(with_passes(options, level, disable, enable), target=target)
     options = parse_providers(
-        replace(options, prefix=prefix, parallel=parallel), provider or (), quantize
+        replace(options, prefix=prefix, parallel=parallel), provider or (), quantize, precision
     )
     watched = watching(f"Compiling {model.name}", dump_ir, time_passes)
     stem, others = model.stem, plugin or []

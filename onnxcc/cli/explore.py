@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from onnxcc.cli.assignments import (
     Bindings,
+    Precision,
     Providers,
     Quantize,
     Shapes,
@@ -35,6 +36,7 @@ def explore_model(
     ] = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     shape: Shapes = None,
     bind: Bindings = None,
     threads: Threads = 0,
@@ -43,7 +45,9 @@ def explore_model(
 
     The model is timed on the inputs, which are made up if they are not given.
     """
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
+    options = parse_providers(
+        parse_options(shape or (), bind or ()), provider or (), quantize, precision
+    )
     page = output or Path(f"{model.stem}.html")
     require_spare(page, files_read(model, inputs, bind))
     if output is None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from onnxcc.cli import replies
-from onnxcc.cli.assignments import Providers, Quantize, parse_providers
+from onnxcc.cli.assignments import Precision, Providers, Quantize, parse_providers
 from onnxcc.cli.endings import INTERRUPTED
 from onnxcc.cli.folders import Variant
 from onnxcc.cli.measuring import Threads
@@ -35,6 +35,7 @@ def generate_text(
     variant: Variant = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     threads: Threads = 0,
 ) -> None:
     """Answer a prompt with a language model. One without a chat template continues it."""
@@ -42,7 +43,7 @@ def generate_text(
         raise typer.BadParameter("it needs the chat template: omit --raw", param_hint="--system")
     if prompt is None:
         prompt = replies.read_prompt()
-    options = parse_providers(Options(), provider or (), quantize)
+    options = parse_providers(Options(), provider or (), quantize, precision)
     model = replies.open_model(source, variant, context_length, options, threads)
     is_chat = system is not None or (not raw and model.tokenizer.has_chat_template)
     reply = model.generate(

@@ -14,6 +14,7 @@ from rich.filesize import decimal
 
 from onnxcc.cli.assignments import (
     Bindings,
+    Precision,
     Providers,
     Quantize,
     Shapes,
@@ -37,15 +38,18 @@ def inspect_model(
     model: ModelOrLibrary,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     shape: Shapes = None,
     bind: Bindings = None,
     as_json: Annotated[bool, typer.Option("--json", help="List everything, as JSON.")] = False,
 ) -> None:
     """Describe a model or a library: its ports, operators, partitions, kernels and memory."""
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
+    options = parse_providers(
+        parse_options(shape or (), bind or ()), provider or (), quantize, precision
+    )
     placement = problem = None
     if is_library(model):
-        if provider or shape or bind or quantize:
+        if provider or shape or bind or quantize or precision:
             raise InputError(f"{model} is compiled already: give the .onnx file with such options")
         facts = read_contents(model)
     else:

@@ -20,6 +20,7 @@ from onnxcc.cli.assignments import (
     EnabledPasses,
     Level,
     Parallel,
+    Precision,
     Providers,
     Quantize,
     Shapes,
@@ -77,6 +78,7 @@ def run_passes(
     lists: Annotated[bool, typer.Option("--list", help="List the passes, and stop.")] = False,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -106,7 +108,7 @@ def run_passes(
         flags = "--shape, --bind, -O, --disable and --enable"
         raise typer.BadParameter(f"{flags} say how to compile a model", param_hint="--model")
     options = parse_providers(
-        replace(options, target=target, parallel=parallel), provider or (), quantize
+        replace(options, target=target, parallel=parallel), provider or (), quantize, precision
     )
     if lists:
         _list_passes()

@@ -11,7 +11,14 @@ from typing import Annotated
 import typer
 
 from onnxcc.cli import measuring
-from onnxcc.cli.assignments import Bindings, Providers, Quantize, parse_options, parse_providers
+from onnxcc.cli.assignments import (
+    Bindings,
+    Precision,
+    Providers,
+    Quantize,
+    parse_options,
+    parse_providers,
+)
 from onnxcc.cli.measuring import Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.cli.terminal import some
@@ -30,6 +37,7 @@ def profile_model(
     bind: Bindings = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     threads: Threads = 0,
     by_kernel: Annotated[
         bool, typer.Option("--by-kernel", help="Give equal layers, which share a kernel, one row.")
@@ -40,7 +48,9 @@ def profile_model(
     ] = None,
 ) -> None:
     """Show where a model's time goes, and how near each kernel is to the machine's limits."""
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
+    options = parse_providers(
+        parse_options(shape or (), bind or ()), provider or (), quantize, precision
+    )
     require_spare(trace, files_read(model, inputs, bind))
     with waiting(f"Profiling {model.name}", is_expected=True):
         options = replace(options, profiles=True)

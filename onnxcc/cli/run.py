@@ -13,7 +13,14 @@ import typer
 from numpy.typing import NDArray
 
 from onnxcc.cli import measuring
-from onnxcc.cli.assignments import Bindings, Providers, Quantize, parse_options, parse_providers
+from onnxcc.cli.assignments import (
+    Bindings,
+    Precision,
+    Providers,
+    Quantize,
+    parse_options,
+    parse_providers,
+)
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes, Threads, duration
 from onnxcc.cli.outputs import files_read, replacing, require_spare
 from onnxcc.devtools.inputs.files import write_arrays
@@ -33,11 +40,14 @@ def run_model(
     bind: Bindings = None,
     provider: Providers = None,
     quantize: Quantize = None,
+    precision: Precision = None,
     threads: Threads = 0,
     device_id: Annotated[int, typer.Option(min=0, help="The GPU, if the model uses one.")] = 0,
 ) -> None:
     """Run a model once, and show or save its outputs."""
-    options = parse_providers(parse_options(shape or (), bind or ()), provider or (), quantize)
+    options = parse_providers(
+        parse_options(shape or (), bind or ()), provider or (), quantize, precision
+    )
     options = replace(options, device_id=device_id, fetched=tensor_names(fetch or ()))
     require_spare(output, files_read(model, inputs, bind))
     with waiting(f"Running {model.name}", is_expected=True):

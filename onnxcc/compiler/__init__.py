@@ -29,7 +29,7 @@ from onnxcc.options import (
     pass_names,
     tensor_names,
     with_providers,
-    with_quantize,
+    with_rounding,
 )
 from onnxcc.runtime.model import Model, load_with
 
@@ -60,9 +60,10 @@ def _options(
     target: str | None,
     parallel: bool,
     quantize: str | None,
+    precision: str | None,
 ) -> Options:
     options = with_providers(
-        with_quantize(Options.of(shapes or {}, bind or {}), quantize), providers
+        with_rounding(Options.of(shapes or {}, bind or {}), quantize, precision), providers
     )
     options = replace(options, disabled=pass_names(disable), enabled=pass_names(enable))
     return replace(options, level=level, target=target, parallel=bool(parallel))
@@ -81,6 +82,7 @@ def emit(
     target: str | None = None,
     parallel: bool = False,
     quantize: str | None = None,
+    precision: str | None = None,
 ) -> str:
     """The text of one stage of compiling a model. The other arguments are those of `compile`.
 
@@ -89,7 +91,9 @@ def emit(
     """
     if stage not in STAGES:
         raise CompileError(f"there is no stage {stage!r}: choose from {', '.join(STAGES)}")
-    options = _options(providers, shapes, bind, level, disable, enable, target, parallel, quantize)
+    options = _options(
+        providers, shapes, bind, level, disable, enable, target, parallel, quantize, precision
+    )
     with compiling(model):
         return Compilation(model, options).emit(stage)
 
@@ -111,6 +115,7 @@ def compile(
     fetch: Iterable[str] = (),
     parallel: bool = False,
     quantize: str | None = None,
+    precision: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
 ) -> Model | Any:  # not `| None`, which every caller would have to check for
     """Compile a model, given as a path, bytes or a `ModelProto`, and load the result.
@@ -121,14 +126,17 @@ def compile(
     `disable` and `enable` name exceptions. `providers` are as for `InferenceSession`, and
     `device_id` overrides the GPU that they name. `fetch` names inner tensors to make outputs too.
     With `parallel`, independent branches of the graph run at the same time. `quantize`, which
-    is "int8" or "int4", rounds the weights: that trades accuracy for speed and size.
+    is "int8" or "int4", rounds the weights: that trades accuracy for speed and size. `precision`,
+    which is "float16" or "bfloat16", runs a float32 model on a GPU's tensor cores.
 
     `tuning` is a file of schedules from `onnxcc compile --tune`.
     `target` names a platform, such as "aarch64-linux", or an instruction set. `prefix` replaces
     `onnxcc` in the names of the C functions. A library that this machine cannot load, such as a
     static one whose name ends in .a, is only written: that needs an `output`, and gives None.
     """
-    options = _options(providers, shapes, bind, level, disable, enable, target, parallel, quantize)
+    options = _options(
+        providers, shapes, bind, level, disable, enable, target, parallel, quantize, precision
+    )
     options = replace(options, fetched=tensor_names(fetch), prefix=prefix)
     if tuning is not None:
         options = replace(options, tuning=read_choices(tuning))

@@ -20,7 +20,7 @@ from onnxcc.options import (
     device_number,
     pass_names,
     with_providers,
-    with_quantize,
+    with_rounding,
 )
 from onnxcc.ort.session.variants import is_library
 from onnxcc.runtime.generation import GenerateOptions, Generator, TokenStream, whole_number
@@ -50,13 +50,14 @@ class LanguageModel:
         providers: Iterable[ProviderChoice] = (),
         device_id: int | None = None,
         quantize: str | None = None,
+        precision: str | None = None,
         level: int = Options.level,
         disable: Iterable[str] = (),
         enable: Iterable[str] = (),
         _options: Options | None = None,
     ) -> None:
         options = Options(level=level, disabled=pass_names(disable), enabled=pass_names(enable))
-        options = _options or with_providers(with_quantize(options, quantize), providers)
+        options = _options or with_providers(with_rounding(options, quantize, precision), providers)
         if device_id is not None:
             options = replace(options, device_id=device_number(device_id))
         limit = whole_number(context_length or 0, "context_length")

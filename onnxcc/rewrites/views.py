@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from xdsl.ir import SSAValue
+
 from onnxcc.dialects import dims, graph
 from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.rewrites.driver import CANONICAL
+from onnxcc.rewrites.matching import viewed
 
 
 @CANONICAL.add
@@ -65,3 +68,12 @@ def transpose_before_broadcast(outer: graph.TransposeOp) -> Tensor | None:
         small = tensors.to_rank(Tensor(inner.input), len(outer.shape))
         return tensors.rebuild(inner, [tensors.transpose(small, outer.perm.data)], outer.shape)
     return None
+
+
+def viewed_as(view: SSAValue, x: Tensor) -> Tensor:
+    """The views that lead to `view`, taken of `x` in place of their source."""
+    if viewed(view) is view:
+        return x
+    op = view.owner
+    assert isinstance(op, graph.ViewOp)
+    return tensors.rebuild(op, [viewed_as(op.input, x)], op.shape)

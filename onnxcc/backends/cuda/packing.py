@@ -34,7 +34,7 @@ def keep_halves(partition: Operation) -> None:
     Patterns([widen_where_read]).apply(partition)
     block = partition.regions[0].block
     for op in list(block.ops):
-        if isinstance(op, graph.ContractionOp) and op.halves is not None and _is_tiled(op):
+        if isinstance(op, graph.ContractionOp) and op.halves is not None and is_tiled(op):
             half = next(half for half in F16_AND_BF16 if half.spelling == op.halves.data)
             sources = [Tensor(value) for value in dict.fromkeys(map(viewed, op.operands))]
             # A rewrite may have scaled the weights since, so that they would lose bits.
@@ -44,7 +44,7 @@ def keep_halves(partition: Operation) -> None:
                         _store_as(half, x, block)
 
 
-def _is_tiled(op: graph.ContractionOp) -> bool:
+def is_tiled(op: graph.ContractionOp) -> bool:
     groups = op.groups.data if isinstance(op, graph.ConvOp) else 1
     depth, columns = Tensor(op.weights).shape[-2:]
     return is_worth_tiling(columns // groups, depth)
@@ -68,7 +68,7 @@ def transpose_weights(op: graph.ContractionOp) -> Tensor | None:
     source = op.weights.owner
     weights = Tensor(source.input if isinstance(source, graph.WidenOp) else op.weights)
     is_half = weights.dtype is not op.dtype
-    if not weights.is_known or not _is_tiled(op):
+    if not weights.is_known or not is_tiled(op):
         return None
     columns = contractions.packed(weights, 1)
     return tensors.rebuild(

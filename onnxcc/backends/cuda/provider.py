@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
@@ -14,6 +15,7 @@ from onnxcc.backends.cuda.gemv import Gemv
 from onnxcc.backends.cuda.loops import Generic, Rows
 from onnxcc.backends.cuda.merging import split_sort
 from onnxcc.backends.cuda.packing import keep_halves, transpose_codes, transpose_weights
+from onnxcc.backends.cuda.precision import lower_precision
 from onnxcc.backends.cuda.scans import split_scan
 from onnxcc.backends.cuda.sorting import BitonicSort
 from onnxcc.backends.cuda.split_k import SplitKGemm, add_merging, check_split
@@ -43,6 +45,7 @@ class CudaProvider(SchedulingProvider):
     def __init__(self, target: Target, options: Options, number: int = 0) -> None:
         """It schedules for the image of this `number`. The oldest, 0, stands for the provider."""
         self.uses_tf32, self.takes_any_island = options.uses_tf32, options.simulates
+        self.precision = options.precision
         self.images = images = find_gpus(options.gpu_images)
         # The simulator runs the kernels on the host, which may have no float16.
         converts_float16 = target.converts_float16 or not options.simulates
@@ -71,6 +74,9 @@ class CudaProvider(SchedulingProvider):
         return [
             self.own_pass("split-reductions", Level.EXTENDED, Patterns(REDUCTION_PATTERNS).apply),
             self.own_pass("split-scans", Level.EXTENDED, Patterns([split_scan]).apply),
+            self.own_pass(
+                "lower-precision", Level.REQUIRED, partial(lower_precision, self.precision)
+            ),
             self.own_pass("keep-halves", Level.BASIC, keep_halves),
             self.own_pass(
                 "pack", Level.BASIC, Patterns([transpose_weights, transpose_codes]).apply

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from onnxcc.devtools.check.tolerance import Finding, Oracle
 from onnxcc.devtools.check.trials import Trials
 from onnxcc.errors import CompileError, RunError
 from onnxcc.frontend.ordering import describe
-from onnxcc.options import Options
+from onnxcc.options import Options, with_rounding
 
 MOST_LISTED = 8
 LOOSEST_TELLING = 0.5
@@ -92,15 +92,18 @@ class Driver:
                     self.say(f"That agrees: {origin} from another model, version or setting.")
         return is_right
 
-    def measure_quantized(self, case: Case, precision: str, limit: float | None) -> bool:
-        """Report how far quantising moves each output, and give whether that is within `limit`."""
-        self.progress(f"compiling with {precision} weights")
-        options = replace(self.options, quantize=precision)
+    def measure_rounding(
+        self, case: Case, roundings: Mapping[str, str], limit: float | None
+    ) -> bool:
+        """Report how far these options move each output, and whether that is within `limit`."""
+        flags = " ".join(f"--{name} {value}" for name, value in roundings.items())
+        self.progress(f"compiling with {flags}")
+        options = with_rounding(self.options, roundings.get("quantize"), roundings.get("precision"))
         case, _ = determinism.with_fixed_draws(case, available_peers()[0])
         original, answers = run_compiled(case, self.options), run_compiled(case, options)
         names = [name for name in original if name not in determinism.random_outputs(case)]
         moves = {name: difference(answers[name], original[name]) for name in names}
-        self.say(f"With --quantize {precision}, the outputs differ from the original's:")
+        self.say(f"With {flags}, the outputs differ from the original's:")
         for name in sorted(moves, key=lambda name: -moves[name].error)[:MOST_LISTED]:
             error, angle = moves[name].error, cosine(answers[name], original[name])
             text = f"error {error:.2g}" + ("" if angle is None else f", cosine {angle:.6f}")

@@ -138,8 +138,9 @@ def declared_ports(declared: Sequence[Declared], has_default: bool = False) -> t
 def _load(path: Path, options: Options, threads: int) -> Model:
     if options.bindings:
         raise InputError(f"{path} is compiled already: give --bind to `onnxcc compile`")
-    if options.quantize:
-        raise InputError(f"{path} is compiled already: give --quantize to `onnxcc compile`")
+    if options.quantize or options.precision:
+        flag = "--quantize" if options.quantize else "--precision"
+        raise InputError(f"{path} is compiled already: give {flag} to `onnxcc compile`")
     if options.fetched:
         raise InputError(f"{path} is compiled already: to fetch a tensor, give the .onnx file")
     model = Model(path, threads=threads, device_id=options.device_id)

@@ -53,7 +53,7 @@ def _paired(
 def without_gpu(options: Options, problem: str, stacklevel: int) -> Options:
     message = f"{_LONG_NAMES['cuda']} is not available, so the next provider runs the model"
     warnings.warn(f"{message}: {problem}", stacklevel=stacklevel)
-    return replace(options.without("cuda"), uses_tf32=False, images=(), device_id=0)
+    return replace(options.without("cuda"), uses_tf32=False, precision=None, images=(), device_id=0)
 
 
 def of_library(options: Options, model: Model) -> Options:
@@ -71,6 +71,8 @@ def described(options: Options) -> dict[str, dict[str, str]]:
         "user_compute_stream": str(options.gpu.stream or 0),
         "simulate": str(int(options.simulates)),
     }
+    if options.precision:
+        cuda["precision"] = options.precision
     if options.images:
         cuda["images"] = "+".join(options.images)
     settings = {"cuda": cuda} | {p.name: dict(p.settings) for p in options.plugins}
