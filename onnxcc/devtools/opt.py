@@ -60,6 +60,7 @@ SUMMARIES = {
     "pack": "Lays out weights as the matrix kernel reads them",
     "tie-embeddings": "Looks a table up in the panels of a matmul with the same weights",
     "narrow-weights": "Stores weights in 16 bits where that is exact",
+    "attention-operands": "Lets attention read its operands where they lie (cuda)",
     "lower-precision": "Rounds the operands of contractions to the type of --precision (cuda)",
     "keep-halves": "Stores 16-bit factors in 16 bits (cuda)",
     "hoist-invariants": "Moves out of a loop what no step changes",

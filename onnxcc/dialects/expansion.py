@@ -5,7 +5,7 @@ It is their reference meaning, and what a target runs if none of its schedules s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,16 +14,13 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
-from onnxcc.dialects.base import yielded
 from onnxcc.dialects.builders import scalars
 from onnxcc.dialects.builders.arithmetic import apply, maximum
 from onnxcc.dialects.builders.insertion import building, current, located
 from onnxcc.dialects.builders.replay import Replay
 from onnxcc.dialects.builders.scalars import Scalar, allocate, load, reduce_over, store
 from onnxcc.dialects.builders.sorting import merge_sort
-from onnxcc.dialects.builders.structured import Axis, build_structured
 from onnxcc.dialects.dims import Dim, Shape
-from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.structured import RESULT, AttentionOp, ContractOp, ConvOp, SortOp, StructuredOp
 
@@ -70,16 +67,12 @@ class Expansion:
     checks: Mapping[Operation, Operation]
 
 
-Keeps = Callable[[Dim, Dim], bool]
-"""Whether a matmul inside attention stays a `loop.contract`, given its N and K."""
-
-
-def expanded(op: StructuredOp, block_rows: int = 1, keeps: Keeps = lambda n, k: False) -> Expansion:
+def expanded(op: StructuredOp) -> Expansion:
     originals = list(dict.fromkeys(used_values(op)))
     block = Block(arg_types=[value.type for value in originals])
     inliner = Inliner(op, dict(zip(originals, block.args, strict=True)))
     with building(block):
-        _expand(inliner, block_rows, keeps)
+        _expand(inliner)
     nest = block.last_op
     assert isinstance(nest, loop.NestOp)
     return Expansion(nest, inliner.buffers, inliner.checks)
@@ -91,11 +84,11 @@ def expand_structured(module: ModuleOp) -> None:
         block = op.parent
         assert block is not None
         with building(block, before=op):
-            _expand(Inliner(op), 1, lambda n, k: False)
+            _expand(Inliner(op))
         block.erase_op(op)
 
 
-def _expand(inliner: Inliner, block_rows: int, keeps: Keeps) -> None:
+def _expand(inliner: Inliner) -> None:
     with located(inliner.op.location):
         if isinstance(op := inliner.op, ContractOp):
             _contraction(op, inliner)
@@ -105,7 +98,7 @@ def _expand(inliner: Inliner, block_rows: int, keeps: Keeps) -> None:
             _convolution(op, inliner)
         else:
             assert isinstance(op, AttentionOp)
-            _Attention(op, inliner, keeps).build(block_rows)
+            _attention(op, inliner)
 
 
 def _contraction(op: ContractOp, inliner: Inliner) -> None:
@@ -148,89 +141,34 @@ def _convolution(op: ConvOp, inliner: Inliner) -> None:
         inliner.inline(op.epilogue, index, reduce_over("add", op.sizes("k"), partial(term, index)))
 
 
-class _Attention:
-    """Expands attention for each block of rows: the scores, a three-pass softmax, then P @ V."""
+def _attention(op: AttentionOp, inliner: Inliner) -> None:
+    """For each row: its scores, a three-pass softmax, then the weighted sum of the values."""
+    (columns, keys, depth), is_masked = op.sizes("n", "key", "depth"), op.masked is not None
+    with scalars.nest(op.sizes("batch", "m")) as row:
+        scores = allocate(op.dtype, [dims.ceildiv(keys, ROW_ALIGNMENT) * ROW_ALIGNMENT])
 
-    def __init__(self, op: AttentionOp, inliner: Inliner, keeps: Keeps) -> None:
-        self.op, self.inliner, self.keeps = op, inliner, keeps
-        self.columns, self.keys, self.depth = op.sizes("n", "key", "depth")
+        def at(region: Region, key: Dim, *values: Scalar, n: Dim = 0, d: Dim = 0) -> Scalar:
+            return inliner.inline(region, (*row, n, key, d), *values)[0]
 
-    def build(self, most_rows: int) -> None:
-        op, blocks = self.op, dims.ceildiv(self.op.rows, most_rows)
-        height = dims.minimum(dims.ceildiv(op.rows, blocks), most_rows)
-        shape = most_rows, dims.ceildiv(self.keys, ROW_ALIGNMENT) * ROW_ALIGNMENT
-        with scalars.nest([*op.sizes("batch"), blocks]) as (*self.batch, block):
-            self.first = block * height
-            count = 1 if most_rows == 1 else dims.clamp(op.rows - self.first, 0, height)
-            scores = probabilities = allocate(op.dtype, shape)
-            if (stored := self._stored_type()) is not op.dtype:
-                probabilities = allocate(stored, shape)
-            self._matmul(
-                (count, self.keys, self.depth),
-                lambda row, d: self._inline(op.query, row, depth=d)[0],
-                lambda key, d: self._inline(op.key, key=key, depth=d)[0],
-                lambda row, key, total: store(
-                    self._inline(op.score, row, total, key=key)[0], scores, (row, key)
-                ),
-            )
-            with scalars.each([count]) as (row,):
-                self._softmax(scores, probabilities, row)
-            self._matmul(
-                (count, self.columns, self.keys),
-                lambda row, key: load(probabilities, (row, key)).cast(op.dtype),
-                lambda n, key: self._inline(op.value, n=n, key=key)[0],
-                lambda row, n, total: self._inline(op.epilogue, row, total, n=n),
-            )
-
-    def _stored_type(self) -> DType:
-        """Probabilities that the model rounds to 16 bits are kept so, for the tensor cores."""
-        last = yielded(self.op.probability)[0].owner
-        if isinstance(last, scalar.CastOp) and dtype_of(last.input) in F16_AND_BF16:
-            return dtype_of(last.input)
-        return self.op.dtype
-
-    def _inline(
-        self,
-        region: Region,
-        row: Dim = 0,
-        *values: Scalar,
-        n: Dim = 0,
-        key: Dim = 0,
-        depth: Dim = 0,
-    ) -> Sequence[Scalar]:
-        rows = dims.delinearize(self.first + row, self.op.sizes("m"))
-        index = self.op.index(batch=self.batch, m=rows, n=[n], key=[key], depth=[depth])
-        return self.inliner.inline(region, index, *values)
-
-    def _matmul(
-        self,
-        sizes: tuple[Dim, Dim, Dim],
-        lhs: Callable[[Dim, Dim], Scalar],
-        rhs: Callable[[Dim, Dim], Scalar],
-        finish: Callable[[Dim, Dim, Scalar], object],
-    ) -> None:
-        def epilogue(index: Shape, total: Scalar) -> None:
-            finish(index[0], index[1], total)
-
-        if self.keeps(*sizes[1:]):
-            axes: list[Axis] = list(zip("mnk", sizes, strict=True))
-            operands = lambda i: lhs(i[0], i[2]), lambda i: rhs(i[1], i[2])
-            build_structured(ContractOp, self.op.dtype, axes, *operands, epilogue, term="mul")
-            return
-        with scalars.each(sizes[:2]) as (m, n):
-            finish(m, n, reduce_over("add", sizes[2:], lambda k: lhs(m, k) * rhs(n, k)))
-
-    def _softmax(self, scores: SSAValue, probabilities: SSAValue, row: Dim) -> None:
-        op, is_masked = self.op, self.op.masked is not None
-        highest = reduce_over("max", [self.keys], lambda key: load(scores, (row, key)))
-        highest = maximum(highest, op.dtype.limits[0]) if is_masked else highest
+        def term(key: Dim, d: Dim) -> Scalar:
+            return at(op.query, key, d=d) * at(op.key, key, d=d)
 
         def exponential(key: Dim) -> Scalar:
-            store(power := apply("decay", load(scores, (row, key)) - highest), scores, (row, key))
+            store(power := apply("decay", load(scores, [key]) - highest), scores, [key])
             return power
 
-        total = reduce_over("add", [self.keys], exponential)
+        def weighted(n: Dim, key: Dim) -> Scalar:
+            return load(scores, [key]) * at(op.value, key, n=n)
+
+        with scalars.each([keys]) as (key,):
+            product = reduce_over("add", [depth], partial(term, key))
+            store(at(op.score, key, product), scores, [key])
+        highest = reduce_over("max", [keys], lambda key: load(scores, [key]))
+        highest = maximum(highest, op.dtype.limits[0]) if is_masked else highest
+        total = reduce_over("add", [keys], exponential)
         scale = 1 / (maximum(total, 1) if is_masked else total)
-        with scalars.each([self.keys]) as (key,):
-            [p] = self._inline(op.probability, row, load(scores, (row, key)) * scale, key=key)
-            store(p.cast(dtype_of(probabilities)), probabilities, (row, key))
+        with scalars.each([keys]) as (key,):
+            store(at(op.probability, key, load(scores, [key]) * scale), scores, [key])
+        with scalars.each([columns]) as (n,):
+            result = reduce_over("add", [keys], partial(weighted, n))
+            inliner.inline(op.epilogue, (*row, n, 0, 0), result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i32, i64
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, f32, i32, i64
 from xdsl.ir import Operation
 from xdsl.irdl import (
     operand_def,
@@ -154,6 +154,32 @@ class MmaOp(KindOp):
 
 
 @op_definition
+class NativeOp(KindOp):
+    """A function of float32 that is one instruction, though it differs from NumPy's.
+
+    "exp2" is within 2 units in the last place, and gives 0 for a subnormal result. "max" gives the
+    other operand if one is NaN.
+    """
+
+    name = "kernel.native"
+    KINDS: ClassVar = ("exp2", "max")
+    inputs = var_operand_def(f32)
+    result = result_def(f32)
+    traits = traits_def(Pure())
+
+
+@op_definition
+class PackHalvesOp(KindOp):
+    """Rounds two float32 values to 16 bits. The first becomes the low half of the result."""
+
+    name = "kernel.pack_halves"
+    KINDS: ClassVar = ("f16", "bf16")
+    pair = operand_def(scalar_type(DType.F32, 2))
+    result = result_def(i32)
+    traits = traits_def(Pure())
+
+
+@op_definition
 class LaunchGridOp(Op):
     """Queues a kernel on the device, unless the run has failed or there are no `items`.
 
@@ -201,5 +227,7 @@ OPS: list[type[Op]] = [
     WaitOp,
     LoadMatricesOp,
     MmaOp,
+    NativeOp,
+    PackHalvesOp,
     LaunchGridOp,
 ]

@@ -25,6 +25,7 @@ from onnxcc.lowering.scheduling import check_schedules, choose_schedules, kernel
 from onnxcc.options import Options
 from tests.backends.test_guard_pages import CASES, assert_stays_inside, feed_for, guards  # noqa: F401
 from tests.cuda.devices import CUDA, agree
+from tests.cuda.test_attention import causal
 from tests.models import check, model, ops_of, random
 
 VALUES = {
@@ -49,10 +50,11 @@ VALUES = {
     "band": [1, 2, 8, 0],
     "blocks": [1, 7, 256, 0],
     "stages": [2, 3, 8, 1],
-    "stage_bytes": [0, 20_000, 90_000],
+    "survey_from": [0, 1, 1000],
 }
 """Some of each parameter's are refused, at least for some ops."""
 ATTEMPTS = 30
+TF32 = {"uses_tf32": True}
 SIZES = [(1, 1), (3, 5), (37, 9), (2, 67), (70, 3)]
 GPU_MODEL = model(
     """(float[n, 72] x, float[n, m] a, float[1, 2, n, 16] q, float[1, 2, m, 16] k)
@@ -77,7 +79,7 @@ def values_of(name, op, provider):
     if name != "instruction":
         return VALUES[name]
     if provider.name == "cuda":
-        return ["fma", "mma.f16", "mma.bf16"]
+        return ["fma", "mma.f16", "mma.bf16", "mma.tf32"]
     operands, _ = find_gemm(provider.subject(op))
     names = [tile.name for each in operands.tiles(provider.target) for tile in each.heights()]
     if op.int8_blocks is not None:
@@ -207,7 +209,9 @@ def test_each_parameter_steers_the_code(kind):
     is_cpu = kind.name in EXAMPLES
     proto = CASES[EXAMPLES[kind.name]][0] if is_cpu else GPU_MODEL
     proto = WIDE_WINDOW if kind.name == "cpu.window" else proto
-    compilation = compiler.Compilation(proto, Options(**{} if is_cpu else CUDA))
+    proto = causal("float16", 16) if kind.name == "cuda.wgmma_attention" else proto
+    options = {} if is_cpu else CUDA | TF32 | ({"images": ("sm_90a",)} if kind.unproven else {})
+    compilation = compiler.Compilation(proto, Options(**options))
     ops = list(kernel_ops(compilation.lower("scheduled"), compilation.providers))
     suited = [pair for pair in ops if is_accepted(*pair, Variant(kind.name))]
     assert suited
@@ -222,7 +226,9 @@ def test_each_parameter_steers_the_code(kind):
         return edits and code_of(op, provider, edits[0]) != code_of(op, provider, edits[-1])
 
     for name in steering(kind):
-        if name != "keys_per_part":  # it acts through `prepare`, which the next test covers
+        if name == "instruction" and kind.unproven:  # the operands' type leaves one `wgmma`
+            continue
+        if name not in ("keys_per_part", "survey_from"):  # they act through `prepare`
             assert any(steers(*pair, name) for pair in suited), name
 
 

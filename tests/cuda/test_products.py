@@ -1,4 +1,4 @@
-"""The GPU's schedule for matrix products, convolutions and attention."""
+"""The GPU's schedule for matrix products and convolutions."""
 
 import ml_dtypes
 import numpy as np
@@ -153,27 +153,6 @@ def test_convolutions_store_no_patches(kind, dtype):
     sizes = [(1, 5, 4), (2, 13, 11)]
     agree(proto, *({"x": whole(*size, channels, dtype=dtype)} for size in sizes), **EXACT)
     assert count(proto, "loop", loop.KernelOp) == 1
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (DType.F16, 4e-3)])
-def test_attention_is_one_kernel_at_any_length(dtype, tolerance):
-    def build(q, k, v, mask):
-        scores = contractions.matmul(q, tensors.transpose(k, [0, 2, 1])) * 0.25 + mask
-        return contractions.matmul(tensors.softmax(scores, [2]), v)
-
-    keys = (dtype, 2, "n", 16)
-    proto = program(build, q=(dtype, 2, "m", 16), k=keys, v=keys, mask=(dtype, "m", "n"))
-    assert count(proto, "loop", loop.KernelOp) == 1
-
-    def feed(m, n):
-        shapes = {"q": (2, m, 16), "k": (2, n, 16), "v": (2, n, 16), "mask": (m, n)}
-        return {
-            name: random(*s, dtype=dtype.numpy, seed=ord(name[0])) for name, s in shapes.items()
-        }
-
-    feeds = (feed(m, n) for m, n in [(1, 1), (1, 50), (45, 45), (3, 1500)])
-    agree(proto, *feeds, rtol=tolerance, atol=tolerance)
-    assert ("mma.sync" in ptx_of(proto)) == (dtype is DType.F16)
 
 
 def test_a_product_too_small_for_the_tensor_cores_keeps_its_factors_in_float32():

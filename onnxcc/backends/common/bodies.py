@@ -88,7 +88,7 @@ class BodyBuilder:
     def compute(self, value: SSAValue) -> Scalar:
         """Build only `value` and its operands. It must depend on nothing but the axes."""
         if isinstance(op := value.owner, Operation):
-            for operand in op.operands:
+            for operand in op.variables if isinstance(op, scalar.LoadOp) else op.operands:
                 self.compute(operand)
             self.step(op)
         return self.value(value)

@@ -7,7 +7,7 @@ The layout is that of the accumulators of `mma.sync`, which `wgmma` shares. Of e
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxcc.dialects.builders import grids, kernels
@@ -63,14 +63,6 @@ class Fragment:
         halves = (0, 1), (2, 3)
         return Fragment([[kernels.shuffle([x], h) for x in band] for band in bands for h in halves])
 
-    @staticmethod
-    def of_registers(vector: Scalar) -> Fragment:
-        """Take apart the result of `wgmma`, which has the tiles of 16 rows end to end."""
-        starts = range(0, vector.lanes, 4)
-        return Fragment(
-            [[kernels.shuffle([vector], [s + i, s + i + 1]) for s in starts] for i in (0, 2)]
-        )
-
     @property
     def columns(self) -> int:
         return len(self.pairs[0]) * COLUMNS
@@ -80,11 +72,6 @@ class Fragment:
         upper, lower = self.pairs[2 * band : 2 * band + 2]
         return [kernels.shuffle(both, range(4)) for both in zip(upper, lower, strict=True)]
 
-    def registers(self) -> Scalar:
-        """The accumulators that `wgmma` takes."""
-        elements = [kernels.lane(tile, i) for tile in self.tiles() for i in range(4)]
-        return kernels.shuffle(elements, range(len(elements)))
-
     def map(self, function: Callable[[int, int, Scalar], Scalar]) -> Fragment:
         """Replace each pair by `function` of its numbers, as in `load`, and its value."""
         rows = enumerate(self.pairs)
@@ -93,12 +80,6 @@ class Fragment:
     def reduce_own(self, combine: Combine) -> list[Scalar]:
         """Combine this thread's part of each of its rows. `reduce_quad` completes that."""
         return [kernels.combine_lanes(functools.reduce(combine, x), combine) for x in self.pairs]
-
-    def placed(self, lane: Dim) -> Iterator[tuple[Dim, Dim, Scalar]]:
-        """Each pair with its row and its first column, for storing it."""
-        for i, row in enumerate(self.pairs):
-            for j, pair in enumerate(row):
-                yield row_of(lane, i), column_of(lane, j), pair
 
 
 class FragmentCell:

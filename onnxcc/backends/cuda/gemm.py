@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -202,11 +202,6 @@ class GemmBuilder:
         self.plan, self.body, self.schedule = plan, body, plan.schedule
         mc, nc, band = self.schedule.mc, self.schedule.nc, self.schedule.band
         self.tiles = BlockTiles(plan.operands.op, body, mc, nc, band)
-
-    @staticmethod
-    def later(plan: Plan, body: TeamBuilder) -> Callable[[], None]:
-        """Builds an inner loop for one block, once the loops around it are open."""
-        return lambda: GemmBuilder(plan, body).build()
 
     def share(self) -> GridWork:
         """Build a whole kernel, whose tiles the blocks share."""

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from onnxcc.backends.common.attention.split_keys import common_split
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import SchedulingProvider, Subject
-from onnxcc.backends.cuda.attention import Attention
+from onnxcc.backends.cuda.attention.flash import FlashAttention, prepare_attention
+from onnxcc.backends.cuda.attention.hopper import WgmmaAttention
+from onnxcc.backends.cuda.attention.rewrites import ATTENTION_OPERANDS
 from onnxcc.backends.cuda.gemm import Gemm
 from onnxcc.backends.cuda.gemv import Gemv
 from onnxcc.backends.cuda.loops import Generic, Rows
@@ -27,7 +30,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
-from onnxcc.dialects.structured import ContractOp, SortOp
+from onnxcc.dialects.structured import AttentionOp, ContractOp, SortOp
 from onnxcc.lowering.provider import Provider
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
@@ -37,7 +40,7 @@ from onnxcc.rewrites.tied_weights import tie_embeddings
 class CudaProvider(SchedulingProvider):
     name = device = "cuda"
     computes_attention_operands = False  # only a plain load can be copied asynchronously
-    schedules = (BitonicSort, Attention, SplitKGemm, Gemv, Gemm, Rows)
+    schedules = (BitonicSort, WgmmaAttention, FlashAttention, SplitKGemm, Gemv, Gemm, Rows)
     fallback = Generic
     suppresses_in_tiles = True
     NO_NEAR_MISS = "it has no inner loop for threads to share"
@@ -74,6 +77,7 @@ class CudaProvider(SchedulingProvider):
         return [
             self.own_pass("split-reductions", Level.EXTENDED, Patterns(REDUCTION_PATTERNS).apply),
             self.own_pass("split-scans", Level.EXTENDED, Patterns([split_scan]).apply),
+            self.own_pass("attention-operands", Level.EXTENDED, ATTENTION_OPERANDS.apply),
             self.own_pass(
                 "lower-precision", Level.REQUIRED, partial(lower_precision, self.precision)
             ),
@@ -88,12 +92,16 @@ class CudaProvider(SchedulingProvider):
 
     def check_together(self, op: loop.KernelOp, variants: Sequence[Variant]) -> None:
         check_split(variants, [each.isa for each in self.versions(op).values()])
+        if isinstance(op, AttentionOp):
+            common_split(op, variants)
 
     def prepare(self, op: loop.KernelOp) -> None:
         if isinstance(op, SortOp) and any(x.name == BitonicSort.name for x in op.variants):
             split_sort(op)
         if isinstance(op, ContractOp):
             add_merging(op)
+        elif isinstance(op, AttentionOp):
+            prepare_attention(op)
 
     def subject(self, op: loop.KernelOp) -> Subject:
         return Subject(op, self.target, self.uses_tf32)

@@ -35,7 +35,6 @@ from onnxcc.dialects.dims import Dim, Shape
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.functions import identity
 from onnxcc.dialects.grid import ALIGNMENT, WARP
-from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
 
 MOST_THREADS = 1024
@@ -84,8 +83,6 @@ class TeamBuilder(BodyBuilder):
         super().__init__(frame, target, Analysis(nest))
         self.nest, self.block, self.arena = nest, block, Arena(frame.scratch, reserved)
         self.team = Team(block, 1, block)
-        self.scheduled: dict[Operation, Callable[[], None]] = {}
-        """Builds each contraction inside the nest."""
         self.reloaded = stored_buffers(nest) & loaded_buffers(nest)
         for value, address in frame.buffers.items():
             start = Pointer(address, DType.U8, ALIGNMENT)
@@ -172,10 +169,6 @@ class TeamBuilder(BodyBuilder):
             case loop.EachOp():
                 with self._apart(op):
                     self._share(op)
-                return []
-            case ContractOp():
-                with self._apart(op):
-                    self.scheduled[op]()
                 return []
             case scalar.ReduceOp():
                 with self._apart(op):

@@ -72,6 +72,14 @@ class GridWriter(FunctionWriter):
             case grid.GridIdOp():
                 number = self.nvvm(f"read.ptx.sreg.{_REGISTERS[op.kind.data]}.x", (), [DType.U32])
                 return self.cast(number, I64)
+            case grid.NativeOp() if op.kind.data == "max":
+                return self.intrinsic("maxnum", *inputs)
+            case grid.NativeOp():
+                return self.nvvm("ex2.approx.ftz.f", inputs, [F32])
+            case grid.PackHalvesOp() if op.kind.data == "f16":
+                return self.define(f"bitcast {self.cast(inputs[0], DType.F16)} to i32", I32)
+            case grid.PackHalvesOp():
+                return self.pack_bfloat16(inputs[0])
             case grid.SharedOp():
                 return self.shared_memory()
             case grid.WarpShuffleOp():
@@ -84,6 +92,10 @@ class GridWriter(FunctionWriter):
             case grid.MmaOp():
                 return self.mma(op.kind.data, *map(self.registers, inputs))
         return super().value(op, inputs, dtype, lanes)
+
+    def pack_bfloat16(self, pair: Value) -> Value:
+        rounded = self.define(f"fptrunc {pair} to <2 x bfloat>", I32)
+        return self.define(f"bitcast <2 x bfloat> {rounded.text} to i32", I32)
 
     def registers(self, vector: Value) -> list[Value]:
         return [self.shuffled([vector], [lane]) for lane in range(vector.lanes)]

@@ -88,6 +88,10 @@ class SimulatedWriter(HopperWriter):
     def within(self, space: int, pointer: Value) -> Value:
         return pointer
 
+    def pack_bfloat16(self, pair: Value) -> Value:
+        """LLVM would call a function of its own, which the library lacks."""
+        return self.simulator("pack_bfloat16", *self.registers(pair), gives=I32)
+
     def shared_memory(self) -> Value:
         return self.simulator("shared", gives=ADDRESS)
 

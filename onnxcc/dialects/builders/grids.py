@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import i32, i64
+from xdsl.dialects.builtin import f32, i32, i64
 
 from onnxcc.dialects import dims, grid
 from onnxcc.dialects.attributes import PointerType
 from onnxcc.dialects.builders.insertion import emit, emit_pure
-from onnxcc.dialects.builders.kernels import Pointer
+from onnxcc.dialects.builders.kernels import Pointer, lane, shuffle
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
@@ -52,6 +52,17 @@ def warp_shuffle(kind: str, value: Scalar, lane: Dim) -> Scalar:
     operands = [convert(value, DType.I32).value, integer(lane).cast(DType.I32).value]
     op = emit(grid.WarpShuffleOp.of(operands, [i32], kind=kind))
     return convert(Scalar(op.result), value.dtype)
+
+
+def native(kind: str, *operands: Scalar) -> Scalar:
+    """Apply a `grid.NativeOp` to each lane."""
+    lanes = range(max(operand.lanes for operand in operands))
+    inputs = ([lane(operand, i).value for operand in operands] for i in lanes)
+    return shuffle([Scalar(emit_pure(grid.NativeOp, x, f32, kind=kind)) for x in inputs], lanes)
+
+
+def pack_halves(pair: Scalar, dtype: DType) -> Scalar:
+    return Scalar(emit_pure(grid.PackHalvesOp, [pair.value], i32, kind=dtype.spelling))
 
 
 def copy_async(destination: Pointer, source: Scalar, size: int, is_valid: Scalar) -> None:

@@ -65,7 +65,10 @@ def _appends_to_memory(op: graph.UpdateOp) -> bool:
 
 def is_computed_from_cache(value: SSAValue) -> bool:
     """Whether `value` masks, scales or converts an updated tensor. Storing it copies a cache."""
-    return isinstance(viewed(value).owner, _ON_ELEMENTS) and _reads_update(value, MAX_CACHE_DEPTH)
+    source = viewed(value)
+    if isinstance(source.owner, graph.WidenOp):
+        source = viewed(source.owner.input)
+    return isinstance(source.owner, _ON_ELEMENTS) and _reads_update(value, MAX_CACHE_DEPTH)
 
 
 def _reads_update(value: SSAValue, depth: int) -> bool:

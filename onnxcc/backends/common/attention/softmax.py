@@ -76,6 +76,11 @@ def is_online(op: AttentionOp) -> bool:
     return keeps(yielded(op.probability)[0])
 
 
+def zeroes_nan(op: AttentionOp) -> bool:
+    """Whether the probability region of an online softmax does more than round."""
+    return any(isinstance(step, scalar.ApplyOp) for step in op.probability.block.ops)
+
+
 def can_hide_keys(op: AttentionOp) -> bool:
     """Whether scores depend on the key's position, and are monotonic in the dot product.
 

@@ -100,3 +100,25 @@ static void accumulate(uint32_t *const sums[WARP], const struct panel left[2],
     }
   }
 }
+
+/* cvt.rn.bf16x2.f32: to the nearest, and ties to even. */
+uint32_t onnxcc_simulator_pack_bfloat16(struct block *block, float low, float high) {
+  (void)block;
+  uint32_t packed = 0, bits;
+  for (int half = 0; half < 2; half++) {
+    float value = half ? high : low;
+    memcpy(&bits, &value, sizeof bits);
+    packed |= (isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16) << 16 * half;
+  }
+  return packed;
+}
+
+/* ex2.approx.ftz.f32, by a Taylor series, since the library is not linked with libm. */
+float onnxcc_simulator_ex2_approx_ftz_f(struct block *block, int32_t site, float x) {
+  (void)block, (void)site;
+  if (!(x >= -126 && x < 128)) return x < 0 ? 0 : x + INFINITY;
+  int whole = (int)(x + 127.0);
+  double rest = (x + 127.0 - whole) * 0.6931471805599453, sum = 1;
+  for (int power = 10; power; power--) sum = 1 + sum * (rest / power);
+  return (float)sum * float_of((uint32_t)whole << 23);
+}

@@ -1,0 +1,1 @@
+"""Flash attention on a GPU."""
