@@ -26,24 +26,41 @@ ALSO_FOR = {"sm_80": ["sm_90"]}
 """The later GPUs that an image is assembled for too, since the driver will do that."""
 BATCH = 16
 SPILLS = re.compile(r"properties for (\S+)\s+\d+ bytes stack frame, ([1-9]\d*) bytes spill stores")
-LOSSES = re.compile(r"Potential Performance Loss: (.*)")
-"""How ptxas says that it has serialised `wgmma`, or ignored `setmaxnreg`."""
+LOSSES = re.compile(r"(?:Potential Performance Loss: |(?=warpgroup\.\w+ is injected))(.*)")
+"""How ptxas says that it has serialised `wgmma`, added a wait or a fence, or ignored `setmaxnreg`."""
+WGMMA = re.compile(r"\b[HI]GMMA\.")
+"""The machine instructions that `wgmma` becomes, for floats and for integers."""
+
+
+def find_tool(name: str) -> str | None:
+    """A program of the CUDA toolkit, or else of NVIDIA's packages on PyPI."""
+    wheels = Path(sysconfig.get_path("platlib")).glob(f"nvidia/*/bin/{name}")
+    return shutil.which(name) or next(map(str, wheels), None)
 
 
 def find_ptxas() -> str | None:
-    """The CUDA toolkit's ptxas, or else that of the package nvidia-cuda-nvcc."""
-    wheels = Path(sysconfig.get_path("platlib")).glob("nvidia/*/bin/ptxas")
-    return shutil.which("ptxas") or next(map(str, wheels), None)
+    return find_tool("ptxas")
+
+
+def sass_of(ptx: Path) -> str:
+    """The machine code that `faults_of` has left beside a file with `wgmma`."""
+    command = [str(find_tool("nvdisasm")), "-c", str(ptx.with_suffix(".cubin"))]
+    return subprocess.check_output(command, text=True)
 
 
 def faults_of(paths: Sequence[Path], image: str = "sm_80") -> list[str]:
-    """What is wrong with these files of PTX."""
-    faults = []
+    """What is wrong with these files of PTX. They are assembled together where that tells."""
+    has_wgmma = any("wgmma.mma_async" in path.read_text() for path in paths)
+    if has_wgmma and len(paths) > 1:
+        return [fault for path in paths for fault in faults_of([path], image)]
+    faults, output = [], paths[0].with_suffix(".cubin") if has_wgmma else os.devnull
     for architecture in (image, *ALSO_FOR.get(image, ())):
-        command = [str(find_ptxas()), "-v", f"-arch={architecture}", "-o", os.devnull, *paths]
+        command = [str(find_ptxas()), "-v", f"-arch={architecture}", "-o", output, *paths]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         found = [f"{kernel} spills {size} bytes" for kernel, size in SPILLS.findall(result.stderr)]
         found += [result.stderr.strip()] if result.returncode else LOSSES.findall(result.stderr)
+        if has_wgmma and not found and not WGMMA.search(sass_of(paths[0])):
+            found = ["its wgmma has become no HGMMA or IGMMA"]
         if len(paths) > 1 and found:
             return [fault for path in paths for fault in faults_of([path], image)]
         faults += [f"{paths[0].stem}, {architecture}: {fault}" for fault in found]
@@ -70,8 +87,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--image", choices=GPUS, default="*", help="take only this image's kernels")
     args = parser.parse_args(arguments)
-    if not find_ptxas():
-        parser.error("ptxas is missing: pip install nvidia-cuda-nvcc")
+    for tool, package in ("ptxas", "nvidia-cuda-nvcc"), ("nvdisasm", "nvidia-cuda-nvdisasm"):
+        if not find_tool(tool):
+            parser.error(f"{tool} is missing: pip install {package}")
     if not (kernels := sorted(args.folder.glob(f"*.{args.image}.ll"))):
         parser.error(f"{args.folder} holds no kernels")
     images = {name: [x for x in kernels if image_of(x) == name] for name in GPUS}

@@ -126,7 +126,7 @@ class WgmmaOp(KindOp):
     """
 
     name = "kernel.wgmma"
-    KINDS: ClassVar = MmaOp.KINDS
+    KINDS: ClassVar = ("f16", "bf16", "tf32", "s8", "u8")
     TRANSPOSABLE: ClassVar = ("f16", "bf16")
     n = prop_def(IntAttr)
     transposes_left = prop_def(IntAttr)

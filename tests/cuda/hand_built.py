@@ -11,9 +11,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.link import linker
 from onnxcc.backends.llvm import codegen, machine
-from onnxcc.backends.llvm.modules import write_llvm
+from onnxcc.backends.llvm.modules import write_llvm, write_nvvm
 from onnxcc.backends.llvm.simulated import write_simulated
-from onnxcc.backends.targets.gpus import SM_80
+from onnxcc.backends.targets.gpus import SM_80, SM_90A
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.builders import grids
 from onnxcc.dialects.builders.insertion import emit
@@ -22,6 +22,7 @@ from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dtypes import DType
 from onnxcc.lowering.host.description import MAIN_SYMBOL
 from onnxcc.lowering.host.images import RECORD_SYMBOL, simulated_name
+from tools import assemble
 
 BUFFERS = 4
 TABLE = "load unload allocate free open_queue close_queue upload download copy launch wait follow"
@@ -75,7 +76,7 @@ def link(module, target, folder, image=SM_80):
     names = tuple(grid.kernels_of(module))
     entries = tuple(kernel.Address(simulated_name(name)) for name in names)
     device = None, len(names), names, None, 0, kernel.Address("onnxcc_simulator"), entries
-    device += image.name, 0, image.capability, 0, image.shared_bytes
+    device += image.name, 0, image.capability, int(image.is_exact), image.shared_bytes
     record = kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=(*[None] * 8, device))
     objects = []
     for source in write_simulated(module, target), *write_llvm(ModuleOp([record]), target):
@@ -83,6 +84,17 @@ def link(module, target, folder, image=SM_80):
         objects[-1].write_bytes(codegen.to_object(machine.job(source, target)))
     linker.link(objects, folder / "kernels.so", folder, target.platform, ["simulator"])
     return folder / "kernels.so"
+
+
+def assembled(bodies, threads, folder):
+    """The SASS of some kernels, in which ptxas must find no fault."""
+    if not all(map(assemble.find_tool, ("ptxas", "nvdisasm"))):
+        pytest.skip("needs ptxas and nvdisasm: pip install nvidia-cuda-nvcc nvidia-cuda-nvdisasm")
+    (module := module_of(bodies, threads)).verify()
+    (ptx := folder / "kernels.ptx").write_text(machine.to_ptx(write_nvvm(module, SM_90A), SM_90A))
+    faults = assemble.faults_of([ptx], "sm_90a")
+    assert not faults, faults
+    return assemble.sass_of(ptx)
 
 
 def words(*values):
@@ -153,11 +165,11 @@ class Queue:
         self.do("download", array.ctypes.data, address, array.nbytes)
         return array
 
-    def fields(self, body, *addresses, n=0, blocks=1, threads=32, shared=0, parameters=1 + BUFFERS):
+    def fields(self, body, *addresses, n=0, blocks=1, threads=32, shared=0, **options):
         """A `struct launch`, which is valid until the next call."""
-        self.values = (c_int64 * parameters)(n, *addresses)
-        number = self.names.index(body.__name__)
-        return number, blocks, threads, shared, parameters, ctypes.addressof(self.values), 0, 0
+        self.values = (c_int64 * options.pop("parameters", 1 + BUFFERS))(n, *addresses)
+        head = self.names.index(body.__name__), blocks, threads, shared, len(self.values)
+        return *head, ctypes.addressof(self.values), 0, options.pop("is_dependent", False)
 
     def launch(self, *arguments, **options):
         self.do("launch", words(*self.fields(*arguments, **options)))

@@ -4,6 +4,7 @@ A kernel's `n` names the fault that it commits, so that one compilation serves t
 """
 
 import enum
+import re
 from contextlib import closing
 
 import numpy as np
@@ -11,14 +12,14 @@ import pytest
 
 from onnxcc.backends.cuda import layouts
 from onnxcc.backends.cuda.layouts import SwizzledTile
-from onnxcc.backends.targets.gpus import SM_90A
+from onnxcc.backends.targets.gpus import GPUS, SM_90A
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.dialects.builders import grids, hopper, kernels
 from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.kernels import for_range, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dtypes import DType
-from tests.cuda.hand_built import Bodies, Queue, link, module_of, reports
+from tests.cuda.hand_built import Bodies, Queue, assembled, link, module_of, reports
 
 BODIES = Bodies()
 RANDOM = np.random.default_rng(0)
@@ -30,7 +31,8 @@ Fault = enum.IntEnum(
     "NO_INIT NO_INIT_FENCE NO_INIT_BARRIER SECOND_INIT FEW_ARRIVALS MANY_ARRIVALS FEW_BYTES"
     " MANY_BYTES STALE_PHASE NO_FULL_WAIT NO_EMPTY_WAIT EARLY_RELEASE NO_WGMMA_FENCE NO_COMMIT"
     " NO_LAST_WAIT EXTRA_COPY GREEDY NO_PROXY_FENCE EARLY_PROXY_FENCE NO_BARRIER LATE_LHS"
-    " LHS_IN_FLIGHT OVERWRITE NO_REFENCE LONE_WARP SHIFTED_TILE UNFINISHED",
+    " LHS_IN_FLIGHT OVERWRITE NO_REFENCE LONE_WARP SHIFTED_TILE UNFINISHED LATE_STORE"
+    " EARLY_LOAD EARLY_STORE",
 )
 
 
@@ -262,3 +264,238 @@ def test_a_fault_in_the_product(gpu, fault):
     a = small_integers(64, 16)
     with reports(PRODUCT_REPORTS[fault]):
         gpu.run(from_registers, (64, 64), a, a, n=fault, threads=128, shared=4096)
+
+
+# Tensor maps
+
+
+@BODIES.add
+def copies_a_box(at, y, maps, record, corner):
+    """Copies a box of 8 x 3 x 2 floats to offset `n`."""
+    barrier, box = hopper.Mbarrier(at.shared + 256, record.address), at.shared + at.n
+    barrier.init(1)
+    hopper.fence_proxy_async()
+    coordinates = [corner.holding(I32).load(axis).index() for axis in range(3)]
+    hopper.copy_tensor(box, maps.address, coordinates, barrier)
+    barrier.arrive(48 * 4)
+    barrier.wait(0)
+    with for_range(0, 48) as place:
+        y.store(box.load(place), place)
+
+
+def box_at(gpu, maps, corner, n=0):
+    y, record = gpu.allocate(48 * 4), gpu.upload(np.zeros(16, np.int64))
+    corner = gpu.upload(np.int32(corner))
+    gpu.launch(copies_a_box, y, maps, record, corner, n=n, threads=1, shared=1032)
+    return gpu.download(y, (2, 3, 8))
+
+
+@pytest.mark.parametrize("corner", [(0, 0, 0), (4, 2, 1), (8, 3, 2), (-4, -1, -1), (12, 0, 0)])
+def test_a_box_has_zeros_outside_its_tensor(gpu, corner):
+    x = np.float32(RANDOM.normal(size=(3, 5, 12)))
+    i, j, k = (start + 8 for start in reversed(corner))
+    expected = np.pad(x, 8)[i : i + 2, j : j + 3, k : k + 8]
+    assert np.array_equal(box_at(gpu, gpu.upload_maps((x, (8, 3, 2))), corner), expected)
+
+
+def test_a_tensor_copy_is_checked(gpu):
+    x = np.zeros((3, 5, 12), np.float32)
+    maps = gpu.upload_maps((x, (8, 3, 2)))
+    with reports("a box starts at element 2, which is no multiple of 16 bytes"):
+        box_at(gpu, maps, (2, 0, 0))
+    with reports("misaligned tensor copy at offset 64 of shared memory.* multiple of 128"):
+        box_at(gpu, maps, (0, 0, 0), n=16)
+    with reports("misaligned tensor copy at offset 128 of shared memory.* multiple of 256"):
+        box_at(gpu, gpu.upload_maps((x, (8, 3, 2), 32)), (0, 0, 0), n=32)
+    with reports("3 coordinates for a tensor map of 2 axes"):
+        box_at(gpu, gpu.upload_maps((x[0], (8, 3))), (0, 0, 0))
+    with reports("given no tensor map"):
+        box_at(gpu, gpu.allocate(128), (0, 0, 0))
+    too_large = gpu.encode_map(gpu.upload(x), 4, (12, 5, 4), (48, 240), (8, 3, 2))
+    with reports("out-of-bounds tensor copy of 32 bytes at offset 720 of 720"):
+        box_at(gpu, gpu.upload(too_large), (0, 0, 2))
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"address": 8}, "start at a multiple of 16 bytes"),
+        ({"sizes": (64, 0)}, "have sizes from 1"),
+        ({"strides": (136,)}, "have strides that are multiples of 16 bytes"),
+        ({"strides": (2**40,)}, "have strides .* below 2.40"),
+        ({"box": (64, 257)}, "have a box with sizes from 1 to 256"),
+        ({"box": (4, 8)}, "have a box whose lines are multiples of 16 bytes"),
+        ({"swizzle": 64}, "have a box whose lines fill its swizzle"),
+        ({"swizzle": 16}, "have a swizzle of 32, 64 or 128"),
+    ],
+)
+def test_the_rules_of_a_tensor_map(gpu, change, rule):
+    view = {"address": 16, "itemsize": 2, "sizes": (64, 8), "strides": (128,), "box": (64, 8)}
+    assert gpu.encode_map(**view).any()
+    with reports(f"a tensor map must {rule}"):
+        gpu.encode_map(**view | change)
+
+
+# Barriers of some threads
+
+
+@BODIES.add
+def hands_over(at, y, x, *_):
+    """Warp 0 passes 32 numbers to warp 1 through a named barrier. Warp 2 takes no part."""
+    warp, lane = integer(at.thread // 32), at.thread % 32
+    with when(equal(warp, 0)):
+        with unless(at, Fault.LATE_STORE):
+            at.shared.store(x.load(lane), lane)
+        with unless(at, Fault.FEW_ARRIVALS):
+            grids.named_barrier(3, 64, "arrive")
+        with when(planted(at, Fault.LATE_STORE)):
+            at.shared.store(x.load(lane), lane)
+    with when(equal(warp, 1)):
+        grids.named_barrier(3, 64)
+    with when(equal(warp, integer(1 + count(at, Fault.NO_BARRIER)))):
+        y.store(at.shared.load(31 - lane), lane)
+
+
+def test_a_named_barrier_orders_only_its_own_threads(gpu):
+    def run(fault):
+        return gpu.run(hands_over, 32, x, n=fault, blocks=2, threads=96, shared=128)
+
+    x = np.float32(range(32))
+    assert np.array_equal(run(0), x[::-1])
+    for fault in Fault.LATE_STORE, Fault.NO_BARRIER:
+        with reports("race: load at offset .* which thread (0|31) wrote"):
+            run(fault)
+    with reports("thread 32: deadlock: only 32 of 64 threads come to named barrier 3"):
+        run(Fault.FEW_ARRIVALS)
+
+
+@BODIES.add
+def signals(at, y, x, record, _):
+    """Warp 0 stores, and one of its threads tells warp 1 through an mbarrier."""
+    barrier, lane = hopper.Mbarrier(at.shared + 32, record.address), at.thread % 32
+    with when(is_thread(at, 0)):
+        barrier.init(1)
+    grids.barrier()
+    with when(integer(at.thread) < 32):
+        at.shared.store(x.load(lane), lane)
+        with unless(at, Fault.NO_BARRIER):
+            grids.barrier("warp")
+        with when(is_thread(at, 31)):
+            barrier.arrive()
+    with otherwise():
+        with when(is_thread(at, 40)):
+            barrier.wait(0)
+        with unless(at, Fault.NO_FULL_WAIT):
+            grids.barrier("warp")
+        y.store(at.shared.load(lane), lane)
+
+
+def test_one_thread_can_arrive_or_wait_for_its_warp_only_across_a_barrier(gpu):
+    def run(fault):
+        return gpu.run(signals, 32, x, np.zeros(32), n=fault, blocks=2, threads=64, shared=136)
+
+    x = np.float32(range(32))
+    assert np.array_equal(run(0), x)
+    for fault in Fault.NO_BARRIER, Fault.NO_FULL_WAIT:
+        with reports("thread 32: race: load at offset 0 of shared memory, which thread 0 wrote"):
+            run(fault)
+
+
+# Programmatic dependent launch
+
+
+@BODIES.add
+def scales(at, y, x, weights, _):
+    hopper.launch_dependents()
+    scale = weights.load()
+    with when(planted(at, Fault.EARLY_LOAD)):
+        kernels.Cell.holding(x.load())
+    with when(planted(at, Fault.EARLY_STORE)):
+        y.store(scale)
+    hopper.wait_for_earlier_kernels()
+    y.store(x.load() * scale)
+
+
+def test_a_dependent_launch_touches_only_weights_before_its_wait(gpu):
+    x, y, weights = (gpu.upload(np.float32([value])) for value in (5, 0, 3))
+    gpu.launch(scales, y, x, weights, threads=1, is_dependent=True)
+    gpu.launch(scales, x, y, weights, threads=1, is_dependent=True)
+    assert gpu.download(x, 1) == 45
+    for fault, report in (Fault.EARLY_LOAD, "load"), (Fault.EARLY_STORE, "store"):
+        gpu.launch(scales, y, x, weights, n=fault, threads=1)
+        with reports(f"{report} before griddepcontrol.wait, .* memory that an earlier kernel"):
+            gpu.launch(scales, y, x, weights, n=fault, threads=1, is_dependent=True)
+
+
+# Images
+
+
+def test_an_image_has_its_own_shared_memory(gpu):
+    buffers = [gpu.allocate(4)] * 3
+    gpu.launch(scales, *buffers, shared=227 << 10)
+    with reports("232449 bytes of shared memory, but a GPU takes 0 to 232448"):
+        gpu.launch(scales, *buffers, shared=(227 << 10) + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("image", "lacking"), [("sm_80", 4), ("sm_90", 1), ("sm_90a", 0)])
+def test_an_image_has_only_its_own_instructions(tmp_path, image, lacking):
+    bodies = Bodies()
+    uses = {
+        "wgmma.fence": lambda *_: hopper.wgmma_fence(),
+        "fence.proxy.async": lambda *_: hopper.fence_proxy_async(),
+        "griddepcontrol": lambda *_: hopper.wait_for_earlier_kernels(),
+        "mbarrier": lambda at, y, *_: hopper.Mbarrier(at.shared + 2 * at.thread, y).init(1),
+    }
+    for name, body in uses.items():
+        bodies.add(body, name.replace(".", "_"))
+    with closing(
+        Queue(link(module_of(bodies), find_target(), tmp_path, GPUS[image]), bodies)
+    ) as gpu:
+        for name in list(uses)[:lacking]:
+            with reports(f"the image {image} cannot use .*{name}"):
+                gpu.launch(uses[name], threads=128, shared=1024)
+        for name in list(uses)[lacking:]:
+            gpu.launch(uses[name], threads=128, shared=1024)
+
+
+# What ptxas makes of them
+
+
+@pytest.mark.slow
+def test_the_pipeline_stays_asynchronous_with_its_bounded_waits(tmp_path):
+    def widest(at, y, maps, record, _):
+        pipeline(at, y, maps, record, columns=256, depth=64, faults=False)
+
+    sass = assembled({"widest": widest}, 384, tmp_path)
+    assert len(re.findall(r"HGMMA\.64x256x16\.F32 R\d+, gdesc\[\w+\]\.tnspB,", sass)) == 4
+    assert re.findall(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", sass) == ["0x1", "0x0"]
+    assert all(each in sass for each in ("UTMALDG.2D", "USETMAXREG", "GLOBALTIMER", "ACQBULK"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("misuse", "report"),
+    [
+        ("reads", "warpgroup.wait is injected"),
+        ("never commits", "wgmma.mma_async instructions are serialized"),
+        ("discards", "its wgmma has become no HGMMA"),
+    ],
+)
+def test_a_wgmma_that_ptxas_has_to_mend_is_found(tmp_path, misuse, report):
+    def misuses(at, y, *_):
+        sums, tile = hopper.Registers(F32), SwizzledTile(F16, 64, 16).descriptor(at.shared)
+        sums.set(y.load(0, 4))
+        hopper.wgmma_fence()
+        with for_range(0, 0 if misuse == "discards" else at.n if misuse == "never commits" else 1):
+            hopper.wgmma("f16", sums, tile, tile)
+            if misuse == "never commits":
+                sums.set(sums.get() + 1)
+        if misuse == "reads":
+            y.store(sums.get(), 4)
+        hopper.wgmma_commit()
+        hopper.wgmma_wait(0)
+        y.store(sums.get())
+
+    with pytest.raises(AssertionError, match=report):
+        assembled({"misuses": misuses}, 128, tmp_path)

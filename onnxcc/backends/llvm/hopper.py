@@ -171,8 +171,7 @@ class HopperWriter(GridWriter):
         if kind in op.TRANSPOSABLE:
             operands += [] if is_in_registers else [str(op.transposes_left.data)]
             operands += [str(op.transposes_right.data)]
-        types = kind if "." in kind else f"{kind}.{kind}"
-        form = f"m64n{op.n.data}k{row.k}.{'f32' if row.accumulator is F32 else 's32'}.{types}"
+        form = f"m64n{op.n.data}k{row.k}.{'f32' if row.accumulator is F32 else 's32'}.{kind}.{kind}"
         product = f"wgmma.mma_async.sync.aligned.{form} {', '.join(operands)};"
         text = f"{{ .reg .pred p; setp.ne.b32 p, ${count}, 0; {product} }}"
         old = [] if adds.constant == 0 else self.get_words(sums, row.accumulator, 0, count)

@@ -133,7 +133,7 @@ class SimulatedWriter(HopperWriter):
         return words
 
     def wgmma(self, op: hopper.WgmmaOp, sums: Value, lhs: Value, rhs: Value, adds: Value) -> None:
-        form = op.KINDS.index(op.kind.data), op.n.data
+        form = grid.MmaOp.KINDS.index(op.kind.data), op.n.data
         transposes = op.transposes_left.data, op.transposes_right.data
         numbers = (self.register_numbers.get(each, Value.of(-1, I32)) for each in (sums, lhs))
         fields = (Value.of(each, I32) for each in (*form, *transposes))

@@ -184,10 +184,11 @@ MATRIX_INSTRUCTIONS = (
       for kind, types in _BYTES.items()),
 
     # LLVM has no intrinsic for these. Their n is the most: fewer columns are allowed too.
+    # Mixed types would need PTX 8.4, and so a later driver than the GPU itself does.
     *(MatrixInstruction(
         f"wgmma.{kind}", (64, 256, 32 // lhs.bytes), (lhs, rhs, F32 if lhs.is_float else I32),
         NVPTX, ("sm_90a",), _WGMMA, None, _MMA, lhs_layout=LhsLayout.FRAGMENT)
-      for kind, (lhs, rhs) in (_FLOATS | _BYTES).items()),
+      for kind, (lhs, rhs) in (_FLOATS | _BYTES).items() if lhs is rhs),
 )
 # fmt: on
 

@@ -252,10 +252,12 @@ void onnxcc_simulator_cp_async_wait_group(struct block *block, int32_t site, int
 
 void onnxcc_simulator_griddepcontrol_wait(struct block *block, int32_t site) {
   (void)site;
+  require_hopper(block, "griddepcontrol", false);
   running_thread(block)->is_early = false;
 }
 
 /* The next kernel is taken to start at once in any case. */
 void onnxcc_simulator_griddepcontrol_launch_dependents(struct block *block, int32_t site) {
-  (void)block, (void)site;
+  (void)site;
+  require_hopper(block, "griddepcontrol", false);
 }

@@ -63,6 +63,7 @@ static int64_t mbarrier_offset(struct block *block, uint32_t address) {
 void onnxcc_simulator_mbarrier_init(struct block *block, int32_t site, uint32_t address,
                                     int32_t count) {
   (void)site;
+  require_hopper(block, "an mbarrier that counts bytes", false);
   int64_t offset = mbarrier_offset(block, address);
   if (count < 1 || count > MOST_MBARRIER_COUNT) fault(block, "an mbarrier for %d arrivals", count);
   if (block->mbarrier_count == MOST_MBARRIERS) fault(block, "too many mbarriers to simulate");
@@ -158,6 +159,7 @@ static bool has_wrong_byte_count(const struct block *block, const struct phases 
 
 void onnxcc_simulator_fence_mbarrier_init(struct block *block, int32_t site) {
   (void)site;
+  require_hopper(block, "fence.mbarrier_init or fence.proxy.async", false);
   for (int32_t i = 0; i < block->mbarrier_count; i++) {
     struct mbarrier *barrier = &block->mbarriers[i];
     if (barrier->fenced == NEVER && (int32_t)(barrier->initialised % TICK) == block->running)

@@ -198,4 +198,7 @@ FORMATS(1) static const char *complain(const char *format, ...);
 FORMATS(2) static _Noreturn void fault(struct block *block, const char *format, ...);
 static void stop_at(struct block *block, struct stop stop);
 
+/* A fault unless the image has an instruction of sm_90, or with `is_exact` one of sm_90a alone. */
+static void require_hopper(struct block *block, const char *instruction, bool is_exact);
+
 static bool is_on_own_stack(const struct block *block, uintptr_t address, int64_t bytes);

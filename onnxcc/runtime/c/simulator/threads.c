@@ -75,6 +75,12 @@ static _Noreturn void fault(struct block *block, const char *format, ...) {
   leave(block);
 }
 
+static void require_hopper(struct block *block, const char *instruction, bool is_exact) {
+  const struct device_code *image = block->code;
+  if (is_exact ? image->capability != 90 || !image->is_exact : image->capability < 90)
+    fault(block, "the image %s cannot use %s", image->name, instruction);
+}
+
 /* One of the kernel's own checks has failed, which the host learns from the device's record. */
 void onnxcc_simulator_end_launch(struct block *block) {
   block->has_ended = true;

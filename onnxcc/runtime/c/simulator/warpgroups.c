@@ -15,6 +15,7 @@ static struct warpgroup *running_warpgroup(struct block *block) {
 
 /* Waits for the warpgroup. Returns true in the first thread to go on, which acts for all. */
 static bool leads_warpgroup(struct block *block, const char *name, int32_t site) {
+  require_hopper(block, name, true);
   stop_at(block, (struct stop){name, site, .spans_warpgroup = true});
   struct warpgroup *group = running_warpgroup(block);
   bool leads = group->lacks_leader;
