@@ -27,9 +27,12 @@ ALSO_FOR = {"sm_80": ["sm_90"]}
 BATCH = 16
 SPILLS = re.compile(r"properties for (\S+)\s+\d+ bytes stack frame, ([1-9]\d*) bytes spill stores")
 LOSSES = re.compile(r"(?:Potential Performance Loss: |(?=warpgroup\.\w+ is injected))(.*)")
-"""How ptxas says that it has serialised `wgmma`, added a wait or a fence, or ignored `setmaxnreg`."""
-WGMMA = re.compile(r"\b[HI]GMMA\.")
-"""The machine instructions that `wgmma` becomes, for floats and for integers."""
+"""How ptxas says that it serialised `wgmma`, added a wait or a fence, or ignored `setmaxnreg`."""
+WGMMA = re.compile(r"\b[HI]GMMA\.\S+ R\d")
+"""The machine instructions that `wgmma` becomes, for floats and for integers.
+
+A commit of nothing becomes one too, but writes no register.
+"""
 
 
 def find_tool(name: str) -> str | None:

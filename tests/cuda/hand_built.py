@@ -86,12 +86,13 @@ def link(module, target, folder, image=SM_80):
     return folder / "kernels.so"
 
 
-def assembled(bodies, threads, folder):
+def assembled(bodies, threads, folder, edit=str):
     """The SASS of some kernels, in which ptxas must find no fault."""
     if not all(map(assemble.find_tool, ("ptxas", "nvdisasm"))):
         pytest.skip("needs ptxas and nvdisasm: pip install nvidia-cuda-nvcc nvidia-cuda-nvdisasm")
     (module := module_of(bodies, threads)).verify()
-    (ptx := folder / "kernels.ptx").write_text(machine.to_ptx(write_nvvm(module, SM_90A), SM_90A))
+    ptx = folder / "kernels.ptx"
+    ptx.write_text(edit(machine.to_ptx(write_nvvm(module, SM_90A), SM_90A)))
     faults = assemble.faults_of([ptx], "sm_90a")
     assert not faults, faults
     return assemble.sass_of(ptx)

@@ -475,27 +475,26 @@ def test_the_pipeline_stays_asynchronous_with_its_bounded_waits(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("misuse", "report"),
+    ("old", "new", "report"),
     [
-        ("reads", "warpgroup.wait is injected"),
-        ("never commits", "wgmma.mma_async instructions are serialized"),
-        ("discards", "its wgmma has become no HGMMA"),
+        (r"wgmma\.wait_group[^;]*;", "", "is injected|are serialized"),
+        (r"wgmma\.fence[^;]*;", "", "warpgroup.arrive is injected"),
+        (
+            r"wgmma\.commit_group[^;]*;",
+            r"{ .param .b64 p; call free, (p); } \g<0>",
+            "instructions are serialized",
+        ),
+        (r"wgmma\.mma_async[^;]*;", r"/* \g<0> */", "its wgmma has become no HGMMA"),
     ],
 )
-def test_a_wgmma_that_ptxas_has_to_mend_is_found(tmp_path, misuse, report):
-    def misuses(at, y, *_):
-        sums, tile = hopper.Registers(F32), SwizzledTile(F16, 64, 16).descriptor(at.shared)
-        sums.set(y.load(0, 4))
-        hopper.wgmma_fence()
-        with for_range(0, 0 if misuse == "discards" else at.n if misuse == "never commits" else 1):
-            hopper.wgmma("f16", sums, tile, tile)
-            if misuse == "never commits":
-                sums.set(sums.get() + 1)
-        if misuse == "reads":
-            y.store(sums.get(), 4)
-        hopper.wgmma_commit()
-        hopper.wgmma_wait(0)
-        y.store(sums.get())
+def test_a_wgmma_that_ptxas_mends_or_drops_is_found(tmp_path, old, new, report):
+    def multiplies(at, *buffers):
+        at.n = 0
+        from_registers(at, *buffers)
+
+    def edit(ptx):
+        declared = ".extern .func free(.param .b64 p);\n.visible .entry"
+        return re.sub(old, new, ptx).replace(".visible .entry", declared)
 
     with pytest.raises(AssertionError, match=report):
-        assembled({"misuses": misuses}, 128, tmp_path)
+        assembled({"multiplies": multiplies}, 128, tmp_path, edit)
