@@ -37,7 +37,7 @@ class TensorMap:
         row = self.box[0] * self.dtype.bytes
         assert len(self.sizes) == len(self.strides) + 1 == len(self.box) <= MOST_AXES
         assert all(0 < extent <= LONGEST_BOX for extent in self.box) and row % ALIGNMENT == 0
-        assert self.swizzle in SWIZZLES and row <= (self.swizzle or row)
+        assert self.swizzle in SWIZZLES and row == (self.swizzle or row)
 
     @property
     def byte_strides(self) -> list[Dim]:

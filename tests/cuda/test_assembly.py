@@ -11,7 +11,7 @@ from tools import assemble
 pytestmark = pytest.mark.skipif(not assemble.find_ptxas(), reason="needs ptxas")
 
 PRODUCT = model(
-    "(float16[64, 64] x) => (float16 y) { y = MatMul(x, w) }", w=random(64, 64, dtype=np.float16)
+    "(float16[32768, 64] x) => (float16 y) { y = MatMul(x, w) }", w=random(64, 64, dtype=np.float16)
 )
 
 

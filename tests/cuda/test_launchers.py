@@ -1,11 +1,6 @@
 """The launchers on the driver and on CuPy, against stand-ins that feed the simulator."""
 
-import ast
-import importlib.util
-import json
-import os
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,38 +9,16 @@ import pytest
 
 from onnxcc import compiler, runtime
 from onnxcc.options import Options
+from tests.cuda import stood_in
 from tests.models import model, random
 from tests.runtime.programs import output_of, tool
 
-STAND_INS = Path(__file__).with_name("stand_ins")
 WEIGHTS = random(64, 64) / 8
-_FUNCTIONS = ast.parse((STAND_INS / "scenarios.py").read_text()).body
-SCENARIOS = [
-    each.name
-    for each in _FUNCTIONS
-    if isinstance(each, ast.FunctionDef) and not ast.unparse(each.args)
-]
-"""Its functions without parameters."""
 
 
 @pytest.fixture(scope="module")
-def cuda_headers():
-    wheels = importlib.util.find_spec("nvidia")
-    roots = [Path(root) for root in wheels.submodule_search_locations] if wheels else []
-    places = [each for root in roots for each in root.glob("*/include")]
-    places.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"))
-    found = (place for place in places if (place / "cuda.h").is_file())
-    return next(found, None) or pytest.skip("cuda.h is missing: install nvidia-cuda-runtime")
-
-
-@pytest.fixture(scope="module")
-def folder(cuda_headers, tmp_path_factory):
-    """A library with PTX, its simulated twin, and the driver that joins them."""
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("launchers")
-    flags = "-shared", "-fPIC", "-pthread", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"
-    includes = f"-I{cuda_headers}", f"-I{runtime.C_SOURCES}"
-    driver = folder / "libcuda.so.1"
-    output_of(tool("cc"), *flags, *includes, STAND_INS / "libcuda.c", "-ldl", "-o", driver)
     proto = model(
         """(float[n, 64] x, int64[k] rows, int64[1] count)
             => (float[k, 64] picked, float[m, 64] tiled, int64[2] sizes) {
@@ -62,42 +35,30 @@ def folder(cuda_headers, tmp_path_factory):
     )
     onnx.save(proto, folder / "model.onnx")
     np.save(folder / "weights.npy", WEIGHTS)
-    for name, simulates in (("twin.so", True), ("model.so", False)):
-        options = Options(("cuda", "cpu"), simulates, images=("sm_80", "sm_90a"))
-        compiler.write_library(proto, folder / name, options)
     ptx = compiler.Compilation(proto, Options(("cuda", "cpu"), images=("sm_80",))).emit("ptx")
     (folder / "model.ptx").write_text(ptx)
-    return folder
+    relu = model("(float[n] x) => (float y) { y = Relu(x) }")
+    compiler.write_library(relu, folder / "hopper.so", Options(("cuda", "cpu"), images=("sm_90a",)))
+    return stood_in.prepare(folder, proto)
 
 
-def environment(folder, **variables):
-    kept = {name: value for name, value in os.environ.items() if name != "ONNXCC_LAUNCHER"}
-    root = str(Path(compiler.__file__).parents[1])
-    own = {"LD_LIBRARY_PATH": str(folder), "STAND_IN_TWIN": str(folder / "twin.so")}
-    merged = kept | own | {"PYTHONPATH": root} | variables
-    return {name: value for name, value in merged.items() if value is not None}
-
-
-@pytest.fixture(scope="module", params=["driver", "cupy"])
+@pytest.fixture(scope="module", params=stood_in.LAUNCHERS)
 def outcomes(request, folder):
-    """CuPy is the default."""
-    variables = environment(folder, ONNXCC_LAUNCHER={"driver": "driver"}.get(request.param))
-    command = sys.executable, STAND_INS / "scenarios.py", *SCENARIOS
-    return json.loads(output_of(*command, cwd=folder, env=variables))
+    return stood_in.outcomes_of("scenarios.py", folder, request.param)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", stood_in.scenarios_in("scenarios.py"))
 def test_scenario(outcomes, scenario):
     assert outcomes[scenario] is None, outcomes[scenario]
 
 
 @pytest.fixture(scope="module")
-def caller(folder, cuda_headers):
+def caller(folder):
     source, libraries = Path(__file__).with_name("caller.c"), ("./model.so", "./libcuda.so.1")
-    flags = "-std=c11", "-Wall", "-Werror", "-I.", f"-I{cuda_headers}"
+    flags = "-std=c11", "-Wall", "-Werror", "-I.", f"-I{stood_in.cuda_headers()}"
     output_of(tool("cc"), *flags, source, *libraries, "-o", "caller", cwd=folder)
     return lambda **variables: output_of(
-        folder / "caller", cwd=folder, env=environment(folder, **variables)
+        folder / "caller", cwd=folder, env=stood_in.environment(folder, **variables)
     )
 
 
@@ -117,10 +78,10 @@ def test_the_log_of_the_drivers_compiler_is_shown(caller):
     assert "CUDA_ERROR_INVALID_PTX" in printed and "line 7: Unsupported .version" in printed
 
 
-def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
+def test_the_runtime_declares_the_driver_as_cuda_h_does(tmp_path):
     """Constants and layouts are equal, and functions take parameters of the same sizes."""
     source = tmp_path / "declarations.cpp"
-    header = "".join((runtime.C_SOURCES / f"gpu/{x}.h").read_text() for x in ("driver", "tiling"))
+    header = (runtime.C_SOURCES / "gpu/driver.h").read_text()
     constants = re.findall(r"^  (\w+) = ", header, re.M)
     assert constants
     checks = "".join(f"static_assert(+{name} == +CU_{name});\n" for name in constants)
@@ -140,7 +101,6 @@ def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
         """
         #include <cuda.h>
         #include "gpu/driver.h"
-        #include "gpu/tiling.h"
         template <class R, class... P, class... Q>
         constexpr bool agree(R (*)(P...), int (*)(Q...)) {
           return ((sizeof(P) == sizeof(Q)) && ...);
@@ -151,5 +111,5 @@ def test_the_runtime_declares_the_driver_as_cuda_h_does(cuda_headers, tmp_path):
     """
         + checks
     )
-    includes = f"-I{cuda_headers}", f"-I{runtime.C_SOURCES}"
+    includes = f"-I{stood_in.cuda_headers()}", f"-I{runtime.C_SOURCES}"
     output_of(tool("c++"), "-std=c++17", "-fsyntax-only", *includes, source)

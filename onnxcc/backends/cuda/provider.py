@@ -26,12 +26,13 @@ from onnxcc.backends.targets.gpus import find_gpus
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import graph, loop
 from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.builders import hopper
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.dialects.passes import Level, Pass
 from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import AttentionOp, ContractOp, SortOp
-from onnxcc.lowering.provider import Provider
+from onnxcc.lowering.provider import Frame, GridWork, Provider, Work
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.tied_weights import tie_embeddings
@@ -102,6 +103,16 @@ class CudaProvider(SchedulingProvider):
             add_merging(op)
         elif isinstance(op, AttentionOp):
             prepare_attention(op)
+
+    def build_kernel(self, op: loop.KernelOp, variant: Variant, frame: Frame) -> Work | GridWork:
+        """With dependent launch, a kernel's blocks are in place by the time the one before ends.
+
+        Each waits before it lets the next one start, so no more than two are ever under way.
+        """
+        if any(image.has_dependent_launch for image in self.images):
+            hopper.wait_for_earlier_kernels()
+            hopper.launch_dependents()
+        return super().build_kernel(op, variant, frame)
 
     def subject(self, op: loop.KernelOp) -> Subject:
         return Subject(op, self.target, self.uses_tf32)

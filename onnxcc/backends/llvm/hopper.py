@@ -120,6 +120,8 @@ class HopperWriter(GridWriter):
             case hopper.SetRegistersOp():
                 name, count = f"setmaxnreg.{op.kind.data}", op.count.data
                 self.instruction(name, f"{name}.sync.aligned.u32 {count};", Value.of(count, I32))
+            case hopper.GridDependencyOp() if not self.target.has_dependent_launch:
+                pass  # an older image of the same kernel never starts early
             case hopper.GridDependencyOp():
                 name = f"griddepcontrol.{op.kind.data}"
                 self.instruction(name, f"{name};")

@@ -45,7 +45,7 @@ class DeviceCode:
                 image.capability,
                 int(image.is_exact),
                 image.shared_bytes,
-                0,
+                int(image.has_dependent_launch),
                 older,
             )
         return older

@@ -14,8 +14,8 @@
 
 #include "gpu/launcher.h"
 
-enum { DEVICES = 5, DEFAULT_SHARED = 48 << 10, MOST_WORDS = 128 };
-static const int CAPABILITIES[DEVICES] = {90, 90, 75, 86, 120};
+enum { DEVICES = 6, DEFAULT_SHARED = 48 << 10, MOST_WORDS = 128 };
+static const int CAPABILITIES[DEVICES] = {90, 90, 75, 86, 120, 90};
 
 struct CUctx_st { bool is_retained; };
 struct CUmod_st { CUcontext context; char *ptx; const struct device_code *twin; void *queue; };
@@ -60,7 +60,7 @@ static CUstream newest_stream;
 
 /* What the tests ask */
 
-static struct tally { const char *name; long count; } tallies[64];
+static struct tally { const char *name; long count; } tallies[128];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static long *tally(const char *name) {
@@ -192,7 +192,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
     snprintf(log, room, "%s", complaint);
   const char *target = strstr(image, "\n.target sm_"), *refused = getenv("STAND_IN_REFUSED_IMAGE");
   REQUIRE(!complaint && target, INVALID_PTX);
-  char name[16], loads[32];
+  char name[16], loads[64];
   sscanf(target, " .target %15s", name);
   REQUIRE(!refused || strcmp(refused, name), INVALID_PTX);
   int needed = atoi(name + 3), capability = CAPABILITIES[CURRENT - contexts];
@@ -203,7 +203,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
   void *loaded, *queue;
   if (simulator->load(code, 0, &loaded) || simulator->open_queue(loaded, &queue))
     abort();
-  snprintf(loads, sizeof loads, "loads of %s", name);
+  snprintf(loads, sizeof loads, "loads of %s on GPU %d", name, (int)(CURRENT - contexts));
   ++*tally(loads);
   return NEW(module, CURRENT, strdup(image), code, queue), CUDA_SUCCESS;
 }

@@ -1,39 +1,20 @@
-"""What `test_launchers.py` checks, in a process whose driver and CuPy are the stand-ins.
-
-Run in the folder that it prepares, this prints each scenario's traceback, or null, as JSON.
-"""
+"""What `test_launchers.py` checks, in a process whose driver and CuPy are the stand-ins."""
 
 import ctypes
-import gc
-import json
 import os
-import sys
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from unittest import mock
 
 import cupy
 import numpy as np
 import pytest
+from harness import USES_CUPY, count, counting, logging, main
 
 import onnxcc
 
 WEIGHTS = np.load("weights.npy")
-USES_CUPY = os.environ.get("ONNXCC_LAUNCHER") != "driver"
 UPLOAD, DOWNLOAD = "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2"
-cupy.driver.stand_in_count.restype = ctypes.c_long
-
-
-def count(name):
-    return cupy.driver.stand_in_count(name.encode())
-
-
-@contextmanager
-def counting(*names):
-    counts = {name: count(name) for name in names}
-    yield counts
-    counts.update({name: count(name) - counts[name] for name in names})
 
 
 def feeds_of(n=3, seed=0):
@@ -281,7 +262,7 @@ def a_full_device_is_an_error_that_passes():
 def an_unfit_device_is_named():
     for device_id, message in (
         (2, "GPU 2 is sm_75, and sm_80"),
-        (5, "no GPU 5: the driver finds 5"),
+        (6, "no GPU 6: the driver finds 6"),
     ):
         with pytest.raises(onnxcc.LoadError, match=message):
             load(device_id=device_id)
@@ -385,14 +366,48 @@ def every_kernel_may_use_all_shared_memory():
     assert counts["launches"] == counts["launches with the opt-in"] > 0
 
 
-def outcome_of(scenario):
-    gc.collect()
-    try:
-        scenario()
-    except BaseException:
-        return traceback.format_exc()
-    return None
+def each_gpu_takes_the_newest_image_that_it_runs():
+    for device_id, image in ((0, "sm_90a"), (3, "sm_80"), (4, "sm_80")):
+        with counting("refusals", "cuLaunchKernelEx", "cuGraphAddDependencies_v2") as counts:
+            model = load(device_id=device_id)
+            for _ in range(3):
+                run_and_check(model)
+        assert count(f"loads of {image} on GPU {device_id}")
+        overlaps = image == "sm_90a"
+        assert [bool(n) for n in counts.values()] == [False, overlaps and not USES_CUPY, overlaps]
+
+
+def a_library_without_an_image_for_the_gpu_says_so():
+    with pytest.raises(onnxcc.LoadError, match="for sm_90a, but GPU 4 is sm_120: add sm_80"):
+        onnxcc.load("hopper.so", device_id=4)
+
+
+def an_image_that_the_driver_refuses_gives_way():
+    with mock.patch.dict(os.environ, STAND_IN_REFUSED_IMAGE="sm_90a"), logging() as lines:
+        run_and_check(load(device_id=5))
+    assert len(lines) == 1 and "GPU 5 takes the image sm_80 in place of sm_90a" in lines[0]
+
+
+def one_graph_serves_other_sizes():
+    model = load()
+    for _ in range(2):
+        run_and_check(model, 16)
+    with counting("cuGraphCreate", "launches", "cuGraphLaunch") as counts:
+        for n in range(9, 16):
+            run_and_check(model, n)
+    assert list(counts.values()) == [0, 0, 7]
+    with counting("updates") as same:
+        run_and_check(model, 15)
+    assert same == {"updates": 0}
+
+
+def graphs_that_cannot_be_updated_are_given_up():
+    model = load()
+    with mock.patch.dict(os.environ, STAND_IN_NO_UPDATES="1"), counting("cuGraphCreate") as counts:
+        for n in range(16, 8, -1):
+            run_and_check(model, n)
+    assert counts == {"cuGraphCreate": 4}
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: outcome_of(globals()[name]) for name in sys.argv[1:]}))
+    main(globals())

@@ -7,7 +7,6 @@
 
 #include "state.h"
 #include "driver.h"
-#include "tiling.h"
 
 enum { STAGING_BYTES = 1 << 20 };
 
@@ -275,20 +274,38 @@ static const char *driver_launch(void *handle, const struct launch *launch) {
   return WITHIN(module, cuLaunchKernelEx, &config, kernel, parameters, NULL);
 }
 
+/* A copy moves only bits, so all elements count as unsigned integers. */
+static int map_type(int64_t bytes) {
+  return bytes == 1   ? TENSOR_MAP_DATA_TYPE_UINT8
+         : bytes == 2 ? TENSOR_MAP_DATA_TYPE_UINT16
+         : bytes == 4 ? TENSOR_MAP_DATA_TYPE_UINT32
+                      : TENSOR_MAP_DATA_TYPE_UINT64;
+}
+
+static int map_swizzle(int64_t bytes) {
+  return bytes == 0    ? TENSOR_MAP_SWIZZLE_NONE
+         : bytes == 32 ? TENSOR_MAP_SWIZZLE_32B
+         : bytes == 64 ? TENSOR_MAP_SWIZZLE_64B
+                       : TENSOR_MAP_SWIZZLE_128B;
+}
+
 /* Encodes a tensor map in the context of a stream, for this launcher and for CuPy's. */
 static const char *encode_cuda_map(void *stream, void *address, const struct tensor_view *view,
                                    int64_t words[TENSOR_MAP_WORDS]) {
   if (!cuda.cuTensorMapEncodeTiled)
     return "NVIDIA's driver is too old: it lacks cuTensorMapEncodeTiled";
   _Alignas(128) int64_t map[TENSOR_MAP_WORDS] = {0};
-  const struct tiling it = tiling_of(view);
+  uint32_t box[MOST_MAP_AXES], steps[MOST_MAP_AXES];
+  for (int axis = 0; axis < MOST_MAP_AXES; axis++)
+    box[axis] = (uint32_t)view->box[axis], steps[axis] = 1;
   void *context;
   const char *problem = CALL(cuStreamGetCtx, stream, &context);
   if (problem || (problem = enter(context)))
     return problem;
-  THEN(cuTensorMapEncodeTiled, map, it.type, it.rank, address, it.sizes, it.strides, it.box,
-       it.steps, TENSOR_MAP_INTERLEAVE_NONE, it.swizzle, TENSOR_MAP_L2_PROMOTION_L2_128B,
-       TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  THEN(cuTensorMapEncodeTiled, map, map_type(view->element_bytes), (uint32_t)view->rank, address,
+       (const uint64_t *)view->sizes, (const uint64_t *)view->strides, box, steps,
+       TENSOR_MAP_INTERLEAVE_NONE, map_swizzle(view->swizzle_bytes),
+       TENSOR_MAP_L2_PROMOTION_L2_128B, TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   memcpy(words, map, sizeof map);
   return leave(problem);
 }

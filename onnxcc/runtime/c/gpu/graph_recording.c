@@ -112,10 +112,21 @@ static void forget_graph(struct device *device, struct cached_recording *known) 
   known->graph = NULL;
 }
 
-/* The driver may refuse to update a copy whose memory has been freed. */
-static void forget_graphs(struct device *device) {
-  for (int i = 0; i < CACHED_RECORDINGS; i++)
-    forget_graph(device, &device->known[i]);
+static bool is_within(const void *address, const struct slot *slot) {
+  return (uintptr_t)address - (uintptr_t)slot->data < (uintptr_t)slot->capacity;
+}
+
+/* To the driver a kernel's parameters are only numbers, but a copy is bound to its memory. */
+static void forget_graphs_that_copy(struct device *device, const struct slot *freed) {
+  for (struct cached_recording *each = device->known; each < device->known + CACHED_RECORDINGS;
+       each++) {
+    const int64_t *word = each->recording.words;
+    for (struct command it; each->graph && word < each->recording.words + each->recording.length;) {
+      word = read_command(word, &it);
+      if (it.is_copy && (is_within(it.source, freed) || is_within(it.destination, freed)))
+        forget_graph(device, each);
+    }
+  }
 }
 
 static void forget_recording(struct device *device, struct cached_recording *known) {
@@ -239,6 +250,8 @@ static void receive(onnxcc_context *context, void *host, const void *source, int
     succeeded(context, device->launcher->download(device->queue, host, source, bytes));
   }
   device->is_busy = false;
+  while (device->outgrown_count)
+    free_device_slot(context, &device->outgrown[--device->outgrown_count]);
 }
 
 static void wait_for_device(onnxcc_context *context) { receive(context, NULL, NULL, 0); }

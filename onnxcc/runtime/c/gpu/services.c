@@ -5,6 +5,7 @@
 #include "state.h"
 
 #define MOST_SCRATCH_BYTES (INT64_C(256) << 20)
+#define LARGEST_OUTGROWN_BYTES (INT64_C(4) << 20)
 #define MOST_BLOCKS INT32_MAX
 
 static void open_device(onnxcc_context *context, const struct launcher *launcher) {
@@ -33,6 +34,7 @@ static void open_device(onnxcc_context *context, const struct launcher *launcher
 
 static void free_device_slot(onnxcc_context *context, struct slot *slot) {
   if (slot->is_on_device) {
+    forget_graphs_that_copy(context->device, slot);
     context->device->launcher->free(context->device->shared->module, slot->data);
     context->workspace_bytes[ONNXCC_CUDA] -= slot->capacity;
     *slot = (struct slot){0};
@@ -101,6 +103,15 @@ static void finish_on_device(onnxcc_context *context) {
 
 /* Memory */
 
+/* A small slot is freed at the next wait, so that growing does not cut a step's graph in two. */
+static void outgrow(onnxcc_context *context, struct slot *slot) {
+  struct device *device = context->device;
+  device->outgrown[device->outgrown_count++] = *slot;
+  if (slot->capacity > LARGEST_OUTGROWN_BYTES || device->outgrown_count == MOST_OUTGROWN)
+    wait_for_device(context);
+  *slot = (struct slot){0};
+}
+
 static void *grow_on_device(onnxcc_context *context, struct slot *slot, int64_t bytes,
                             int64_t kept) {
   if (has_failed(context))
@@ -109,7 +120,7 @@ static void *grow_on_device(onnxcc_context *context, struct slot *slot, int64_t 
     return out_of_memory(context, bytes);
   if (slot->data && bytes <= slot->capacity)
     return slot->data;
-  /* Grow by at least a quarter, since each reallocation must drain the queue. */
+  /* Grow by at least a quarter, since the driver allocates slowly. */
   int64_t roomy = slot->capacity + slot->capacity / 4;
   bytes = bytes > roomy ? bytes : roomy;
   char *data = kept ? allocate_on_device(context, bytes) : NULL;
@@ -117,9 +128,7 @@ static void *grow_on_device(onnxcc_context *context, struct slot *slot, int64_t 
     return NULL;
   if (slot->data) {
     record_copy(context, data, slot->data, kept);
-    wait_for_device(context);
-    forget_graphs(context->device);
-    free_device_slot(context, slot);
+    outgrow(context, slot);
   }
   if (data || (data = allocate_on_device(context, bytes))) {
     *slot = (struct slot){data, bytes, .is_on_device = true};

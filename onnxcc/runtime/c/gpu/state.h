@@ -7,6 +7,7 @@ enum {
   DEVICE_ALIGNMENT = 16,
   MAILBOX_BYTES = 1 << 15,
   CACHED_RECORDINGS = 64,
+  MOST_OUTGROWN = 64,
 };
 
 /* Device memory for an output. Once the caller frees it, it is cached for later outputs. */
@@ -82,6 +83,8 @@ struct device {
   int64_t recorded_capacity, recorded_commands, submissions;
   struct cached_recording known[CACHED_RECORDINGS];
   struct slot scratch;
+  struct slot outgrown[MOST_OUTGROWN]; /* recorded work may use these, until the next wait */
+  int64_t outgrown_count;
   struct trial trial;
   struct kept_map **maps;
   int64_t map_count;
@@ -118,8 +121,11 @@ static void record_launch(onnxcc_context *context, const struct launch *head,
 static void record_copy(onnxcc_context *context, void *destination, const void *source,
                         int64_t bytes);
 static void receive(onnxcc_context *context, void *host, const void *source, int64_t bytes);
-static void forget_graphs(struct device *device);
+static void forget_graphs_that_copy(struct device *device, const struct slot *freed);
 static void forget_recordings(struct device *device);
+
+/* services.c */
+static void free_device_slot(onnxcc_context *context, struct slot *slot);
 
 /* tensor_maps.c */
 static void free_tensor_maps(struct device *device);

@@ -48,7 +48,6 @@ static void free_cache(onnxcc_context *context, struct slot *cache) {
   if (are_devices_inherited())
     return;
   wait_for_device(context);
-  forget_graphs(context->device);
   free_device_slot(context, cache);
 #else
   system_free_pages(cache->data, (size_t)cache->capacity);

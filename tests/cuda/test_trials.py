@@ -1,0 +1,64 @@
+"""Unproven kernels, with planted faults, and tensor maps: on both launchers' stand-ins."""
+
+import numpy as np
+import pytest
+
+from onnxcc import compiler
+from onnxcc.dialects.module import to_text
+from onnxcc.options import Options
+from tests.cuda import stood_in
+from tests.cuda.devices import gpu_module, on_gpu
+from tests.cuda.planted import planting
+from tests.models import model, random
+
+MODEL = model(
+    """(float[n, m] x, float[4, m] sums, float[4, m] counts, int64[2, 1] at, float[2, m] updates)
+        => (float negated, float size, float whole, float new_sums, float new_counts) {
+        [mapped] negated = Neg(x)
+        [wrong] size = Abs(x)
+        [timed_out] whole = Floor(x)
+        [right] new_sums = ScatterND <reduction = "add"> (sums, at, updates)
+        [wrong_in_place] new_counts = ScatterND <reduction = "mul"> (counts, at, updates)
+    }"""
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    def write(*arguments):
+        with planting():
+            compiler.write_library(*arguments)
+
+    return stood_in.prepare(tmp_path_factory.mktemp("trials"), MODEL, write)
+
+
+@pytest.fixture(scope="module", params=stood_in.LAUNCHERS)
+def outcomes(request, folder):
+    return stood_in.outcomes_of("trials.py", folder, request.param)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", stood_in.scenarios_in("trials.py"))
+def test_scenario(outcomes, scenario):
+    assert outcomes[scenario] is None, outcomes[scenario]
+
+
+@pytest.mark.usefixtures("without_kernel_cache")
+def test_the_simulator_hides_no_fault():
+    proto = model(
+        "(float[n, m] x) => (float y, float z) { [wrong] y = Abs(x) [mapped] z = Neg(x) }"
+    )
+    with planting():
+        library = on_gpu(proto, images=("sm_90a",), simulates=True)
+    for x in (random(3, 8), random(3, 7), random(0, 8), random(2, 32)):
+        outputs, planted = library.run({"x": x}), abs(x)
+        planted[:1, 0] *= 1.5
+        np.testing.assert_array_equal(outputs["y"], planted)
+        np.testing.assert_array_equal(outputs["z"], -x)
+
+
+def test_an_unproven_variant_is_followed_by_the_plain_one():
+    proto = model("(float[n] x) => (float y) { [right] y = Neg(x) }")
+    with planting():
+        text = to_text(gpu_module(proto, "scheduled", images=Options().gpu_images))
+    assert '[#cuda.planted<fault = "right"> on "sm_90a" unproven, #cuda.generic<' in text
