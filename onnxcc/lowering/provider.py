@@ -79,6 +79,8 @@ class GridWork:
     scratch_bytes: Dim
     tensor_maps: tuple[tuple[int, TensorMap], ...] = ()
     """What the kernel has asked its `Frame` for. A schedule leaves this empty."""
+    is_persistent: bool = False
+    """Whether the run's device gets at most one block for each of its processors."""
 
 
 class Image(Protocol):
@@ -165,8 +167,8 @@ class Provider(ABC):
         return {0: self}
 
     @abstractmethod
-    def default_schedule(self, op: loop.KernelOp) -> Sequence[Variant]:
-        """The best variants for `op`. The last is final."""
+    def default_schedule(self, op: loop.KernelOp, is_edited: bool) -> Sequence[Variant]:
+        """The best variants for `op`. The last is final. If `is_edited`, others may come first."""
 
     @abstractmethod
     def checked(self, op: loop.KernelOp, variant: Variant) -> Variant:

@@ -85,7 +85,7 @@ class _Chooser:
             given = reached(op.variants, version.isa, tied)
             own = [version.checked(renamed[tied].op, _untagged(each)) for each in given]
             if not any(each.is_final for each in own):  # the default takes the runs that are left
-                rest = self._default(renamed[tied], version)
+                rest = self._default(renamed[tied], version, is_edited=bool(op.variants))
                 is_covered = any(each.condition == 1 for each in own)
                 own += (each for each in rest if not (is_covered and each.unproven))
             own = list(reached(own, None, False))
@@ -94,9 +94,9 @@ class _Chooser:
         provider.check_together(op, listed)
         return tuple(listed)
 
-    def _default(self, renamed: Renamed, version: Provider) -> list[Variant]:
-        if (key := (version, renamed.key)) not in self.defaults:
-            self.defaults[key] = version.default_schedule(renamed.op)
+    def _default(self, renamed: Renamed, version: Provider, is_edited: bool) -> list[Variant]:
+        if (key := (version, renamed.key, is_edited)) not in self.defaults:
+            self.defaults[key] = version.default_schedule(renamed.op, is_edited)
         return [replace(x, condition=renamed.restore(x.condition)) for x in self.defaults[key]]
 
 

@@ -5,7 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from onnxcc.backends.common.accesses import Analysis
 from onnxcc.backends.cuda import gemm
+from onnxcc.backends.cuda.operands import GemmOperands
 from onnxcc.compiler import Compilation, passes
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import contractions
@@ -14,6 +16,7 @@ from onnxcc.dialects.schedules import ScheduleAttr, Variant
 from onnxcc.dialects.structured import ContractOp
 from onnxcc.errors import CompileError
 from onnxcc.options import Options
+from tests.cuda import networks
 from tests.cuda.devices import CUDA, agree, gpu_module, ptx_of
 from tests.cuda.test_products import EXACT, whole
 from tests.lowering.programs import program
@@ -134,3 +137,11 @@ def test_four_bit_weights_are_not_rounded_if_the_model_asks_for_float32():
     ops = gpu_module(proto, "scheduled").walk()
     [op] = [op for op in ops if isinstance(op, ContractOp)]
     assert {dict(each.parameters).get("instruction", "fma") for each in op.variants} == {"fma"}
+
+
+@pytest.mark.parametrize("build", [networks.resnet, networks.gpt2, networks.llama])
+def test_each_gemm_of_a_half_network_copies_its_operands_to_the_tensor_cores(build):
+    ops = gpu_module(build("float16"), "loop").walk()
+    pairs = [GemmOperands.of(op, Analysis(op)) for op in ops if isinstance(op, ContractOp)]
+    found = {(x.exact_type, x.is_copied) for each in pairs for x in (each.lhs, each.rhs)}
+    assert found == {(F16, True)}

@@ -69,6 +69,8 @@ class Schedule(ABC):
     """A way to run an op. Its fields, all integers or text, are its parameters in the IR."""
 
     name: ClassVar[str]
+    leads: ClassVar[bool] = False
+    """Set if it can only be an op's first variant, and so is no default for what an edit leaves."""
     unproven: ClassVar[bool] = False
     """Marks a GPU's schedule whose instructions have never run on hardware.
 
@@ -144,9 +146,9 @@ class SchedulingProvider(Provider):
     def subject(self, op: loop.KernelOp) -> Subject:
         return Subject(op, self.target)
 
-    def default_schedule(self, op: loop.KernelOp) -> list[Variant]:
+    def default_schedule(self, op: loop.KernelOp, is_edited: bool) -> list[Variant]:
         subject, variants, reasons = self.subject(op), list[Variant](), list[str]()
-        for kind in self.schedules:
+        for kind in (kind for kind in self.schedules if not (is_edited and kind.leads)):
             try:
                 for condition, schedule in kind.proposals(subject):
                     if condition != 0:

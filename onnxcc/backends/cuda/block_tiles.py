@@ -11,7 +11,9 @@ from xdsl.ir import Region
 from onnxcc.backends.common.accesses import steps, stored_buffers
 from onnxcc.backends.cuda.teams import Team, TeamBuilder
 from onnxcc.dialects import dims, scalar
+from onnxcc.dialects.builders import grids
 from onnxcc.dialects.builders.arithmetic import select
+from onnxcc.dialects.builders.kernels import for_range
 from onnxcc.dialects.builders.scalars import Scalar, integer, within
 from onnxcc.dialects.dims import Dim, Shape, ceildiv
 from onnxcc.dialects.dtypes import DType
@@ -69,6 +71,12 @@ class BlockTiles:
             across, down = rest // height, first + rest % height
         top, start = bounded(down, rows) * self.mc, bounded(across, columns) * self.nc
         return {"batch": bounded(matrix, batch), "m": top, "n": start}
+
+    @contextmanager
+    def each(self) -> Iterator[dict[str, Dim]]:
+        """A loop over the corners of this block's tiles."""
+        with for_range(grids.block_id(), self.count, grids.block_count()) as number:
+            yield self.corner(number)
 
     def holds(self, kind: str, position: Dim) -> Scalar:
         return within([position], [self.size(kind)])

@@ -10,7 +10,7 @@ from onnxcc.backends.common.accesses import Access, Analysis, buffer_of, has_uni
 from onnxcc.backends.cuda.block_tiles import BlockTiles, Piece
 from onnxcc.backends.cuda.fragments import QUAD, Fragment, column_of, row_of
 from onnxcc.backends.cuda.operands import step_in_run
-from onnxcc.dialects import loop
+from onnxcc.dialects import dims, loop, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.builders import grids, kernels
 from onnxcc.dialects.builders.arithmetic import equal, select
@@ -22,6 +22,8 @@ from onnxcc.dialects.structured import ContractOp
 
 FEWEST_ROUNDS, LARGEST_GROUP = 4, 8
 """A group's loads are in flight together, but each of its vectors is one more copy of the code."""
+GROUP_BYTES = 320
+"""The registers for a group's sums and loads, beside all the accumulators."""
 
 
 @dataclass(frozen=True)
@@ -114,14 +116,22 @@ def _widest_vector(op: ContractOp, analysis: Analysis) -> int:
     return 1
 
 
+def _group_size(op: ContractOp, analysis: Analysis, count: int, width: int) -> int:
+    """How many of `count` vectors to take at a time."""
+    loads = (x for x in op.epilogue.walk() if isinstance(x, scalar.LoadOp))
+    varying = [x.result for x in loads if analysis.axes(op)[-1] in dims.leaves(analysis.address(x))]
+    vector_bytes = width * sum(dtype_of(x).bytes for x in (op.accumulator, *varying))
+    most = max(min(count // FEWEST_ROUNDS, GROUP_BYTES // vector_bytes, LARGEST_GROUP), 1)
+    return 1 << most.bit_length() - 1
+
+
 def run_epilogue(tiles: BlockTiles, corner: Mapping[str, Dim], sums: Accumulators) -> None:
     op, body = tiles.op, tiles.body
     widest = _widest_vector(op, body.analysis)
     sums = sums.narrowed(widest)
     # A quad that stores 8 bytes a thread fills a sector. More would only take more shuffles.
     width = sums.width if sums.quad_lane is None else max(sums.width, widest // 2)
-    count = len(sums.vectors) * sums.width // width
-    size = min(max(count // FEWEST_ROUNDS, 1), LARGEST_GROUP)
+    size = _group_size(op, body.analysis, len(sums.vectors) * sums.width // width, width)
     with sums.in_groups(size * width // sums.width) as narrow:
         group, pieces = narrow.widened(width), []
         for row, column in map(group.place, range(len(group.vectors))):

@@ -20,7 +20,6 @@ from onnxcc.backends.cuda.arena import SHARED_BYTES, DeviceBuffer
 from onnxcc.backends.cuda.block_tiles import BAND, BlockTiles, tile_count
 from onnxcc.backends.cuda.epilogues import Accumulators, run_epilogue
 from onnxcc.backends.cuda.operands import GemmOperands
-from onnxcc.backends.cuda.shapes import BLOCK
 from onnxcc.backends.cuda.staging import Fill
 from onnxcc.backends.cuda.teams import TeamBuilder
 from onnxcc.backends.cuda.warp_tiles import FmaTile, Layout, MmaTile, RegisterTile, Tile, Tiling
@@ -94,6 +93,7 @@ class Gemm(Schedule):
     stages: int
     """How many slices shared memory holds at once."""
     instruction: str
+    warps: int
     band: int
     """How many rows of tiles the blocks go down before they go across."""
 
@@ -111,7 +111,9 @@ class Gemm(Schedule):
             dims.product(operands.op.sizes("k")), kc // 2
         ):
             kc //= 2
-        schedule = cls(mc, nc, kc, split_k, 2, instruction, BAND)
+        # With four warps, two blocks share a processor however many registers a thread takes.
+        warps = 4 if instruction != FMA and split_k == 1 and mc * nc <= LARGE_TILE**2 else 8
+        schedule = cls(mc, nc, kc, split_k, 2, instruction, warps, BAND)
         stages = budget // Plan(operands, schedule).stage_bytes
         return replace(schedule, stages=min(max(stages, 2), MOST_STAGES))
 
@@ -125,7 +127,7 @@ class Gemm(Schedule):
         op, uses_tf32, width = operands.op, subject.uses_tf32, tile_width(operands.op)
         # It gains too little to be worth a variant, so only fixed sizes get the largest tile.
         largest, is_mma = (LARGE_TILE, 2 * LARGE_TILE), _instructions(operands, uses_tf32)[0] != FMA
-        is_wide = is_mma and operands.rhs.copy is not None and op.sizes("n")[0] % largest[1] == 0
+        is_wide = is_mma and operands.rhs.is_copied and op.sizes("n")[0] % largest[1] == 0
         if is_wide and fills_device(subject, op, 2 * largest[0], 2 * largest[1]) == 1:
             yield 1, cls.of(operands, *largest, uses_tf32, SHARED_BYTES)
         tiles = [(MEDIUM_TILE if op.dtype.bytes > 4 else LARGE_TILE, width)]
@@ -134,22 +136,23 @@ class Gemm(Schedule):
         yield 1, cls.default(subject)
 
     def check(self, subject: Subject) -> None:
-        self.check_tiling(find_gemm(subject), subject.uses_tf32)
-
-    def check_tiling(self, operands: GemmOperands, uses_tf32: bool) -> None:
+        operands, uses_tf32 = find_gemm(subject), subject.uses_tf32
         if self.instruction == "mma.tf32" and not uses_tf32:
             raise Unsuitable("mma.tf32 rounds the operands, so it needs cuda's option use_tf32")
         self.require("instruction", _instructions(operands, uses_tf32))
         self.require("stages", range(2, 9))
         self.require("band", range(1, 65))
         is_fma = self.instruction == FMA
+        self.require("warps", (8,) if is_fma else (4, 8))
         self.require("split_k", (1, 4) if is_fma else (1, 2, 4))  # FMAs take a square of threads
         step = FmaTile.STEP if is_fma else MmaTile.step_of(self.instruction)
         self.require("mc", _powers_of_two(SMALL_TILE, 256))
-        least_area = 0 if is_fma else MmaTile.SIDE**2 * BLOCK // WARP // self.split_k
+        least_area = 0 if is_fma else MmaTile.SIDE**2 * self.warps // self.split_k
         self.require("nc", _powers_of_two(max(SMALL_TILE, least_area // self.mc), 256))
         self.require("kc", _powers_of_two(max(step * self.split_k, 8), 256))
-        per_thread = self.mc * self.nc * self.split_k // BLOCK * operands.op.dtype.bytes
+        per_thread = (
+            self.mc * self.nc * self.split_k // (self.warps * WARP) * operands.op.dtype.bytes
+        )
         if per_thread > MOST_ACCUMULATOR_BYTES:
             raise Unsuitable(
                 f"a thread would hold {per_thread} bytes of accumulators, "
@@ -162,9 +165,12 @@ class Gemm(Schedule):
             )
 
     def build(self, subject: Subject, frame: Frame) -> GridWork:
-        plan = Plan(find_gemm(subject), self)
-        body = TeamBuilder(subject.op, frame, subject.target, plan.shared_bytes)
-        return GemmBuilder(plan, body).share()
+        builder = GemmBuilder(self, subject, frame)
+        tiles, body = builder.tiles, builder.body
+        with body.unless_failed(), tiles.each() as corner:
+            slices = ceildiv(tiles.size("k"), self.kc)
+            run_epilogue(tiles, corner, builder.multiply(corner, 0, slices))
+        return body.work(tiles.count)
 
 
 def _powers_of_two(least: int, most: int) -> list[int]:
@@ -175,8 +181,10 @@ class Plan:
     """How a schedule lays out a contraction in shared memory."""
 
     def __init__(self, operands: GemmOperands, schedule: Gemm) -> None:
-        self.operands, self.schedule = operands, schedule
-        self.tiling = Tiling(schedule.mc, schedule.nc, schedule.kc, schedule.split_k)
+        self.operands, self.stages = operands, schedule.stages
+        self.tiling = Tiling(
+            schedule.mc, schedule.nc, schedule.kc, schedule.split_k, schedule.warps * WARP
+        )
         half = None if schedule.instruction == FMA else _half_type(operands)
         self.left, self.right = (
             Layout(half or operand.exact_type, extent, schedule.kc, operand.along == "k")
@@ -194,26 +202,15 @@ class Plan:
     def shared_bytes(self) -> int:
         sums = self.partial_sums.size * self.partial_sums.dtype.bytes
         assert isinstance(sums, int)
-        return max(self.schedule.stages * self.stage_bytes, sums if self.tiling.split_k > 1 else 0)
+        return max(self.stages * self.stage_bytes, sums if self.tiling.split_k > 1 else 0)
 
 
 class GemmBuilder:
-    def __init__(self, plan: Plan, body: TeamBuilder) -> None:
-        self.plan, self.body, self.schedule = plan, body, plan.schedule
-        mc, nc, band = self.schedule.mc, self.schedule.nc, self.schedule.band
-        self.tiles = BlockTiles(plan.operands.op, body, mc, nc, band)
-
-    def share(self) -> GridWork:
-        """Build a whole kernel, whose tiles the blocks share."""
-        with self.body.unless_failed():
-            self.build(grids.block_id(), grids.block_count())
-        return self.body.work(self.tiles.count)
-
-    def build(self, first: Dim = 0, step: Dim = 1) -> None:
-        slices = ceildiv(self.tiles.size("k"), self.schedule.kc)
-        with for_range(first, self.tiles.count, step) as number:
-            corner = self.tiles.corner(number)
-            run_epilogue(self.tiles, corner, self.multiply(corner, 0, slices))
+    def __init__(self, schedule: Gemm, subject: Subject, frame: Frame) -> None:
+        self.schedule, self.plan = schedule, Plan(find_gemm(subject), schedule)
+        op, threads = self.plan.operands.op, self.plan.tiling.threads
+        self.body = TeamBuilder(op, frame, subject.target, self.plan.shared_bytes, threads)
+        self.tiles = BlockTiles(op, self.body, schedule.mc, schedule.nc, schedule.band)
 
     def multiply(self, corner: Mapping[str, Dim], first: Dim, slices: Dim) -> Accumulators:
         """A tile's sums over so many slices of k, from the `first` on."""
@@ -254,7 +251,7 @@ class GemmBuilder:
 
     def _add_parts(self, own: Accumulators, split: Dim) -> Accumulators:
         """Add up the groups' sums, each thread a share of the tile."""
-        tiling, width = self.plan.tiling, SMALL_TILE**2 // BLOCK
+        tiling, width = self.plan.tiling, 4
         shared = DeviceBuffer(grids.shared_memory(), self.plan.partial_sums)
         grids.barrier()
         for number, vector in enumerate(own.vectors):
@@ -262,7 +259,7 @@ class GemmBuilder:
         grids.barrier()
 
         def place(number: Dim) -> tuple[Dim, Dim]:
-            first = (number * BLOCK + grids.thread_id(BLOCK)) * width
+            first = (number * tiling.threads + grids.thread_id(tiling.threads)) * width
             return first // tiling.nc, first % tiling.nc
 
         def total(number: int) -> Scalar:
@@ -270,6 +267,5 @@ class GemmBuilder:
             parts = (shared.pointer.load(dims.linearize(x, shared.shape), width) for x in places)
             return functools.reduce(operator.add, parts)
 
-        return Accumulators(
-            [total(i) for i in range(tiling.mc * tiling.nc // SMALL_TILE**2)], place
-        )
+        count = tiling.mc * tiling.nc // (tiling.threads * width)
+        return Accumulators(list(map(total, range(count))), place)

@@ -25,16 +25,6 @@ SHORTEST_SIDE = 8
 
 
 @dataclass(frozen=True)
-class Copy:
-    """An operand that lies in global memory: `load`, or zero where `guard` is false."""
-
-    load: scalar.LoadOp
-    guard: SSAValue | None
-    width: int
-    """How many neighbours are sure to be contiguous, aligned and guarded alike."""
-
-
-@dataclass(frozen=True)
 class Operand:
     region: Region
     kind: str
@@ -43,10 +33,14 @@ class Operand:
     """The narrowest type that is known to hold it."""
     runs_along_k: bool
     """Whether its neighbours in memory are terms of one sum."""
-    copy: Copy | None
+    load: scalar.LoadOp | None
+    """Set if it is nothing but this load from global memory, or zero where `guard` is false."""
+    guard: SSAValue | None
     along: str
     """The iterator along which a thread brings a vector of it into shared memory."""
-    width: int
+    width: int = 1
+    is_copied: bool = False
+    """Whether `cp.async` can take such a vector: it is contiguous, aligned and guarded alike."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +75,15 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
     addresses = [analysis.address(load) for load in loads]
     is_across = any(_step(x, depth) != 1 == _step(x, own) for x in addresses[:1])
     along, direction = (kind, own) if is_across else ("k", depth)
-    operand = Operand(region, kind, dtype_of(source), not is_across, None, along, 1)
+    load = loads[0] if loads == [source.owner] and _is_global(loads[0]) else None
+    operand = Operand(region, kind, dtype_of(source), not is_across, load, guard, along)
     is_uniform = guard is None or direction not in analysis.dependencies(guard)
-    if loads == [source.owner] and _is_global(load := loads[0]):
+    if load is not None:
         for width in (size // dtype_of(source).bytes for size in COPIED_BYTES):
             if width == 1 or (
                 width and is_uniform and step_in_run(addresses[0], direction, width) == 1
             ):
-                return replace(operand, copy=Copy(load, guard, width), width=width)
+                return replace(operand, width=width, is_copied=True)
     if not loads or any(each.regions for each in region.walk()):
         return operand
     for width in COMPUTED_WIDTHS:  # one load serves all the codes of a word

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import cast
 
 from xdsl.ir import Block, Operation
 
+from onnxcc.backends.common.channels import contiguous_k, padded_image
 from onnxcc.backends.common.packing import is_packed, with_packed_codes
 from onnxcc.backends.cuda.operands import is_worth_tiling
 from onnxcc.dialects import graph, program
@@ -17,6 +19,9 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.rewrites.driver import Patterns, erase_unused
 from onnxcc.rewrites.matching import viewed
+
+PIXEL = 4
+"""A padded image has a multiple of so many channels."""
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -42,6 +47,37 @@ def keep_halves(partition: Operation) -> None:
                 for x in sources:
                     if not isinstance(x.value.owner, graph.WidenOp | graph.DequantizeOp):
                         _store_as(half, x, block)
+    Patterns([widen_last], once=True).apply(partition)
+
+
+def widen_last(op: graph.ContractionOp) -> Tensor | None:
+    """views(widen(x)) -> widen(views(x)), so that an lhs that must be copied stays in 16 bits."""
+    views, value = list[graph.ViewOp](), op.input
+    while isinstance(view := value.owner, graph.ViewOp) and not isinstance(view, graph.WidenOp):
+        views.append(view)
+        value = view.input
+    if not views or not isinstance(view, graph.WidenOp) or not is_tiled(op):
+        return None
+    x = Tensor(view.input)
+    for each in reversed(views):
+        x = tensors.rebuild(each, [x], each.shape, x.dtype)
+    return tensors.rebuild(op, [_widened(x), Tensor(op.weights)], op.shape)
+
+
+def pad_channels(op: graph.ConvOp) -> Tensor | None:
+    """Add channels of zeros to a 16-bit image, so that `cp.async` can take its pixels."""
+    x, weights, channels = Tensor(op.input), Tensor(op.weights), contiguous_k(op)
+    if op.halves is None or op.groups.data > 1 or channels % 2 != 1 or weights.weights is None:
+        return None
+    if channels == 1 or not is_tiled(op):
+        return None
+    taps, filters = math.prod(op.window.data), weights.shape[-1]
+    zeros = tensors.folded(tensors.full([taps, -channels % PIXEL, filters], 0, op.dtype))
+    by_tap = tensors.folded(tensors.reshape(weights, [taps, channels, filters]))
+    by_tap = tensors.folded(tensors.concat([by_tap, zeros], 1))
+    weights = tensors.folded(tensors.reshape(by_tap, [taps * by_tap.shape[1], filters]))
+    image = padded_image(op, x, by_tap.shape[1], Tensor.literal(0, x.dtype))
+    return tensors.rebuild(op, [image, weights], op.shape, pads=(0,) * len(op.pads.data))
 
 
 def is_tiled(op: graph.ContractionOp) -> bool:

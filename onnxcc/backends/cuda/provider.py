@@ -10,14 +10,21 @@ from onnxcc.backends.common.attention.split_keys import common_split
 from onnxcc.backends.common.narrowing import narrowing_patterns
 from onnxcc.backends.common.reductions import REDUCTION_PATTERNS
 from onnxcc.backends.common.schedules import SchedulingProvider, Subject
+from onnxcc.backends.cuda import integers
 from onnxcc.backends.cuda.attention.flash import FlashAttention, prepare_attention
 from onnxcc.backends.cuda.attention.hopper import WgmmaAttention
 from onnxcc.backends.cuda.attention.rewrites import ATTENTION_OPERANDS
 from onnxcc.backends.cuda.gemm import Gemm
 from onnxcc.backends.cuda.gemv import Gemv
+from onnxcc.backends.cuda.hopper_gemm import HopperGemm
 from onnxcc.backends.cuda.loops import Generic, Rows
 from onnxcc.backends.cuda.merging import split_sort
-from onnxcc.backends.cuda.packing import keep_halves, transpose_codes, transpose_weights
+from onnxcc.backends.cuda.packing import (
+    keep_halves,
+    pad_channels,
+    transpose_codes,
+    transpose_weights,
+)
 from onnxcc.backends.cuda.precision import lower_precision
 from onnxcc.backends.cuda.scans import split_scan
 from onnxcc.backends.cuda.sorting import BitonicSort
@@ -41,7 +48,16 @@ from onnxcc.rewrites.tied_weights import tie_embeddings
 class CudaProvider(SchedulingProvider):
     name = device = "cuda"
     computes_attention_operands = False  # only a plain load can be copied asynchronously
-    schedules = (BitonicSort, WgmmaAttention, FlashAttention, SplitKGemm, Gemv, Gemm, Rows)
+    schedules = (
+        BitonicSort,
+        WgmmaAttention,
+        FlashAttention,
+        SplitKGemm,
+        Gemv,
+        HopperGemm,
+        Gemm,
+        Rows,
+    )
     fallback = Generic
     suppresses_in_tiles = True
     NO_NEAR_MISS = "it has no inner loop for threads to share"
@@ -71,7 +87,7 @@ class CudaProvider(SchedulingProvider):
         return None
 
     def prefers_floats(self, op: graph.ContractionOp) -> bool:
-        return True
+        return not integers.fills_words(op)
 
     def passes(self, tidy: Sequence[Pass]) -> Sequence[Pass]:
         narrowing = Patterns(narrowing_patterns(self.target))
@@ -82,6 +98,12 @@ class CudaProvider(SchedulingProvider):
             self.own_pass(
                 "lower-precision", Level.REQUIRED, partial(lower_precision, self.precision)
             ),
+            self.own_pass(
+                "add-channel", Level.EXTENDED, Patterns([integers.add_channel, pad_channels]).apply
+            ),
+            *tidy,
+            self.own_pass("pair-integers", Level.EXTENDED, Patterns([integers.use_int8x4]).apply),
+            *tidy,
             self.own_pass("keep-halves", Level.BASIC, keep_halves),
             self.own_pass(
                 "pack", Level.BASIC, Patterns([transpose_weights, transpose_codes]).apply

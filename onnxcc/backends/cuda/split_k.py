@@ -12,9 +12,8 @@ from typing import Any, Self
 
 from onnxcc.backends.common.schedules import Subject
 from onnxcc.backends.cuda.block_tiles import bounded, sizes_of, tile_count
-from onnxcc.backends.cuda.gemm import Gemm, GemmBuilder, Plan, find_gemm
+from onnxcc.backends.cuda.gemm import Gemm, GemmBuilder, find_gemm
 from onnxcc.backends.cuda.gemv import MOST_ROWS
-from onnxcc.backends.cuda.teams import TeamBuilder
 from onnxcc.dialects import dims
 from onnxcc.dialects.builders import grids, scalars
 from onnxcc.dialects.builders.insertion import building, located
@@ -36,6 +35,7 @@ SHORTEST_PART = 4
 @dataclass(frozen=True)
 class SplitKGemm(Gemm):
     name = "cuda.split_k_gemm"
+    leads = True
 
     blocks: int = BLOCKS
     """The most blocks that the tiles are split into."""
@@ -62,12 +62,9 @@ class SplitKGemm(Gemm):
         return dims.maximum(dims.minimum(affordable, self.slices(op) // SHORTEST_PART), 1)
 
     def build(self, subject: Subject, frame: Frame) -> GridWork:
-        plan = Plan(find_gemm(subject), self)
-        op, body = (
-            plan.operands.op,
-            TeamBuilder(subject.op, frame, subject.target, plan.shared_bytes),
-        )
-        builder, workspace = GemmBuilder(plan, body), body.buffers[op.workspace[0]]
+        builder = GemmBuilder(self, subject, frame)
+        op, body = builder.tiles.op, builder.body
+        workspace = body.buffers[op.workspace[0]]
         tiles, parts, slices = builder.tiles, opaque(self.parts(op)), self.slices(op)
         blocks = for_range(grids.block_id(), parts * tiles.count, grids.block_count())
         with body.unless_failed(), blocks as number:

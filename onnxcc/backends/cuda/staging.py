@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from onnxcc.backends.common import storage
 from onnxcc.backends.cuda.block_tiles import BlockTiles, Piece
-from onnxcc.backends.cuda.operands import Copy, Operand
-from onnxcc.backends.cuda.shapes import BLOCK
+from onnxcc.backends.cuda.operands import Operand
 from onnxcc.backends.cuda.teams import Team
 from onnxcc.backends.cuda.warp_tiles import Tile
 from onnxcc.dialects import dims
@@ -32,18 +31,19 @@ class Fill:
         self.tiles, self.operand, self.tile, self.body = tiles, operand, tile, tiles.body
         self.corner = {kind: corner[kind] for kind in ("batch", operand.kind, "k")}
         self.count = tile.layout.extent * tile.layout.kc // operand.width
-        self.is_unrolled = self.count % BLOCK == 0 and self.count <= BLOCK * MOST_UNROLLED_PIECES
-        is_early = operand.copy is None and self.is_unrolled
+        share, rest = divmod(self.count, self.body.block)
+        self.is_unrolled = rest == 0 and share <= MOST_UNROLLED_PIECES
+        is_early = not operand.is_copied and self.is_unrolled
         self.loading = list(self._pieces()) if is_early else None
         """A computed operand's loads are in flight while an older slice is multiplied."""
 
     def start(self) -> None:
-        if (copy := self.operand.copy) is not None:
+        if self.operand.is_copied:
             for position, target in self._places():
-                self._copy(copy, position, target)
+                self._copy(position, target)
 
     def finish(self) -> None:
-        if self.operand.copy is None:
+        if not self.operand.is_copied:
             for piece, target in self.loading or self._pieces():
                 piece.finish()
                 [result], dtype = yielded(self.operand.region), self.tile.layout.dtype
@@ -53,11 +53,11 @@ class Fill:
 
     def _numbers(self) -> Iterator[Dim]:
         """This thread's vectors. Unrolled, their addresses are computed outside the loop over k."""
-        thread = grids.thread_id(BLOCK)
+        thread, threads = grids.thread_id(self.body.block), self.body.block
         if self.is_unrolled:
-            yield from (thread + start for start in range(0, self.count, BLOCK))
+            yield from (thread + start for start in range(0, self.count, threads))
         else:
-            with for_range(thread, self.count, BLOCK) as number:
+            with for_range(thread, self.count, threads) as number:
                 yield number
 
     def _places(self) -> Iterator[tuple[dict[str, Dim], Pointer]]:
@@ -78,14 +78,20 @@ class Fill:
         for position, target in self._places():
             yield Piece(self.tiles, operand.region, position, operand.along, operand.width), target
 
-    def _copy(self, copy: Copy, position: Mapping[str, Dim], target: Pointer) -> None:
-        body, kind = self.body, self.operand.kind
+    def _copy(self, position: Mapping[str, Dim], target: Pointer) -> None:
+        body, kind, load, guard = (
+            self.body,
+            self.operand.kind,
+            self.operand.load,
+            self.operand.guard,
+        )
+        assert load is not None
         self.tiles.bind(position)
         is_inside = self.tiles.holds(kind, position[kind]) & self.tiles.holds("k", position["k"])
-        if copy.guard is not None:
+        if guard is not None:
             with body.working_in(Team.of(1)):
-                is_inside &= body.compute(copy.guard)
-        buffer = body.buffers[copy.load.source].pointer.holding(target.dtype)
-        source = buffer + dims.linearize(body.resolve(copy.load), copy.load.indexed.shape)
+                is_inside &= body.compute(guard)
+        buffer = body.buffers[load.source].pointer.holding(target.dtype)
+        source = buffer + dims.linearize(body.resolve(load), load.indexed.shape)
         address = select(is_inside, source.address, buffer.address)
-        grids.copy_async(target, address, copy.width * target.dtype.bytes, is_inside)
+        grids.copy_async(target, address, self.operand.width * target.dtype.bytes, is_inside)

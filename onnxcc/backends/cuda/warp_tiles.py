@@ -1,8 +1,4 @@
-"""Multiplies two tiles in shared memory: with FMAs, or on the tensor cores.
-
-The layouts of `ldmatrix` and `mma.sync` are those of the PTX manual. In a warp, thread t holds
-row t // 4 of each 8 rows, and a quarter of its k or its columns.
-"""
+"""Multiplies two tiles in shared memory: with FMAs, or on the tensor cores with `mma.sync`."""
 
 from __future__ import annotations
 
@@ -13,7 +9,7 @@ from dataclasses import dataclass
 from onnxcc.backends.common import storage
 from onnxcc.backends.cuda.epilogues import Accumulators
 from onnxcc.backends.cuda.fragments import Fragment
-from onnxcc.backends.cuda.shapes import BLOCK
+from onnxcc.backends.cuda.layouts import ldmatrix_position, lhs_position
 from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects.builders import grids, kernels
@@ -33,6 +29,7 @@ class Tiling:
     nc: int
     kc: int
     split_k: int
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,8 @@ class RegisterTile(ABC):
     """Keeps a thread's share of the accumulators in registers."""
 
     def __init__(self, tiling: Tiling, target: Target) -> None:
-        self.tiling, self.target, self.threads = tiling, target, BLOCK // tiling.split_k
-        thread = grids.thread_id(BLOCK)
+        self.tiling, self.target, self.threads = tiling, target, tiling.threads // tiling.split_k
+        thread = grids.thread_id(tiling.threads)
         self.split, self.rank = thread // self.threads, thread % self.threads
         self.kc = tiling.kc // tiling.split_k
 
@@ -178,11 +175,11 @@ class MmaTile(RegisterTile):
         lane, layout = self.lane, tile.layout
         # `ldmatrix` cannot transpose words, nor widen the halves that tf32 may be stored as.
         if self.takes_words and not (layout.runs_along_k and layout.dtype.bytes == 4):
-            corners = ((own + i % 2 * 8, k + i // 2 * 4) for i in range(4))
-            words = [tile.read(i + lane // 4, j + lane % 4, 1, self.target) for i, j in corners]
+            places = (lhs_position(DType.I32, lane, word) for word in range(4))
+            words = [tile.read(own + i, k + j, 1, self.target) for i, j in places]
             return kernels.shuffle(words, range(4)).bitcast(DType.I32)
-        corner = layout.position(own + lane // 8 % 2 * 8, k + lane // 16 * (self.step // 2))
-        line = tile.start + corner + lane % 8 * layout.stride
+        i, j = ldmatrix_position(layout.dtype, lane, layout.runs_along_k)
+        line = tile.start + layout.position(own + i, k + j)
         return grids.load_matrices(line, transposed=not layout.runs_along_k)
 
     def multiply(self, left: Tile, right: Tile) -> None:

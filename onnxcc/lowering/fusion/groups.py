@@ -171,10 +171,22 @@ def _plan(
         if _widens_its_image(op):
             stored.add(_stored_image(op.operands[0]))
         elif is_read_in_place and not is_contiguous(op.operands[0], -1):
-            stored.add(op.operands[0])
+            stored.update(_stored_rows(op))
         if isinstance(op, graph.WordsOp):
             stored.add(op.input)
     return groups
+
+
+def _stored_rows(op: graph.TensorOp) -> list[SSAValue]:
+    """What to store so that `op` can read its lhs, whose rows are not contiguous.
+
+    Tensor cores take 16-bit floats, so those stay narrow, and a matmul reads them by columns too.
+    """
+    lhs = op.operands[0]
+    if not isinstance(lhs.owner, graph.WidenOp):
+        return [lhs]
+    has_columns = is_contiguous(lhs, -2) and shape_of(lhs)[-2] % CHANNEL_RUN == 0
+    return [] if has_columns and isinstance(op, graph.MatmulOp) else [lhs.owner.input]
 
 
 def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:

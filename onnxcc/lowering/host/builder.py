@@ -38,7 +38,7 @@ from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.host.trials import Trials
 from onnxcc.lowering.partition.copies import find_devices, origin
-from onnxcc.lowering.provider import HOST, Provider
+from onnxcc.lowering.provider import HOST, GridWork, Provider
 from onnxcc.lowering.scheduling import kernel_ops, prepare_kernels
 from onnxcc.lowering.tensor_maps import TensorMap
 from onnxcc.lowering.versions import tie_condition
@@ -365,6 +365,9 @@ class _Host:
 
     def launch_call(self, provider: Provider, nest: loop.KernelOp, call: Call) -> None:
         call = self.unless_in_place(nest, call)
+        if isinstance(work := call.work, GridWork) and work.is_persistent:
+            processors = self.runtime.on(provider.device).integer("processors").index()
+            call = replace(call, work=replace(work, items=dims.minimum(work.items, processors)))
         addresses = [self.address(buffer, provider.device) for buffer in call.buffers]
         maps = [self.tensor_map(provider.device, addresses[n], x) for n, x in call.tensor_maps]
         op = call.launch(self.runtime.context, addresses, maps, self.segment.record(nest))

@@ -7,6 +7,7 @@
 #include "state.h"
 
 enum { OLDEST_CAPABILITY = 80 };
+enum { SIMULATED_PROCESSORS = 3 }; /* so few that a persistent block takes several small tiles */
 
 /* A launcher written in Python may collect garbage in any of its functions, and so free a context
  * or an output. Hence none is called under `devices_lock`, and freeing never takes
@@ -66,7 +67,9 @@ static bool runs_on(const struct device_code *image, int64_t capability) {
 static bool load_image(onnxcc_context *context, struct shared_device *shared) {
   const struct device_code *newest = onnxcc_model.device;
   int64_t capability = newest->capability;
-  const char *problem = newest->simulator ? NULL : find_capability(shared->id, &capability);
+  shared->processors = SIMULATED_PROCESSORS;
+  const char *problem =
+      newest->simulator ? NULL : describe_device(shared->id, &capability, &shared->processors);
   char names[128] = "";
   for (const struct device_code *each = problem ? NULL : newest; each; each = each->older) {
     size_t length = strlen(names);

@@ -105,12 +105,13 @@ static const char *find_device(int64_t device_id, int *device) {
   return THEN(cuDeviceGet, device, (int)device_id);
 }
 
-static const char *find_capability(int64_t device_id, int64_t *capability) {
-  int device = 0, major = 0, minor = 0;
+static const char *describe_device(int64_t device_id, int64_t *capability, int64_t *processors) {
+  int device = 0, major = 0, minor = 0, count = 0;
   const char *problem = find_device(device_id, &device);
   THEN(cuDeviceGetAttribute, &major, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
   THEN(cuDeviceGetAttribute, &minor, DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-  *capability = 10 * major + minor;
+  THEN(cuDeviceGetAttribute, &count, DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+  *capability = 10 * major + minor, *processors = count;
   return problem;
 }
 

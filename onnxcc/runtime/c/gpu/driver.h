@@ -9,6 +9,7 @@ typedef unsigned long long device_address;
 
 /* Each has the value of its namesake in cuda.h, whose name starts with CU_. */
 enum {
+  DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
   DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
   DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,

@@ -191,6 +191,10 @@ int64_t onnxcc_rt_device_read(onnxcc_context *context, const void *source, int64
   return has_failed(context) ? 0 : value;
 }
 
+int64_t onnxcc_rt_device_processors(onnxcc_context *context) {
+  return has_failed(context) ? 1 : context->device->shared->processors;
+}
+
 void onnxcc_rt_device_launch(onnxcc_context *context, int64_t items, int64_t shared_bytes,
                              int64_t scratch_bytes, int64_t kernel, int64_t threads, int64_t count,
                              int64_t map_count, const int64_t *arguments) {

@@ -35,6 +35,9 @@ int64_t onnxcc_rt_device_read(onnxcc_context *context, const void *source, int64
 void onnxcc_rt_upload(onnxcc_context *context, void *destination, const void *host, int64_t bytes);
 void onnxcc_rt_download(onnxcc_context *context, void *host, const void *source, int64_t bytes);
 
+/* How many multiprocessors the GPU has. */
+int64_t onnxcc_rt_device_processors(onnxcc_context *context);
+
 /* See `LaunchGridOp`. The kernel is passed four parameters before the `count` arguments, of which
  * the last `map_count` are what `onnxcc_rt_device_tensor_map` gave. */
 void onnxcc_rt_device_launch(onnxcc_context *context, int64_t items, int64_t shared_bytes,

@@ -21,7 +21,7 @@ struct device_buffer {
 /* The library's code and weights on one GPU. Contexts and buffers hold references to it. */
 struct shared_device {
   const struct launcher *launcher;
-  int64_t id;
+  int64_t id, processors;
   const struct device_code *image; /* the one that is loaded */
   void *module, *weights;
   int64_t users;
@@ -94,7 +94,7 @@ struct device {
 
 /* driver.c */
 static const struct launcher *driver_launcher(void);
-static const char *find_capability(int64_t device_id, int64_t *capability);
+static const char *describe_device(int64_t device_id, int64_t *capability, int64_t *processors);
 
 /* cuda_graphs.c. `kernels` holds the driver's handle of each kernel. */
 static const char *build_cuda_graph(void *stream, void *const *kernels,
