@@ -151,16 +151,11 @@ class ContractOp(StructuredOp):
     """See `graph.MatmulOp`."""
     halves = opt_prop_def(TextAttr)
     """The type, f16 or bf16, that the model has a dequantised rhs in. It may be rounded to that."""
-    arguments = var_operand_def()
-    """The `workspace`, and then the values that the extents depend on."""
+    workspace = var_operand_def(TensorType)
+    """Buffers that a schedule has added, for results that it leaves to a later kernel."""
     lhs = region_def("single_block")
     rhs = region_def("single_block")
     epilogue = region_def("single_block")
-
-    @property
-    def workspace(self) -> Sequence[SSAValue]:
-        """Buffers that a schedule has added, for results that it leaves to a later kernel."""
-        return [value for value in self.arguments if isinstance(value.type, TensorType)]
 
     def verify_(self) -> None:
         super().verify_()

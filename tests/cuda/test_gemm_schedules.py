@@ -17,10 +17,10 @@ from onnxcc.dialects.structured import ContractOp
 from onnxcc.errors import CompileError
 from onnxcc.options import Options
 from tests.cuda import networks
-from tests.cuda.devices import CUDA, agree, gpu_module, ptx_of
+from tests.cuda.devices import CUDA, agree, gpu_module, on_gpu, ptx_of
 from tests.cuda.test_products import EXACT, whole
 from tests.lowering.programs import program
-from tests.models import model
+from tests.models import model, random
 
 F16, F32 = DType.F16, DType.F32
 AMPERE = {"images": ("sm_80",)}
@@ -145,3 +145,23 @@ def test_each_gemm_of_a_half_network_copies_its_operands_to_the_tensor_cores(bui
     pairs = [GemmOperands.of(op, Analysis(op)) for op in ops if isinstance(op, ContractOp)]
     found = {(x.exact_type, x.is_copied) for each in pairs for x in (each.lhs, each.rhs)}
     assert found == {(F16, True)}
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+def test_a_half_model_stays_on_the_tensor_cores_when_it_is_quantised(precision):
+    text = "(float16[9, 128] x) => (float16 y) { a = Relu(x) y = MatMul(a, w) }"
+    proto, feed = model(text, w=random(128, 128, dtype=np.float16)), {"x": whole(9, 128, dtype=F16)}
+    got, exact = (on_gpu(proto, quantize=x).run(feed)["y"].astype(float) for x in (precision, None))
+    assert (
+        0
+        < np.linalg.norm(got - exact)
+        < {"int4": 0.15, "int8": 0.02}[precision] * np.linalg.norm(exact)
+    )
+    assert "mma.sync" in ptx_of(proto, quantize=precision)
+
+
+@pytest.mark.slow
+def test_split_k_of_batches_that_may_broadcast():
+    proto = model("(float[b, 9, 1100] x, float[b, 1100, 8] w) => (float y) { y = MatMul(x, w) }")
+    batches = [(2, 2), (2, 1), (1, 2)]
+    agree(proto, *({"x": whole(i, 9, 1100), "w": whole(j, 1100, 8)} for i, j in batches), **EXACT)

@@ -10,6 +10,7 @@ from tests.cuda.test_gemm_schedules import edited, matmul, schedules
 from tests.cuda.test_products import EXACT, whole
 from tests.lowering.programs import program
 from tests.models import model
+from tools import assemble
 
 F16 = DType.F16
 ONLY_HOPPER = {"images": ("sm_90a",)}
@@ -98,3 +99,31 @@ def test_signed_bytes_use_integer_wgmma(element, is_used):
     x = rng.integers(0, 256, (70, 144)).astype(element)
     agree(proto, {"x": x, "z": x[0, 0, ...]}, options=HOPPER, **EXACT)
     assert ("wgmma.mma_async" in ptx_of(proto, **ONLY_HOPPER)) == is_used
+
+
+EPILOGUES = """(float16[4, 512, 256] x, float16[64, 8, 8, 256] image)
+    => (float16 heads, float16 bert, float16 gpt, float16 residual, float logits, float16 block) {
+    q = MatMul(x, w0) qb = Add(q, bias) split = Reshape(qb, shape)
+    heads = Transpose <perm = [0, 2, 1, 3]> (split)
+    y = Abs(x) u = MatMul(y, w1) ub = Add(u, bias) bert = Gelu(ub)
+    v = MatMul(bert, w2) vb = Add(v, bias) gpt = Gelu <approximate = "tanh"> (vb)
+    r = MatMul(gpt, w3) rb = Add(r, bias) residual = Add(rb, x)
+    l = MatMul(residual, words) logits = Cast <to = 1> (l)
+    planes = Transpose <perm = [0, 3, 1, 2]> (image)
+    c = Conv(planes, filters, bias) sum = Add(c, planes) relu = Relu(sum)
+    block = Transpose <perm = [0, 2, 3, 1]> (relu)
+}"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not assemble.find_tool("nvdisasm"), reason="needs ptxas and nvdisasm")
+def test_the_epilogues_of_bert_gpt2_and_resnet_assemble_to_hgmma(monkeypatch, tmp_path):
+    """`faults_of` reports spills, serialised `wgmma`, and a `setmaxnreg` that is ignored."""
+    edited(monkeypatch, "cuda.hopper_gemm", mc=128, nc=256, stages=4)
+    shapes = {"bias": (256,), "words": (256, 1001), "filters": (256, 256, 1, 1)}
+    shapes |= {f"w{i}": (256, 256) for i in range(4)}
+    weights = {x: whole(*s, dtype=F16, seed=i) for i, (x, s) in enumerate(shapes.items())}
+    proto = model(EPILOGUES, opset=20, shape=np.array([0, 0, 4, 64]), **weights)
+    (path := tmp_path / "epilogues.ptx").write_text(ptx_of(proto, **ONLY_HOPPER))
+    assert assemble.faults_of([path], "sm_90a") == []
+    assert assemble.sass_of(path).count("HGMMA.64x256x16.F32") == 6 * 4

@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Region, SSAValue
 
-from onnxcc.backends.common.accesses import Analysis, unguarded
-from onnxcc.dialects import dims, loop, scalar
+from onnxcc.backends.common.accesses import Analysis, is_direct, unguarded
+from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
 from onnxcc.dialects.dims import Variable
@@ -34,7 +34,7 @@ class Operand:
     runs_along_k: bool
     """Whether its neighbours in memory are terms of one sum."""
     load: scalar.LoadOp | None
-    """Set if it is nothing but this load from global memory, or zero where `guard` is false."""
+    """Set if it is nothing but this load, or zero where `guard` is false."""
     guard: SSAValue | None
     along: str
     """The iterator along which a thread brings a vector of it into shared memory."""
@@ -75,7 +75,7 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
     addresses = [analysis.address(load) for load in loads]
     is_across = any(_step(x, depth) != 1 == _step(x, own) for x in addresses[:1])
     along, direction = (kind, own) if is_across else ("k", depth)
-    load = loads[0] if loads == [source.owner] and _is_global(loads[0]) else None
+    load = loads[0] if loads == [source.owner] and is_direct(loads[0]) else None
     operand = Operand(region, kind, dtype_of(source), not is_across, load, guard, along)
     is_uniform = guard is None or direction not in analysis.dependencies(guard)
     if load is not None:
@@ -93,12 +93,6 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
         if all(step_in_run(x, direction, width) is not None for x in addresses):
             return replace(operand, width=width)
     return operand
-
-
-def _is_global(load: scalar.LoadOp) -> bool:
-    owner = load.source.owner
-    is_local = isinstance(owner, loop.AllocOp) and isinstance(owner.parent_op(), loop.NestOp)
-    return not is_local and all(isinstance(value.owner, Block) for value in load.variables)
 
 
 def _step(address: dims.Dim, axis: Variable) -> dims.Dim | None:

@@ -46,11 +46,11 @@ class Roles:
 
     def run(self, produce: Callable[[], None], consume: Callable[[Dim], None]) -> None:
         """One thread produces. `consume` is given the number of its warpgroup."""
-        group = integer(hopper.warpgroup_id(self.threads))
-        with when(group < self.consumers):
+        group = hopper.warpgroup_id(self.threads)
+        with when(integer(group) < self.consumers):
             if self.trades_registers:
                 hopper.set_registers("inc", CONSUMER_REGISTERS)
-            consume(group.index() if self.consumers > 1 else 0)
+            consume(group % self.consumers)
         with kernels.otherwise():
             if self.trades_registers:
                 hopper.set_registers("dec", PRODUCER_REGISTERS)

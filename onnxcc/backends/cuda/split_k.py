@@ -6,8 +6,8 @@ order and runs the epilogue, so there are no atomics, and the sizes alone decide
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from onnxcc.backends.common.schedules import Subject
@@ -23,6 +23,7 @@ from onnxcc.dialects.expansion import Inliner
 from onnxcc.dialects.schedules import Variant, reached
 from onnxcc.dialects.structured import RESULT, ContractOp
 from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
+from onnxcc.lowering.versions import tie_condition
 
 BLOCKS = 256
 """About two for each processor. All images share the second kernel, so they share this too."""
@@ -79,27 +80,32 @@ class SplitKGemm(Gemm):
         return body.work(self.parts(op) * tiles.count)
 
 
+def _split(variants: Iterable[Variant], isa: str | None, tied: bool) -> Variant | None:
+    """The variant that splits k in one version of a kernel, if there is one."""
+    listed = list(reached(variants, isa, tied))
+    if any(each.name == SplitKGemm.name for each in listed[1:]):
+        raise Unsuitable(f"#{SplitKGemm.name} must come first, and only once")
+    is_split = listed and listed[0].name == SplitKGemm.name
+    return replace(listed[0], isa=None, tied=False) if is_split else None
+
+
 def check_split(variants: Sequence[Variant], isas: Sequence[str | None]) -> None:
-    """The second kernel runs whenever one condition holds, so all images must split just then."""
-    if all(each.name != SplitKGemm.name for each in variants):
-        return
-    split = next(reached(variants, None, tied=False))
-    for isa, tied in ((isa, tied) for isa in isas for tied in (False, True)):
-        first, *others = reached(variants, isa, tied)
-        conditions = [dims.hinted(x.condition) if tied else x.condition for x in (first, split)]
-        is_same = first.label == split.label and conditions[0] == conditions[1]
-        if not is_same or any(each.name == SplitKGemm.name for each in others):
-            raise Unsuitable(f"#{SplitKGemm.name} must come first, once, and alike for all images")
+    """All images share the workspace and the second kernel, so they must split alike."""
+    is_shared = all(len({_split(variants, x, tied) for x in isas}) == 1 for tied in (False, True))
+    if not is_shared or len({x.parameters for x in variants if x.name == SplitKGemm.name}) > 1:
+        raise Unsuitable(f"#{SplitKGemm.name} must be alike for all images")
 
 
 def add_merging(op: ContractOp) -> None:
     """Give `op` its workspace [part, batch, m, n] of whole tiles, and add the second kernel."""
-    split = next(reached(op.variants, None, tied=False), None)
-    if split is None or split.name != SplitKGemm.name:
+    splits = [_split(op.variants, None, tied) for tied in (False, True)]
+    if (split := splits[0] or splits[1]) is None:
         return
     assert op.parent is not None
+    untied, tied = (0 if x is None else 1 - dims.eq(x.condition, 0) for x in splits)
+    is_split = untied if (tie := tie_condition(op)) is None else dims.select(tie, tied, untied)
     parameters: dict[str, Any] = dict(split.parameters)
-    schedule, is_split = SplitKGemm(**parameters), 1 - dims.eq(split.condition, 0)
+    schedule = SplitKGemm(**parameters)
     parts, (batch, m, n) = schedule.parts(op), sizes_of(op, op.extents.data)
     padded = (ceildiv(size, tile) * tile for size, tile in ((m, schedule.mc), (n, schedule.nc)))
     with building(op.parent, before=op):

@@ -18,7 +18,7 @@ def _require_alike(a: Tensor, b: Tensor) -> None:
         raise CompileError(f"cannot multiply {a.dtype} by {b.dtype}")
 
 
-def matmul(a: Tensor, b: Tensor, **properties: int) -> Tensor:
+def matmul(a: Tensor, b: Tensor, **properties: int | str) -> Tensor:
     """NumPy's `matmul`, as a `graph.MatmulOp` with the `properties`."""
     _require_alike(a, b)
     if not (a.rank and b.rank):

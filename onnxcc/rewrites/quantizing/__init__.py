@@ -62,7 +62,8 @@ def quantize(
             y = ops.matmul(x, matrix, format_for(op, matrix.shape[0]))
             return tensors.broadcast_to(tensors.move_axis(y, -1, -2), op.shape)
         if not isinstance(op, graph.ConvOp) or _is_pointwise(op):
-            return ops.matmul(Tensor(op.input), matrix, format_for(op, matrix.shape[0]))
+            notes = {} if op.halves is None else {"halves": op.halves.data}
+            return ops.matmul(Tensor(op.input), matrix, format_for(op, matrix.shape[0]), **notes)
         if prefers_floats(op) or matrix.shape[0] > LONGEST_WINDOW:
             raise _Declined("no faster as integers")
         return ops.conv(op, matrix)

@@ -30,16 +30,17 @@ from onnxcc.rewrites.quantizing.formats import (
 F32, I32 = DType.F32, DType.I32
 
 
-def matmul(x: Tensor, matrix: Weights, form: Int4 | Int8) -> Tensor:
+def matmul(x: Tensor, matrix: Weights, form: Int4 | Int8, **notes: str) -> Tensor:
+    """`notes` are properties for the matmul of dequantised weights."""
     k, n = matrix.shape
     if isinstance(form, Int4):
         operands = [*_columns(matrix, form), tensors.constant(form.ZERO_POINT, F32)]
         weights = _dequantized(operands, F32, (k, n), form.bits, form.block)
-        return contractions.matmul(x, weights, int8_blocks=form.block)
+        return contractions.matmul(x, weights, int8_blocks=form.block, **notes)
     *operands, units = _columns(matrix, form)
     if not form.is_paired:
         weights = _dequantized(operands, F32, (k, n), form.bits, form.block)
-        return contractions.matmul(x, weights) * units
+        return contractions.matmul(x, weights, **notes) * units
     wide = x.cast(DType.F64)  # in which no square overflows or underflows
     scales = _scales(sqrt(tensors.reduce("add", wide * wide, [x.rank - 1])) * (1 / ROW_NORM))
     codes = _rounded(x, scales, DType.I16)
