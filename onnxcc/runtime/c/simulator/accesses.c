@@ -21,7 +21,7 @@ static void require_aligned(struct block *block, const char *access, uintptr_t a
           alignment);
 }
 
-static uint8_t *global_bytes(struct block *block, const char *access, uintptr_t address,
+INLINE uint8_t *global_bytes(struct block *block, const char *access, uintptr_t address,
                              int64_t bytes, int64_t alignment) {
   uint8_t *found = find_global(address, bytes);
   if (!found) fault(block, "%s", explain_global(access, address, bytes));
@@ -40,8 +40,8 @@ static uint8_t *global_output(struct block *block, uintptr_t address, int64_t by
   return found;
 }
 
-static inline int64_t shared_offset(struct block *block, const char *access, uintptr_t address,
-                                    int64_t bytes, int64_t alignment) {
+INLINE int64_t shared_offset(struct block *block, const char *access, uintptr_t address,
+                             int64_t bytes, int64_t alignment) {
   if (region_of(address) != SHARED_REGION)
     fault(block, "%s at %p, which is not in shared memory", access, (void *)address);
   int64_t offset = offset_of(address);
@@ -67,7 +67,7 @@ uint32_t onnxcc_simulator_shared_address(struct block *block, uintptr_t address)
 
 /* A swizzle of 32, 64 or 128 bytes xors 1, 2 or 3 bits of an address, from bit 7 on, into those
  * from bit 4 on. */
-static inline uint32_t swizzled(uint32_t address, uint32_t swizzle_bytes) {
+INLINE uint32_t swizzled(uint32_t address, uint32_t swizzle_bytes) {
   return address ^ (address >> 3 & (swizzle_bytes - LINE));
 }
 
@@ -84,8 +84,8 @@ static _Noreturn void report_unordered(struct block *block, const char *access, 
         access, offset, (int)(earlier % TICK), use);
 }
 
-static inline void require_ordered(struct block *block, const char *access, int64_t offset,
-                                   stamp earlier, const char *use) {
+INLINE void require_ordered(struct block *block, const char *access, int64_t offset,
+                            stamp earlier, const char *use) {
   if (earlier >= HOLDS_MBARRIER || is_concurrent(block, earlier))
     report_unordered(block, access, offset, earlier, use);
 }
@@ -141,8 +141,8 @@ static void note_read(struct block *block, int64_t offset, int64_t bytes) {
   }
 }
 
-static inline const uint8_t *read_shared(struct block *block, const char *access,
-                                         uintptr_t address, int64_t bytes, int64_t alignment) {
+INLINE const uint8_t *read_shared(struct block *block, const char *access, uintptr_t address,
+                                  int64_t bytes, int64_t alignment) {
   uint64_t offset = shared_offset(block, access, address, bytes, alignment);
   const struct readable *line = &block->shared.readable[offset / LINE];
   uint32_t readable = line->since == block->block_met ? line->bytes >> offset % LINE : 0;

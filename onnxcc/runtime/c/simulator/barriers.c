@@ -168,8 +168,8 @@ void onnxcc_simulator_fence_mbarrier_init(struct block *block, int32_t site) {
 }
 
 void onnxcc_simulator_fence_proxy(struct block *block, int32_t site) {
-  struct thread *thread = running_thread(block);
-  thread->fences[thread->fence_count++ % KEPT_FENCES] = tick(block) + block->running;
+  struct fences *fences = &block->fences[block->running];
+  fences->times[fences->count++ % KEPT_FENCES] = tick(block) + block->running;
   onnxcc_simulator_fence_mbarrier_init(block, site);
 }
 

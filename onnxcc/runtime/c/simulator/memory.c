@@ -42,7 +42,7 @@ static bool fits(int64_t offset, int64_t bytes, int64_t size) {
 }
 
 /* Where the host keeps these bytes, or NULL unless they lie in one allocation. */
-static uint8_t *find_global(uintptr_t address, int64_t bytes) {
+INLINE uint8_t *find_global(uintptr_t address, int64_t bytes) {
   if (region_of(address) >= REGIONS) return NULL;
   const struct allocation *found = &allocations[region_of(address)];
   int64_t offset = offset_of(address);

@@ -6,26 +6,27 @@
 
 #include "simulator.h"
 
-static inline stamp tick(struct block *block) { return block->clock += TICK; }
+INLINE stamp tick(struct block *block) { return block->clock += TICK; }
 
-static inline stamp now(const struct block *block) { return block->clock + block->running; }
+INLINE stamp now(const struct block *block) { return block->clock + block->running; }
 
 /* Whether nothing orders an earlier use before what a thread does now. */
-static inline bool is_concurrent_with(const struct block *block, int32_t thread, stamp earlier) {
+INLINE bool is_concurrent_with(const struct block *block, int32_t thread, stamp earlier) {
   if (earlier < block->block_met) return false;
   int32_t other = earlier % TICK, warp = thread / WARP;
   if (other == thread || (other / WARP == warp && earlier < block->warp_met[warp])) return false;
   return !block->uses_horizons || earlier >= block->horizons[thread].of[other];
 }
 
-static inline bool is_concurrent(const struct block *block, stamp earlier) {
+INLINE bool is_concurrent(const struct block *block, stamp earlier) {
   return is_concurrent_with(block, block->running, earlier);
 }
 
-static inline void advance(stamp *time, stamp later) { *time = later > *time ? later : *time; }
+INLINE void advance(stamp *time, stamp later) { *time = later > *time ? later : *time; }
 
 static void join(const struct block *block, struct horizon *into, const struct horizon *from) {
-  for (int32_t i = 0, end = block->launch->threads; i < end; i++) advance(&into->of[i], from->of[i]);
+  for (int32_t i = 0, end = block->launch->threads; i < end; i++)
+    advance(&into->of[i], from->of[i]);
   for (int32_t i = TENSOR_CORES, end = COPY_ENGINES + block->mbarrier_count; i < end; i++)
     advance(&into->of[i], from->of[i]);
 }
@@ -62,9 +63,9 @@ static void order_block(struct block *block) {
  * `fence.proxy.async` after it, and that fence happens before what `thread` does now. */
 static bool is_fenced(const struct block *block, int32_t thread, stamp written) {
   if (written < block->began || written % TICK >= MOST_THREADS) return true;
-  const struct thread *writer = &block->threads[written % TICK];
+  const struct fences *fences = &block->fences[written % TICK];
   for (uint32_t age = 1; age <= KEPT_FENCES; age++) {
-    stamp fence = writer->fences[(writer->fence_count - age) % KEPT_FENCES];
+    stamp fence = fences->times[(fences->count - age) % KEPT_FENCES];
     if (fence <= written) return false;
     if (!is_concurrent_with(block, thread, fence)) return true;
   }

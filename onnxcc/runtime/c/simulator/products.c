@@ -26,7 +26,7 @@ struct panel {
   } at[32];
 };
 
-static inline float float_of(uint32_t bits) {
+INLINE float float_of(uint32_t bits) {
   union {
     uint32_t bits;
     float value;
@@ -34,12 +34,12 @@ static inline float float_of(uint32_t bits) {
   return both.value;
 }
 
-static inline float widen_half(uint16_t bits) {
+INLINE float widen_half(uint16_t bits) {
   int exponent = bits >> 10 & 31, fraction = bits & 1023;
   float size = exponent == 0    ? fraction * 0x1p-24f
                : exponent == 31 ? (fraction ? NAN : INFINITY)
                                 : float_of((exponent - 15 + 127) << 23 | fraction << 13);
-  return bits >> 15 ? -size : size;
+  return size * (1 - 2 * (bits >> 15)); /* a branch on the sign would be mispredicted */
 }
 
 /* cvt.rna.tf32.f32: to the nearest, and ties away from zero. */
@@ -50,17 +50,16 @@ uint32_t onnxcc_simulator_f2tf32_rna(struct block *block, int32_t site, float va
   return (isnan(value) ? INT32_MAX : bits + 0x1000) & TF32_BITS;
 }
 
-static inline int per_word(enum element type) { return type == TF32 ? 1 : type >= S8 ? 4 : 2; }
+INLINE int per_word(enum element type) { return type == TF32 ? 1 : type >= S8 ? 4 : 2; }
 
-static inline float element_of(enum element type, uint32_t word, int place) {
+INLINE float element_of(enum element type, uint32_t word, int place) {
   if (type == F16) return widen_half(word >> 16 * place);
   if (type == BF16) return float_of(word >> 16 * place << 16);
   if (type == TF32) return float_of(word & TF32_BITS);
   return type == S8 ? (int8_t)(word >> 8 * place) : (uint8_t)(word >> 8 * place);
 }
 
-/* Fills a panel from eight lines, in each of which K spans 8 words. */
-static void widen(struct panel *panel, uint32_t lines[][8], enum element type) {
+INLINE void widen_as(struct panel *panel, uint32_t lines[][8], enum element type) {
   const int packed = per_word(type);
   for (int line = 0; line < 8; line++)
     for (int word = 0; word < 8; word++)
@@ -68,12 +67,19 @@ static void widen(struct panel *panel, uint32_t lines[][8], enum element type) {
         panel->at[word * packed + place].values[line] = element_of(type, lines[line][word], place);
 }
 
+/* Fills a panel from eight lines, in each of which K spans 8 words. The commonest type gets a loop
+ * of its own. */
+static void widen(struct panel *panel, uint32_t lines[][8], enum element type) {
+  if (type == F16) widen_as(panel, lines, F16);
+  else widen_as(panel, lines, type);
+}
+
 /* Thread 4g + t holds words t and t + 4 of rows g and g + 8, where the row changes first. */
-static inline void gather_lhs(uint32_t rows[][8], int lane, const uint32_t *words) {
+INLINE void gather_lhs(uint32_t rows[][8], int lane, const uint32_t *words) {
   for (int i = 0; i < 4; i++) rows[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = words[i];
 }
 
-static inline void add_to(uint32_t *sum, double term, enum element type) {
+INLINE void add_to(uint32_t *sum, double term, enum element type) {
   if (type >= S8) {
     *sum += (uint32_t)(int32_t)term;
   } else {

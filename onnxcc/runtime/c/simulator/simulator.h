@@ -125,7 +125,6 @@ struct thread {
   char *stack;      /* NULL unless it is under way */
   void *resumption; /* its stack pointer while another thread runs */
   struct stop stop;
-  bool is_ready;
   bool is_early; /* earlier kernels may still be running */
   int64_t awaited_phase;
   union {
@@ -139,8 +138,16 @@ struct thread {
   uint32_t results[4];
   struct copy *copies;
   int64_t copy_count, copy_capacity, groups;
-  uint32_t fence_count;
-  stamp fences[KEPT_FENCES]; /* its latest `fence.proxy.async` */
+};
+
+struct warp {
+  bool is_woken, awaits_phase; /* all of its threads may go on; some wait for a phase */
+};
+
+/* A thread's latest `fence.proxy.async`. */
+struct fences {
+  uint32_t count;
+  stamp times[KEPT_FENCES];
 };
 
 /* The bytes of a line that any thread may read with no further check, until the next barrier. */
@@ -177,7 +184,9 @@ struct block {
   int32_t stack_count, free_stack_count;
 
   struct thread threads[MOST_THREADS];
+  struct warp warps[MOST_THREADS / WARP];
   struct shared_memory shared;
+  struct fences fences[MOST_THREADS];
   struct warpgroup warpgroups[MOST_WARPGROUPS];
   struct horizon horizons[MOST_THREADS];
   struct named_barrier named_barriers[NAMED_BARRIERS];
@@ -189,6 +198,9 @@ static inline struct thread *running_thread(struct block *block) {
   return &block->threads[block->running];
 }
 
+/* The runtime is optimised for size, which would keep these hot functions out of line. */
+#define INLINE static inline __attribute__((always_inline))
+
 #define FORMATS(position) __attribute__((format(printf, position, position + 1)))
 
 /* Formats an error message, which stays valid until the host thread's next one. */
@@ -196,7 +208,7 @@ FORMATS(1) static const char *complain(const char *format, ...);
 
 /* Both act on the running thread. The first ends the launch with an error. */
 FORMATS(2) static _Noreturn void fault(struct block *block, const char *format, ...);
-static void stop_at(struct block *block, struct stop stop);
+INLINE void stop_at(struct block *block, struct stop stop);
 
 /* A fault unless the image has an instruction of sm_90, or with `is_exact` one of sm_90a alone. */
 static void require_hopper(struct block *block, const char *instruction, bool is_exact);

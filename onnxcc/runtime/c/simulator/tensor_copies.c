@@ -90,7 +90,8 @@ void onnxcc_simulator_copy_tensor(struct block *block, int32_t site, uint32_t de
   for (uint32_t axis = 0; axis < rank; axis++)
     corner[axis] = coordinates[2 * axis], bytes *= map.box[axis];
   if (corner[0] * map.strides[0] % LINE)
-    fault(block, "a box starts at element %" PRId64 ", which is no multiple of 16 bytes", corner[0]);
+    fault(block, "a box starts at element %" PRId64 ", which is no multiple of 16 bytes",
+          corner[0]);
   int64_t offset =
       shared_offset(block, "tensor copy", from_window(destination), bytes, 8 * map.swizzle_bytes);
 

@@ -47,7 +47,7 @@ SWITCH("sub sp, sp, 160\n" EACH_PAIR("stp") "mov x3, sp\n str x3, [x1]\n mov sp,
 
 static const struct stop LEFT = {"the kernel's end", .site = ENDED};
 
-static void stop_at(struct block *block, struct stop stop) {
+INLINE void stop_at(struct block *block, struct stop stop) {
   struct thread *thread = running_thread(block);
   thread->stop = stop;
   onnxcc_simulator_switch(block, &thread->resumption, block->scheduler);
@@ -125,13 +125,13 @@ static void retire(struct block *block, int32_t number) {
   thread->stack = NULL;
 }
 
-static void resume(struct block *block, int32_t number) {
+INLINE void resume(struct block *block, int32_t number) {
   struct thread *thread = &block->threads[number];
   if (!thread->stack && !start(block, thread)) {
     blame(block, number, "out of memory for a stack");
     return;
   }
-  block->running = number, thread->is_ready = false;
+  block->running = number;
   onnxcc_simulator_switch(block, &block->scheduler, thread->resumption);
   if (thread->stop.site == ENDED) retire(block, number);
 }
@@ -145,14 +145,14 @@ static void require_together(struct block *block, int32_t number, int32_t other)
   blame(block, number, what);
 }
 
-static void wake(struct block *block, int32_t first, int32_t count) {
-  for (int32_t number = first; number < first + count; number++)
-    block->threads[number].is_ready = true;
+/* Lets whole warps go on. */
+static void wake(struct block *block, int32_t first, int32_t threads) {
+  for (int32_t number = first; number < first + threads; number += WARP)
+    block->warps[number / WARP].is_woken = true;
 }
 
-static bool can_go_on(const struct thread *thread) {
-  const struct phases *phases = thread->stop.phases;
-  return thread->is_ready || (phases && phases->completed != thread->awaited_phase);
+static bool phase_has_ended(const struct thread *thread) {
+  return thread->stop.phases && thread->stop.phases->completed != thread->awaited_phase;
 }
 
 /* Notes that a warp has come to an instruction of its warpgroup, and wakes that if all have. */
@@ -171,25 +171,35 @@ static void gather_warp(struct block *block, int32_t thread) {
 /* Runs a warp until it waits for another, or has left. Returns whether any of its threads ran. */
 static bool run_warp(struct block *block, int32_t first) {
   int32_t end = first + WARP < block->launch->threads ? first + WARP : block->launch->threads;
+  const struct stop *stop = &block->threads[first].stop;
+  struct warp *warp = &block->warps[first / WARP];
   for (bool has_run = false;; has_run = true) {
-    bool runs = false, awaits_phase = false;
+    bool is_woken = warp->is_woken, runs = false, awaits_phase = false, is_together = true;
+    if (!is_woken && !warp->awaits_phase) return has_run;
     for (int32_t number = first; number < end && !block->has_ended; number++) {
-      if (can_go_on(&block->threads[number])) resume(block, number), runs = true;
-      awaits_phase |= block->threads[number].stop.site == WAITING;
+      const struct thread *thread = &block->threads[number];
+      if (is_woken || phase_has_ended(thread)) resume(block, number), runs = true;
+      awaits_phase |= thread->stop.site == WAITING;
+      is_together &= thread->stop.site == stop->site;
     }
+    *warp = (struct warp){.awaits_phase = awaits_phase};
     if (!runs) return has_run;
     if (awaits_phase) continue;
-    const struct stop *stop = &block->threads[first].stop;
-    for (int32_t number = first; number < end; number++)
-      if (block->threads[number].stop.site != stop->site) require_together(block, number, first);
+    for (int32_t number = first; number < end && !is_together; number++)
+      require_together(block, number, first);
     if (block->has_ended || !(stop->step || stop->spans_warpgroup)) return true;
-    if (stop->spans_warpgroup) gather_warp(block, first);
-    else if (end - first == WARP) stop->step(block, &block->threads[first]), wake(block, first, WARP);
-    else blame(block, first, "its warp works together, but has fewer than 32 threads");
+    if (end - first < WARP) {
+      blame(block, first, "its warp works together, but has fewer than 32 threads");
+    } else if (stop->spans_warpgroup) {
+      gather_warp(block, first);
+    } else {
+      stop->step(block, &block->threads[first]);
+      wake(block, first, WARP);
+    }
   }
 }
 
-/* No thread can go on. One that waits for a phase is resumed all the same, and says what it lacks. */
+/* No thread can go on. One that waits for a phase is resumed anyway, to say what it lacks. */
 static void report_deadlock(struct block *block) {
   int32_t chosen = -1;
   for (int32_t number = block->launch->threads; number--;) {
@@ -197,7 +207,7 @@ static void report_deadlock(struct block *block) {
     bool has_root = chosen >= 0 && has_wrong_byte_count(block, block->threads[chosen].stop.phases);
     if (phases && (!has_root || has_wrong_byte_count(block, phases))) chosen = number;
   }
-  if (chosen >= 0) resume(block, chosen);
+  resume(block, chosen);
 }
 
 /* Runs the warps until all are at the block's next barrier, or have left. Odd blocks run theirs
@@ -210,7 +220,8 @@ static void run_to_barrier(struct block *block) {
     for (int32_t turn = 0; turn < warps; turn++)
       has_run |= run_warp(block, (leader + turn * direction) * WARP);
   }
-  if (!block->has_ended) report_deadlock(block);
+  for (int32_t warp = 0; warp < warps && !block->has_ended; warp++)
+    if (block->warps[warp].awaits_phase) report_deadlock(block);
   for (int32_t turn = 0; turn < warps; turn++)
     require_together(block, (leader + turn * direction) * WARP, leader * WARP);
 }
@@ -224,7 +235,8 @@ static void run_block(struct block *block) {
     run_to_barrier(block);
   } while (!block->has_ended && block->threads[0].stop.site != ENDED);
   const char *copying = reset_barriers(block), *multiplying = reset_warpgroups(block);
-  if (!block->has_ended && (copying || multiplying)) blame(block, 0, copying ? copying : multiplying);
+  if (!block->has_ended && (copying || multiplying))
+    blame(block, 0, copying ? copying : multiplying);
 }
 
 static const char *run_grid(struct block *block, const struct launch *launch) {

@@ -56,7 +56,7 @@ SHUFFLE(idx, INDEX)
 /* ldmatrix: threads 8m to 8m + 7 name the rows of matrix m. Of each matrix, thread 4g + t gets
  * elements 2t and 2t + 1 of row g, or of column g if it is transposed. */
 
-static inline void deal_matrices(struct thread *warp, bool is_transposed) {
+INLINE void deal_matrices(struct thread *warp, bool is_transposed) {
   for (int lane = 0; lane < WARP; lane++)
     for (int matrix = 0; matrix < 4; matrix++) {
       uint16_t pair[2];
