@@ -1,8 +1,7 @@
-"""BERT-base, ResNet-50 and GPT-2 in plain PyTorch, with random weights, at any size."""
+"""Transformers, ResNet-50 and MobileNetV2 in plain PyTorch, with random weights, at any size."""
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,43 +21,79 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """A transformer layer: post-norm in an encoder, and pre-norm in a decoder."""
+    """A pre-norm transformer layer."""
 
-    def __init__(self, width: int, heads: int, is_decoder: bool) -> None:
+    def __init__(self, width: int, heads: int, is_causal: bool) -> None:
         super().__init__()
-        gelu = nn.GELU("tanh" if is_decoder else "none")
-        dense = nn.Sequential(nn.Linear(width, 4 * width), gelu, nn.Linear(4 * width, width))
-        self.is_decoder = is_decoder
-        self.branches = nn.ModuleList([Attention(width, heads, is_decoder), dense])
+        dense = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.branches = nn.ModuleList([Attention(width, heads, is_causal), dense])
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in self.branches)
 
     def forward(self, x: Tensor) -> Tensor:
         for branch, norm in zip(self.branches, self.norms, strict=True):
-            x = x + branch(norm(x)) if self.is_decoder else norm(x + branch(x))
+            x = x + branch(norm(x))
         return x
 
 
-class Transformer(nn.Module):
-    """BERT gives each token's state, and GPT-2 each token's logits."""
+class Gpt2(nn.Module):
+    """Gives each token's logits, from tied embeddings."""
 
-    def __init__(self, words: int, width: int, layers: int, heads: int, is_decoder: bool) -> None:
+    def __init__(self, words: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
-        self.is_decoder = is_decoder
         self.words, self.positions = nn.Embedding(words, width), nn.Embedding(512, width)
-        self.layers = nn.Sequential(*(Layer(width, heads, is_decoder) for _ in range(layers)))
+        self.layers = nn.Sequential(*(Layer(width, heads, True) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
         for table in self.words, self.positions:
             nn.init.normal_(table.weight, std=0.02)
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.words(ids) + self.positions.weight[: ids.shape[1]]
-        if self.is_decoder:
-            return functional.linear(self.norm(self.layers(x)), self.words.weight)
-        return self.layers(self.norm(x))
+        return functional.linear(self.norm(self.layers(x)), self.words.weight)
 
 
-def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+class CausalAttention(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def _rms_norm(x: Tensor) -> Tensor:
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).to(x.dtype)
+
+
+class DecodingLayer(nn.Module):
+    """One token through a layer of Llama's kind, whose heads share a cache in groups."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        sizes = (1, 1), (1, 1), (1, 8), (4, 1)
+        linears = (nn.Linear(inputs * width, outputs * width, False) for inputs, outputs in sizes)
+        self.query, self.outward, self.up, self.down = linears
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        _, groups, _, depth = keys.shape
+        queries = self.query(_rms_norm(x)).reshape(1, groups, -1, depth)
+        mixed = functional.scaled_dot_product_attention(queries, keys, values)
+        x = x + self.outward(mixed.reshape(x.shape))
+        gates, features = self.up(_rms_norm(x)).chunk(2, -1)
+        return x + self.down(functional.silu(gates) * features)
+
+
+class DecodingStep(nn.Module):
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(DecodingLayer(width) for _ in range(layers))
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        for number, layer in enumerate(self.layers):
+            x = layer(x, keys[number], values[number])
+        return x
+
+
+def _convolution(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     norm = nn.BatchNorm2d(outputs)
     # These keep the activations near 1, and so within float16, through all layers.
     nn.init.kaiming_normal_(convolution.weight)
@@ -84,8 +119,8 @@ class Bottleneck(nn.Module):
         return functional.relu(self.branch(x) + self.skip(x), inplace=True)
 
 
-def resnet(is_small: bool) -> tuple[nn.Module, Tensor]:
-    channels, depths, pixels = (8, (1, 1), 32) if is_small else (64, (3, 4, 6, 3), 224)
+def resnet_50(is_small: bool) -> nn.Module:
+    channels, depths = (8, (1, 1)) if is_small else (64, (3, 4, 6, 3))
     layers = [*_convolution(3, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     widths = [channels << stage for stage in range(len(depths))]
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
@@ -93,21 +128,32 @@ def resnet(is_small: bool) -> tuple[nn.Module, Tensor]:
             layers.append(Bottleneck(channels, width, 2 if stage and not block else 1))
             channels = 4 * width
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
-    return nn.Sequential(*layers), torch.randn(1, 3, pixels, pixels)
+    return nn.Sequential(*layers)
 
 
-def _transformer(words: int, is_decoder: bool, is_small: bool) -> tuple[nn.Module, Tensor]:
-    *sizes, length = (100, 32, 1, 2, 16) if is_small else (words, 768, 12, 12, 128)
-    return Transformer(*sizes, is_decoder), torch.randint(sizes[0], (1, length))
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, expansion: int, stride: int) -> None:
+        super().__init__()
+        wide, self.has_skip = inputs * expansion, (inputs, stride) == (outputs, 1)
+        self.branch = nn.Sequential(
+            *[*_convolution(inputs, wide, 1), nn.ReLU6(inplace=True)] * (expansion > 1),
+            *_convolution(wide, wide, 3, stride, groups=wide),
+            nn.ReLU6(inplace=True),
+            *_convolution(wide, outputs, 1),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x) if self.has_skip else self.branch(x)
 
 
-def bert(is_small: bool) -> tuple[nn.Module, Tensor]:
-    return _transformer(30522, False, is_small)
-
-
-def gpt2(is_small: bool) -> tuple[nn.Module, Tensor]:
-    return _transformer(50257, True, is_small)
-
-
-MODELS = {"BERT-base": bert, "ResNet-50": resnet, "GPT-2": gpt2}
-"""Each gives a module, and an input of batch 1."""
+def mobilenet_v2(is_small: bool) -> nn.Module:
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    channels, layers = 32, [*_convolution(3, 32, 3, 2), nn.ReLU6(inplace=True)]
+    for stage, (outputs, blocks, stride) in enumerate(stages[:2] if is_small else stages):
+        for block in range(blocks):
+            expansion, step = 6 if stage else 1, 1 if block else stride
+            layers.append(InvertedResidual(channels, outputs, expansion, step))
+            channels = outputs
+    layers += [*_convolution(channels, 4 * channels, 1), nn.ReLU6(inplace=True)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * channels, 1000)
+    return nn.Sequential(*layers, *head)

@@ -16,23 +16,24 @@ ROOT = Path(__file__).parents[2]
 FAULTS = """
 import os, sys, time
 from tools import gpu_check
+from tools.gpu_check import Result, Step, torch
 
-class Wrong(gpu_check.Product):
+class Wrong(torch.nn.Module):
     def forward(self, a, b):
-        return a @ b * (1.01 if gpu_check.torch.jit.is_tracing() else 1)
+        return a @ b * (1.01 if torch.jit.is_tracing() else 1)
 
 def build():
-    return Wrong(), gpu_check.torch.randn(8, 8), gpu_check.torch.randn(8, 8)
+    return Wrong(), torch.randn(8, 8), torch.randn(8, 8)
 
-gpu_check.steps = lambda simulates, budget: [
-    gpu_check.Step("wrong", lambda: gpu_check.compare(build, gpu_check.SINGLE, None, True)),
-    gpu_check.Step("raises", lambda: 1 / 0),
-    gpu_check.Step("dies", lambda: os._exit(3)),
-    gpu_check.Step("hangs", lambda: time.sleep(600), share=0.002),
-    gpu_check.Step("late", lambda: gpu_check.Result("fine"), share=0),
-    gpu_check.Step("sound", lambda: gpu_check.Result("fine")),
+gpu_check.steps = lambda simulates, inductor: [
+    Step("case wrong", lambda: gpu_check.prepare_case(build, gpu_check.SINGLE, True)),
+    Step("case raises", lambda: 1 / 0),
+    Step("case dies", lambda: lambda: os._exit(3)),
+    Step("hangs", lambda: lambda: time.sleep(600)),
+    Step("case sound", lambda: lambda: Result("fine", speed=0.5)),
+    Step("sound", lambda: lambda: Result("fine", speed=8)),
 ]
-sys.exit(gpu_check.main(["--simulate"]))
+sys.exit(gpu_check.main(["--simulate", *sys.argv[1:]]))
 """
 
 
@@ -45,14 +46,26 @@ def test_every_step_passes_and_is_called_simulated():
     result = python("tools/gpu_check.py", "--simulate")
     assert result.returncode == 0, result.stdout + result.stderr
     assert all("simulated" in line.lower() for line in result.stdout.splitlines())
-    for name in "tests", "matmul", "BERT-base", "ResNet-50", "GPT-2":
+    for name in "tests", "matmul", "attention", "prefill", "decode", "mobilenetv2", "--precision":
         assert name in result.stdout
-    assert "aim" not in result.stdout
+    assert "speed" not in result.stdout
 
 
 def test_each_kind_of_fault_fails_its_own_step_only():
-    result = python("-c", FAULTS)
-    _, *lines, summary = result.stdout.splitlines()
-    causes = ["error 1.0e-02 exceeds", "ZeroDivision", "status 3", "stopped", "not run", "fine"]
+    result = python("-c", FAULTS, "--only=case")
+    *lines, summary, _ = result.stdout.splitlines()
+    causes = ["error 1.0e-02 exceeds", "ZeroDivision", "status 3", "fine"]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True)), lines
-    assert (result.returncode, summary) == (1, "1 of 6 simulated steps pass")
+    assert (result.returncode, summary) == (1, "1 of 4 simulated steps pass")
+
+
+def test_a_step_that_hangs_leaves_time_for_the_next():
+    result = python("-c", FAULTS, "--only=hangs", "--only=sound", "--stretch=0.02")
+    assert "out of time" in result.stdout and "2 of 3 simulated steps pass" in result.stdout
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--mean=1.9", 0), ("--each=0.6", 1)])
+def test_speeds_can_be_required(flag, status):
+    result = python("-c", FAULTS, "--only=sound", flag)
+    assert "a geometric mean of 2.00, and at least 0.50" in result.stdout
+    assert result.returncode == status
