@@ -50,7 +50,7 @@ TESTS_SECONDS, PREPARING_SECONDS, TIMING_SECONDS = 150, 200, 6
 """
 FINDING_SECONDS = 15
 LAUNCHERS = ("cupy", "driver")
-NEED_NO_GPU = ("test_assembly.py", "test_gpu_check.py", "test_simulator*.py")
+NEED_NO_GPU = ("test_assembly.py", "test_cute.py", "test_gpu_check.py", "test_simulator*.py")
 ROUNDS, REPEATS = 5, 10
 Case = tuple[torch.nn.Module, *tuple[torch.Tensor, ...]]
 """A module and its inputs."""

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+
+class CausalAttention(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if not torch.jit.is_tracing():
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        # The exporter's own mask is float32, which would turn all that follows into float32.
+        length = int(q.shape[-2])
+        mask = torch.full((length, length), -torch.inf, dtype=q.dtype, device=q.device).triu(1)
+        return functional.scaled_dot_product_attention(q, k, v, mask)
 
 
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, is_causal: bool) -> None:
         super().__init__()
-        self.heads, self.is_causal = heads, is_causal
+        self.heads = heads
+        self.attend = CausalAttention() if is_causal else functional.scaled_dot_product_attention
         self.inward, self.outward = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, length, width = x.shape
         parts = self.inward(x).split(self.outward.in_features, dim=2)
         q, k, v = (part.reshape(batch, length, self.heads, -1).transpose(1, 2) for part in parts)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
-        return self.outward(mixed.transpose(1, 2).reshape(batch, length, width))
+        return self.outward(self.attend(q, k, v).transpose(1, 2).reshape(batch, length, width))
 
 
 class Layer(nn.Module):
@@ -49,11 +60,6 @@ class Gpt2(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         x = self.words(ids) + self.positions.weight[: ids.shape[1]]
         return functional.linear(self.norm(self.layers(x)), self.words.weight)
-
-
-class CausalAttention(nn.Module):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
 def _rms_norm(x: Tensor) -> Tensor:

@@ -114,6 +114,8 @@ class Provider(ABC):
     """Whether ops may be fused into attention's queries, keys and values, or must be stored."""
     splits_axes: ClassVar[bool] = False
     """Whether an elementwise nest gets a loop for each factor of an axis that it would divide."""
+    inlines_concats: ClassVar[bool] = False
+    """Whether a branch in the kernel that reads a concat costs less than a launch of its own."""
     suppresses_in_tiles: ClassVar[bool] = False
     """Whether non-maximum suppression sorts the boxes, so that threads can try many at once."""
     takes_any_island: bool = False

@@ -10,8 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from onnxcc.dialects import graph
 from onnxcc.dialects.builders import tensors
@@ -33,12 +32,13 @@ class _Projection:
     """The addition of the bias, or the matmul if there is none."""
 
 
-def merge_matmuls(module: ModuleOp) -> None:
-    for block in tensor_blocks(module):
+def merge_matmuls(root: Operation, skips_casts: bool = False) -> None:
+    """With `skips_casts`, a cast is left to its readers rather than counted as an epilogue."""
+    for block in tensor_blocks(root):
         families: dict[object, list[_Projection]] = defaultdict(list)
         for op in block.ops:
             found = _as_projection(op) if isinstance(op, graph.MatmulOp) else None
-            if found is not None and _is_only_viewed(found.last.result, block):
+            if found is not None and _is_only_viewed(found.last.result, block, skips_casts):
                 key = found.matmul.input, found.weights.shape[:-1], found.bias is None
                 families[key].append(found)
         for family in families.values():
@@ -59,14 +59,19 @@ def _as_projection(op: graph.MatmulOp) -> _Projection | None:
     return _Projection(op, weights, None, op)
 
 
-def _is_only_viewed(value: SSAValue, block: Block) -> bool:
+def _is_only_viewed(value: SSAValue, block: Block, skips_casts: bool) -> bool:
     """Whether `value` would be stored as it is, for kernels that can read it through a slice."""
     users = {use.operation for use in value.uses}
     if not all(isinstance(user, graph.TensorOp) and user.parent is block for user in users):
         return False
-    views = [user for user in users if isinstance(user, graph.BijectionOp)]
-    has_epilogue = all(isinstance(user, graph.ElementwiseOp | graph.CastOp) for user in users)
-    return not has_epilogue and all(_is_only_viewed(view.result, block) for view in views)
+    passing = (graph.BijectionOp, graph.CastOp) if skips_casts else (graph.BijectionOp,)
+    views = [user for user in users if isinstance(user, passing)]
+    has_epilogue = not views and all(
+        isinstance(x, graph.ElementwiseOp | graph.CastOp) for x in users
+    )
+    return not has_epilogue and all(
+        _is_only_viewed(x.results[0], block, skips_casts) for x in views
+    )
 
 
 def _merge(family: Sequence[_Projection], block: Block) -> None:

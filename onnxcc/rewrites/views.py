@@ -76,4 +76,4 @@ def viewed_as(view: SSAValue, x: Tensor) -> Tensor:
         return x
     op = view.owner
     assert isinstance(op, graph.ViewOp)
-    return tensors.rebuild(op, [viewed_as(op.input, x)], op.shape)
+    return tensors.rebuild(op, [viewed_as(op.input, x)], op.shape, x.dtype)

@@ -105,8 +105,8 @@ def test_quantized_weights_at_any_number_of_rows(precision):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "weight_bits"),
-    [(floats, 16), (n_bits, 4), (dequantized, 8)],
-    ids=["float16", "int4", "int8"],
+    [(floats, 16), (n_bits, 4), (dequantized, 8), (integers, 8)],
+    ids=["float16", "int4", "int8", "MatMulInteger"],
 )
 def test_a_thread_has_four_loads_of_16_bytes_in_flight_and_the_grid_fills_a_gpu(build, weight_bits):
     k, n = 4096, 2048

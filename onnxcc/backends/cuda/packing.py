@@ -19,6 +19,7 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.rewrites.driver import Patterns, erase_unused
 from onnxcc.rewrites.matching import viewed
+from onnxcc.rewrites.views import viewed_as
 
 PIXEL = 4
 """A padded image has a multiple of so many channels."""
@@ -52,15 +53,10 @@ def keep_halves(partition: Operation) -> None:
 
 def widen_last(op: graph.ContractionOp) -> Tensor | None:
     """views(widen(x)) -> widen(views(x)), so that an lhs that must be copied stays in 16 bits."""
-    views, value = list[graph.ViewOp](), op.input
-    while isinstance(view := value.owner, graph.ViewOp) and not isinstance(view, graph.WidenOp):
-        views.append(view)
-        value = view.input
-    if not views or not isinstance(view, graph.WidenOp) or not is_tiled(op):
+    source = viewed(op.input).owner
+    if not isinstance(source, graph.WidenOp) or source is op.input.owner or not is_tiled(op):
         return None
-    x = Tensor(view.input)
-    for each in reversed(views):
-        x = tensors.rebuild(each, [x], each.shape, x.dtype)
+    x = viewed_as(op.input, Tensor(source.input))
     return tensors.rebuild(op, [_widened(x), Tensor(op.weights)], op.shape)
 
 

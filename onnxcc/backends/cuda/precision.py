@@ -40,7 +40,8 @@ def lower_precision(precision: str | None, partition: Operation) -> None:
         if isinstance(op, graph.UpdateOp) or is_computed_from_cache(operand):
             return Tensor(operand).cast(half).widen()  # only the rows in use, as they are read
         if Tensor(source).weights is not None:
-            return viewed_as(operand, tensors.folded(Tensor(source).cast(half)).widen())
+            weights = tensors.folded(Tensor(source).cast(half))  # `keep-halves` stores them so
+            return viewed_as(operand, tensors.folded(weights.widen()))
         if source not in copies:
             with building(block, before=op.next_op if _is_in(op, block) else block.first_op):
                 copies[source] = Tensor(source).cast(half).widen()

@@ -42,6 +42,7 @@ from onnxcc.dialects.structured import AttentionOp, ContractOp, SortOp
 from onnxcc.lowering.provider import Frame, GridWork, Provider, Work
 from onnxcc.options import Options
 from onnxcc.rewrites.driver import Patterns
+from onnxcc.rewrites.siblings import merge_matmuls
 from onnxcc.rewrites.tied_weights import tie_embeddings
 
 
@@ -59,7 +60,7 @@ class CudaProvider(SchedulingProvider):
         Rows,
     )
     fallback = Generic
-    suppresses_in_tiles = True
+    inlines_concats = suppresses_in_tiles = True
     NO_NEAR_MISS = "it has no inner loop for threads to share"
 
     def __init__(self, target: Target, options: Options, number: int = 0) -> None:
@@ -95,6 +96,9 @@ class CudaProvider(SchedulingProvider):
             self.own_pass("split-reductions", Level.EXTENDED, Patterns(REDUCTION_PATTERNS).apply),
             self.own_pass("split-scans", Level.EXTENDED, Patterns([split_scan]).apply),
             self.own_pass("attention-operands", Level.EXTENDED, ATTENTION_OPERANDS.apply),
+            self.own_pass(
+                "merge-matmuls", Level.EXTENDED, partial(merge_matmuls, skips_casts=True)
+            ),
             self.own_pass(
                 "lower-precision", Level.REQUIRED, partial(lower_precision, self.precision)
             ),

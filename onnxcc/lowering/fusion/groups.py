@@ -21,6 +21,7 @@ from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.fusion.updates import is_computed_from_cache, reading_deadlines
 from onnxcc.lowering.fusion.windows import slides_window
+from onnxcc.lowering.provider import Provider
 from onnxcc.rewrites.attention import Attention, find_attentions
 from onnxcc.rewrites.matching import MAX_VIEW_DEPTH, is_contiguous, stays_contiguous
 
@@ -106,12 +107,10 @@ class _Access:
         return _Access(self.group, (*self.path, op), self.repeats or repeats)
 
 
-def plan_groups(
-    block: Block, merges: bool, inlines_attention_operands: bool
-) -> dict[graph.TensorOp, Group]:
+def plan_groups(block: Block, merges: bool, provider: Provider) -> dict[graph.TensorOp, Group]:
     """The group of each op whose result is stored."""
     attentions = find_attentions(list(block.ops)) if merges else []
-    plan = partial(_plan, block, merges, attentions, inlines_attention_operands)
+    plan = partial(_plan, block, merges, attentions, provider)
     groups = plan(set())
     # A root without an epilogue would store int32 sums. Storing the requantised bytes is cheaper.
     bare = (op for op in groups if isinstance(op, FUSION_ROOTS))
@@ -137,7 +136,7 @@ def _plan(
     block: Block,
     merges: bool,
     attentions: Sequence[Attention],
-    inlines_attention_operands: bool,
+    provider: Provider,
     stored: set[SSAValue],
 ) -> dict[graph.TensorOp, Group]:
     groups: dict[graph.TensorOp, Group] = {}
@@ -155,12 +154,14 @@ def _plan(
         readers = accesses.pop(op.result, set())
         if op in deadlines and any(places[each.group.output] >= deadlines[op] for each in readers):
             stored.add(op.result)
-        if op not in inside_attention and (op.result in stored or not _join(op, readers)):
+        if op not in inside_attention and (op.result in stored or not _join(op, readers, provider)):
             groups[op] = Group(op, op if isinstance(op, FUSION_ROOTS | WRITERS) else None)
             readers = {_Access(groups[op])}
+        elif isinstance(op, graph.ConcatOp) and op not in inside_attention:
+            readers = {_Access(each.group) for each in readers}  # its views count from here on
         is_attention = op in ending_in or op in inside_attention
         is_packed_inside = is_attention and (
-            inlines_attention_operands
+            provider.computes_attention_operands
             or (isinstance(op, graph.MatmulOp) and is_computed_from_cache(op.weights))
         )
         for reader in readers:
@@ -189,7 +190,7 @@ def _stored_rows(op: graph.TensorOp) -> list[SSAValue]:
     return [] if has_columns and isinstance(op, graph.MatmulOp) else [lhs.owner.input]
 
 
-def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
+def _join(op: graph.TensorOp, readers: set[_Access], provider: Provider) -> bool:
     """Put `op` into the groups of its readers, if it belongs there."""
     if isinstance(op, graph.ViewOp | graph.WordsOp | graph.DequantizeOp):
         return all(len(reader.path) < MAX_VIEW_DEPTH for reader in readers)
@@ -199,7 +200,9 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         return True
     reader, *others = readers
     group = reader.group
-    if others or reader.repeats or isinstance(op, WRITERS) or group.size >= MAX_GROUP_OPS:
+    if others or reader.repeats or group.size >= MAX_GROUP_OPS:
+        return False
+    if isinstance(op, WRITERS) and not (provider.inlines_concats and _is_branch_in(op, reader)):
         return False
     if _reads_winograd_tiles(op) and any(map(_moves_last_axis, reader.path)):
         return False  # its branch for each pixel needs vectors of channels
@@ -220,6 +223,23 @@ def _join(op: graph.TensorOp, readers: set[_Access]) -> bool:
         group.has_window = True
     group.size += 1
     return True
+
+
+def _is_branch_in(op: graph.TensorOp, reader: _Access) -> bool:
+    """Whether `op` joins two halves, as a rotary embedding does, for a cast or a cache."""
+    if not isinstance(op, graph.ConcatOp) or op.axis.data == len(op.shape) - 1:
+        return False
+    group, is_halved = reader.group, [x.type for x in op.inputs] == [op.inputs[0].type] * 2
+    if isinstance(update := group.root, graph.UpdateOp):
+        return is_halved and update.axis is not None and _is_moved_from(update.updates, op)
+    return is_halved and not group.root and _is_moved_from(group.output.result, op)
+
+
+def _is_moved_from(value: SSAValue, source: graph.TensorOp) -> bool:
+    """Whether only casts and reshapes lie between `source` and `value`."""
+    while isinstance(op := value.owner, graph.CastOp | graph.ReshapeOp):
+        value = op.input
+    return op is source
 
 
 def _scatters_channels(op: graph.ConvOp, views: Sequence[graph.BijectionOp]) -> bool:

@@ -31,7 +31,7 @@ def fuse(module: ModuleOp, providers: Sequence[Provider], merges: bool = True) -
         if isinstance(partition := block.parent_op(), program.PartitionOp):
             provider = by_name[partition.provider.data]
             sink_updates(block)
-            groups = plan_groups(block, merges, provider.computes_attention_operands)
+            groups = plan_groups(block, merges, provider)
             _fuse_block(block, groups, provider)
 
 

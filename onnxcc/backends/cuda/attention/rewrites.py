@@ -10,6 +10,7 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.rewrites.attention import as_attention, steps_from
 from onnxcc.rewrites.driver import Patterns
 from onnxcc.rewrites.matching import either_order, viewed
+from onnxcc.rewrites.views import viewed_as
 
 SMALLEST_SCALE = 2.0**-8
 """Without a smaller one, the dot products could overflow."""
@@ -25,7 +26,7 @@ def scale_scores(op: graph.MatmulOp) -> Tensor | None:
         return None
     operands, scale = [], 1.0
     for operand, scaling in zip(op.operands, found, strict=True):
-        operands.append(_viewed_as(operand, scaling[0]) if scaling else Tensor(operand))
+        operands.append(viewed_as(operand, scaling[0]) if scaling else Tensor(operand))
         scale *= scaling[1] if scaling else 1
     return tensors.rebuild(op, operands, op.shape) * scale
 
@@ -36,15 +37,6 @@ def _scaling(value: SSAValue) -> tuple[Tensor, float] | None:
         if x.rank and (scale := factor.splat) is not None and SMALLEST_SCALE <= scale <= 1:
             return x, scale
     return None
-
-
-def _viewed_as(view: SSAValue, x: Tensor) -> Tensor:
-    """The views that lead to `view`, taken of `x`."""
-    if viewed(view) is view:
-        return x
-    op = view.owner
-    assert isinstance(op, graph.ViewOp)
-    return tensors.rebuild(op, [_viewed_as(op.input, x)], op.shape)
 
 
 @ATTENTION_OPERANDS.add
