@@ -10,6 +10,7 @@ graph.partition cuda {
   %residual = graph.elementwise add(%y, %a) : f32[n, 64]
   // CHECK: [[A16:%[0-9]+]] = graph.cast(%a) : f16[n, 64]
   // CHECK-NEXT: [[A:%[0-9a-z$]+]] = graph.cast([[A16]]) : f32[n, 64]
+  // CHECK-NEXT: graph.constant <value = elided> : f16[64, 64]
   // CHECK-NEXT: [[W:%[0-9a-z$]+]] = graph.constant <value = {{.*}}> : f32[64, 64]
   // CHECK-NEXT: %y = graph.matmul([[A]], [[W]]) <halves = "f16">
   // CHECK-NEXT: %residual = graph.elementwise add(%y, [[A]])

@@ -3,16 +3,16 @@
 
 %x = graph.input <port = "x", axes = ["", ""]> : f32[n, 2048]
 %powers = graph.elementwise exp(%x) : f32[n, 2048]
-%order = graph.sort(%powers) <descending = false> : i64[n, 2048]
-graph.output(%order) <port = "order", axes = ["", ""]>
+%order = graph.sort_rows(%powers) : i64[n]
+graph.output(%order) <port = "order", axes = [""]>
 
-// CHECK: %order = graph.partition cpu : i64[n, 2048] {
+// CHECK: %order = graph.partition cpu : i64[n] {
 // CHECK-NEXT: %powers = graph.elementwise exp(%x)
-// CHECK-NEXT: %order$1 = graph.sort(%powers)
+// CHECK-NEXT: %order$1 = graph.sort_rows(%powers)
 // CHECK-NEXT: graph.yield(%order$1)
 
-// Near miss: the GPU does not sort rows this long.
+// Near miss: the GPU does not order whole rows.
 // CUDA: %powers = graph.partition cuda
 // CUDA-NEXT: graph.elementwise exp(%x)
 // CUDA: %order = graph.partition cpu
-// CUDA-NEXT: graph.sort(%powers)
+// CUDA-NEXT: graph.sort_rows(%powers)
