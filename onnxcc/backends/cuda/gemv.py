@@ -217,7 +217,9 @@ class _GemvBuilder:
                     self._step(sums, rows, columns, starts)
         return sums
 
-    def _step(self, sums: list[list[Cell]], rows: Shape, columns: Shape, starts: Shape) -> None:
+    def _step(
+        self, sums: list[list[Cell]], rows: list[Dim], columns: list[Dim], starts: list[Dim]
+    ) -> None:
         loaded = [[self._load(column, start) for column in columns] for start in starts]
         for start, pieces in zip(starts, loaded, strict=True):
             vectors = [piece.weights() for piece in pieces]
