@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from xdsl.dialects.builtin import ModuleOp
 
+from onnxcc.backends.cuda import fragments
 from onnxcc.backends.link import linker
 from onnxcc.backends.llvm import codegen, machine
 from onnxcc.backends.llvm.modules import write_llvm, write_nvvm
@@ -84,6 +85,13 @@ def link(module, target, folder, image=SM_80):
         objects[-1].write_bytes(codegen.to_object(machine.job(source, target)))
     linker.link(objects, folder / "kernels.so", folder, target.platform, ["simulator"])
     return folder / "kernels.so"
+
+
+def accumulator_position(thread, value):
+    """A row and a column as kernels find them. Each warp of a warpgroup has 16 rows."""
+    lane, top = thread % grid.WARP, thread // grid.WARP * fragments.ROWS
+    row, column = fragments.row_of(lane, value // 2 % 2), fragments.column_of(lane, value // 4)
+    return top + row, column + value % 2
 
 
 def assembled(bodies, threads, folder, edit=str):

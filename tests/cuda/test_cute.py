@@ -5,6 +5,7 @@ Here each is compared with CuTe alone. The probes use nothing of `layouts.py`: t
 which CuTe's tables have arranged.
 """
 
+import functools
 import importlib.util
 import json
 import os
@@ -16,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from onnxcc.backends.cuda import fragments, layouts
+from onnxcc.backends.cuda import layouts
 from onnxcc.backends.cuda.layouts import SWIZZLE_CODES, SwizzledTile
 from onnxcc.backends.targets.gpus import SM_90A
 from onnxcc.backends.targets.matrix_instructions import GPU_INSTRUCTIONS
@@ -28,7 +29,7 @@ from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.grid import MmaOp
 from onnxcc.dialects.hopper import WgmmaOp
-from tests.cuda.hand_built import Bodies, Queue, assembled, link, module_of
+from tests.cuda.hand_built import Bodies, Queue, accumulator_position, assembled, link, module_of
 from tests.runtime.programs import output_of, tool
 
 pytestmark = pytest.mark.slow
@@ -127,27 +128,17 @@ def product(a, b):
 @pytest.mark.parametrize("name", GPU_INSTRUCTIONS)
 def test_our_fragments(cute, name):
     row, table = GPU_INSTRUCTIONS[name], cute[name]
-    ours = {
-        "accumulator": (layouts.accumulator_position, row.m),
-        "lhs": (lambda *at: layouts.lhs_position(row.types[0], *at), row.m),
-        "rhs": (lambda *at: layouts.rhs_position(row.types[1], *at), row.n),
-    }
+    lhs_position = functools.partial(layouts.lhs_position, row.types[0])
     assert table.lhs.size == row.m * row.k
-    for part, theirs in vars(table).items():
-        position, rows = ours[part]
-        assert np.array_equal(tabulated(position, theirs, rows), theirs), part
+    assert np.array_equal(tabulated(lhs_position, table.lhs, row.m), table.lhs)
+    assert np.array_equal(
+        tabulated(accumulator_position, table.accumulator, row.m), table.accumulator
+    )
 
 
-def test_the_rows_and_columns_of_a_fragment(cute):
-    def position(lane, value):
-        row, column = fragments.row_of(lane, value // 2 % 2), fragments.column_of(lane, value // 4)
-        return row, column + value % 2
-
-    first_warp = cute["wgmma.f16"].accumulator[:32]
-    assert np.array_equal(tabulated(position, first_warp, 64), first_warp)
-
-
-@pytest.mark.parametrize(("kind", "is_k_major"), [("f16", True), ("f16", False), ("s8", True)])
+@pytest.mark.parametrize(
+    ("kind", "is_k_major"), [("f16", True), ("f16", False), ("s8", True), ("tf32", True)]
+)
 def test_our_addresses_for_ldmatrix(cute, kind, is_k_major):
     row, table = GPU_INSTRUCTIONS[f"mma.{kind}"], cute[f"mma.{kind}"]
     dtype = row.types[0]

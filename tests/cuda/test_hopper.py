@@ -19,7 +19,15 @@ from onnxcc.dialects.builders.arithmetic import equal
 from onnxcc.dialects.builders.kernels import for_range, otherwise, when
 from onnxcc.dialects.builders.scalars import Scalar, integer
 from onnxcc.dialects.dtypes import DType
-from tests.cuda.hand_built import Bodies, Queue, assembled, link, module_of, reports
+from tests.cuda.hand_built import (
+    Bodies,
+    Queue,
+    accumulator_position,
+    assembled,
+    link,
+    module_of,
+    reports,
+)
 
 BODIES = Bodies()
 RANDOM = np.random.default_rng(0)
@@ -32,7 +40,7 @@ Fault = enum.IntEnum(
     " MANY_BYTES STALE_PHASE NO_FULL_WAIT NO_EMPTY_WAIT EARLY_RELEASE NO_WGMMA_FENCE NO_COMMIT"
     " NO_LAST_WAIT EXTRA_COPY GREEDY NO_PROXY_FENCE EARLY_PROXY_FENCE NO_BARRIER LATE_LHS"
     " LHS_IN_FLIGHT OVERWRITE NO_REFENCE LONE_WARP SHIFTED_TILE UNFINISHED LATE_STORE"
-    " EARLY_LOAD EARLY_STORE",
+    " EARLY_LOAD EARLY_STORE EARLY_WAIT OWN_TILE WRONG_WAY SECOND_ARRIVAL",
 )
 
 
@@ -68,7 +76,7 @@ def store_sums(y, sums, thread, top=0):
     for piece in range(sums.pieces):
         vector = sums.get(piece)
         for i in range(4):
-            row, column = layouts.accumulator_position(thread, 4 * piece + i)
+            row, column = accumulator_position(thread, 4 * piece + i)
             y.store(kernels.lane(vector, i), (top + row) * 8 * sums.pieces + column)
 
 
@@ -94,7 +102,11 @@ def pipeline(at, y, maps, record, columns, depth, faults=True):
                 empty[stage].wait(turn + 1)
             wrong = count(at, Fault.MANY_BYTES) - count(at, Fault.FEW_BYTES)
             full[stage].arrive(stage_bytes + wrong * right.bytes)
+            with when(planted(at, Fault.SECOND_ARRIVAL)):
+                full[stage].arrive()
             start = shared + stage * stage_bytes
+            with when(planted(at, Fault.NO_PROXY_FENCE)):
+                start.store(Scalar.literal(0, U8))
             hopper.copy_tensor(start, maps.address, [k, 0], full[stage])
             for panel in range(right.panels):
                 place, corner = left.bytes + panel * right.panel_bytes, [panel * right.box[0], k]
@@ -134,7 +146,8 @@ def pipeline(at, y, maps, record, columns, depth, faults=True):
     with unless(at, Fault.NO_INIT_BARRIER):
         grids.barrier()
     hopper.launch_dependents()
-    hopper.wait_for_earlier_kernels()
+    with unless(at, Fault.EARLY_WAIT):
+        hopper.wait_for_earlier_kernels()
     group = hopper.warpgroup_id(384)
     with when(equal(integer(group), 0)):
         with unless(at, Fault.GREEDY):
@@ -143,6 +156,8 @@ def pipeline(at, y, maps, record, columns, depth, faults=True):
             produce()
     with otherwise():
         hopper.set_registers("inc", 232)
+        with when(planted(at, Fault.WRONG_WAY)):
+            hopper.set_registers("inc", 224)
         consume(group - 1)
 
 
@@ -155,7 +170,8 @@ def run_pipeline(gpu, a, b, fault=0):
     maps = gpu.upload_maps((a, (32, 128), 64), (b, (16, 32), 32))
     y, record = gpu.allocate(128 * 48 * 4), gpu.upload(np.zeros(16, np.int64))
     shared = STAGES * (128 + 48) * 64 + 32
-    gpu.launch(pipelined, y, maps, record, n=fault, blocks=2, threads=384, shared=shared)
+    launch = {"blocks": 2, "threads": 384, "shared": shared, "is_dependent": True}
+    gpu.launch(pipelined, y, maps, record, n=fault, **launch)
     return gpu.download(y, (128, 48))
 
 
@@ -183,6 +199,10 @@ PIPELINE_REPORTS = {
     Fault.NO_LAST_WAIT: "an access to the registers of a wgmma before the wait for it",
     Fault.EXTRA_COPY: "the block ends before the wait for a tensor copy",
     Fault.GREEDY: "setmaxnreg takes more registers than are given up",
+    Fault.WRONG_WAY: "setmaxnreg goes the wrong way, from 232 to 224",
+    Fault.SECOND_ARRIVAL: "one arrival too many",
+    Fault.NO_PROXY_FENCE: "missing fence: tensor copy at offset 0 .* no fence.proxy.async",
+    Fault.EARLY_WAIT: "a wait before griddepcontrol.wait",
 }
 
 
@@ -215,7 +235,8 @@ def from_registers(at, y, a, b, _):
     words = [a.holding(I32).load((row * 16 + k) // 2) for row, k in places]
     lhs, sums = hopper.Registers(I32), hopper.Registers(F32, 8)
     lhs.set(fragment := kernels.shuffle(words, range(4)))
-    rhs = tile.descriptor(at.shared + 32 * count(at, Fault.SHIFTED_TILE))
+    shift = 32 * count(at, Fault.SHIFTED_TILE) + at.thread // 127 * 64 * count(at, Fault.OWN_TILE)
+    rhs = tile.descriptor(at.shared + shift)
     hopper.wgmma_fence()
     with when(planted(at, Fault.LATE_LHS)):
         lhs.set(fragment)
@@ -248,13 +269,14 @@ def test_an_lhs_in_registers(gpu):
 PRODUCT_REPORTS = {
     Fault.NO_PROXY_FENCE: "missing fence: wgmma at offset 0 .* no fence.proxy.async",
     Fault.EARLY_PROXY_FENCE: "missing fence: wgmma at offset 0 .* no fence.proxy.async",
-    Fault.NO_BARRIER: "missing fence|race: wgmma at offset 0",
+    Fault.NO_BARRIER: "race: wgmma at offset 0 .* which thread 0 wrote",
     Fault.LATE_LHS: "missing fence: no wgmma.fence",
     Fault.NO_REFENCE: "missing fence: no wgmma.fence",
     Fault.LHS_IN_FLIGHT: "an access to the registers of a wgmma before the wait for it",
     Fault.OVERWRITE: "store at offset .* a wgmma of warpgroup 0 may still be reading",
     Fault.LONE_WARP: "registers of a wgmma before the wait",
     Fault.SHIFTED_TILE: "out of step with its swizzle of 32 bytes",
+    Fault.OWN_TILE: "the threads of a warpgroup give a wgmma different operands",
     Fault.UNFINISHED: "the block ends before the wait for a wgmma",
 }
 
@@ -467,10 +489,12 @@ def test_the_pipeline_stays_asynchronous_with_its_bounded_waits(tmp_path):
     def widest(at, y, maps, record, _):
         pipeline(at, y, maps, record, columns=256, depth=64, faults=False)
 
-    sass = assembled({"widest": widest}, 384, tmp_path)
+    others = {body.__name__: body for body in (copies_a_box, hands_over, signals)}
+    sass = assembled({"widest": widest, **others}, 384, tmp_path)
     assert len(re.findall(r"HGMMA\.64x256x16\.F32 R\d+, gdesc\[\w+\]\.tnspB,", sass)) == 4
     assert re.findall(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", sass) == ["0x1", "0x0"]
     assert all(each in sass for each in ("UTMALDG.2D", "USETMAXREG", "GLOBALTIMER", "ACQBULK"))
+    assert all(each in sass for each in ("UTMALDG.3D", "BAR.ARV"))
 
 
 @pytest.mark.slow

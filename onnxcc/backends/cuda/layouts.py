@@ -2,9 +2,7 @@
 
 The rules are those of the PTX manual's chapters on warp-level and on asynchronous warpgroup-level
 matrix instructions. tests/cuda/test_cute.py compares each with NVIDIA's CuTe.
-
-`wgmma` stacks the fragments of `mma.sync`: 16 rows for each of its four warps, and accumulators
-for each 8 columns. So `thread` counts within a warp for one, and within a warpgroup for the other.
+The layout of the accumulators is in `fragments.py`.
 """
 
 from __future__ import annotations
@@ -24,26 +22,14 @@ SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 """A descriptor's code for each width of a swizzle in bytes, the best first."""
 
 
-def accumulator_position(thread: Dim, element: int) -> tuple[Dim, Dim]:
-    """The row and the column of one of a thread's accumulators."""
-    piece, half, column = element // 4, element // 2 % 2, element % 2
-    return _first_row(thread) + 8 * half, 8 * piece + thread % 4 * 2 + column
-
-
 def lhs_position(dtype: DType, thread: Dim, element: int) -> tuple[Dim, Dim]:
-    """The row and the k of an element of a thread's four words of the lhs."""
+    """The row and the k of an element of a thread's four words of the lhs.
+
+    `wgmma` stacks four warps' fragments of `mma.sync`, so `thread` may count within a warpgroup.
+    """
     word, place = divmod(element, packed := 4 // dtype.bytes)
-    return _first_row(thread) + word % 2 * 8, (word // 2 * 4 + thread % 4) * packed + place
-
-
-def rhs_position(dtype: DType, lane: Dim, element: int) -> tuple[Dim, Dim]:
-    """The column and the k of an element of a thread's two words of `mma.sync`'s rhs."""
-    word, place = divmod(element, packed := 4 // dtype.bytes)
-    return lane // 4, (word * 4 + lane % 4) * packed + place
-
-
-def _first_row(thread: Dim) -> Dim:
-    return thread // WARP * 16 + thread % WARP // 4
+    row = thread // WARP * 16 + thread % WARP // 4 + word % 2 * 8
+    return row, (word // 2 * 4 + thread % 4) * packed + place
 
 
 def ldmatrix_position(dtype: DType, lane: Dim, is_k_major: bool) -> tuple[Dim, Dim]:

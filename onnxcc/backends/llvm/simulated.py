@@ -120,12 +120,9 @@ class SimulatedWriter(HopperWriter):
         return {}
 
     def new_registers(self, size: int) -> Value:
-        self.register_numbers[address := self.stack(size)] = Value.of(
-            len(self.register_numbers), I32
-        )
-        self.simulator(
-            "new_registers", self.register_numbers[address], address, Value.of(size, I64)
-        )
+        address, number = self.stack(size), Value.of(len(self.register_numbers), I32)
+        self.register_numbers[address] = number
+        self.simulator("new_registers", number, address, Value.of(size, I64))
         return address
 
     def pinned(self, registers: Value, words: Sequence[Value]) -> Sequence[Value]:

@@ -2,8 +2,8 @@
 
 A row is all that the compiler knows of an instruction. From it follow the rewrites that narrow
 integer operands (`cpu/integers.py`), the packing of weights (`cpu/packing.py`), the register tile
-(`cpu/tiles.py`) and the call that LLVM is given (`llvm/instructions.py`). A GPU's rows have a tile
-of their own (`cuda/warp_tiles.py`).
+(`cpu/tiles.py`) and the call that LLVM is given (`llvm/instructions.py`). A GPU's rows have their
+layouts in `cuda/layouts.py`.
 """
 
 from __future__ import annotations
