@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -29,6 +28,7 @@ from onnxcc.lowering.host import services
 from onnxcc.lowering.host.aliasing import overwritable_inputs
 from onnxcc.lowering.host.axes import InputAxes, place_of
 from onnxcc.lowering.host.description import MAIN_SYMBOL, WeightTable, describe
+from onnxcc.lowering.host.dispatch import Dispatcher
 from onnxcc.lowering.host.images import DeviceCode
 from onnxcc.lowering.host.liveness import is_owned
 from onnxcc.lowering.host.memory import plan_memory
@@ -36,12 +36,10 @@ from onnxcc.lowering.host.outlining import Call, Definer, Kernel, Outliner
 from onnxcc.lowering.host.profiling import Reporter
 from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
-from onnxcc.lowering.host.trials import Trials
 from onnxcc.lowering.partition.copies import find_devices, origin
 from onnxcc.lowering.provider import HOST, GridWork, Provider
 from onnxcc.lowering.scheduling import kernel_ops, prepare_kernels
 from onnxcc.lowering.tensor_maps import TensorMap
-from onnxcc.lowering.versions import tie_condition
 from onnxcc.runtime.values import VALUE_SIZE
 from onnxcc.system.progress import COUNT, report
 
@@ -72,7 +70,7 @@ def lower_to_kernels(
     for provider in providers:
         if provider.device in host.weights.keys() - {HOST}:
             names, device_weights = [*grid.kernels_of(unit.module)], host.weights[provider.device]
-            device = DeviceCode(provider.images, names, host.launched, simulates)
+            device = DeviceCode(provider.images, names, host.dispatcher.launched, simulates)
     overwritable = overwritable_inputs(host.plan.storage, parallel)
     slots = len(host.plan.sizes)
     tables = host.weights[HOST], slots, features, device, device_weights, overwritable
@@ -120,7 +118,7 @@ class _Host:
         self.devices = find_devices(module, providers)
         self.plan = plan_memory(module, self.devices, order)
         self.order, self.segment = order, Segment(order)
-        self.outliner = outliner
+        self.dispatcher = Dispatcher(runtime, outliner, self.address)
         self.bases = {HOST: base}
         for device in set(self.devices.values()) - {HOST}:
             self.bases[device] = Pointer(runtime.on(device).address("weights"), DType.U8)
@@ -135,9 +133,7 @@ class _Host:
             for op in parts
         }
         self.kernel_numbers = {op: n for n, (op, _) in enumerate(kernel_ops(module, providers), 1)}
-        self.launched: dict[int, set[str]] = defaultdict(set)
-        """The kernels that each ISA variant launches."""
-        self.trials, self.map_sites = Trials(), itertools.count()
+        self.map_sites = itertools.count()
         self.bind(THREADS, runtime.integer("threads"))
 
     def bind(self, symbol: Symbol, value: Scalar) -> None:
@@ -311,57 +307,7 @@ class _Host:
         partition = nest.parent_op()
         assert isinstance(partition, program.PartitionOp)
         provider = self.providers[partition.provider.data]
-        if (are_equal := tie_condition(nest)) is None:
-            self.launch_best_variant(provider, nest, tied=False)
-            return
-        with kernels.when(not_equal(integer(are_equal), 0)):
-            self.launch_best_variant(provider, nest, tied=True)
-        with kernels.otherwise():
-            self.launch_best_variant(provider, nest, tied=False)
-
-    def launch_best_variant(self, provider: Provider, nest: loop.KernelOp, tied: bool) -> None:
-        versions = provider.versions(nest)
-        calls = {n: self.outliner.outline(nest, versions[n], tied) for n in sorted(versions)[::-1]}
-        for number, own in calls.items():
-            self.launched[number].update(call.kernel for call in own)
-        plans = {n: [(x.kernel, x.variant.condition) for x in own] for n, own in calls.items()}
-        with ExitStack() as alternatives:
-            if distinct := [number for number in calls if plans[number] != plans[0]]:
-                supported = self.runtime.on(provider.device).integer("isa_variants")
-            for number in distinct:
-                with kernels.when(not_equal(supported & (1 << number), 0)):
-                    self.launch_first(provider, nest, calls[number])
-                alternatives.enter_context(kernels.otherwise())
-            self.launch_first(provider, nest, calls[0])
-
-    def launch_first(self, provider: Provider, nest: loop.KernelOp, calls: Sequence[Call]) -> None:
-        """Make the first call whose condition holds, or else the last."""
-        *conditional, last = calls
-        assert not last.tensor_maps, "a schedule with tensor maps must be unproven"
-        with ExitStack() as alternatives:
-            for call in (call for call in conditional if call.condition != 0):
-                if call.variant.unproven:
-                    alternatives.enter_context(self.giving_way(provider, nest, call))
-                    continue
-                with kernels.when(not_equal(integer(call.condition), 0)):
-                    self.launch_call(provider, nest, call)
-                alternatives.enter_context(kernels.otherwise())
-            self.launch_call(provider, nest, last)
-
-    def giving_way(
-        self, provider: Provider, nest: loop.KernelOp, call: Call
-    ) -> AbstractContextManager[None]:
-        stored = {op.destination for op in nest.walk() if isinstance(op, loop.StoreOp)}
-        outputs = [(self.address(x), tensor_type(x)) for x in call.buffers if x in stored]
-        condition = call.condition * dims.le(1, call.work.items)
-        launch = partial(self.launch_call, provider, nest, call)
-        device = self.runtime.on(provider.device)
-        return self.trials.giving_way(device, call.kernel, condition, outputs, launch)
-
-    def tensor_map(self, device: str, buffer: Scalar, view: TensorMap) -> Scalar:
-        start = (Pointer(buffer, view.dtype) + view.offset).address
-        arguments = next(self.map_sites), start, services.integers(view.fields)
-        return self.runtime.on(device).address("tensor_map", *arguments)
+        self.dispatcher.dispatch(nest, provider, partial(self.launch_call, provider, nest))
 
     def launch_call(self, provider: Provider, nest: loop.KernelOp, call: Call) -> None:
         call = self.unless_in_place(nest, call)
@@ -373,6 +319,11 @@ class _Host:
         op = call.launch(self.runtime.context, addresses, maps, self.segment.record(nest))
         with self.reporter.timing(nest, call, provider.device) if self.reporter else nullcontext():
             emit_located(op)
+
+    def tensor_map(self, device: str, buffer: Scalar, view: TensorMap) -> Scalar:
+        start = (Pointer(buffer, view.dtype) + view.offset).address
+        arguments = next(self.map_sites), start, services.integers(view.fields)
+        return self.runtime.on(device).address("tensor_map", *arguments)
 
     def call(self, op: program.CallOp) -> None:
         arguments = kernels.stack(DType.I64, VALUE_SIZE // 8 * max(len(op.arguments), 1)).address
