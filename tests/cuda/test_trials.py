@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from onnxcc import compiler
+from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.module import to_text
 from onnxcc.options import Options
 from tests.cuda import stood_in
 from tests.cuda.devices import gpu_module, on_gpu
 from tests.cuda.planted import planting
-from tests.models import model, random
+from tests.models import lowered, model, random
 
 MODEL = model(
     """(float[n, m] x, float[4, m] sums, float[4, m] counts, int64[2, 1] at, float[2, m] updates)
@@ -41,6 +42,39 @@ def outcomes(request, folder):
 @pytest.mark.parametrize("scenario", stood_in.scenarios_in("trials.py"))
 def test_scenario(outcomes, scenario):
     assert outcomes[scenario] is None, outcomes[scenario]
+
+
+@pytest.fixture(scope="module")
+def hopper_folder(tmp_path_factory):
+    proto = model(
+        """(float16[70, 64] x, float16[1, 1, m, 64] q, float16[1, 1, 96, 64] k)
+            => (float16 y, float16 heads) {
+            y = MatMul(x, w)
+            heads = Attention(q, k, k)
+        }""",
+        opset=23,
+        w=random(64, 64, dtype=np.float16),
+    )
+    shapes = {"x": (70, 64), "q": (1, 1, 70, 64), "k": (1, 1, 96, 64)}
+    feeds = {name: random(*shape, dtype=np.float16) for name, shape in shapes.items()}
+    folder = tmp_path_factory.mktemp("hopper")
+    np.savez(folder / "feeds.npz", **feeds)
+    np.savez(folder / "expected.npz", **evaluate(lowered(proto, "graph"), feeds))
+    return stood_in.prepare(folder, proto)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", stood_in.LAUNCHERS)
+def test_hoppers_own_kernels_are_acquitted(hopper_folder, launcher):
+    [outcome] = stood_in.outcomes_of("hopper.py", hopper_folder, launcher).values()
+    assert outcome is None, outcome
+
+
+def test_fixed_sizes_that_tma_cannot_take_get_the_plain_variant():
+    proto, x = model("(float[3, 7] x) => (float y) { [mapped] y = Neg(x) }"), random(3, 7)
+    with planting():
+        library = on_gpu(proto, images=("sm_90a",), simulates=True)
+    np.testing.assert_array_equal(library.run({"x": x})["y"], -x)
 
 
 @pytest.mark.usefixtures("without_kernel_cache")

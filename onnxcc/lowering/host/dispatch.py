@@ -74,7 +74,7 @@ class Dispatcher:
         *conditional, last = calls
         assert not last.tensor_maps, "a schedule with tensor maps must be unproven"
         with ExitStack() as alternatives:
-            for call in (call for call in conditional if call.condition != 0):
+            for call in conditional:
                 if call.variant.unproven:
                     alternatives.enter_context(self._giving_way(op, device, launch, call))
                 else:
@@ -92,6 +92,7 @@ class Dispatcher:
         admission = device.integer("admit", number, call.condition * dims.le(1, call.work.items))
         is_on_trial = equal(admission, int(Admission.ON_TRIAL))
         stored = {each.destination for each in op.walk() if isinstance(each, loop.StoreOp)}
+        stored.update(op.operands)  # its workspace, such as the parts of split-K
         with kernels.when(is_on_trial):
             for output in filter(stored.__contains__, call.buffers):
                 type_ = tensor_type(output)

@@ -248,16 +248,15 @@ void onnxcc_simulator_cp_async_wait_group(struct block *block, int32_t site, int
   land_copies(block, running_thread(block)->groups - pending);
 }
 
-/* Programmatic dependent launch. Until a thread has waited, earlier kernels count as running. */
+/* Programmatic dependent launch. Until a thread has waited, earlier kernels count as running.
+ * An older image may share such a kernel, since its PTX leaves both instructions out. */
 
 void onnxcc_simulator_griddepcontrol_wait(struct block *block, int32_t site) {
   (void)site;
-  require_hopper(block, "griddepcontrol", false);
   running_thread(block)->is_early = false;
 }
 
 /* The next kernel is taken to start at once in any case. */
 void onnxcc_simulator_griddepcontrol_launch_dependents(struct block *block, int32_t site) {
-  (void)site;
-  require_hopper(block, "griddepcontrol", false);
+  (void)block, (void)site;
 }
