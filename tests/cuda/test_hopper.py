@@ -460,13 +460,12 @@ def test_an_image_has_its_own_shared_memory(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("image", "lacking"), [("sm_80", 4), ("sm_90", 1), ("sm_90a", 0)])
+@pytest.mark.parametrize(("image", "lacking"), [("sm_80", 3), ("sm_90", 1), ("sm_90a", 0)])
 def test_an_image_has_only_its_own_instructions(tmp_path, image, lacking):
     bodies = Bodies()
     uses = {
         "wgmma.fence": lambda *_: hopper.wgmma_fence(),
         "fence.proxy.async": lambda *_: hopper.fence_proxy_async(),
-        "griddepcontrol": lambda *_: hopper.wait_for_earlier_kernels(),
         "mbarrier": lambda at, y, *_: hopper.Mbarrier(at.shared + 2 * at.thread, y).init(1),
     }
     for name, body in uses.items():

@@ -5,8 +5,9 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from onnxcc.backends.cuda.provider import CudaProvider
 from onnxcc.compiler import Compilation
-from onnxcc.dialects import grid, kernel, loop
+from onnxcc.dialects import graph, grid, kernel, loop
 from onnxcc.dialects.module import parse, to_text
 from onnxcc.lowering.host.dependences import touched
 from onnxcc.lowering.host.memory import plan_memory
@@ -144,7 +145,10 @@ def test_independent_calls_share_a_segment():
     ]
 
 
-def test_the_cpus_tasks_run_between_a_gpus_launch_and_the_wait_for_it():
+def test_the_cpus_tasks_run_between_a_gpus_launch_and_the_wait_for_it(monkeypatch):
+    monkeypatch.setattr(
+        CudaProvider, "refusal", lambda _, op: "no sorts" * isinstance(op, graph.SortOp) or None
+    )
     proto = model(
         """(float[4, 8] x, float[5000] long) => (float y, float top, int64 places) {
             product = MatMul(x, u)
