@@ -8,7 +8,9 @@ from tests.cuda.devices import gpu_module, ptx_of
 from tests.models import model, random
 from tools import assemble
 
-pytestmark = pytest.mark.skipif(not assemble.find_ptxas(), reason="needs ptxas")
+pytestmark = pytest.mark.skipif(
+    not all(map(assemble.find_tool, ("ptxas", "nvdisasm"))), reason="needs ptxas and nvdisasm"
+)
 
 PRODUCT = model(
     "(float16[32768, 64] x) => (float16 y) { y = MatMul(x, w) }", w=random(64, 64, dtype=np.float16)
@@ -21,7 +23,8 @@ def test_equal_kernels_are_kept_once_and_assemble(tmp_path, monkeypatch, capsys)
     for proto in PRODUCT, model("(float[n] x) => (float y) { y = Relu(x) }"), renamed:
         gpu_module(proto, "kernel", images=("sm_80", "sm_90a"))
     assert assemble.main([str(tmp_path / "kernels")]) == 0
-    assert capsys.readouterr().out == "2 kernels for sm_80, 2 kernels for sm_90a: 0 faults\n"
+    # Hopper's GEMM comes with the plain one that it may give way to.
+    assert capsys.readouterr().out == "2 kernels for sm_80, 3 kernels for sm_90a: 0 faults\n"
 
 
 @pytest.mark.parametrize(
