@@ -43,9 +43,12 @@ def test_inspect_lists_each_node_as_json(command):
     assert "GPU" not in command("inspect mixed.onnx")[1]
 
 
-def test_ptx_is_one_module(command):
+def test_ptx_has_a_module_for_each_image(command):
     status, text, _ = command("compile neg.onnx --provider cuda:use_tf32=1 --emit ptx")
-    assert (status, text.count(".target sm_"), ".entry" in text) == (0, 1, True)
+    assert (status, text.count(".target sm_"), ".entry" in text) == (0, 2, True)
+    text = command("compile neg.onnx --provider cuda:images=sm_86+sm_89,use_tf32=1 --emit ptx")[1]
+    targets = [line for line in text.splitlines() if line.startswith(".target")]
+    assert targets == [".target sm_89", ".target sm_86"]
     assert "ptx_kernel" in command("compile neg.onnx --provider cuda --emit llvm")[1]
 
 

@@ -1,5 +1,6 @@
 /* What a library's contexts share on one GPU: the code, the weights and cached output memory. */
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,6 +60,17 @@ static void upload_weights(onnxcc_context *context, struct shared_device *shared
   launcher->close_queue(queue);
 }
 
+/* One write keeps the lines of several threads apart. A DLL for Windows has no fprintf. */
+static void log_line(const char *format, ...) {
+  char line[MAX_ERROR_LENGTH] = "onnxcc: ";
+  size_t start = strlen(line);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(line + start, sizeof line - start - 1, format, arguments);
+  va_end(arguments);
+  fputs(strcat(line, "\n"), stderr);
+}
+
 static bool runs_on(const struct device_code *image, int64_t capability) {
   return image->is_exact ? capability == image->capability : capability >= image->capability;
 }
@@ -77,8 +89,8 @@ static bool load_image(onnxcc_context *context, struct shared_device *shared) {
     if (!runs_on(each, capability))
       continue;
     if (problem)
-      fprintf(stderr, "onnxcc: GPU %" PRId64 " takes the image %s in place of %s: %s\n", shared->id,
-              each->name, shared->image->name, problem);
+      log_line("GPU %" PRId64 " takes the image %s in place of %s: %s", shared->id, each->name,
+               shared->image->name, problem);
     shared->image = each;
     if (!(problem = shared->launcher->load(each, shared->id, &shared->module)))
       return true;

@@ -107,6 +107,7 @@ static void free_cuda_graph(void *queue, void *graph);
 /* devices.c. A function that fails returns NULL, and fails the context. */
 static struct shared_device *acquire_device(onnxcc_context *context,
                                             const struct launcher *launcher);
+__attribute__((format(printf, 1, 2))) static void log_line(const char *format, ...);
 static bool are_devices_inherited(void);
 static bool trim_spares(struct shared_device *shared, int64_t kept);
 static void release_device(struct shared_device *shared);

@@ -107,8 +107,8 @@ static double float_value(uint64_t bits, onnxcc_type type) {
 }
 
 static bool are_close(double found, double wanted, double scale) {
-  if (!isfinite(found) || !isfinite(wanted))
-    return found == wanted || (isnan(found) && isnan(wanted));
+  if (!__builtin_isfinite(found) || !__builtin_isfinite(wanted))
+    return found == wanted || (__builtin_isnan(found) && __builtin_isnan(wanted));
   return __builtin_fabs(found - wanted) <= TOLERANCE * (__builtin_fabs(wanted) + scale);
 }
 
@@ -130,7 +130,7 @@ static int64_t count_wrong(const struct watched *output, bool *is_varied) {
       if (!is_judging) {
         first = written++ ? first : wanted;
         *is_varied |= wanted != first;
-        total += isfinite(value) ? __builtin_fabs(value) : 0;
+        total += __builtin_isfinite(value) ? __builtin_fabs(value) : 0;
       } else if (is_float) {
         wrong += !are_close(float_value(found, output->type), value, total / (double)written);
       } else if (found != wanted) {
@@ -151,8 +151,8 @@ static void pass_verdict(onnxcc_context *context, const char *kernel, bool is_va
     for (struct watched *each = trial->outputs; each; each = each->next)
       onnxcc_rt_upload(context, each->address, each->copies + each->bytes, each->bytes);
   } else if (atomic_exchange(standing, CONVICTED) != CONVICTED) {
-    fprintf(stderr, "onnxcc: on GPU %" PRId64 ", %s gives way to the plain kernel, since %s\n",
-            shared->id, kernel, trial->fault);
+    log_line("on GPU %" PRId64 ", %s gives way to the plain kernel, since %s", shared->id, kernel,
+             trial->fault);
   }
 }
 
