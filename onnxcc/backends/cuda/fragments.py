@@ -72,10 +72,22 @@ class Fragment:
         upper, lower = self.pairs[2 * band : 2 * band + 2]
         return [kernels.shuffle(both, range(4)) for both in zip(upper, lower, strict=True)]
 
+    def split(self, columns: int) -> tuple[Fragment, Fragment]:
+        """The first columns, and the rest."""
+        cut = columns // COLUMNS
+        return Fragment([x[:cut] for x in self.pairs]), Fragment([x[cut:] for x in self.pairs])
+
+    def joined(self, other: Fragment) -> Fragment:
+        return Fragment([[*a, *b] for a, b in zip(self.pairs, other.pairs, strict=True)])
+
     def map(self, function: Callable[[int, int, Scalar], Scalar]) -> Fragment:
-        """Replace each pair by `function` of its numbers, as in `load`, and its value."""
-        rows = enumerate(self.pairs)
-        return Fragment([[function(i, j, x) for j, x in enumerate(row)] for i, row in rows])
+        """Replace each pair by `function` of its numbers, as in `load`, and its value.
+
+        It goes column by column, so that what the rows share does not stay in registers long.
+        """
+        columns = enumerate(zip(*self.pairs, strict=True))
+        mapped = [[function(i, j, x) for i, x in enumerate(column)] for j, column in columns]
+        return Fragment(list(zip(*mapped, strict=True)))
 
     def reduce_own(self, combine: Combine) -> list[Scalar]:
         """Combine this thread's part of each of its rows. `reduce_quad` completes that."""

@@ -14,12 +14,14 @@ from onnxcc.backends.cuda.attention.products import FmaProducts, HalfProducts, T
 from onnxcc.backends.cuda.attention.tiles import Layout, Operand
 from onnxcc.backends.cuda.fragments import ROWS
 from onnxcc.dialects import dims
+from onnxcc.dialects.builders.insertion import building
+from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.structured import AttentionOp
 from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
 
-LARGEST_HEAD = 256
+LARGEST_HEAD, MOST_BLOCKS = 256, 2**31 - 1
 KEYS_PER_PART = 64
 MOST_PARTS, ENOUGH_WARPS = 64, 1024
 """Keys are split only until this many warps read them. More parts would slow their merging."""
@@ -54,6 +56,11 @@ def half_type(operands: Sequence[Operand]) -> DType | None:
     return next((half for half in F16_AND_BF16 if all(x.dtype is half for x in operands)), None)
 
 
+def _has_cache(op: AttentionOp) -> bool:
+    """With a key for each query there is no cache, and few rows are little work anyway."""
+    return dims.hinted(op.sizes("key")[0]) not in map(dims.hinted, op.sizes("m"))
+
+
 @dataclass(frozen=True)
 class FlashAttention(Schedule):
     name = "cuda.flash_attention"
@@ -82,7 +89,8 @@ class FlashAttention(Schedule):
     @classmethod
     def largest(cls, subject: Subject, mc: int, kc: int, stages: int) -> Self:
         """The largest tiles, up to these, that fit the registers and the shared memory."""
-        first = cls(mc, kc, stages, cls.instructions(subject)[0], KEYS_PER_PART, SURVEY_FROM)
+        keys_per_part = KEYS_PER_PART if _has_cache(find_attention(subject)) else 0
+        first = cls(mc, kc, stages, cls.instructions(subject)[0], keys_per_part, SURVEY_FROM)
         sizes = [(rows, keys) for rows in cls.MC for keys in cls.KC if rows <= mc and keys <= kc]
         sizes.sort(key=lambda size: (min(size), size[0] * size[1]), reverse=True)
         options = [replace(first, mc=rows, kc=keys) for rows, keys in sizes]
@@ -105,9 +113,7 @@ class FlashAttention(Schedule):
     def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
         """In decoding, a block is one warp with little shared memory, so many read at once."""
         op, kc = find_attention(subject), 32 if half_type(operands_of(subject)) else 16
-        # With a key for each query there is no cache, and few rows are little work anyway.
-        has_cache = dims.hinted(op.sizes("key")[0]) not in map(dims.hinted, op.sizes("m"))
-        if (is_few := dims.le(op.rows, ROWS)) == 1 or has_cache:
+        if (is_few := dims.le(op.rows, ROWS)) == 1 or _has_cache(op):
             yield is_few, cls.largest(subject, ROWS, kc, stages=3)
         yield 1, cls.default(subject)
 
@@ -151,9 +157,16 @@ class FlashAttention(Schedule):
 
 def prepare_attention(op: AttentionOp) -> None:
     """Add the survey and the merging of split keys, where the op's schedule asks for them."""
+    limits = [dict(variant.parameters).get("survey_from") for variant in op.variants]
+    if all(limit is None for limit in limits):
+        return
+    assert op.parent is not None
+    heads = dims.product(op.sizes("batch"))
+    blocks = heads * dims.ceildiv(op.rows, ROWS)
+    with building(op.parent, before=op):
+        message = f"it has {{}} groups of {ROWS} queries, and a GPU takes at most {MOST_BLOCKS}"
+        require(dims.le(blocks, MOST_BLOCKS), message, blocks)
     if keys_per_part := split_keys.common_split(op, op.variants):
-        heads = dims.maximum(dims.product(op.sizes("batch")), 1)
-        parts = dims.minimum(dims.ceildiv(ENOUGH_WARPS, heads), MOST_PARTS)
+        parts = dims.minimum(dims.ceildiv(ENOUGH_WARPS, dims.maximum(heads, 1)), MOST_PARTS)
         split_keys.split_keys(op, keys_per_part, parts)
-    limits = (int(dict(variant.parameters).get("survey_from", 0)) for variant in op.variants)
-    survey.add_survey(op, min(filter(None, limits), default=0))
+    survey.add_survey(op, min((int(limit) for limit in limits if limit), default=0))

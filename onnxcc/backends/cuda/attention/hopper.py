@@ -27,7 +27,7 @@ from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.builders import grids, hopper
 from onnxcc.dialects.builders.arithmetic import equal
-from onnxcc.dialects.builders.kernels import Cell, for_range, opaque, when
+from onnxcc.dialects.builders.kernels import for_range, opaque, when
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.dims import Dim, Variable
 from onnxcc.dialects.dtypes import DType
@@ -50,8 +50,8 @@ class WgmmaAttention(FlashAttention):
 
     @classmethod
     def instructions(cls, subject: Subject) -> list[str]:
-        if not any(row.name.startswith("wgmma") for row in subject.target.instructions):
-            raise OtherKind("it has no wgmma")
+        if not subject.target.has_wgmma:
+            raise OtherKind("it needs the image sm_90a")
         if (half := half_type(operands_of(subject))) is None:
             raise OtherKind("its operands are not all float16 or all bfloat16")
         if any(isinstance(op, scalar.CheckOp) for op in subject.op.walk()):
@@ -184,44 +184,38 @@ class TmaKernel(WgmmaKernel):
         self.full = hopper.Mbarrier(barriers, frame.context)
         self.empty, self.views = self.full[plan.stages], views
         self.is_first = equal(integer(self.thread), 0)
-        self.passed = Cell.holding(integer(0))
-        """How many tiles the block's earlier items have taken, since the phases go on counting."""
         with when(self.is_first):
             for stage in range(plan.stages):
                 self.full[stage].init(1)
                 self.empty[stage].init(self.mc // ROWS)
             hopper.fence_mbarrier_init()
+        grids.barrier()
 
     def stream(self, span: Span, fold: Callable[[Dim, Tile, Tile], None]) -> None:
         """One stage is left spare, so that a warpgroup may be a tile ahead of the other."""
-        stages, passed = self.plan.stages, self.passed.get().index(dims.MAX_SIZE)
+        stages = self.plan.stages
         ahead = max(stages - 2, 1)
         with for_range(0, ahead) as step:
-            self.request(span, step, passed)
+            self.request(span, step)
         grids.commit()
         grids.wait(0)  # for the queries
         self.publish_copies()
         with for_range(0, span.tiles) as step:
-            self.request(span, step + ahead, passed)
-            number = opaque(passed + step)
-            self.full[number % stages].wait(number // stages)
-            fold(opaque(span.first_tile + step) * self.kc, *self.stage(number))
+            self.request(span, step + ahead)
+            self.full[step % stages].wait(step // stages)
+            fold(opaque(span.first_tile + step) * self.kc, *self.stage(step))
             with when(equal(integer(self.lane), 0)):
-                self.empty[number % stages].arrive()
-        self.passed.set(integer(passed + span.tiles))
+                self.empty[step % stages].arrive()
 
-    def request(self, span: Span, step: Dim, passed: Dim) -> None:
+    def request(self, span: Span, step: Dim) -> None:
         """Start to copy one tile of keys and values, once all warps have done with its stage."""
-        plan, number = self.plan, opaque(passed + step)
+        plan, key = self.plan, (span.first_tile + step) * self.kc
         with when(self.is_first & (integer(step) < span.tiles)):
-            self.empty[number % plan.stages].wait(number // plan.stages + 1)
-            (full := self.full[number % plan.stages]).arrive(plan.stage_bytes)
-            for tile, view in zip(self.stage(number), self.views, strict=True):
+            self.empty[step % plan.stages].wait(step // plan.stages + 1)
+            (full := self.full[step % plan.stages]).arrive(plan.stage_bytes)
+            for tile, view in zip(self.stage(step), self.views, strict=True):
                 address = self.body.frame.tensor_map(view.load.source, view.map)
-                outer = (
-                    (span.first_tile + step) * self.kc,
-                    *(self.batch[n] for n in view.batch_axes),
-                )
+                outer = key, *(self.batch[n] for n in view.batch_axes)
                 for column in range(0, tile.layout.columns, view.map.box[0]):
                     hopper.copy_tensor(tile.at(0, column), address, [column, *outer], full)
         grids.barrier("warp")  # `wgmma` needs the first warp whole again

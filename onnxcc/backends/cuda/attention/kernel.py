@@ -44,6 +44,8 @@ from onnxcc.dialects.grid import WARP
 from onnxcc.dialects.structured import AttentionOp
 from onnxcc.lowering.provider import Frame, GridWork
 
+BRANCH_COLUMNS = 32
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -134,21 +136,22 @@ class FlashKernel:
         """The block's first row."""
 
     def build(self) -> GridWork:
-        """The last rows of a head go first, since a causal mask leaves them the most work."""
+        """The last rows of a head go first, since a causal mask leaves them the most work.
+
+        A block has one item. Out of a loop over several, enough would be hoisted to spill.
+        """
         op, batch = self.op, self.op.sizes("batch")
         parts = self.partials.shape[len(batch)] if self.partials else 1
         counts = [*batch, ceildiv(op.rows, self.mc), dims.select(self.is_split, parts, 1)]
         *_, blocks, parts = sizes = list(map(opaque, counts))
-        items = for_range(grids.block_id(), dims.product(counts), grids.block_count())
-        with self.body.unless_failed(), self.body.working_in(Team.of(1)), items as number:
-            *self.batch, block, part = map(opaque, dims.delinearize(number, sizes))
-            self.top = integer(blocks - 1 - block).index(blocks) * self.mc
+        *self.batch, block, part = map(opaque, dims.delinearize(grids.block_id(), sizes))
+        self.top = integer(blocks - 1 - block).index(blocks) * self.mc
+        with self.body.unless_failed(), self.body.working_in(Team.of(1)):
             self.attend(part, parts)
         return self.body.work(dims.product(counts))
 
     def attend(self, part: Dim, parts: Dim) -> None:
         plan, products = self.plan, self.products
-        grids.barrier()  # the last item has done with shared memory
         queries = Tile(plan.queries, grids.shared_memory())
         fill(self.body, queries, plan.operands[0], self.op.rows - self.top, self.locate_query)
         span, state = self.span(part, parts), OnlineSoftmax(self.op, plan.values.columns)
@@ -265,21 +268,36 @@ class FlashKernel:
     # Scores
 
     def scores(self, dots: Fragment, start: Dim, span: Span) -> Fragment:
-        """Most tiles lie wholly inside the keys and the mask, and need no test and no load."""
-        if span.unmasked_end == 0:
-            return self.masked_scores(dots, start)
+        """A branch for each few columns keeps ptxas from loading all their masks at once."""
         if not self.masks and self.keys % self.kc == 0:
             return self.unmasked_scores(dots, start)
-        scores, first = FragmentCell(dots), integer(start)
-        with when((first >= span.unmasked_start) & (first + self.kc <= span.unmasked_end)):
+        done, rest = dots.split(0)
+        while rest.columns:
+            part, rest = rest.split(BRANCH_COLUMNS)
+            done = done.joined(self.branch_on_mask(part, start + done.columns, span))
+        return done
+
+    def branch_on_mask(self, dots: Fragment, start: Dim, span: Span) -> Fragment:
+        """Most keys lie in the span that no mask touches, and need no test and no load."""
+        hidden = kernels.splat(Scalar.literal(-math.inf, DType.F32), 2)
+        scores, first = FragmentCell(dots.map(lambda *_: hidden)), integer(start)
+        if span.unmasked_end == 0:
+            with when(first < self.keys):
+                scores.set(self.masked_scores(dots, start))
+            return scores.get()
+        with when((first >= span.unmasked_start) & (first + dots.columns <= span.unmasked_end)):
             scores.set(self.unmasked_scores(dots, start))
         with kernels.otherwise():
             scores.set(self.masked_scores(dots, start))
         return scores.get()
 
     def own_keys(self, start: Dim) -> Dim:
-        """This thread's first key of a tile. The others lie at fixed distances from it."""
-        return opaque(start // 2 + self.lane % QUAD) * 2
+        """This thread's first key from `start` on. The others lie at fixed distances from it.
+
+        It passes through a cell, so that their addresses are not hoisted out of this branch.
+        """
+        pair = Cell.holding(integer(start // 2 + self.lane % QUAD))
+        return pair.get().index(dims.MAX_SIZE) * 2
 
     def unmasked_scores(self, dots: Fragment, start: Dim) -> Fragment:
         body, region, first = self.body, self.op.score, self.own_keys(start)

@@ -6,6 +6,7 @@ Both leave a `Fragment`, and the second takes its lhs from one, so scores stay i
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from onnxcc.backends.cuda.attention.tiles import Tile
 from onnxcc.backends.cuda.fragments import (
@@ -139,17 +140,31 @@ class FmaProducts(Products):
         return sums.get()
 
     def accumulate(self, sums: Fragment, weights: Fragment, values: Tile) -> Fragment:
-        """The threads that share a row take turns to hand out their weights."""
-        cell = FragmentCell(sums)
-        with for_range(0, QUAD) as turn:
-            sums, source = cell.get(), self.lane // QUAD * QUAD + turn
-            for step, pairs in enumerate(zip(*weights.pairs, strict=True)):
+        """Wide heads take several passes, so that a row of the values fits beside the sums."""
+        done, rest = sums.split(0)
+        while rest.columns:
+            part, rest = rest.split(128 if sums.columns <= 128 else 64)
+            columns = replace(values, start=values.at(0, done.columns))
+            done = done.joined(self._add_keys(part, weights, columns))
+        return done
+
+    def _add_keys(self, sums: Fragment, weights: Fragment, values: Tile) -> Fragment:
+        """The threads that share a row take turns to hand out their weights.
+
+        Unrolled, this would spill. Registers have no run-time index, so the weights rotate instead.
+        """
+        totals, queue = FragmentCell(sums), FragmentCell(weights)
+        with for_range(0, weights.columns // COLUMNS) as step:
+            head, rest = queue.get().split(COLUMNS)
+            queue.set(rest.joined(head))
+            with for_range(0, QUAD) as turn:
+                sums, source = totals.get(), self.lane // QUAD * QUAD + turn
                 for member in (0, 1):
-                    own = (kernels.lane(pair, member) for pair in pairs)
+                    own = (kernels.lane(pair, member) for [pair] in head.pairs)
                     lhs = [grids.warp_shuffle("index", weight, source) for weight in own]
-                    sums = self._add_key(sums, lhs, values, column_of(turn, step) + member)
-            cell.set(sums)
-        return cell.get()
+                    sums = self._add_key(sums, lhs, values, step * COLUMNS + 2 * turn + member)
+                totals.set(sums)
+        return totals.get()
 
     def _add_key(self, sums: Fragment, weights: list[Scalar], values: Tile, key: Dim) -> Fragment:
         starts = (column_of(self.lane, j) for j in range(sums.columns // COLUMNS))
