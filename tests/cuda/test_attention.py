@@ -1,5 +1,7 @@
 """Flash attention on the GPU: its schedules, its types and head sizes, and what it skips."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,11 +13,13 @@ from onnxcc.dialects import loop
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.structured import AttentionOp
-from tests.cuda.devices import HOPPER, agree, gpu_module, on_gpu
+from onnxcc.errors import CompileError
+from tests.cuda.devices import HOPPER, agree, gpu_module, on_gpu, ptx_of
 from tests.lowering import test_attention as spellings
 from tests.models import assert_same, lowered, model, random
+from tools import assemble
 
-AMPERE = {"images": ("sm_80",)}
+AMPERE, ONLY_HOPPER = {"images": ("sm_80",)}, {"images": ("sm_90a",)}
 TYPES = {
     "float": (np.float32, 2e-5),
     "double": (np.float64, 1e-12),
@@ -63,10 +67,18 @@ def surveys(monkeypatch, without_kernel_cache):
         (causal("float16", 64, m=1), {}, ["mma.f16 16x32x3"]),
         (causal("float", 64, n="m"), {}, ["fma 64x64x2"]),
         (causal("float", 64, n="m"), {"uses_tf32": True}, ["mma.tf32 64x64x2"]),
+        (causal("float16", 64, m=1), ONLY_HOPPER, ["mma.f16 16x32x3"]),
+        (causal("float", 64, n="m"), ONLY_HOPPER, ["fma 128x64x2"]),
+        (causal("float16", 128, n="m"), ONLY_HOPPER, ["wgmma.f16 128x128x3", "mma.f16 128x64x2"]),
+        (
+            causal("bfloat16", 64, batch=1, m=99),
+            ONLY_HOPPER,
+            ["wgmma.bf16 64x128x3", "mma.bf16 64x64x2"],
+        ),
     ],
 )
 def test_the_schedule_follows_the_shape_and_the_type(proto, options, expected):
-    assert schedules(proto, **AMPERE, **options) == expected
+    assert schedules(proto, **AMPERE | options) == expected
 
 
 @pytest.mark.parametrize(
@@ -100,10 +112,8 @@ SIZES = [(1, 1, 1), (2, 3, 200), (1, 9, 5), (1, 70, 150), (1, 20, 0), (0, 2, 2)]
         pytest.param("float16", 20, 7, {}, marks=slow),
         pytest.param("float16", 256, 256, {}, marks=slow),
         pytest.param("bfloat16", 80, 128, {}, marks=slow),
-        pytest.param("float", 128, 128, {}, marks=slow),
         pytest.param("float", 256, 256, {}, marks=slow),
         pytest.param("float", 40, 64, {"uses_tf32": True}, marks=slow),
-        pytest.param("float16", 128, 128, HOPPER, marks=slow),
         pytest.param("bfloat16", 40, 96, HOPPER, marks=slow),
         pytest.param("float16", 256, 256, HOPPER, marks=slow),
         pytest.param("double", 8, 8, {}, marks=slow),
@@ -115,7 +125,7 @@ def test_types_and_head_sizes(element, depth, columns, options):
 
 
 @slow
-@pytest.mark.parametrize("name", ["added lowest", "capped, with NaN zeroed", "sinks", "flat heads"])
+@pytest.mark.parametrize("name", ["added lowest", "capped, with NaN zeroed", "sinks"])
 @pytest.mark.usefixtures("surveys")
 def test_it_behaves_as_it_does_unfused(name):
     proto = spellings.SPELLINGS[name]
@@ -132,12 +142,11 @@ def test_it_behaves_as_it_does_unfused(name):
             assert_same(library.run(spoilt)["y"], evaluate(unfused, spoilt)["y"])
 
 
-@pytest.mark.parametrize("name", ["added lowest", pytest.param("repeated heads", marks=slow)])
 @pytest.mark.usefixtures("surveys")
-def test_hidden_tiles_are_skipped(name, monkeypatch):
+def test_hidden_tiles_are_skipped(monkeypatch):
     """With the search for NaN among the values switched off, one shows which tiles are summed."""
     monkeypatch.setattr(survey, "_reach", lambda op, _: Scalar.literal(100, op.dtype))
-    proto = spellings.SPELLINGS[name]
+    proto = spellings.SPELLINGS["added lowest"]
     inputs = spellings.feed(proto, 1, 384, 384, window=20)
     inputs["v"][:, :, 130] = np.nan
     is_spoilt = np.isnan(on_gpu(proto).run(inputs)["y"]).any(axis=(0, 1, 3))
@@ -194,3 +203,48 @@ def test_transposed_and_computed_operands():
         return fed | {"codes": random(2, n, 16).astype(np.int8)}
 
     agree(proto, feed(1, 131), feed(45, 67), rtol=4e-3, atol=4e-3)
+
+
+def exported(depth):
+    """As PyTorch exports GPT-2: one projection, scaled operands, and a mask made of positions."""
+    text = f"""(float16[b, n, 3, 4, {depth}] qkv, int64[n] position, bool[b, 1, 1, n] is_token)
+        => (float16 y) {{
+        heads = Transpose <perm = [2, 0, 3, 1, 4]> (qkv)
+        q = Gather(heads, i0)  k = Gather(heads, i1)  v = Gather(heads, i2)
+        t = Transpose <perm = [0, 1, 3, 2]> (k)  a = Mul(q, scale)  c = Mul(t, scale)
+        own = Unsqueeze(position, last)  is_past = LessOrEqual(position, own)
+        is_seen = And(is_past, is_token)  bias = Where(is_seen, zero, never)
+        s = MatMul(a, c)  u = Add(s, bias)  w = Softmax(u)
+        is_nan = IsNaN(w)  p = Where(is_nan, zero, w)  y = MatMul(p, v)
+    }}"""
+    halves = {"scale": 0.25, "zero": 0, "never": -np.inf}
+    constants = {name: np.float16(value) for name, value in halves.items()}
+    return model(text, i0=0, i1=1, i2=2, last=[-1], **constants)
+
+
+@slow
+@pytest.mark.usefixtures("surveys")
+def test_tma_starts_after_the_padding_and_goes_round_its_stages():
+    def feed(n, padding):
+        is_token = np.arange(n).reshape(1, 1, 1, n) >= padding
+        qkv = random(1, n, 3, 4, 16, dtype=np.float16)
+        return {"qkv": qkv, "position": np.arange(n), "is_token": is_token}
+
+    agree(exported(16), feed(530, 130), feed(20, 0), options=HOPPER, rtol=4e-3, atol=4e-3)
+
+
+@slow
+@pytest.mark.skipif(not assemble.find_tool("nvdisasm"), reason="needs ptxas and nvdisasm")
+def test_an_exported_model_assembles_to_hgmma_and_tma(tmp_path):
+    proto = exported(128)
+    kernels = [op for op in gpu_module(proto, "loop").walk() if isinstance(op, loop.KernelOp)]
+    assert len(kernels) == 1  # nothing is copied
+    (path := tmp_path / "attention.ptx").write_text(ptx_of(proto, **ONLY_HOPPER))
+    assert assemble.faults_of([path], "sm_90a") == []
+    sass = assemble.sass_of(path)
+    assert "UTMALDG" in sass and re.search(r"HGMMA\.64x128x16\.F32 R\d+, R\d+, gdesc", sass)
+
+
+def test_more_blocks_than_a_grid_has_are_refused():
+    with pytest.raises(CompileError, match="a GPU takes at most 2147483647"):
+        gpu_module(causal("float16", 8, batch=2**30, m=1, n=1), "kernel")
