@@ -109,7 +109,7 @@ class Piece:
         with self._entered():
             for load in loads:
                 body.step(load)
-        self.loaded = {load.result: body.values[load.result] for load in loads}
+        self.loaded = [(load.result, body.values[load.result]) for load in loads]
 
     @contextmanager
     def _entered(self) -> Iterator[None]:
