@@ -71,8 +71,9 @@ def test_exactly_the_listed_tests_fail_and_the_page_says_so(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sample_passes_on_the_simulated_gpu():
-    options = ["--simulate", "--every", "7", "--jobs", "2"]
+@pytest.mark.parametrize(("image", "every"), [("sm_80", "7"), ("sm_90a", "60")])
+def test_a_sample_passes_on_the_simulated_gpu(image, every):
+    options = ["--simulate", "--image", image, "--every", every, "--jobs", "2"]
     command = [sys.executable, ROOT / "tools/conformance.py", *options]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -17,14 +17,14 @@ PRODUCT = model(
 )
 
 
-def test_equal_kernels_are_kept_once_and_assemble(tmp_path, monkeypatch, capsys):
+def test_equal_kernels_are_kept_once_and_assemble(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv(dump.VARIABLE, str(tmp_path / "kernels"))
     renamed = model("(float[n] a) => (float b) { [other] b = Relu(a) }")
     for proto in PRODUCT, model("(float[n] x) => (float y) { y = Relu(x) }"), renamed:
         gpu_module(proto, "kernel", images=("sm_80", "sm_90a"))
     assert assemble.main([str(tmp_path / "kernels")]) == 0
     # Hopper's GEMM comes with the plain one that it may give way to.
-    assert capsys.readouterr().out == "2 kernels for sm_80, 3 kernels for sm_90a: 0 faults\n"
+    assert capfd.readouterr().out == "2 kernels for sm_80, 3 kernels for sm_90a: 0 faults\n"
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_planted_fault_is_found_in_a_batch(tmp_path, old, new, message, positi
     assert all(message in fault for fault in faults)
 
 
-def test_an_empty_folder_does_not_pass(tmp_path, capsys):
+def test_an_empty_folder_does_not_pass(tmp_path, capfd):
     with pytest.raises(SystemExit):
         assemble.main([str(tmp_path)])
-    assert "holds no kernels" in capsys.readouterr().err
+    assert "holds no kernels" in capfd.readouterr().err

@@ -2,7 +2,7 @@
  * function its true symbol and signature.
  *
  * A kernel runs as its namesake in the simulated library that STAND_IN_TWIN names. A stream's work
- * runs as late as it may, so that a missing wait gives a wrong result. `CAPABILITIES` lists the GPUs. */
+ * runs as late as it may, so that a missing wait gives a wrong result. */
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <dlfcn.h>
@@ -476,7 +476,9 @@ static CUresult add_node(CUgraphNode *node, CUgraph graph, const CUgraphNode *af
   return add(graph, work);
 }
 
-static struct work *work_at(CUgraph graph, CUgraphNode node) { return graph->work + (long)node - 1; }
+static struct work *work_at(CUgraph graph, CUgraphNode node) {
+  return graph->work + (long)node - 1;
+}
 
 static CUresult describe_copy(struct work *work, const CUDA_MEMCPY3D *it, CUcontext context) {
   REQUIRE(context == CURRENT && it->WidthInBytes, INVALID_VALUE);

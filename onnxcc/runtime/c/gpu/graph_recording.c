@@ -176,7 +176,8 @@ static bool update_nodes(struct device *device, const struct cached_recording *k
   for (int64_t i = 0; i < device->recorded_commands; i++) {
     struct command command;
     const int64_t *next = read_command(word, &command);
-    if (memcmp(word, known->recording.words + (word - start), (size_t)(next - word) * sizeof *word) &&
+    const int64_t *old = known->recording.words + (word - start);
+    if (memcmp(word, old, (size_t)(next - word) * sizeof *word) &&
         device->launcher->update_graph(device->queue, known->graph, i, &command))
       return false;
     word = next;

@@ -7,7 +7,7 @@
 struct launcher;
 
 /* An image: a library's code for one kind of GPU, with the weights that all images share.
- * lowering/host/images.py writes it. Python reads the first three fields, of older libraries too. */
+ * lowering/host/images.py writes it. Python reads the first three fields, of any release. */
 struct device_code {
   const char *ptx; /* NULL in a simulated library */
   int64_t kernel_count;
@@ -48,7 +48,7 @@ struct launch {
   int64_t parameter_count; /* in words */
   const int64_t *parameters;
   int64_t map_count;
-  int64_t is_dependent; /* it may start before the launch before it ends, and waits for that itself */
+  int64_t is_dependent; /* it may start while the launch before runs, and waits for that itself */
 };
 
 /* A step of a graph: a launch, or a copy within the device's memory. */
