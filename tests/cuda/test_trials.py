@@ -8,7 +8,7 @@ from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.module import to_text
 from onnxcc.options import Options
 from tests.cuda import stood_in
-from tests.cuda.devices import gpu_module, on_gpu
+from tests.cuda.devices import gpu_module, on_gpu, ptx_of
 from tests.cuda.planted import planting
 from tests.models import lowered, model, random
 
@@ -96,3 +96,11 @@ def test_an_unproven_variant_is_followed_by_the_plain_one():
     with planting():
         text = to_text(gpu_module(proto, "scheduled", images=Options().gpu_images))
     assert '[#cuda.planted<fault = "right"> on "sm_90a" unproven, #cuda.generic<' in text
+
+
+def test_a_tensor_map_is_read_where_it_is_passed():
+    """TMA cannot read a copy in local memory."""
+    proto = model("(float[n, 8] x) => (float y) { [mapped] y = Neg(x) }")
+    with planting():
+        ptx = ptx_of(proto, images=("sm_90a",))
+    assert ".param .align 64 .b8" in ptx and "cvta.param" in ptx and ".local" not in ptx
