@@ -165,3 +165,11 @@ def test_split_k_of_batches_that_may_broadcast():
     proto = model("(float[b, 9, 1100] x, float[b, 1100, 8] w) => (float y) { y = MatMul(x, w) }")
     batches = [(2, 2), (2, 1), (1, 2)]
     agree(proto, *({"x": whole(i, 9, 1100), "w": whole(j, 1100, 8)} for i, j in batches), **EXACT)
+
+
+def test_rows_of_an_open_length_are_copied_if_a_run_finds_them_aligned():
+    ops = gpu_module(matmul(F16, "m", "k", 63), "loop").walk()
+    [operands] = [GemmOperands.of(op, Analysis(op)) for op in ops if isinstance(op, ContractOp)]
+    (condition, copied), (_, loaded) = operands.lhs.forms()
+    assert (str(condition), copied.width, loaded.width) == ("eq(mod(k, 8), 0)", 8, 1)
+    assert copied.is_copied and len(operands.rhs.forms()) == 1

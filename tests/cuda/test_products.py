@@ -76,7 +76,7 @@ def test_sizes_of_which_nothing_is_known(dtype):
     proto = program(
         lambda a, b: contractions.matmul(a, b), a=(dtype, "m", "k"), b=(dtype, "k", "n")
     )
-    sizes = [(1, 1, 1), (3, 0, 5), (35, 67, 33), (66, 19, 131)]
+    sizes = [(1, 1, 1), (3, 0, 5), (35, 67, 33), (66, 19, 131), (9, 40, 33), (70, 24, 72)]
     feeds = ({"a": whole(m, k, dtype=dtype), "b": whole(k, n, dtype=dtype)} for m, k, n in sizes)
     agree(proto, *feeds, **EXACT)
 

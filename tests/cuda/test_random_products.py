@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnxcc.backends.cuda import gemm
 from onnxcc.dialects.builders import contractions, tensors
 from onnxcc.dialects.dtypes import DType
-from tests.cuda.devices import agree
+from tests.cuda.devices import HOPPER, agree
 from tests.cuda.test_products import EXACT, whole
 from tests.lowering.programs import program
 
@@ -43,4 +43,9 @@ def test_products_of_views(seed):
     feed = {name: whole(2, side, side, dtype=dtype, seed=ord(name)) for name in "ab"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gemm, "BUSY_SHARE", 0)
-        agree(proto, feed, options={"uses_tf32": choose([False, True])}, **EXACT)
+        agree(
+            proto,
+            feed,
+            options={"uses_tf32": choose([False, True])} | choose([{}, HOPPER]),
+            **EXACT,
+        )

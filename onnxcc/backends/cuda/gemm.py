@@ -221,15 +221,20 @@ class GemmBuilder:
             grids.barrier()  # the oldest slice has arrived, and the stage before it is free
             start = {**corner, "k": (first + number) * plan.tiling.kc}
             pairs = zip(operands, self._stage(number), strict=True)
-            fills = [Fill(self.tiles, operand, tile, start) for operand, tile in pairs]
-            with when(remains := integer(number) < slices):
-                for fill in fills:
+            remains = integer(number) < slices
+            fills = [
+                (remains & (integer(applies) > 0), Fill(self.tiles, form, tile, start))
+                for operand, tile in pairs
+                for applies, form in operand.forms()
+            ]
+            for is_due, fill in fills:
+                with when(is_due):
                     fill.start()
             grids.commit()
             with when(integer(number) >= ahead):
                 registers.multiply(*self._stage(number + 1))
-            with when(remains):
-                for fill in fills:
+            for is_due, fill in fills:
+                with when(is_due):
                     fill.finish()
         sums = registers.accumulators(plan.left, plan.right)
         return sums if plan.tiling.split_k == 1 else self._add_parts(sums, registers.split)

@@ -6,6 +6,7 @@ A convolution's lhs is a guarded load, so it is copied too, and no patch is ever
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.ir import Region, SSAValue
@@ -14,7 +15,7 @@ from onnxcc.backends.common.accesses import Analysis, is_direct, unguarded
 from onnxcc.dialects import dims, scalar
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
-from onnxcc.dialects.dims import Variable
+from onnxcc.dialects.dims import Dim, Variable
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
 from onnxcc.dialects.structured import ContractOp
 from onnxcc.lowering.provider import Unsuitable
@@ -41,6 +42,15 @@ class Operand:
     width: int = 1
     is_copied: bool = False
     """Whether `cp.async` can take such a vector: it is contiguous, aligned and guarded alike."""
+    is_aligned: Dim = 0
+    """Whether a run's sizes allow copies of 16 bytes, where those are not sure to."""
+
+    def forms(self) -> list[tuple[Dim, Operand]]:
+        """The ways to bring it in, each with the condition under which a run takes it."""
+        if self.is_aligned == 0:
+            return [(1, self)]
+        widest = replace(self, width=COPIED_BYTES[0] // self.exact_type.bytes, is_copied=True)
+        return [(self.is_aligned, widest), (1 - self.is_aligned, self)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class GemmOperands:
         )
 
 
-def is_worth_tiling(n: dims.Dim, k: dims.Dim) -> bool:
+def is_worth_tiling(n: Dim, k: Dim) -> bool:
     return not any(dims.surely_le(size, SHORTEST_SIDE - 1) for size in (n, k))
 
 
@@ -79,6 +89,10 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
     operand = Operand(region, kind, dtype_of(source), not is_across, load, guard, along)
     is_uniform = guard is None or direction not in analysis.dependencies(guard)
     if load is not None:
+        widest = COPIED_BYTES[0] // dtype_of(source).bytes
+        if is_uniform and step_in_run(addresses[0], direction, widest) != 1:
+            is_aligned = _is_aligned(addresses[0], axes, direction, widest)
+            operand = replace(operand, is_aligned=is_aligned)
         for width in (size // dtype_of(source).bytes for size in COPIED_BYTES):
             if width == 1 or (
                 width and is_uniform and step_in_run(addresses[0], direction, width) == 1
@@ -95,13 +109,23 @@ def _operand(op: ContractOp, region: Region, kind: str, analysis: Analysis) -> O
     return operand
 
 
-def _step(address: dims.Dim, axis: Variable) -> dims.Dim | None:
+def _is_aligned(address: Dim, axes: Sequence[Variable], axis: Variable, width: int) -> Dim:
+    """The condition on the sizes under which each `width` steps of `axis` are an aligned vector."""
+    strides = [dims.stride(address, each) for each in axes if each is not axis]
+    known = [each for each in strides if each is not None and dims.leaves(each).isdisjoint(axes)]
+    if dims.stride(address, axis) != 1 or len(known) < len(strides):
+        return 0
+    start, extent = dims.substitute(address, dict.fromkeys(axes, 0)), axis.at_most[0] + 1
+    return dims.eq(sum(each % width for each in {start, extent, *known}), 0)
+
+
+def _step(address: Dim, axis: Variable) -> Dim | None:
     """From the axis's first step to its second."""
     first, second = (dims.substitute(address, {axis: position}) for position in (0, 1))
     return second - first
 
 
-def step_in_run(address: dims.Dim, axis: Variable, width: int) -> int | None:
+def step_in_run(address: Dim, axis: Variable, width: int) -> int | None:
     """0 if each `width` steps of the axis share an element, or 1 if they are an aligned vector."""
     extent = axis.at_most[0] + 1
     if extent % width != 0:
