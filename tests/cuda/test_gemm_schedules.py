@@ -125,6 +125,7 @@ def four_bit_matmul(element, lhs="x", first=""):
     return model(text, w=codes, s=rng.choice([0.5, 1, -1], 136 * 3).astype(dtype), z=zeros)
 
 
+@pytest.mark.slow
 def test_four_bit_weights_of_a_half_model_use_the_tensor_cores(monkeypatch):
     monkeypatch.setattr(gemm, "BUSY_SHARE", 0)
     proto = four_bit_matmul("float16", "a", "a = Relu(x)")
@@ -148,6 +149,7 @@ def test_each_gemm_of_a_half_network_copies_its_operands_to_the_tensor_cores(bui
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
+@pytest.mark.slow
 def test_a_half_model_stays_on_the_tensor_cores_when_it_is_quantised(precision):
     text = "(float16[9, 128] x) => (float16 y) { a = Relu(x) y = MatMul(a, w) }"
     proto, feed = model(text, w=random(128, 128, dtype=np.float16)), {"x": whole(9, 128, dtype=F16)}

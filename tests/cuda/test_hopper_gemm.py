@@ -92,6 +92,7 @@ def test_a_block_takes_several_tiles_through_a_fused_epilogue(monkeypatch):
 
 
 @pytest.mark.parametrize(("element", "is_used"), [("uint8", False), ("int8", True)])
+@pytest.mark.slow
 def test_signed_bytes_use_integer_wgmma(element, is_used):
     rng = np.random.default_rng(0)
     text = f"({element}[70, 144] x, {element} z) => (int32 y) {{ y = MatMulInteger(x, w, z) }}"
