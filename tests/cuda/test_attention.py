@@ -9,12 +9,15 @@ import pytest
 from onnxcc.backends.common.schedules import Subject
 from onnxcc.backends.cuda.attention import flash, survey
 from onnxcc.backends.targets.gpus import SM_80
+from onnxcc.compiler import Compilation
 from onnxcc.dialects import loop
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.dialects.structured import AttentionOp
 from onnxcc.errors import CompileError
-from tests.cuda.devices import HOPPER, agree, gpu_module, on_gpu, ptx_of
+from onnxcc.lowering.scheduling import kernel_ops, prepare_kernels
+from onnxcc.options import Options
+from tests.cuda.devices import CUDA, HOPPER, agree, gpu_module, on_gpu, ptx_of
 from tests.lowering import test_attention as spellings
 from tests.models import assert_same, lowered, model, random
 from tools import assemble
@@ -88,6 +91,17 @@ def test_the_rest_is_expanded(proto):
     assert not any("attention" in x.name for x in attention_of(proto, **AMPERE).variants)
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [(64, []), (256, ["cuda.generic"]), (4096, ["cuda.rows"])],
+)
+def test_decoding_splits_a_long_cache(keys, expected):
+    compilation = Compilation(causal("float16", 64, batch=1, m=1, n=keys), Options(**CUDA | AMPERE))
+    prepare_kernels(module := compilation.lower("scheduled"), compilation.providers)
+    *_, (last, _) = kernel_ops(module, compilation.providers)
+    assert ([] if isinstance(last, AttentionOp) else [x.name for x in last.variants]) == expected
+
+
 def check_sizes(element, depth, columns, sizes, **options):
     dtype, tolerance = TYPES[element]
     tolerance = 4e-3 if options.get("uses_tf32") else tolerance
@@ -102,7 +116,7 @@ def check_sizes(element, depth, columns, sizes, **options):
     agree(causal(element, depth, columns), *feeds, options=options, rtol=tolerance, atol=tolerance)
 
 
-SIZES = [(1, 1, 1), (2, 3, 200), (1, 9, 5), (1, 70, 150), (1, 20, 0), (0, 2, 2)]
+SIZES = [(1, 1, 1), (2, 3, 200), (1, 1, 1100), (1, 9, 5), (1, 70, 150), (1, 20, 0), (0, 2, 2)]
 
 
 @pytest.mark.parametrize(

@@ -76,10 +76,8 @@ class GridWriter(FunctionWriter):
                 return self.intrinsic("maxnum", *inputs)
             case grid.NativeOp():
                 return self.nvvm("ex2.approx.ftz.f", inputs, [F32])
-            case grid.PackHalvesOp() if op.kind.data == "f16":
-                return self.define(f"bitcast {self.cast(inputs[0], DType.F16)} to i32", I32)
             case grid.PackHalvesOp():
-                return self.pack_bfloat16(inputs[0])
+                return self.pack_halves(op.kind.data, inputs[0])
             case grid.SharedOp():
                 return self.shared_memory()
             case grid.WarpShuffleOp():
@@ -93,9 +91,10 @@ class GridWriter(FunctionWriter):
                 return self.mma(op.kind.data, *map(self.registers, inputs))
         return super().value(op, inputs, dtype, lanes)
 
-    def pack_bfloat16(self, pair: Value) -> Value:
-        rounded = self.define(f"fptrunc {pair} to <2 x bfloat>", I32)
-        return self.define(f"bitcast <2 x bfloat> {rounded.text} to i32", I32)
+    def pack_halves(self, kind: str, pair: Value) -> Value:
+        type_ = "<2 x half>" if kind == "f16" else "<2 x bfloat>"
+        rounded = self.define(f"fptrunc {pair} to {type_}", I32)
+        return self.define(f"bitcast {type_} {rounded.text} to i32", I32)
 
     def registers(self, vector: Value) -> list[Value]:
         return [self.shuffled([vector], [lane]) for lane in range(vector.lanes)]

@@ -88,9 +88,9 @@ class SimulatedWriter(HopperWriter):
     def within(self, space: int, pointer: Value) -> Value:
         return pointer
 
-    def pack_bfloat16(self, pair: Value) -> Value:
-        """LLVM would call a function of its own, which the library lacks."""
-        return self.simulator("pack_bfloat16", *self.registers(pair), gives=I32)
+    def pack_halves(self, kind: str, pair: Value) -> Value:
+        """On a host without the instruction, LLVM would call a function that the library lacks."""
+        return self.simulator(f"pack_{kind}", *self.registers(pair), gives=I32)
 
     def shared_memory(self) -> Value:
         return self.simulator("shared", gives=ADDRESS)

@@ -15,6 +15,7 @@ from onnxcc.dialects.builders.insertion import building, located
 from onnxcc.dialects.builders.scalars import Scalar, load, reduce_over
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.expansion import Inliner
+from onnxcc.dialects.loop import NestOp
 from onnxcc.dialects.schedules import Variant
 from onnxcc.dialects.structured import AttentionOp
 from onnxcc.lowering.provider import Unsuitable
@@ -38,7 +39,7 @@ def common_split(op: AttentionOp, variants: Sequence[Variant]) -> int:
     return max(sizes, default=0)
 
 
-def split_keys(op: AttentionOp, keys_per_part: int, most_parts: Dim | None = None) -> None:
+def split_keys(op: AttentionOp, keys_per_part: int, most_parts: Dim | None = None) -> NestOp:
     """Give `op` its workspace [*batch, part, row, n + 2], and add the kernel that merges it."""
     assert op.parent is not None
     (columns, keys), batch = op.sizes("n", "key"), op.sizes("batch")
@@ -73,3 +74,5 @@ def split_keys(op: AttentionOp, keys_per_part: int, most_parts: Dim | None = Non
             lambda p: inliner.inline(op.probability, index, p)[0],
         )
         inliner.inline(op.epilogue, index, result)
+    assert isinstance(op.next_op, NestOp)
+    return op.next_op

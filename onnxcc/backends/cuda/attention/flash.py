@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -10,14 +10,24 @@ from onnxcc.backends.common.attention import softmax, split_keys
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cuda.attention import survey
 from onnxcc.backends.cuda.attention.kernel import FlashKernel, Plan
-from onnxcc.backends.cuda.attention.products import FmaProducts, HalfProducts, Tf32Products
+from onnxcc.backends.cuda.attention.products import (
+    FmaProducts,
+    HalfProducts,
+    Products,
+    Tf32Products,
+)
 from onnxcc.backends.cuda.attention.tiles import Layout, Operand
 from onnxcc.backends.cuda.fragments import ROWS
+from onnxcc.backends.cuda.loops import Generic, Rows
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims
+from onnxcc.dialects.attributes import shape_of
 from onnxcc.dialects.builders.insertion import building
 from onnxcc.dialects.builders.shapes import require
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import F16_AND_BF16, DType
+from onnxcc.dialects.grid import WARP
+from onnxcc.dialects.schedules import ScheduleAttr, reached
 from onnxcc.dialects.structured import AttentionOp
 from onnxcc.lowering.provider import Frame, GridWork, Unsuitable
 
@@ -30,6 +40,7 @@ SURVEY_FROM = 1 << 24
 MOST_ACCUMULATORS = 160
 """How many of a thread's 255 registers may hold sums and scores."""
 FMA, TF32 = "fma", "mma.tf32"
+PRODUCTS: dict[str, Callable[[int, Target], Products]] = {FMA: FmaProducts, TF32: Tf32Products}
 
 
 def find_attention(subject: Subject) -> AttentionOp:
@@ -147,11 +158,11 @@ class FlashAttention(Schedule):
 
     def plan(self, subject: Subject) -> Plan:
         operands = operands_of(subject)
-        layouts = map(self.layout, operands, (self.mc, self.kc, self.kc))
-        return Plan(operands, self.stages, self.keys_per_part, *layouts)
+        queries, keys, values = map(self.layout, operands, (self.mc, self.kc, self.kc))
+        return Plan(operands, self.stages, self.keys_per_part, queries, keys, values)
 
     def build(self, subject: Subject, frame: Frame) -> GridWork:
-        products = {FMA: FmaProducts, TF32: Tf32Products}.get(self.instruction, HalfProducts)
+        products = PRODUCTS.get(self.instruction, HalfProducts)
         return FlashKernel(subject, frame, self.plan(subject), products).build()
 
 
@@ -168,5 +179,15 @@ def prepare_attention(op: AttentionOp) -> None:
         require(dims.le(blocks, MOST_BLOCKS), message, blocks)
     if keys_per_part := split_keys.common_split(op, op.variants):
         parts = dims.minimum(dims.ceildiv(ENOUGH_WARPS, dims.maximum(heads, 1)), MOST_PARTS)
-        split_keys.split_keys(op, keys_per_part, parts)
+        merging = split_keys.split_keys(op, keys_per_part, parts)
+        merging.schedule = _merging_schedule(shape_of(op.workspace[0])[len(op.axes("batch"))])
     survey.add_survey(op, min((int(limit) for limit in limits if limit), default=0))
+
+
+def _merging_schedule(parts: Dim) -> ScheduleAttr:
+    """A thread would wait for the parts' loads one after the other, so a warp shares many."""
+    shared = replace(Rows(WARP).as_variant(), condition=dims.le(WARP // 2, parts))
+    variants = (
+        each for each in (shared, Generic("it has few parts").as_variant()) if each.condition != 0
+    )
+    return ScheduleAttr(tuple(reached(variants, None, tied=False)))

@@ -31,6 +31,7 @@ from onnxcc.backends.cuda.fragments import (
     row_of,
 )
 from onnxcc.backends.cuda.teams import Team, TeamBuilder
+from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import dtype_of
 from onnxcc.dialects.base import yielded
@@ -118,7 +119,11 @@ class OnlineSoftmax:
 
 class FlashKernel:
     def __init__(
-        self, subject: Subject, frame: Frame, plan: Plan, products: type[Products]
+        self,
+        subject: Subject,
+        frame: Frame,
+        plan: Plan,
+        products: Callable[[int, Target], Products],
     ) -> None:
         op = subject.op
         assert isinstance(op, AttentionOp)

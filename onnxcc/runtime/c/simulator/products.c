@@ -107,17 +107,38 @@ static void accumulate(uint32_t *const sums[WARP], const struct panel left[2],
   }
 }
 
-/* cvt.rn.bf16x2.f32: to the nearest, and ties to even. */
-uint32_t onnxcc_simulator_pack_bfloat16(struct block *block, float low, float high) {
-  (void)block;
-  uint32_t packed = 0, bits;
-  for (int half = 0; half < 2; half++) {
-    float value = half ? high : low;
-    memcpy(&bits, &value, sizeof bits);
-    packed |= (isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16) << 16 * half;
-  }
-  return packed;
+/* cvt.rn.f16x2.f32 and cvt.rn.bf16x2.f32: to the nearest, and ties to even. */
+
+static uint32_t word_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
 }
+
+static uint32_t without_low_bits(uint32_t bits, int count) {
+  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
+
+static uint32_t round_bf16(float value) {
+  return isnan(value) ? 0x7fff : without_low_bits(word_of(value), 16);
+}
+
+/* Adding 0.5 leaves a subnormal's multiple of 2^-24 in the low bits. */
+static uint32_t round_f16(float value) {
+  float size = float_of(word_of(value) & INT32_MAX);
+  uint32_t code = size < 0x1p-14f ? word_of(size + 0.5f) - word_of(0.5f)
+                  : size < 65520  ? without_low_bits(word_of(size) - ((127 - 15) << 23), 13)
+                                  : 0x7c00;
+  return isnan(value) ? 0x7fff : code | word_of(value) >> 31 << 15;
+}
+
+#define PACK(kind)                                                                                 \
+  uint32_t onnxcc_simulator_pack_##kind(struct block *block, float low, float high) {              \
+    (void)block;                                                                                   \
+    return round_##kind(low) | round_##kind(high) << 16;                                           \
+  }
+PACK(f16)
+PACK(bf16)
 
 /* ex2.approx.ftz.f32, by a Taylor series, since the library is not linked with libm. */
 float onnxcc_simulator_ex2_approx_ftz_f(struct block *block, int32_t site, float x) {
