@@ -68,6 +68,7 @@ def surveys(monkeypatch, without_kernel_cache):
         (causal("float16", 64, batch=1, m=128, n=128), {}, ["mma.f16 64x64x2"]),
         (causal("float16", 256, m=512), {}, ["mma.f16 64x32x2"]),
         (causal("float16", 64, m=1), {}, ["mma.f16 16x32x3"]),
+        (causal("float16", 8, n="m"), {}, ["fma 128x64x2"]),
         (causal("float", 64, n="m"), {}, ["fma 64x64x2"]),
         (causal("float", 64, n="m"), {"uses_tf32": True}, ["mma.tf32 64x64x2"]),
         (causal("float16", 64, m=1), ONLY_HOPPER, ["mma.f16 16x32x3"]),

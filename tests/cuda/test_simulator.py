@@ -470,3 +470,21 @@ def test_several_host_threads_at_once(library):
     with ThreadPoolExecutor(4) as pool:
         for n, found in zip(range(200, 208), pool.map(rotated, range(200, 208)), strict=True):
             assert np.array_equal(found, np.roll(counting(256), -n))
+
+
+# Single instructions on floats
+
+
+@BODIES.add
+def rounds_pairs(at, y, x, *_):
+    pair = x.load(2 * at.thread, 2)
+    for number, dtype in enumerate((DType.F16, DType.BF16)):
+        y.holding(DType.I32).store(grids.pack_halves(pair, dtype), number * at.n + at.thread)
+
+
+def test_pairs_are_rounded_to_even(gpu):
+    ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 3 * 2**-25]
+    x = np.float32([*ties, -0.0, 6.1e-5, 65519, -65520, 3.4e38, np.inf])
+    y = gpu.run(rounds_pairs, (2, 12), x, dtype=np.uint16, threads=6, n=6)
+    for found, dtype in zip(y, (DType.F16, DType.BF16), strict=True):
+        np.testing.assert_array_equal(found, dtype.convert(x).view(np.uint16))

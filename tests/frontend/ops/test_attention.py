@@ -144,7 +144,7 @@ def test_group_query_attention_in_float16_and_on_a_gpu():
     ]
     feeds[0]["bias"][..., 1] = -np.inf
     check(proto, *feeds, atol=4e-3)
-    agree(proto, *feeds)
+    agree(proto, *feeds, atol=4e-3)  # an online softmax rounds its weights before it divides
 
 
 def test_caches_that_share_their_buffer():

@@ -11,6 +11,7 @@ from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cuda.attention import survey
 from onnxcc.backends.cuda.attention.kernel import FlashKernel, Plan
 from onnxcc.backends.cuda.attention.products import (
+    HALF_K,
     FmaProducts,
     HalfProducts,
     Products,
@@ -63,7 +64,12 @@ def operands_of(subject: Subject) -> list[Operand]:
 
 
 def half_type(operands: Sequence[Operand]) -> DType | None:
-    """The 16-bit float that holds all the operands exactly, if there is one."""
+    """The 16-bit float that holds all the operands exactly, if they suit the tensor cores.
+
+    A head that does not fill one instruction would gain too little for rounding its probabilities.
+    """
+    if operands[0].size < HALF_K:
+        return None
     return next((half for half in F16_AND_BF16 if all(x.dtype is half for x in operands)), None)
 
 

@@ -53,7 +53,7 @@ class WgmmaAttention(FlashAttention):
         if not subject.target.has_wgmma:
             raise OtherKind("it needs the image sm_90a")
         if (half := half_type(operands_of(subject))) is None:
-            raise OtherKind("its operands are not all float16 or all bfloat16")
+            raise OtherKind("it takes heads of at least 16, all in float16 or all in bfloat16")
         if any(isinstance(op, scalar.CheckOp) for op in subject.op.walk()):
             raise Unsuitable("a thread that fails a check would leave its warpgroup")
         return [f"wgmma.{half.spelling}"]
