@@ -16,6 +16,8 @@ from xdsl.dialects.builtin import LocationAttr, ModuleOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from onnxcc.compiler import Compilation
+from onnxcc.dialects.attributes import WeightsAttr
+from onnxcc.dialects.weights import Weights
 from onnxcc.distributed.libraries import Cpu, Library
 from onnxcc.frontend.reader import ModelSource
 from onnxcc.options import Options
@@ -38,6 +40,13 @@ class _Op(NamedTuple):
     properties: dict[str, Attribute]
     location: LocationAttr
     regions: list[_Block]
+
+
+def _standing_alone(attribute: Attribute) -> Attribute:
+    """Traced weights would bring all the model's parameters along to each stage."""
+    if isinstance(attribute, WeightsAttr):
+        return WeightsAttr(Weights(attribute.data.compute()))
+    return attribute
 
 
 def optimized(
@@ -68,7 +77,8 @@ class Recipe:
             blocks = [region.block for region in op.regions]
             regions = [_Block(definitions(b.args), list(map(record, b.ops))) for b in blocks]
             operands, results = list(map(number, op.operands)), definitions(op.results)
-            return _Op(type(op), operands, results, dict(op.properties), op.location, regions)
+            properties = {key: _standing_alone(value) for key, value in op.properties.items()}
+            return _Op(type(op), operands, results, properties, op.location, regions)
 
         return Recipe(_Block([], list(map(record, ops))))
 

@@ -52,7 +52,7 @@ def guarded(proto, guards, **options):
             for value in call.buffers
         ]
         unit.call("guard_launch", call.work.scratch_bytes)
-        emit_located(call.launch(self.runtime.context, places, after=None))
+        emit_located(call.launch(self.runtime.context, places, maps=(), after=None))
         unit.call("guard_finish")
 
     def piece(scratch, key, start, size):

@@ -30,7 +30,7 @@ from tests.models import check, model, ops_of, random
 
 VALUES = {
     "mc": [1, 2, 5, 16, 17, 32, 64, 128, 256, 300, 0],
-    "nc": [8, 16, 32, 48, 64, 96, 128, 256, 512, 0],
+    "nc": [2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 512, 0],
     "kc": [0, 1, 3, 8, 16, 24, 32, 64, 100, 128, 4096],
     "min_rows": [1, 6, 8, 9, 40],
     "keys_per_part": [0, 1, 7, 64],
@@ -43,7 +43,9 @@ VALUES = {
     "piece": [1, 3, 16, 1000, 0],
     "most_ranked": [1, 5, 100, 0],
     "digit_bits": [1, 4, 16, 17],
-    "rows": [16, 32, 80, 8],
+    "lanes": [4, 8, 32, 5],
+    "unroll": [1, 2, 4, 3],
+    "rows": [1, 16, 32, 80, 8],
     "columns": [16, 48, 256, 0],
     "threads": [32, 256, 64],
     "split_k": [1, 2, 4, 3],
@@ -149,6 +151,7 @@ def test_accepted_parameters_are_right_on_the_cpu(name, draw, guards):  # noqa: 
 @given(draw=st.randoms(use_true_random=True))
 def test_accepted_parameters_are_right_on_the_gpu(draw):
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ONNXCC_DUMP_KERNELS", raising=False)  # only defaults are held to no spills
         edit_schedules(patch, draw)
         feeds = (feed_for(GPU_MODEL, *each) for each in [*SIZES, (140, 33)])
         agree(GPU_MODEL, *feeds, rtol=1e-3, atol=1e-4)
@@ -176,6 +179,12 @@ WIDE_WINDOW = model(
     }""",
     w=random(80, 1, 3, 3),
 )
+OWN_MODELS = {
+    "cpu.window": WIDE_WINDOW,
+    "cuda.wgmma_attention": causal("float16", 16),
+    "cuda.gemv": model("(float[n, 4096] x) => (float y) { y = MatMul(x, w) }", w=random(4096, 8)),
+    "cuda.sort": model("(float[n, 40] x) => (float y) { y, places = TopK(x, k) }", k=[3]),
+}
 EXAMPLES = {
     "cpu.decoding_attention": "cached",
     "cpu.flash_attention": "attention",
@@ -206,11 +215,11 @@ EXAMPLES = {
     [kind for each in (CpuProvider, CudaProvider) for kind in (*each.schedules, each.fallback)],
     ids=lambda kind: kind.name,
 )
+@pytest.mark.slow
 def test_each_parameter_steers_the_code(kind):
     is_cpu = kind.name in EXAMPLES
     proto = CASES[EXAMPLES[kind.name]][0] if is_cpu else GPU_MODEL
-    proto = WIDE_WINDOW if kind.name == "cpu.window" else proto
-    proto = causal("float16", 16) if kind.name == "cuda.wgmma_attention" else proto
+    proto = OWN_MODELS.get(kind.name, proto)
     options = {} if is_cpu else CUDA | TF32 | ({"images": ("sm_90a",)} if kind.unproven else {})
     compilation = compiler.Compilation(proto, Options(**options))
     ops = list(kernel_ops(compilation.lower("scheduled"), compilation.providers))

@@ -165,6 +165,7 @@ def test_the_search_takes_a_gpus_schedules(monkeypatch, tmp_path):
         "model.onnx",
     )
     slow_unless(monkeypatch, "never")
+    monkeypatch.delenv("ONNXCC_DUMP_KERNELS", raising=False)  # only defaults are held to no spills
     trials = Trials(Path("model.onnx"), ["inputs.npz"], Options(**CUDA), 1, tmp_path)
     outcome = search.search(trials, float("inf"), 0)
     assert outcome.is_complete and not outcome.rejected and not outcome.choices

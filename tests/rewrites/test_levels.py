@@ -12,6 +12,7 @@ from onnxcc.backends.registry import create_providers
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.cli.main import app
 from onnxcc.compiler import pipeline
+from onnxcc.devtools.opt import pass_table
 from onnxcc.dialects.passes import Level
 from onnxcc.options import Options
 from onnxcc.ort.session.options import ENABLING_ENTRIES, OPTIMIZERS, with_passes
@@ -81,7 +82,8 @@ def test_the_guide_lists_each_pass_with_its_level():
     guide = (Path(__file__).parents[2] / "docs/optimizations.md").read_text()
     words = {"0": 0, "1": 1, "2": 2, "3": 3, "on request": Level.ON_REQUEST}
     rows = re.findall(r"^\| (\d|on request) \| `([a-z0-9-]+)` \|", guide, re.MULTILINE)
-    assert {name: words[level] for level, name in rows} == LEVELS
+    levels = {name: entry.passes[0].level for name, entry in pass_table().items()}
+    assert {name: words[level] for level, name in rows} == levels
 
 
 GELU = graph("float[n] x", "y = Gelu(x)")
