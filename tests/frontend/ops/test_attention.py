@@ -6,14 +6,16 @@ import pytest
 
 from onnxcc.dialects import dims
 from onnxcc.dialects.attributes import shape_of
+from onnxcc.dialects.evaluator.modules import evaluate
 from onnxcc.errors import RunError
-from tests.cuda.devices import agree
+from tests.cuda.devices import agree, on_gpu
 from tests.frontend.ops.test_microsoft import CACHE, contrib, grouped, ints, step
 from tests.frontend.ops.test_quantization import codes
 from tests.models import (
     assert_same,
     check,
     compiled,
+    lowered,
     model,
     onnxruntime_outputs,
     ops_of,
@@ -135,6 +137,7 @@ def test_group_query_attention_ignores_what_no_query_sees():
 
 def test_group_query_attention_in_float16_and_on_a_gpu():
     proto = grouped(", local_window_size = 3", f'q, k, v, {CACHE}, "", "", "", bias')
+    in_float32 = lowered(proto, "graph")
     for value in (*proto.graph.input, *proto.graph.output):
         if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
@@ -144,7 +147,14 @@ def test_group_query_attention_in_float16_and_on_a_gpu():
     ]
     feeds[0]["bias"][..., 1] = -np.inf
     check(proto, *feeds, atol=4e-3)
-    agree(proto, *feeds, atol=4e-3)  # an online softmax rounds its weights before it divides
+    # An online softmax rounds in other places than the evaluator, but must be no less accurate.
+    library, in_float16 = on_gpu(proto), lowered(proto, "graph")
+    for feed in feeds:
+        wide = {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in feed.items()}
+        ours, rounded = library.run(feed), evaluate(in_float16, feed)
+        for name, exact in evaluate(in_float32, wide).items():
+            assert ours[name].dtype == np.float16 and ours[name].shape == exact.shape
+            assert abs(ours[name] - exact).max() <= abs(rounded[name] - exact).max()
 
 
 def test_caches_that_share_their_buffer():
