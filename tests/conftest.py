@@ -42,6 +42,12 @@ def without_kernel_cache(monkeypatch):
 
 
 @pytest.fixture
+def without_kernel_dumps(monkeypatch):
+    """CI dumps kernels for ptxas, which turns templates off and allows no spilled register."""
+    monkeypatch.delenv("ONNXCC_DUMP_KERNELS", raising=False)
+
+
+@pytest.fixture
 def without_direct_convolutions(monkeypatch):
     """For tests of GEMMs and of Winograd's algorithm, whose small models would not reach them."""
     from onnxcc.backends.cpu.direct import choice

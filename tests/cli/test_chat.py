@@ -78,7 +78,11 @@ def test_a_wrong_setting_ends_the_chat_at_once(scripted, command):
 @pytest.mark.slow
 def test_ctrl_c_stops_a_reply_and_keeps_the_chat(scripted):
     ours, theirs = pty.openpty()
-    script = "import os; os.login_tty(0); from onnxcc.__main__ import main; main()"
+    script = (
+        "import os, signal; os.login_tty(0)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it\n"
+        "from onnxcc.__main__ import main; main()"
+    )
     line, environment = (
         [sys.executable, "-c", script, "chat", scripted],
         os.environ | {"TERM": "dumb"},

@@ -47,7 +47,7 @@ def test_fixed_sizes_give_an_exact_workspace(command):
 def test_a_library_for_another_machine_is_described(command):
     write_library("net.onnx", Path("arm.so"), Options(target="neon", providers=("cuda", "cpu")))
     printed = command("inspect arm.so")[1]
-    assert "Target: neon and GPU sm_80\n" in printed and "on cuda" in printed
+    assert "Target: neon and GPU sm_90a, sm_80\n" in printed and "on cuda" in printed
 
 
 def test_a_model_that_does_not_compile_is_described(command):

@@ -159,13 +159,13 @@ def test_it_climbs_to_the_fastest_schedule_that_is_right(command, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_kernel_dumps")
 def test_the_search_takes_a_gpus_schedules(monkeypatch, tmp_path):
     onnx.save(
         model("(float[n, 300] x) => (float y) { y = MatMul(x, w) }", w=random(300, 16)),
         "model.onnx",
     )
     slow_unless(monkeypatch, "never")
-    monkeypatch.delenv("ONNXCC_DUMP_KERNELS", raising=False)  # only defaults are held to no spills
     trials = Trials(Path("model.onnx"), ["inputs.npz"], Options(**CUDA), 1, tmp_path)
     outcome = search.search(trials, float("inf"), 0)
     assert outcome.is_complete and not outcome.rejected and not outcome.choices

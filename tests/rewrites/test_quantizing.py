@@ -206,6 +206,7 @@ def test_tied_embeddings_are_stored_once(precision, bits):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_kernel_dumps")
 def test_other_weights_reuse_the_template_unless_they_cannot_be_rounded(caplog):
     x, matrices = random(4, 128), [random(128, 96, seed=seed) for seed in range(3)]
     matrices[2][5, 6] = np.nan
@@ -221,6 +222,7 @@ def test_other_weights_reuse_the_template_unless_they_cannot_be_rounded(caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [None, "sse2"] if platform.machine() == "x86_64" else [None])
+@pytest.mark.usefixtures("without_kernel_dumps")
 def test_other_filters_reuse_the_template(target, caplog):
     text = "(float[1, 32, 16, 16] x) => (float y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }"
     caplog.set_level("INFO", "onnxcc")
