@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from onnxcc.backends.common import storage
+from onnxcc.backends.common.accesses import TRANSCENDENTAL_COST, cost, steps
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cuda.arena import SHARED_BYTES, DeviceBuffer
 from onnxcc.backends.cuda.block_tiles import BAND, BlockTiles, tile_count
@@ -71,10 +72,11 @@ def _half_type(operands: GemmOperands) -> DType | None:
     return dtype if fits and dtype in F16_AND_BF16 else None
 
 
-def _loads_simply(operands: GemmOperands) -> bool:
-    """Whether loading takes so few registers that a thread has room for 128 accumulators."""
+def _spares_registers(operands: GemmOperands) -> bool:
+    """Whether its loads and its epilogue leave a thread room for 128 accumulators."""
     is_fixed = isinstance(dims.product(operands.op.sizes("k")), int)
-    return is_fixed and operands.lhs.is_copied and operands.rhs.is_copied
+    is_light = dims.surely_le(cost(steps(operands.op.epilogue)), TRANSCENDENTAL_COST)
+    return is_fixed and is_light and operands.lhs.is_copied and operands.rhs.is_copied
 
 
 def _instructions(operands: GemmOperands, uses_tf32: bool) -> list[str]:
@@ -118,7 +120,7 @@ class Gemm(Schedule):
         ):
             kc //= 2
         # With four warps, two blocks share a processor however many registers a thread takes.
-        most = LARGE_TILE * (LARGE_TILE if _loads_simply(operands) else MEDIUM_TILE)
+        most = LARGE_TILE * (LARGE_TILE if _spares_registers(operands) else MEDIUM_TILE)
         warps = 4 if instruction != FMA and split_k == 1 and mc * nc <= most else 8
         schedule = cls(mc, nc, kc, split_k, 2, instruction, warps, BAND)
         stages = budget // Plan(operands, schedule).stage_bytes
@@ -134,7 +136,7 @@ class Gemm(Schedule):
         op, uses_tf32, width = operands.op, subject.uses_tf32, tile_width(operands.op)
         # It gains too little to be worth a variant, so only fixed sizes get the largest tile.
         largest, is_mma = (LARGE_TILE, 2 * LARGE_TILE), _instructions(operands, uses_tf32)[0] != FMA
-        is_wide = is_mma and _loads_simply(operands) and op.sizes("n")[0] % largest[1] == 0
+        is_wide = is_mma and _spares_registers(operands) and op.sizes("n")[0] % largest[1] == 0
         if is_wide and fills_device(subject, op, 2 * largest[0], 2 * largest[1]) == 1:
             yield 1, cls.of(operands, *largest, uses_tf32, SHARED_BYTES)
         tiles = [(MEDIUM_TILE if op.dtype.bytes > 4 else LARGE_TILE, width)]
