@@ -23,6 +23,8 @@ from onnxcc.dialects.dims import MAX_SIZE, Dim, ceildiv, maximum, minimum
 from onnxcc.dialects.dtypes import DType
 
 ROW_PANELS = 4
+LEAST_HEIGHT = 4
+"""A tile of this many rows has enough accumulators to hide their latency."""
 
 
 @dataclass(frozen=True)
@@ -140,11 +142,13 @@ class _Stream:
 
 
 def _build_panel(tile: Tile, product: PanelProduct) -> None:
+    fetched = min(tile.unroll, 2) * tile.panel * tile.stored.bytes
+    # Few rows take lower tiles, since it takes this many to prefetch every line of the next panel.
+    for_prefetching = minimum(fetched // CACHE_LINE, product.rows // LEAST_HEIGHT)
     # Tiles of nearly equal height: a last one of a row or two could not fill the pipeline.
-    tiles = opaque((product.rows + tile.rows - 1) // tile.rows)
+    tiles = opaque(maximum((product.rows + tile.rows - 1) // tile.rows, for_prefetching))
     short, tall_tiles = opaque(product.rows // tiles), opaque(product.rows % tiles)
     steps = tiles * product.taps * (product.run // tile.unroll)
-    fetched = min(tile.unroll, 2) * tile.panel * tile.stored.bytes
     panel = _Stream(product.next_panel, ceildiv(fetched, maximum(tiles, 1)), product.gap)
     inputs = _Stream(
         product.next_inputs, minimum(ceildiv(product.next_input_bytes, steps), CACHE_LINE)
