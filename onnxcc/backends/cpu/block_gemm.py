@@ -17,7 +17,6 @@ from xdsl.ir import SSAValue
 
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.codes import PackedCodes
-from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.dequantizing import Dequantizer
 from onnxcc.backends.cpu.gemm import (
@@ -243,7 +242,10 @@ class BlockBuilder(GemmBuilder):
 
         def add_words(number: Dim) -> None:
             first = k + number * 4 * fields
-            self.prefetch(item, stored, first, ahead)
+            for panel in stored:
+                self.prefetch_panel(
+                    codes.load, item, panel, first, ahead, self.tile.panel * I32.bytes
+                )
             words = self.vectors(item, stored, codes.field.word, first)
             for field in range(fields):
                 weights = [_field(word, field, codes.bits) for word in words]
@@ -274,13 +276,6 @@ class BlockBuilder(GemmBuilder):
             [apply("dot2", cell.get(), 0x10001) + start for cell in cells]
             for cells, start in zip(sums, starts, strict=True)
         ]
-
-    def prefetch(self, item: Item, stored: Sequence[Dim], k: Dim, ahead: Dim) -> None:
-        for panel in stored:
-            self.enter(item, 0, panel * self.tile.panel, [k])
-            words = self.address(self.product.codes.load).holding(DType.U8)
-            for line in range(0, self.tile.panel * I32.bytes, CACHE_LINE):
-                (words + (ahead + line)).prefetch()
 
 
 def _field(words: Scalar, field: int, bits: int) -> Scalar:

@@ -17,7 +17,6 @@ from xdsl.ir import Operation, SSAValue
 
 from onnxcc.backends.common.bodies import BodyBuilder
 from onnxcc.backends.common.codes import Field, Scaled
-from onnxcc.backends.common.memory import CACHE_LINE
 from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cpu.gemm import (
     KC_RANGE,
@@ -42,7 +41,6 @@ from onnxcc.dialects.builders.arithmetic import fma
 from onnxcc.dialects.builders.kernels import Pointer, for_range, opaque
 from onnxcc.dialects.builders.scalars import Scalar
 from onnxcc.dialects.dims import Dim, Shape, ceildiv, maximum, minimum
-from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.module import used_values
 from onnxcc.lowering.provider import Frame, Work
 
@@ -211,12 +209,9 @@ class DequantizingBuilder(GemmBuilder):
     def prefetch_codes(self, item: Item, panel: Dim, k: Dim) -> None:
         """Prefetch as many codes as a turn from `k` reads, further on in the panel's stream."""
         load = self.operands.weights
-        self.enter(item, 0, panel * self.tile.panel, [k])
-        codes = self.address(load).holding(DType.U8)
         rows = dims.bounds(shape_of(load.source)[-2])[1] / max(dims.bounds(self.run)[1], 1)
         size = math.ceil(rows * self.unroll * self.tile.panel * load.indexed.dtype.bytes)
-        for line in range(0, size, CACHE_LINE):
-            (codes + (PREFETCH_BYTES + line)).prefetch()
+        self.prefetch_panel(load, item, panel, k, PREFETCH_BYTES, size)
 
     def dequantize_slice(self, item: Item, panel: Dim, groups: Share, parts: Dim) -> None:
         width = self.tile.panel

@@ -257,6 +257,15 @@ class GemmBuilder:
     def address(self, load: scalar.LoadOp) -> Pointer:
         return self.body.source(load).pointer + self.position(load)
 
+    def prefetch_panel(
+        self, load: scalar.LoadOp, item: Item, panel: Dim, k: Dim, ahead: Dim, size: int
+    ) -> None:
+        """Prefetch `size` bytes of a stored panel, `ahead` bytes beyond what step `k` loads."""
+        self.enter(item, 0, panel * self.tile.panel, [k])
+        start = self.address(load).holding(DType.U8)
+        for line in range(0, size, CACHE_LINE):
+            (start + (ahead + line)).prefetch()
+
     def input_run(self, item: Item, row: Dim, tap: Sequence[Dim]) -> Pointer:
         self.enter(item, row, tap=tap)
         address = self.address(self.operands.input).address

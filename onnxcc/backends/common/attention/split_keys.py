@@ -24,6 +24,11 @@ MOST_ROWS = 16
 """With more, as in prefill, the blocks of rows give the threads enough to share."""
 
 
+def has_cache(op: AttentionOp) -> bool:
+    """With a key for each query there is no cache, and few rows are little work anyway."""
+    return dims.hinted(op.sizes("key")[0]) not in map(dims.hinted, op.sizes("m"))
+
+
 def is_split(op: AttentionOp, keys_per_part: int) -> Dim:
     if not keys_per_part:
         return 0

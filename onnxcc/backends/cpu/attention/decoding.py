@@ -63,8 +63,7 @@ class DecodingAttention(Schedule):
     def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
         schedule, op = cls.default(subject), subject.op
         assert isinstance(op, AttentionOp)
-        # With a key for each query there is no cache, and few rows are little work anyway.
-        if dims.hinted(op.sizes("key")[0]) not in map(dims.hinted, op.sizes("m")):
+        if split_keys.has_cache(op):
             yield dims.le(op.rows, max(_heads(op), TILE_ROWS)), schedule
 
     def check(self, subject: Subject) -> None:

@@ -73,11 +73,6 @@ def half_type(operands: Sequence[Operand]) -> DType | None:
     return next((half for half in F16_AND_BF16 if all(x.dtype is half for x in operands)), None)
 
 
-def _has_cache(op: AttentionOp) -> bool:
-    """With a key for each query there is no cache, and few rows are little work anyway."""
-    return dims.hinted(op.sizes("key")[0]) not in map(dims.hinted, op.sizes("m"))
-
-
 @dataclass(frozen=True)
 class FlashAttention(Schedule):
     name = "cuda.flash_attention"
@@ -106,7 +101,7 @@ class FlashAttention(Schedule):
     @classmethod
     def largest(cls, subject: Subject, mc: int, kc: int, stages: int) -> Self:
         """The largest tiles, up to these, that fit the registers and the shared memory."""
-        keys_per_part = KEYS_PER_PART if _has_cache(find_attention(subject)) else 0
+        keys_per_part = KEYS_PER_PART if split_keys.has_cache(find_attention(subject)) else 0
         first = cls(mc, kc, stages, cls.instructions(subject)[0], keys_per_part, SURVEY_FROM)
         sizes = [(rows, keys) for rows in cls.MC for keys in cls.KC if rows <= mc and keys <= kc]
         sizes.sort(key=lambda size: (min(size), size[0] * size[1]), reverse=True)
@@ -130,7 +125,7 @@ class FlashAttention(Schedule):
     def proposals(cls, subject: Subject) -> Iterator[tuple[Dim, Self]]:
         """In decoding, a block is one warp with little shared memory, so many read at once."""
         op, kc = find_attention(subject), 32 if half_type(operands_of(subject)) else 16
-        if (is_few := dims.le(op.rows, ROWS)) == 1 or _has_cache(op):
+        if (is_few := dims.le(op.rows, ROWS)) == 1 or split_keys.has_cache(op):
             yield is_few, cls.largest(subject, ROWS, kc, stages=3)
         yield 1, cls.default(subject)
 
