@@ -1,7 +1,7 @@
 """A model's place in the cache.
 
-The model, the options and the environment name an index, which lists the model's external data.
-With the digests of that data they name a report, a library and its seal.
+The model, its replaced initializers, the options and the environment name an index, which lists
+the model's external data. With the digests of that data they name a report, a library and its seal.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ class Entry:
     def __init__(self, model: Snapshot, options: Options) -> None:
         self._model, self._folder = model, places.readable_folder("models", create=True)
         self._content = model.model.digest
-        self._key = digests.digest(self._content, options, digests.environment())
+        replaced = sorted((name, each.digest) for name, each in model.replacements.items())
+        self._key = digests.digest(self._content, replaced, options, digests.environment())
         self.may_keep = may_keep(model.is_private)
 
     def _file(self, digest: str, suffix: str) -> Path:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxcc.cache import copies, digests
 from onnxcc.errors import CompileError
 from onnxcc.system.descriptors import Pin
 from onnxcc.system.locations import is_nameless, locate
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 MEMORY_BYTES = 1 << 24
 """A snapshot holds this much of its files in memory, and keeps the others open."""
@@ -48,19 +54,45 @@ class Held:
         return vars(self) | {"pin": None}
 
 
+class Replacement:
+    """A copy of the value that a caller gives for one of the model's initializers."""
+
+    def __init__(self, array: NDArray[Any], is_external: bool) -> None:
+        self.array = array.copy()
+        self.is_external = is_external
+        """Whether the model must declare the initializer as external data of this shape."""
+        content = hashlib.sha256(self.array.reshape(-1).view("u1").data).hexdigest()
+        self.digest = digests.digest(str(array.dtype), array.shape, is_external, content)
+
+
 class Snapshot:
     """A model's files, each captured on first use. Opening a session uses them all."""
 
-    def __init__(self, source: Path | bytes) -> None:
+    def __init__(
+        self,
+        source: Path | bytes,
+        replacements: Mapping[str, Replacement] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        """External data is in `files` if there are any, else in `folder` or beside the model."""
         self.path = source.absolute() if isinstance(source, Path) else None
-        self.is_private = isinstance(source, bytes) or is_nameless(source)
-        """Whether the model came from no file on a disk, so that its weights must not reach one."""
+        self.replacements = dict(replacements or {})
+        self._files = {os.path.normpath(name): data for name, data in (files or {}).items()}
+        self._folder = folder and folder.absolute()
         self._data: dict[str, Held] = {}
         self._room, self._descriptors = MEMORY_BYTES, MAX_OPEN_FILES
-        if isinstance(source, bytes) or self.is_private:
-            self.model = Held(None, source if isinstance(source, bytes) else source.read_bytes())
-        else:
-            self.model = self._hold(source.absolute())
+        try:
+            if isinstance(source, bytes):
+                self.model = Held(None, source)
+            elif is_nameless(source):
+                self.model = Held(None, source.read_bytes())
+            else:
+                self.model = self._hold(source.absolute())
+        except OSError as error:
+            raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None
+        self.is_private = bool(self.model.path is None or self.replacements or self._files)
+        """Whether any weights came from no file on a disk, so that they must not reach one."""
 
     def _hold(self, path: Path) -> Held:
         if path.is_char_device() or path.is_block_device():
@@ -74,8 +106,19 @@ class Snapshot:
     def data(self, location: str) -> Held:
         """A file of external data, by the name that the model has for it."""
         if location not in self._data:
-            self._data[location] = self._hold(locate(self.path, location))
+            if self._files:
+                self._data[location] = Held(None, self._file_in_memory(location))
+            else:
+                self._data[location] = self._hold(locate(self.path, location, self._folder))
         return self._data[location]
+
+    def _file_in_memory(self, location: str) -> bytes:
+        if (content := self._files.get(os.path.normpath(location))) is None:
+            given = ", ".join(map(repr, self._files))
+            raise CompileError(
+                f"the external data {location!r} is not among the files given in memory: {given}"
+            )
+        return content
 
     @property
     def held(self) -> list[Held]:
@@ -91,7 +134,7 @@ class Snapshot:
 
     def detach(self) -> None:
         """Switch from the open files to the cache's copies, which survive a rewrite in place."""
-        for each in self.held:
+        for each in () if self.is_private else self.held:
             if each.pin and (copy := copies.shared_copy(each.pin.path, ".data")):
                 with contextlib.suppress(CompileError):
                     each.require_unchanged()

@@ -20,6 +20,7 @@ from onnxcc.errors import CompileError
 from onnxcc.frontend import arrays
 from onnxcc.frontend.arrays import element_type as element_type
 from onnxcc.frontend.formats import parse_model
+from onnxcc.frontend.replacements import vacate
 from onnxcc.frontend.wire import OWN_BYTES, without_weights
 from onnxcc.system.locations import is_nameless, locate, may_have_external_data
 from onnxcc.system.stamps import Stamp, stamp_of
@@ -105,8 +106,13 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
         proto, initializers = parsed(_read_file(path), str(path)), None
     else:
         raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    _keep_last_initializers(proto.graph)
+    replaced = vacate(proto.graph, source.replacements) if isinstance(source, Snapshot) else []
     for tensor, is_weight in tensors_in(proto):
         weights.take(tensor, is_weight)
+    for tensor, array in replaced:
+        tensor.dims.extend(array.shape)
+        weights.put(tensor, array, is_large=array.size > LARGEST_INLINE_TENSOR)
     for original in initializers or ():
         tensor = onnx.TensorProto()
         tensor.CopyFrom(original)
@@ -256,6 +262,9 @@ class _Weights:
             return
         with arrays.reading(tensor):
             array = self.external.decode(tensor) if is_external else arrays.decode(tensor)
+        self.put(tensor, array, is_large)
+
+    def put(self, tensor: onnx.TensorProto, array: Array, is_large: bool) -> None:
         if is_large:
             refer_to(tensor, len(self.arrays))
             self.arrays.append(array)

@@ -10,10 +10,11 @@ from onnxcc.errors import CompileError
 from onnxcc.system.outputs import holds
 
 
-def locate(model: Path | None, location: str) -> Path:
+def locate(model: Path | None, location: str, folder: Path | None = None) -> Path:
     """The file lies under the model's folder, or under that of the file that the model links to.
 
     The second is for the Hugging Face cache, where both are links into a folder of blobs.
+    A `folder` takes the place of both.
     """
     subject = f"the external data {location!r}"
     if not isinstance(location, str) or not location or "\0" in location:
@@ -22,16 +23,20 @@ def locate(model: Path | None, location: str) -> Path:
         raise CompileError(f"{subject} has an absolute path, which is not allowed")
     if Path(os.path.normpath(location)).parts[:1] == ("..",):
         raise CompileError(f"{subject} climbs out of the model's folder with '..'")
-    if model is None:
+    if folder is not None:
+        homes = [Path(os.path.realpath(folder))]
+    elif model is not None:
+        folder = model.parent
+        homes = [Path(os.path.realpath(folder)), Path(os.path.realpath(model)).parent]
+    else:
         raise CompileError(f"{subject} can be found only if the model is given by its path")
-    homes = (Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent)
     for home in homes:
         path = Path(os.path.realpath(home / location))
         if not any(map(path.is_relative_to, homes)):
             raise CompileError(f"{subject} is a link that leads outside the model's folder")
         if os.path.isfile(path):
             return path
-    raise CompileError(f"{subject} is missing: {model.parent / location} is not a file")
+    raise CompileError(f"{subject} is missing: {folder / location} is not a file")
 
 
 def is_nameless(model: Path) -> bool:

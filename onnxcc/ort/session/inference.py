@@ -24,6 +24,7 @@ from onnxcc.ort.session.options import (
     WEIGHTS_FILE_ENTRY,
     RunOptions,
     SessionOptions,
+    snapshot_of,
     thread_count,
     with_session,
 )
@@ -107,9 +108,12 @@ class InferenceSession:
             options = with_session(options, session, self._disabled)
             options = replace(options, profiles=self._trace is not None)
             if isinstance(source, Precompiled) or (isinstance(source, Path) and is_library(source)):
+                if session._has_weights:
+                    raise InputError("a compiled library's weights cannot be replaced")
                 variants = Precompiled(source, options, threads)
                 options = choices.of_library(options, variants.general)
             else:
+                source = source if isinstance(source, Snapshot) else snapshot_of(source, session)
                 try:
                     variants = Variants(source, options, threads)
                 except LoadError as error:

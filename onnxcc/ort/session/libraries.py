@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -33,8 +32,7 @@ class Libraries:
     """The libraries of one model, as the model was when this object was made."""
 
     def __init__(self, source: Path | bytes | Snapshot, threads: int) -> None:
-        with self._reading():
-            self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
+        self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
         self._name = str(self.snapshot.path) if self.snapshot.path else None
         self._threads = threads
 
@@ -110,10 +108,3 @@ class Libraries:
         if not cache.depends_on_user_code(report.operators):
             entry.keep(library, report.external_data, asdict(report), self._name)
         return report
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None

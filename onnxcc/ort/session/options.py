@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxcc.cache.snapshots import Replacement, Snapshot
 from onnxcc.errors import CompileError, InputError
 from onnxcc.options import Options, pass_names
 from onnxcc.ort.session import errors
+from onnxcc.ort.session.values import OrtValue
 from onnxcc.runtime.interrupts import CancelFlag
 
 
@@ -38,6 +44,7 @@ class ExecutionOrder(IntEnum):
 
 ENABLING_ENTRIES = {"optimization.enable_gelu_approximation": "approximate-gelu"}
 WEIGHTS_FILE_ENTRY = "session.optimized_model_external_initializers_file_name"
+DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 SHRINKING_ENTRY = "memory.enable_memory_arena_shrinkage"
 OPTIMIZERS = {
     "CommonSubexpressionElimination": "cse",
@@ -86,6 +93,9 @@ class SessionOptions(_Settings):
         self.profile_file_prefix = "onnxruntime_profile_"
         self._named_sizes: dict[str, int] = {}
         self._denoted_sizes: dict[str, int] = {}
+        self._initializers: dict[str, NDArray[Any]] = {}
+        self._external_initializers: dict[str, NDArray[Any]] = {}
+        self._external_files: dict[str, NDArray[Any]] = {}
         # These have no effect.
         self.execution_order = ExecutionOrder.DEFAULT
         self.enable_cpu_mem_arena = self.enable_mem_pattern = self.enable_mem_reuse = True
@@ -106,9 +116,61 @@ class SessionOptions(_Settings):
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int, /) -> None:
         self._denoted_sizes = self._denoted_sizes | _override(denotation.lower(), size)
 
+    def add_initializer(self, name: str, value: OrtValue, /) -> None:
+        """Replace the model's initializer of this name, if any. A session copies it on opening."""
+        self._initializers = _extended(self._initializers, [name], [_array_of(value)])
+
+    def add_external_initializers(
+        self, names: Sequence[str], values: Sequence[OrtValue], /
+    ) -> None:
+        """Give the values of initializers that are external data, whose files need not exist."""
+        arrays = list(map(_array_of, values))
+        self._external_initializers = _extended(self._external_initializers, names, arrays)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int], /
+    ) -> None:
+        """Give the contents of the model's files of external data. None is then read from disk."""
+        if len(buffers) != len(lengths):
+            raise errors.refusal(f"there are {len(buffers)} buffers, and {len(lengths)} lengths")
+        contents = list(map(_prefix, buffers, lengths))
+        self._external_files = _extended(self._external_files, names, contents)
+
+    @property
+    def _has_weights(self) -> bool:
+        return bool(self._initializers or self._external_initializers or self._external_files)
+
     def register_custom_ops_library(self, path: str, /) -> NoReturn:
         problem = f"{path} has kernels for ONNX Runtime; define its operators with onnxcc.operator"
         raise errors.error_of((errors.NotImplemented, errors.Fail, CompileError), problem)
+
+
+def _array_of(value: OrtValue) -> NDArray[Any]:
+    if not isinstance(value, OrtValue):
+        raise errors.refusal(f"an initializer must be an OrtValue, not {type(value).__name__}")
+    return value.numpy()
+
+
+def _prefix(buffer: Any, length: int) -> NDArray[Any]:
+    content = np.frombuffer(buffer, np.uint8)
+    if not 0 <= operator.index(length) <= content.size:
+        raise errors.refusal(f"a buffer of {content.size} bytes cannot hold a file of {length}")
+    return content[:length]
+
+
+def _extended(
+    known: Mapping[str, NDArray[Any]], names: Sequence[str], arrays: Sequence[NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"a list of names is needed, not {names!r}")
+    if len(names) != len(arrays):
+        raise errors.refusal(f"there are {len(names)} names, and {len(arrays)} values")
+    extended = dict(known)
+    for name, array in zip(names, arrays, strict=True):
+        if name in extended:
+            raise errors.refusal(f"the options have a value for {name!r} already")
+        extended[name] = array
+    return extended
 
 
 def _override(name: str, size: int) -> dict[str, int]:
@@ -138,6 +200,17 @@ class RunOptions(_Settings):
 
     def get_run_config_entry(self, key: str) -> str:
         return self._entry(key)
+
+
+def snapshot_of(source: Path | bytes, session: SessionOptions) -> Snapshot:
+    """The model, with a copy of the weights that a session's options give it."""
+    external, shared = session._external_initializers, session._initializers
+    replacements = {name: Replacement(external[name], is_external=True) for name in external}
+    for name, array in shared.items():
+        replacements[name] = Replacement(array, is_external=name in external)
+    files = {name: content.tobytes() for name, content in session._external_files.items()}
+    folder = session._entries.get(DATA_FOLDER_ENTRY)
+    return Snapshot(source, replacements, files, Path(folder) if folder else None)
 
 
 def with_session(options: Options, session: SessionOptions, disabled: Iterable[str]) -> Options:

@@ -4,14 +4,13 @@ import json
 import queue
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-from onnxcc.ort.session import api, errors
+from onnxcc.ort.session import api
 from tests.models import assert_same, model, random
 
 W, BIAS = random(4, 4), random(1)
@@ -33,14 +32,6 @@ X = random(3, 4)
 FEEDS = {"x": X, "row": np.int64([1])}
 Y, Z = X @ W + BIAS, X[1:2]
 CPU = ["CPUExecutionProvider"]
-
-
-@pytest.fixture(scope="module", params=["onnxcc", "onnxruntime"])
-def ort(request):
-    theirs = onnxruntime, onnxruntime.capi.onnxruntime_pybind11_state
-    module, classes = (api, errors) if request.param == "onnxcc" else theirs
-    names = {name: getattr(module, name) for name in api.__all__}
-    return SimpleNamespace(**names, **{name: getattr(classes, name) for name in errors.__all__})
 
 
 @pytest.fixture(scope="module")
