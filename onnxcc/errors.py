@@ -13,6 +13,10 @@ class NotAModelError(CompileError):
     """The file or the bytes hold no ONNX model."""
 
 
+class NeedsPython(CompileError):
+    """A standalone library cannot hold the model, though `InferenceSession` can run it."""
+
+
 class LoadError(Error):
     """The file is not a library that this process can run."""
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onnxcc.plugins.catalog import Plugin
 
 PYTHON = "python"
-"""The provider for strings, maps and images. A library that needs it runs only from Python."""
+"""The provider that builds strings and decodes images. Its libraries run only from Python."""
 
 PROVIDERS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 """ONNX Runtime's name for each provider that is built in, and the short one."""
@@ -148,6 +148,8 @@ class Options:
     """Whether kernels and calls that do not depend on each other may run at the same time."""
     profiles: bool = False
     """Whether the library can report each launch to `runtime/launches.py`."""
+    keeps_maps: bool = field(default=False, kw_only=True)
+    """Whether a standalone library has maps as ports: each a port of keys, then one of values."""
     language: Language | None = field(default=None, kw_only=True)
     """Set for the step model of a decoder, whose library then has the generation loop."""
 

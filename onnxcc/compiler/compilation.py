@@ -143,7 +143,7 @@ class Compilation:
         self.contents = replace(Contents.declared(declared), operators=count_operators(model.proto))
         statistics.note_shapes(self.contents, self.module)
         if PYTHON not in options.providers:
-            python.make_standalone(self.module)
+            python.make_standalone(self.module, options.keeps_maps)
         if self.observe:
             self.observe(self.module)
 

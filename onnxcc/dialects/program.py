@@ -311,7 +311,7 @@ class GradientOp(Op):
 
 @op_definition
 class StringsOp(Op):
-    """Marks a module that needs the `python` provider, and gives it the constant strings."""
+    """The constant strings, in the order of their handles, for the runtime's table."""
 
     name = "graph.strings"
     texts = prop_def(TextsAttr)
@@ -349,6 +349,12 @@ class YieldOp(Op):
     name = "graph.yield"
     values = var_operand_def(TensorType)
     traits = traits_def(IsTerminator())
+
+
+def exchanges_strings(module: Operation) -> bool:
+    """Whether strings pass through a port or a call, so that the runtime must intern them."""
+    ends = (op for op in module.walk() if isinstance(op, PortOp | CallOp))
+    return any(dtype_of(x) is DType.STRING for op in ends for x in (*op.operands, *op.results))
 
 
 OPS: list[type[Op]] = [

@@ -17,7 +17,7 @@ from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
-from onnxcc.frontend import ops, ports, python, strings
+from onnxcc.frontend import ops, ports, strings
 from onnxcc.frontend.binding import call_operator, takes_unranked
 from onnxcc.frontend.forking import Forks
 from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
@@ -79,7 +79,7 @@ def _import(model: ModelFile, delegate: Delegate | None) -> ModuleOp:
                 delegate(scope, nodes)
         for declared in graph.output:
             ports.declare_output(declared, scope.lookup(declared.name))
-        python.declare_strings(module)
+        strings.declare_constants(module)
     return module
 
 

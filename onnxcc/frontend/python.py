@@ -1,12 +1,9 @@
-"""The compile-time side of the `python` provider: calls of `runtime/python/functions.py`.
-
-A model needs Python for such a call, and for a port with strings or maps.
-"""
+"""The compile-time side of the `python` provider: calls of `runtime/python/functions.py`."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -15,12 +12,12 @@ from xdsl.ir import Operation
 from onnxcc.dialects import program
 from onnxcc.dialects.attributes import TensorType
 from onnxcc.dialects.base import node_of
-from onnxcc.dialects.builders.insertion import current, emit, emit_located
+from onnxcc.dialects.builders.insertion import emit_located
 from onnxcc.dialects.builders.tensors import Tensor
 from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.dtypes import DType
 from onnxcc.dialects.program import Part
-from onnxcc.errors import CompileError
+from onnxcc.errors import CompileError, NeedsPython
 from onnxcc.runtime.library import MAX_RANK
 from onnxcc.runtime.python import functions
 
@@ -68,45 +65,27 @@ def to_numbers(x: Tensor, dtype: DType) -> Tensor:
     return call(functions.parse_floats, [x], (DType.F64, x.shape))[0]
 
 
-def declare_strings(module: ModuleOp) -> None:
-    """End the import of a model, by marking it if it needs Python."""
-    if next(_needs(module), None) is not None:
-        emit(program.StringsOp.of(texts=tuple(sorted(current().session.texts.own.values()))))
-
-
-def make_standalone(module: ModuleOp) -> None:
-    """Give an output that is a map as the tensor of its values, and refuse all other Python."""
-    if not isinstance(module.body.block.last_op, program.StringsOp):
-        return
-    for op in module.ops:
-        is_keys = isinstance(op, program.OutputOp) and op.holds is Part.KEYS
-        if is_keys or isinstance(op, program.StringsOp):
+def make_standalone(module: ModuleOp, keeps_maps: bool) -> None:
+    """Refuse calls into Python. Without `keeps_maps`, an output map becomes its values' tensor."""
+    needs = [node_of(op) for op in module.walk() if isinstance(op, program.CallOp)]
+    keys = [op for op in module.ops if isinstance(op, program.PortOp) and op.holds is Part.KEYS]
+    for op in () if keeps_maps else keys:
+        if isinstance(op, program.InputOp):
+            needs.append(_map_input(op))
+        else:
             module.body.block.erase_op(op)
-    if needs := list(dict.fromkeys(_needs(module))):
+    if needs:
         heading = "a standalone library cannot hold these, which InferenceSession runs in Python:"
-        raise CompileError("\n  ".join([heading, *needs]))
+        raise NeedsPython("\n  ".join([heading, *dict.fromkeys(needs)]))
+    last = module.body.block.last_op
+    if isinstance(last, program.StringsOp) and not program.exchanges_strings(module):
+        module.body.block.erase_op(last)
 
 
-def _needs(module: ModuleOp) -> Iterator[str]:
-    for op in module.walk():
-        if isinstance(op, program.CallOp):
-            yield node_of(op)
-        elif isinstance(op, program.PortOp):
-            if op.holds is Part.KEYS:
-                yield _port(op, "maps")
-            elif op.type.dtype is DType.STRING:
-                yield _port(op, "strings")
-
-
-def _port(op: program.PortOp, content: str) -> str:
-    if isinstance(op, program.InputOp):
-        role, link = "input", "read by"
-        neighbours = [use.operation for use in op.result.uses]
-    else:
-        role, link = "output", "from"
-        neighbours = [value.owner for value in op.operands if isinstance(value.owner, Operation)]
-    nodes = ", ".join(sorted(set(filter(None, map(_enclosing_node, neighbours)))))
-    return f"the {content} of {role} '{op.port.data}'" + f", {link} {nodes}" * bool(nodes)
+def _map_input(op: program.InputOp) -> str:
+    readers = {_enclosing_node(use.operation) for use in op.result.uses}
+    nodes = ", ".join(sorted(filter(None, readers)))
+    return f"the maps of input '{op.port.data}'" + f", read by {nodes}" * bool(nodes)
 
 
 def _enclosing_node(op: Operation | None) -> str:

@@ -14,10 +14,22 @@ from onnxcc.runtime.feeds import accept_all
 from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.gpu.inputs import Borrowed, borrow
 from onnxcc.runtime.interrupts import CancelFlag, CancelledError
-from onnxcc.runtime.library import CPU, CUDA, Kind, Library, Options, Port, RunOptions, type_code
+from onnxcc.runtime.library import (
+    CPU,
+    CUDA,
+    STRING,
+    Kind,
+    Library,
+    Options,
+    Port,
+    RunOptions,
+    type_code,
+)
+from onnxcc.runtime.maps import with_maps
 from onnxcc.runtime.output_buffers import OutputBuffers, accept_buffers
 from onnxcc.runtime.pools import Member, Pool
 from onnxcc.runtime.randomness import Generator
+from onnxcc.runtime.strings import LibraryStrings, Strings
 from onnxcc.runtime.values import VALUE_SIZE
 from onnxcc.system.records import record
 
@@ -68,10 +80,7 @@ def _output_at(library: Library, address: int) -> _Output:
 
 
 class Context(Member):
-    def __init__(
-        self, library: Library, setup: Setup, handles: Mapping[str, int] | None = None
-    ) -> None:
-        """`handles` encodes strings, for a library that takes them."""
+    def __init__(self, library: Library, setup: Setup) -> None:
         super().__init__(library, setup.pool)
         self.device_id = setup.device_id
         options = Options(ctypes.sizeof(Options), setup.threads, device_id=setup.device_id)
@@ -99,9 +108,15 @@ class Context(Member):
         self.output_types = [type_code(port.dtype) for port in library.c_outputs]
         self.options = RunOptions(ctypes.sizeof(RunOptions))
         owner = functools.partial(_output_at, library)
-        entries = arrays.entries(library, self.handle, self.options, owner, handles)
+        entries = arrays.entries(library, self.handle, self.options, owner)
         self.run_arrays, self._run_into = entries
         self._run_values = self._runner()
+        self._gives_maps = library.outputs != library.c_outputs
+        self._takes_strings = any(port.dtype.hasobject for port in library.c_inputs)
+
+    @functools.cached_property
+    def strings(self) -> Strings:
+        return LibraryStrings(self.library, self.handle)
 
     def raise_for(self, status: int) -> None:
         if status:
@@ -128,16 +143,22 @@ class Context(Member):
         outputs: list[Any] | int = 0
         if not on_gpu:
             outputs = self._run_into(feeds, buffers) if buffers else self.run_arrays(feeds)
-        if isinstance(outputs, list):
-            return outputs
-        self.raise_for(outputs)
-        given = accept_all(self.library.inputs, feeds, self.borrow)
-        return self.run_accepted(given, on_gpu, buffers or {})
+        if not isinstance(outputs, list):
+            self.raise_for(outputs)
+            given = accept_all(self.library.inputs, feeds, self.borrow)
+            outputs = self.run_accepted(given, on_gpu, buffers or {})
+        return with_maps(self.library.outputs, outputs) if self._gives_maps else outputs
 
     def run_accepted(
         self, given: Sequence[Any], on_gpu: Collection[str], buffers: OutputBuffers
     ) -> list[Any]:
         """Run on inputs that `feeds.accept` has already checked and converted."""
+        given = [part for value in given for part in (value if type(value) is tuple else [value])]
+        if self._takes_strings and not (on_gpu or buffers):  # converted, they may be plain
+            names = (port.name for port in self.library.c_inputs)
+            if isinstance(outputs := self.run_arrays(dict(zip(names, given, strict=True))), list):
+                return outputs
+            self.raise_for(outputs)
         ports = self.library.c_outputs
         held = [self._put(self.inputs, i, self.input_types[i], v) for i, v in enumerate(given)]
         for index, port in enumerate(ports):
@@ -168,14 +189,16 @@ class Context(Member):
         if value is None:
             values.put_none(described, index)
         elif type(value) is list:
-            return values.put_sequence(described, index, code, value)
+            items = list(map(self.strings.pack, value)) if code == STRING else value
+            return items, values.put_sequence(described, index, code, items)
         elif type(value) is Borrowed:
             values.put_on_gpu(described, index, code, value.shape, value.address)
             if value.stream:
                 self.follow(value.stream)
         else:
+            value = self.strings.pack(value) if code == STRING else value
             values.put_tensor(described, index, code, value)
-        return None
+        return value
 
     def _runner(self) -> Callable[[], int]:
         """A function that runs on `inputs` and `outputs`, interruptibly where that is possible."""
@@ -194,12 +217,16 @@ class Context(Member):
         if kind == Kind.TENSOR and is_on_gpu:
             return DeviceArray(self.library, value, port.dtype, self.device_id)
         owner = _Output(self.library, value)
+        array_at: Callable[[int, tuple[int, ...]], Any]
+        array_at = functools.partial(values.array_at, dtype=port.dtype, owner=owner)
+        if port.dtype.hasobject:
+            array_at = self.strings.unpack
         if kind == Kind.TENSOR:
-            return values.array_at(address, shape, port.dtype, owner)
+            return array_at(address, shape)
         if kind == Kind.NONE:
             return None
         items = map(values.fields_of, values.items_of(value))
-        return [values.array_at(at, sizes, port.dtype, owner) for _, _, sizes, at in items]
+        return [array_at(at, sizes) for _, _, sizes, at in items]
 
 
 def _free(library: Library, handle: ctypes.c_void_p, pool: Pool | None) -> None:

@@ -96,7 +96,10 @@ def _from_texts(texts: Any) -> NDArray[Any]:
         return array.astype(object, copy=False)
     if is_plain and not all(isinstance(each, str | bytes) for each in flat):
         raise ValueError("it holds something other than strings")
-    strings = [each.decode() if isinstance(each, bytes) else str(each) for each in flat]
+    strings = [
+        each.decode(errors="surrogateescape") if isinstance(each, bytes) else str(each)
+        for each in flat
+    ]
     return np.fromiter(strings, object, len(flat)).reshape(array.shape)
 
 

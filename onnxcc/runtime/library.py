@@ -29,6 +29,8 @@ PYTHON_SYMBOL = "onnxcc_python"
 LANGUAGE_SYMBOL = "onnxcc_language"
 CPU, CUDA = 0, 1
 """The values of `onnxcc_device`."""
+STRING = 8
+"""`ONNXCC_STRING`."""
 
 ELEMENT_TYPES = {
     1: ("float32", "float"),
@@ -90,13 +92,13 @@ class RunOptions(ctypes.Structure):
 
 
 class _Python(ctypes.Structure):
-    """What a library exports if it needs the `python` provider."""
+    """What a library exports if it calls into Python. Only one of onnxcc 0.1.0 has `texts`."""
 
     _fields_ = (("texts", c_char_p), ("connect", ctypes.CFUNCTYPE(None, *[c_void_p] * 3)))
 
 
 class Kind(IntEnum):
-    """`onnxcc_kind`, and two that only the `python` provider takes."""
+    """`onnxcc_kind`, and two for maps, which are outside the C API."""
 
     NONE = 0
     TENSOR = 1

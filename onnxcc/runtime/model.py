@@ -42,7 +42,7 @@ class Model:
         self._inputs, self._outputs = library.inputs, library.outputs
         self._output_names = [port.name for port in self.outputs]
         self._uses_python = library.python is not None
-        """Whether it has strings, maps, images or engines. Only a session compiles such a model."""
+        """Whether it calls into Python, as for an engine. Only a session compiles such a model."""
         if self._uses_gpu and not self.simulated:
             from onnxcc.runtime.gpu.python_launcher import chosen_launcher  # slow to import
 

@@ -71,11 +71,6 @@ def items_of(sequence: bytes) -> list[bytes]:
     return values_at(*_SEQUENCE.unpack_from(sequence)[2:])
 
 
-def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The element type that the library sees: a string is its 64-bit handle."""
-    return np.dtype(np.int64) if dtype.hasobject else dtype
-
-
 class _Memory:
     __slots__ = ("__array_interface__", "owner")
 
@@ -87,7 +82,6 @@ def array_at(
     address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
 ) -> NDArray[Any]:
     """A view that keeps `owner` alive."""
-    dtype = stored_type(dtype)
     interface = {
         "version": 3,
         "shape": shape,

@@ -13,6 +13,7 @@ from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from tests.models import model
 from tests.runtime.programs import STRICT, output_of, tool
+from tests.runtime.test_strings import STRINGS
 from tests.runtime.toy_decoders import write_checksum
 
 pytestmark = pytest.mark.slow
@@ -97,6 +98,13 @@ def test_the_generation_loop_is_clean(sanitizer, tmp_path):
     with linking_with(cc := sanitizer[1]):
         library = write_checksum(tmp_path / "model.so")
     result = start(build(cc, STRESS.with_name("generation.c"), library, "generation"))
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "passed\n"), result.stderr
+
+
+def test_strings_are_clean(sanitizer, tmp_path):
+    with linking_with(cc := sanitizer[1]):
+        write_library(STRINGS, tmp_path / "model.so", Options())
+    result = start(build(cc, STRESS.with_name("strings.c"), tmp_path / "model.so", "strings"))
     assert (result.returncode, result.stderr, result.stdout) == (0, "", "passed\n"), result.stderr
 
 

@@ -18,9 +18,10 @@ from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
-from onnxcc.lowering.host.description import has_language
+from onnxcc.lowering.host.description import STRINGS_SYMBOL, has_record
 from onnxcc.lowering.host.images import has_device_code, images_of
 from onnxcc.lowering.statistics import count_launches
+from onnxcc.runtime.library import LANGUAGE_SYMBOL
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,11 @@ class Builder:
         host = write_host(module, self.target, self._on_grid, symbols, ptx.items())
         weights = kernel.weights_of(module)
         size = max((offset + each.nbytes for offset, each in weights), default=0)
-        launches = count_launches(module)
+        launches, generates = count_launches(module), has_record(module, LANGUAGE_SYMBOL)
         return Parts(
             [code.add(source) for source in (host, *self._simulated())],
             sorted(set(code.members.values())),
             weights,
-            runtime_parts(uses_gpu, self.simulates, has_language(module)),
+            runtime_parts(uses_gpu, self.simulates, generates, has_record(module, STRINGS_SYMBOL)),
             Summary(len(launches), launches.total(), size, len(self._on_grid), remarks),
         )

@@ -32,7 +32,7 @@ from onnxcc.system.descriptors import descriptor_of, is_in_memory, path_of
 
 C_FLAGS = ("-std=c11", "-Os", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 """The runtime has no loop worth unrolling, and -O2 takes half as long again to compile."""
-_SWITCHES = {"device": "-DWITH_DEVICE", "generation": "-DWITH_GENERATION"}
+_SWITCHES = {name: f"-DWITH_{name.upper()}" for name in ("device", "generation", "strings")}
 """The parts that `runtime.c` includes on request."""
 _LOCK, _LINKED = f"turn-{0:024}.lock", "linked"
 _UNITS = {
@@ -70,8 +70,15 @@ def find_toolchain(platform: Platform) -> Toolchain:
     raise CompileError("linking needs the ziglang package, or a C compiler named cc")
 
 
-def runtime_parts(uses_gpu: bool, simulates: bool, generates: bool) -> list[str]:
-    wanted = {"device": uses_gpu, "simulator": uses_gpu and simulates, "generation": generates}
+def runtime_parts(
+    uses_gpu: bool, simulates: bool, generates: bool, has_strings: bool = False
+) -> list[str]:
+    wanted = {
+        "device": uses_gpu,
+        "simulator": uses_gpu and simulates,
+        "generation": generates,
+        "strings": has_strings,
+    }
     return [part for part, is_wanted in wanted.items() if is_wanted]
 
 

@@ -16,7 +16,7 @@ from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.attributes import quote
 from onnxcc.dialects.kernel import Address, Field
-from onnxcc.lowering.host.description import MAIN_SYMBOL
+from onnxcc.lowering.host.description import MAIN_SYMBOL, STRINGS_SYMBOL
 from onnxcc.lowering.host.images import RECORD_SYMBOL, ptx_symbol
 from onnxcc.lowering.host.outlining import kernel_schedules
 from onnxcc.lowering.host.services import SERVICE_PREFIX
@@ -157,7 +157,7 @@ class ModuleWriter:
     def record(self, op: kernel.RecordOp) -> None:
         name = op.symbol.data
         exported = "dllexport" if self.target.system == "windows" else "default"
-        visibility = "hidden" if name == RECORD_SYMBOL else exported
+        visibility = "hidden" if name in (RECORD_SYMBOL, STRINGS_SYMBOL) else exported
         self.definitions[name] = f"@{name} = {visibility} constant {self.struct(op.fields.data)}"
 
     def struct(self, fields: tuple[Field, ...]) -> str:

@@ -18,7 +18,6 @@ from onnxcc.dialects.attributes import element_of
 from onnxcc.dialects.base import Op, node_location
 from onnxcc.dialects.dims import Atom, Dim, Poly, Symbol
 from onnxcc.dialects.module import block_of
-from onnxcc.runtime.python.texts import Texts
 
 T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Operation)
@@ -36,8 +35,8 @@ class Session:
     symbol_names: set[str] = field(default_factory=lambda: set(dims.FUNCTIONS))
     symbol_values: dict[Atom, SSAValue] | None = None
     """The value of each symbol. Set only in the kernel dialect, where indices become arithmetic."""
-    texts: Texts = field(default_factory=Texts)
-    """The table of constant strings."""
+    strings: dict[str, int] = field(default_factory=lambda: {"": 0})
+    """The handle of each constant string, which is its position here."""
 
 
 @dataclass

@@ -24,6 +24,7 @@ from onnxcc.runtime.python.engines import PARTITIONS_SYMBOL, Partition
 
 ALIGNMENT = 64
 MAIN_SYMBOL = "onnxcc_main"
+STRINGS_SYMBOL = "onnxcc_strings"
 _KINDS = {Part.ELEMENTS: Kind.SEQUENCE, Part.KEYS: Kind.KEYS}
 
 
@@ -65,7 +66,7 @@ def describe(
     device_weights: WeightTable,
     overwritable: Mapping[int, int],
 ) -> Iterator[kernel.WeightsOp | kernel.RecordOp]:
-    """The weights, the `struct model` of `runtime/c/core/model.h`, and what `python` needs."""
+    """The weights, the `struct model` of `runtime/c/core/model.h`, and its optional records."""
     inputs = [_port(parts, weights) for parts in program.ports_of(module.ops, program.InputOp)]
     outputs = [
         _port(parts, weights, overwritable.get(number, -1))
@@ -87,8 +88,19 @@ def describe(
     yield kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=fields)
     for op in module.ops:
         if isinstance(op, program.StringsOp):
-            python = json.dumps(op.texts.data), Address("onnxcc_rt_connect")
-            yield kernel.RecordOp.of(symbol=PYTHON_SYMBOL, fields=python)
+            yield from _constant_strings(op.texts.data, weights.end + device_weights.size)
+    if any(isinstance(op, program.CallOp) for op in module.walk()):
+        yield kernel.RecordOp.of(symbol=PYTHON_SYMBOL, fields=(None, Address("onnxcc_rt_connect")))
+
+
+def _constant_strings(
+    texts: Sequence[str], offset: int
+) -> Iterator[kernel.WeightsOp | kernel.RecordOp]:
+    """The `struct constant_strings` of `runtime/c/core/strings.c`."""
+    data = b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, texts))
+    yield kernel.WeightsOp.of(offset=offset, value=Weights(np.frombuffer(data, np.uint8)))
+    fields = Address(WEIGHTS_SYMBOL, offset), len(texts)
+    yield kernel.RecordOp.of(symbol=STRINGS_SYMBOL, fields=fields)
 
 
 def add_description(module: ModuleOp, description: Description, contents: Contents) -> None:
@@ -117,10 +129,8 @@ def add_language(module: ModuleOp, language: Language, rope_switch: int | None) 
     module.body.block.add_op(record)
 
 
-def has_language(module: ModuleOp) -> bool:
-    """Whether a module of `kernel` IR needs the generation loop."""
-    records = (op for op in module.ops if isinstance(op, kernel.RecordOp))
-    return any(op.symbol.data == LANGUAGE_SYMBOL for op in records)
+def has_record(module: ModuleOp, symbol: str) -> bool:
+    return any(isinstance(op, kernel.RecordOp) and op.symbol.data == symbol for op in module.ops)
 
 
 def _append_bytes(module: ModuleOp, data: Array) -> int:

@@ -45,6 +45,7 @@ typedef enum onnxcc_type {
   ONNXCC_INT16 = 5,
   ONNXCC_INT32 = 6,
   ONNXCC_INT64 = 7,
+  ONNXCC_STRING = 8, /* an element is an onnxcc_string */
   ONNXCC_BOOL = 9,
   ONNXCC_FLOAT16 = 10,
   ONNXCC_FLOAT64 = 11,
@@ -64,6 +65,13 @@ typedef enum onnxcc_type {
   ONNXCC_FLOAT6_E2M3FN = 27,
   ONNXCC_FLOAT6_E3M2FN = 28
 } onnxcc_type;
+
+/* Any bytes, usually UTF-8. An input's need no terminator, and `data` may be NULL if there are none.
+ * An output's are followed by a NUL, and live until it is freed. Equal ones may share their bytes. */
+typedef struct onnxcc_string {
+  const char *data;
+  size_t length;
+} onnxcc_string;
 
 typedef enum onnxcc_kind {
   ONNXCC_NONE = 0, /* no value, for an optional port */
@@ -89,7 +97,7 @@ typedef struct onnxcc_port {
 
 /* A tensor in row-major order, or a sequence of them: of an input sequence, set only `kind`,
  * `items` and `item_count`. An input is never written, and its data needs no special alignment. If
- * the library uses a GPU, a tensor that is no item of a sequence may lie in that GPU's memory. */
+ * the library uses a GPU, a tensor of numbers may lie in that GPU's memory, unless it is an item. */
 typedef struct onnxcc_value {
   uint32_t struct_size;
   int32_t kind;   /* an onnxcc_kind */
@@ -149,7 +157,7 @@ typedef struct onnxcc_run_options {
   /* The caller's output buffers, in an array of its own with a value for each output: ONNXCC_NONE,
    * or a tensor of that output's type and shape, which is written in place and stays the caller's.
    * A buffer may overlap an input or another buffer, which costs a copy. After a failure its
-   * contents are undefined. */
+   * contents are undefined. An output of strings takes none. */
   const onnxcc_value *targets;
 } onnxcc_run_options;
 

@@ -22,6 +22,13 @@
 #include "core/values.c"
 #include "core/output_buffers.c"
 
+#ifdef WITH_STRINGS
+#include "core/strings.c"
+#include "python/strings.c" /* after core/strings.c, whose table it reads */
+#else
+#include "core/no_strings.c"
+#endif
+
 #ifdef WITH_DEVICE
 #include "gpu/graph_recording.c"
 #include "gpu/devices.c"

@@ -1,1 +1,1 @@
-"""The run-time half of the `python` provider: strings, maps and image files, in plain NumPy."""
+"""The run-time half of the `python` provider: text processing and image files, in plain NumPy."""

@@ -85,7 +85,7 @@ def utf8_words(x: Array) -> tuple[Array, Array, Array]:
 
     One to four zero bytes follow each text.
     """
-    texts = [text.encode() for text in x.flat]
+    texts = [text.encode(errors="surrogateescape") for text in x.flat]
     lengths = np.array([len(text) for text in texts], np.int64)
     words = np.frombuffer(b"".join(text + bytes(4 - len(text) % 4) for text in texts), "<u4")
     counts = lengths // 4 + 1
@@ -136,6 +136,7 @@ def parse_integers(x: Array) -> Array:
 
 @_callable
 def look_up(keys: Array, values: Array, wanted: Array, *, default: str | int) -> Array:
+    """DictVectorizer and CastMap, in a library of onnxcc 0.1.0."""
     table = dict(zip(keys.tolist(), values.tolist(), strict=True))
     return np.array([table.get(key, default) for key in wanted.tolist()], values.dtype)
 

@@ -1,4 +1,4 @@
-"""Runs a library that has strings or maps as ports, or that calls back into Python."""
+"""Runs a library that calls back into Python."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import functools
 import json
 import threading
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,11 @@ from numpy.typing import NDArray
 from onnxcc.errors import RunError
 from onnxcc.runtime import values
 from onnxcc.runtime.context import Context, Setup
-from onnxcc.runtime.library import Library, Port, numpy_type, type_code
+from onnxcc.runtime.library import Library, numpy_type, type_code
 from onnxcc.runtime.output_buffers import OutputBuffers
 from onnxcc.runtime.python import engines
 from onnxcc.runtime.python.functions import FUNCTIONS
-from onnxcc.runtime.python.texts import Constants, RunTexts
+from onnxcc.runtime.python.hashed_strings import HashedStrings
 
 _CALL = ctypes.CFUNCTYPE(None, c_void_p)
 """`python_call` of `c/python/provider.h`."""
@@ -43,13 +42,12 @@ class Provider:
     """What the contexts of one library share."""
 
     def __init__(self, library: Library, threads: int) -> None:
-        assert library.python is not None
-        self.constants = Constants(json.loads(library.python.texts))
         partitions = engines.start(engines.partitions_of(library), threads)
         self.function = functools.cache(functools.partial(_function, partitions))
 
     def context(self, library: Library, setup: Setup) -> Context:
-        return _PythonContext(library, setup, self)
+        assert library.python is not None
+        return (_HashingContext if library.python.texts else _PythonContext)(library, setup, self)
 
 
 def _function(
@@ -62,10 +60,8 @@ def _function(
 
 class _PythonContext(Context):
     def __init__(self, library: Library, setup: Setup, provider: Provider) -> None:
-        self.provider, self.texts = provider, RunTexts(provider.constants)
-        super().__init__(library, setup, self.texts.table)
-        self.input_names = [port.name for port in library.c_inputs]
-        self.decoders = [_decoder(port, self.texts) for port in library.outputs]
+        super().__init__(library, setup)
+        self.provider = provider
         self.results: dict[int, object] = {}
         """The results of each thread's last call, kept alive until the library has copied them."""
         self.failures: dict[str | None, BaseException] = {}
@@ -82,8 +78,7 @@ class _PythonContext(Context):
         self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
     ) -> list[Any]:
         try:
-            parts = iter(super().run(feeds, on_gpu, buffers))
-            return [decode(parts) for decode in self.decoders]
+            return super().run(feeds, on_gpu, buffers)
         except RunError as error:
             reported = str(error).rstrip("\ufffd")  # a long name is cut short
             for failure in self.failures.values():
@@ -94,30 +89,20 @@ class _PythonContext(Context):
                     raise RunError(f"{error}: {failure}") from failure
             raise
         finally:
-            self.texts.forget()
             self.results, self.failures = {}, {}
 
-    def run_accepted(
-        self, given: Sequence[Any], on_gpu: Collection[str], buffers: OutputBuffers
-    ) -> list[Any]:
-        parts = [part for value in given for part in (value if type(value) is tuple else [value])]
-        if not (on_gpu or buffers):  # conversion may have made the inputs plain
-            outputs = self.run_arrays(dict(zip(self.input_names, parts, strict=True)))
-            if isinstance(outputs, list):
-                return outputs
-            self.raise_for(outputs)
-        return super().run_accepted([_each(self._encoded, part) for part in parts], on_gpu, buffers)
-
-    def _encoded(self, array: NDArray[Any]) -> NDArray[Any]:
-        return self.texts.handles(array) if array.dtype.hasobject else array
+    def _encoded(self, result: NDArray[Any]) -> NDArray[Any]:
+        array = np.asarray(result, order="C")
+        return self.strings.intern(array) if array.dtype.hasobject else array
 
     def _argument(self, value: bytes) -> NDArray[Any]:
         _, code, shape, address = values.fields_of(value)
         dtype = numpy_type(code)
         if 0 in shape:  # it may have no address
             return np.zeros(shape, dtype)
-        array = values.array_at(address, shape, dtype, None)
-        return self.texts.texts(array) if dtype.hasobject else array.copy()
+        if dtype.hasobject:
+            return self.strings.look_up(address, shape)
+        return values.array_at(address, shape, dtype, None).copy()
 
     def answer(self, address: int) -> None:
         request = _Request.from_address(address)
@@ -130,12 +115,30 @@ class _PythonContext(Context):
         function = self.provider.function(request.function, request.attributes)
         given = function(*map(self._argument, values.values_at(request.arguments, request.count)))
         returned = given if isinstance(given, tuple) else (given,)
-        encoded = [np.asarray(self._encoded(array), order="C") for array in returned]
+        encoded = list(map(self._encoded, returned))
         results = values.blank(len(returned))
         for index, array in enumerate(returned):
             values.put_tensor(results, index, type_code(array.dtype), encoded[index])
         self.results[threading.get_ident()] = results, encoded
         request.results = ctypes.addressof(results)
+
+
+class _HashingContext(_PythonContext):
+    """For a library of onnxcc 0.1.0, which leaves the interning of strings to Python."""
+
+    @functools.cached_property
+    def strings(self) -> HashedStrings:
+        assert self.library.python is not None
+        return HashedStrings(json.loads(self.library.python.texts))
+
+    def run(
+        self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
+    ) -> list[Any]:
+        strings = self.strings
+        try:
+            return super().run(feeds, on_gpu, buffers)
+        finally:
+            strings.forget()
 
 
 def _answers(context: _PythonContext) -> Generator[None, int, None]:
@@ -153,35 +156,3 @@ def _answers(context: _PythonContext) -> Generator[None, int, None]:
             return
         except BaseException as error:
             context.failures[None] = error
-
-
-def _decoder(port: Port, texts: RunTexts) -> Callable[[Iterator[Any]], Any]:
-    """A function that makes an output's value from the next of the library's outputs."""
-
-    def take(dtype: np.dtype[Any]) -> Callable[[Iterator[Any]], Any]:
-        return (lambda parts: _each(texts.texts, next(parts))) if dtype.hasobject else next
-
-    if port.key_dtype is None:
-        return take(port.dtype)
-    keys, rows = take(port.key_dtype), take(port.dtype)
-    return lambda parts: _maps(keys(parts).tolist(), rows(parts))
-
-
-def _maps(keys: list[Any], rows: NDArray[Any]) -> Any:
-    if rows.ndim == 1:
-        return dict(zip(keys, rows.tolist(), strict=False))
-    if len(rows) <= 2 * len(keys):
-        return list(map(dict, map(zip, repeat(keys), rows.tolist())))
-    # For many rows, copying a dict and filling it by columns takes half the time.
-    maps = list(map(dict.copy, repeat(dict.fromkeys(keys), len(rows))))
-    for key, column in zip(keys, rows.T.tolist(), strict=False):
-        for each, value in zip(maps, column, strict=True):
-            each[key] = value
-    return maps
-
-
-def _each(convert: Callable[[NDArray[Any]], NDArray[Any]], value: Any) -> Any:
-    """Converts a tensor, or the items of a sequence."""
-    if value is None:
-        return None
-    return list(map(convert, value)) if isinstance(value, list) else convert(value)

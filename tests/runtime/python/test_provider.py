@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import onnxcc
-from onnxcc.runtime.python import functions, texts
+from onnxcc.errors import NeedsPython
+from onnxcc.runtime.python import functions
 from tests.models import assert_same, check, model, onnxruntime_outputs, random
 from tests.runtime.programs import compiler_imports
 
@@ -87,15 +88,6 @@ def test_runs_in_many_threads_keep_their_strings_apart(text):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, range(40))) == [f"{number}!" for number in range(40)]
-
-
-def test_two_constants_with_one_hash_are_refused(text, monkeypatch):
-    real = texts._hash
-    monkeypatch.setattr(texts, "_hash", lambda text: real("same" if text == "other" else text))
-    assert text.run(["chosen"], {"x": [["other"]], "y": [""]})[0].tolist() == [["other"]]
-    proto = model('() => (string y) { y = Constant<value_strings = ["same", "other"]>() }')
-    with pytest.raises(onnxcc.CompileError, match="have the same hash"):
-        session_of(proto)
 
 
 class Shouted(str):
@@ -280,16 +272,10 @@ def test_a_sequence_of_maps_passes_through():
 
 
 def test_a_library_names_all_that_needs_python():
-    with pytest.raises(onnxcc.CompileError, match="InferenceSession runs in Python") as caught:
+    with pytest.raises(NeedsPython, match="InferenceSession runs in Python") as caught:
         onnxcc.compile(TEXT)
     lines = [line.strip() for line in str(caught.value).splitlines()]
-    assert {
-        "StringConcat 'joined'",
-        "StringSplit 'parts'",
-        "RegexFullMatch 'matches'",
-        "the strings of input 'x', read by Equal 'same', StringConcat 'joined'",
-        "the strings of output 'chosen', from Where 'chosen'",
-    } <= set(lines)
+    assert lines[1:] == ["StringConcat 'joined'", "StringSplit 'parts'", "RegexFullMatch 'matches'"]
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ static void release_on_host(onnxcc_context *context) {
   for (size_t i = 0; context->staging && i < onnxcc_output_count(); i++)
     free_slot(context, &context->staging[i].slot);
   free_slot(context, &context->scratch);
+  release_strings(context);
   release_segment(context);
 }
 
@@ -118,32 +119,18 @@ void onnxcc_context_free(onnxcc_context *context) {
   free(context);
 }
 
-static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t input_count,
-                onnxcc_value *outputs, size_t output_count) {
-  if (check_values(context, "output", outputs, output_count, onnxcc_model.output_count))
-    return;
-  for (size_t i = 0; i < output_count; i++) {
-    onnxcc_value empty = {.struct_size = outputs->struct_size};
-    if (value_at(outputs, i)->device == ONNXCC_CUDA && context->device &&
-        onnxcc_output(i)->kind == ONNXCC_TENSOR)
-      empty.device = ONNXCC_CUDA;
-    memcpy(value_at(outputs, i), &empty, FIRST_VALUE_SIZE);
-  }
-  if (must_stop(context) || (context->device && !reaches_device(context)) ||
-      check_values(context, "input", inputs, input_count, onnxcc_model.input_count))
-    return;
+static void compute(onnxcc_context *context, const onnxcc_value *inputs) {
   bool shares_device_memory = false, shares_host_memory = false;
-  for (size_t i = 0; i < input_count; i++) {
-    if (accept_input(context, i, value_at(inputs, i)))
+  for (size_t i = 0; i < onnxcc_input_count(); i++) {
+    if (has_failed(context) || accept_input(context, i, value_at(inputs, i)))
       return;
     shares_device_memory |= context->inputs[i * PARTS].on_device != NULL;
     shares_host_memory |= context->inputs[i * PARTS].on_device == NULL;
   }
-  context->outputs = outputs;
   if (context->run.targets && accept_output_buffers(context, inputs))
     return;
-  for (size_t i = 0; i < output_count; i++)
-    shares_device_memory |= value_at(outputs, i)->device == ONNXCC_CUDA;
+  for (size_t i = 0; i < onnxcc_output_count(); i++)
+    shares_device_memory |= value_at(context->outputs, i)->device == ONNXCC_CUDA;
   if (shares_device_memory)
     follow_stream(context, context->options.stream);
   /* Inputs in host memory are read at once, so the caller's stream must finish writing them. */
@@ -155,6 +142,25 @@ static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t inpu
     finish_on_device(context);
   if (context->run.targets)
     copy_staged_outputs(context);
+}
+
+static void run(onnxcc_context *context, const onnxcc_value *inputs, size_t input_count,
+                onnxcc_value *outputs, size_t output_count) {
+  if (check_values(context, "output", outputs, output_count, onnxcc_model.output_count))
+    return;
+  for (size_t i = 0; i < output_count; i++) {
+    onnxcc_value empty = {.struct_size = outputs->struct_size};
+    if (value_at(outputs, i)->device == ONNXCC_CUDA && may_lie_on_device(context, onnxcc_output(i)))
+      empty.device = ONNXCC_CUDA;
+    memcpy(value_at(outputs, i), &empty, FIRST_VALUE_SIZE);
+  }
+  if (must_stop(context) || (context->device && !reaches_device(context)) ||
+      check_values(context, "input", inputs, input_count, onnxcc_model.input_count))
+    return;
+  context->outputs = outputs;
+  begin_strings(context);
+  compute(context, inputs);
+  end_strings(context);
   for (size_t i = 0; i < output_count; i++)
     if (has_failed(context) || value_at(outputs, i)->kind == ONNXCC_NONE)
       onnxcc_value_free(value_at(outputs, i));

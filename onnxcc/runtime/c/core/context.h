@@ -9,7 +9,7 @@
 #include "../python/provider.h"
 #include "../os/system.h"
 
-enum { STRING_HANDLE = 8 }; /* an element type that only Python passes */
+enum { HANDLE_BYTES = sizeof(int64_t) }; /* of a string in generated code */
 
 enum { MAX_ERROR_LENGTH = 1024, MAX_THREADS = 4096 };
 
@@ -38,10 +38,19 @@ struct input {
   int64_t unfetched_bytes; /* its size until it is downloaded to the host, then 0 */
 };
 
-/* Holds an output that cannot be computed directly in the caller's buffer. */
+/* Holds an output that cannot be computed directly in the caller's memory. */
 struct staging_copy {
   struct slot slot;
   bool is_used;
+  size_t handle_count; /* for an output of strings, which is computed as their handles */
+};
+
+/* The interned strings. See strings.c. */
+struct string_table {
+  struct slot bytes, strings, buckets;
+  int64_t byte_count, count;
+  uint32_t bucket_count;
+  uint64_t seed;
 };
 
 /* The addresses that a caller's tensor covers. Any other value covers none. */
@@ -89,6 +98,7 @@ struct onnxcc_context {
   onnxcc_value *outputs;
   struct staging_copy *staging; /* one for each output */
   struct extent *extents;       /* of each input, and then of each output's buffer */
+  struct string_table strings;
   struct python python;
   struct segment *segment;     /* NULL until a parallel build records a task */
   struct device *device; /* NULL without work for a GPU */
@@ -115,8 +125,19 @@ static void spin_hint(void);
 
 /* services.c. Grows a slot to `bytes`, preserving the first `kept`. NULL after a failure. */
 static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept);
+/* As `grow`, even in a run that has failed. */
+static void *enlarge(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept);
 static void free_slot(onnxcc_context *context, struct slot *slot);
 static int64_t take_rank(const onnxcc_port *port, const int64_t **shape);
+
+/* strings.c, where no_strings.c has stubs for a library without strings. The table is usable from
+ * `begin_strings` until `end_strings`, which turns the outputs' handles into strings. */
+static void begin_strings(onnxcc_context *context);
+static void end_strings(onnxcc_context *context);
+static void release_strings(onnxcc_context *context);
+/* Gives each `onnxcc_string` of the input `port` its handle. False after a failure. */
+static bool intern_strings(onnxcc_context *context, const char *port, const void *strings,
+                           int64_t count, int64_t *handles);
 
 /* threads/launches.c. Whether the run has failed or was cancelled. For the calling thread only. */
 static bool must_stop(onnxcc_context *context);
@@ -159,6 +180,7 @@ static onnxcc_function generation_binding(const char *name);
 
 /* values.c */
 static int64_t type_size(int64_t type);
+static bool may_lie_on_device(const onnxcc_context *context, const onnxcc_port *port);
 static int64_t element_count(const onnxcc_value *tensor);
 static int64_t size_in_bytes(const onnxcc_value *tensor);
 static onnxcc_value *value_at(const onnxcc_value *values, size_t index);

@@ -40,6 +40,9 @@ static onnxcc_status accept_output_buffers(onnxcc_context *context, const onnxcc
     if (buffer && (port->kind != ONNXCC_TENSOR || port->optional))
       return fail(context, ONNXCC_INVALID_INPUT,
                   "output '%s' is a sequence or an optional, so it takes no buffer", port->name);
+    if (buffer && port->type == ONNXCC_STRING)
+      return fail(context, ONNXCC_INVALID_INPUT, "output '%s' holds strings, so it takes no buffer",
+                  port->name);
     if (buffer && check_tensor(context, port, "the buffer for output", buffer))
       return ONNXCC_INVALID_INPUT;
   }

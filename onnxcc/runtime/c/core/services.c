@@ -24,9 +24,7 @@ static void free_slot(onnxcc_context *context, struct slot *slot) {
   *slot = (struct slot){0};
 }
 
-static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept) {
-  if (has_failed(context))
-    return NULL;
+static void *enlarge(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept) {
   if (slot->data && 0 <= bytes && bytes <= slot->capacity)
     return slot->data;
   char *data = 0 <= bytes && bytes <= MAX_BYTES ? system_allocate_workspace((size_t)bytes) : NULL;
@@ -38,6 +36,10 @@ static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int
   context->workspace_bytes[ONNXCC_CPU] += bytes;
   *slot = (struct slot){.data = data, .capacity = bytes};
   return data;
+}
+
+static void *grow(onnxcc_context *context, struct slot *slot, int64_t bytes, int64_t kept) {
+  return has_failed(context) ? NULL : enlarge(context, slot, bytes, kept);
 }
 
 int64_t onnxcc_rt_threads(onnxcc_context *context) { return context->options.threads; }
@@ -73,26 +75,41 @@ static void *hand_over(onnxcc_context *context, int64_t index, const int64_t *sh
   return value->data = data;
 }
 
+/* Makes new memory the data of `output`. NULL after a failure, which leaves `output` as it was. */
+static void *allocate_for_caller(onnxcc_context *context, onnxcc_value *output, size_t index,
+                                 int64_t bytes) {
+  if (bytes > MAX_BYTES)
+    return out_of_memory(context, bytes);
+  const onnxcc_options *options = &context->options;
+  void *data = options->allocate
+                   ? options->allocate(options->allocator_state, index, bytes ? (size_t)bytes : 1)
+                   : system_allocate((size_t)bytes);
+  if (!data)
+    return out_of_memory(context, bytes);
+  output->release = options->allocate ? options->release : release;
+  output->release_state = options->allocator_state;
+  return output->data = data;
+}
+
 static void *allocate_output(onnxcc_context *context, int64_t index, int64_t bytes,
                              const int64_t *shape) {
   if (has_failed(context))
     return NULL;
   if (bytes < 0 || bytes > MAX_BYTES)
     return out_of_memory(context, bytes);
-  void *earlier = value_at(context->outputs, (size_t)index)->data;
-  if (earlier)
-    return earlier;
+  onnxcc_value *output = value_at(context->outputs, (size_t)index);
+  if (output->data)
+    return output->data;
   if (output_buffer(context, (size_t)index))
     return hand_over(context, index, shape, claim_output_buffer(context, (size_t)index, shape),
                      NULL, NULL);
-  const onnxcc_options *options = &context->options;
-  void *data = options->allocate ? options->allocate(options->allocator_state, (size_t)index,
-                                                     bytes ? (size_t)bytes : 1)
-                                 : system_allocate((size_t)bytes);
-  if (!data)
-    return out_of_memory(context, bytes);
-  return hand_over(context, index, shape, data, options->allocate ? options->release : release,
-                   options->allocator_state);
+  struct staging_copy *staging = &context->staging[index];
+  staging->handle_count = (size_t)bytes / HANDLE_BYTES;
+  void *data = onnxcc_output((size_t)index)->type == ONNXCC_STRING
+                   ? grow(context, &staging->slot, bytes, 0)
+                   : allocate_for_caller(context, output, (size_t)index, bytes);
+  return data ? hand_over(context, index, shape, data, output->release, output->release_state)
+              : NULL;
 }
 
 void *onnxcc_rt_output(onnxcc_context *context, int64_t index, int64_t bytes,

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "context.h"
+#include "services.h"
 
 #define MAX_AXIS_SIZE INT32_MAX
 
@@ -18,6 +18,7 @@ static const struct {
     [ONNXCC_INT16] = {"int16", 2},
     [ONNXCC_INT32] = {"int32", 4},
     [ONNXCC_INT64] = {"int64", 8},
+    [ONNXCC_STRING] = {"string", HANDLE_BYTES},
     [ONNXCC_BOOL] = {"bool", 1},
     [ONNXCC_FLOAT16] = {"float16", 2},
     [ONNXCC_FLOAT64] = {"float64", 8},
@@ -36,7 +37,6 @@ static const struct {
     [ONNXCC_INT2] = {"int2", 1},
     [ONNXCC_FLOAT6_E2M3FN] = {"float6_e2m3fn", 1},
     [ONNXCC_FLOAT6_E3M2FN] = {"float6_e3m2fn", 1},
-    [STRING_HANDLE] = {"string", 8},
 };
 
 static const char *type_name(int64_t type) {
@@ -79,12 +79,16 @@ static onnxcc_status check_values(onnxcc_context *context, const char *role,
   return ONNXCC_OK;
 }
 
+static bool may_lie_on_device(const onnxcc_context *context, const onnxcc_port *port) {
+  return context->device && port->kind == ONNXCC_TENSOR && port->type != ONNXCC_STRING;
+}
+
 /* `role` comes before the port's name in a message. */
 static onnxcc_status check_tensor(onnxcc_context *context, const onnxcc_port *port,
                                   const char *role, const onnxcc_value *value) {
   const onnxcc_status bad = ONNXCC_INVALID_INPUT;
   const char *name = port->name;
-  bool takes_gpu = context->device && port->kind == ONNXCC_TENSOR;
+  bool takes_gpu = may_lie_on_device(context, port);
   if (value->kind != ONNXCC_TENSOR ||
       (value->device != ONNXCC_CPU && !(takes_gpu && value->device == ONNXCC_CUDA)))
     return fail(context, bad, "%s '%s' must be a tensor in the CPU's%s memory", role, name,
@@ -152,9 +156,12 @@ static void take_sequence(onnxcc_context *context, const onnxcc_port *port,
     *row++ = item->rank;
     for (int axis = 0; axis < ONNXCC_MAX_RANK; axis++)
       *row++ = axis < item->rank ? item->shape[axis] : 1;
-    size_t bytes = (size_t)(element_count(item) * size);
-    if (bytes)
-      data = (char *)memcpy(data, item->data, bytes) + bytes;
+    int64_t length = element_count(item);
+    if (port->type != ONNXCC_STRING)
+      onnxcc_rt_copy(context, data, item->data, length * size);
+    else if (!intern_strings(context, port->name, item->data, length, (int64_t *)data))
+      return;
+    data += length * size;
   }
 }
 
@@ -172,6 +179,14 @@ static int64_t byte_count(const onnxcc_port *port, const int64_t *shape) {
 
 static int64_t size_in_bytes(const onnxcc_value *tensor) {
   return byte_count(&(onnxcc_port){.type = tensor->type, .rank = tensor->rank}, tensor->shape);
+}
+
+static void take_strings(onnxcc_context *context, const onnxcc_port *port,
+                         const onnxcc_value *value, struct input *part) {
+  int64_t bytes = size_in_bytes(value), *handles = grow(context, &part->copy, bytes, 0);
+  if (handles)
+    intern_strings(context, port->name, value->data, bytes / HANDLE_BYTES, handles);
+  part->data = handles;
 }
 
 /* Gives an empty optional a zeroed value, since generated code may pass the value on unchecked. */
@@ -208,6 +223,8 @@ static onnxcc_status accept_input(onnxcc_context *context, size_t index,
     take_sequence(context, port, value, parts);
   } else if (check_tensor(context, port, "input", value) == ONNXCC_OK) {
     take_tensor(parts, value->data, value->shape, value->rank);
+    if (port->type == ONNXCC_STRING)
+      take_strings(context, port, value, parts);
     if (value->device == ONNXCC_CUDA && (parts->unfetched_bytes = byte_count(port, value->shape)))
       parts->on_device = value->data, parts->data = NULL;
   }

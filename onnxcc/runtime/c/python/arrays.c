@@ -1,9 +1,8 @@
 /* The fast path from Python: runs the model on a dict of NumPy arrays in one call, since each call
- * through ctypes costs more than a small model does. The caller supplies the Python and NumPy
- * functions, so the library does not link to Python. runtime/arrays.py fills these structs. */
+ * through ctypes costs more than a small model does. runtime/arrays.py fills the plan. */
 #include <string.h>
 
-#include "../core/context.h"
+#include "interpreter.h"
 
 enum {
   C_CONTIGUOUS = 1,
@@ -12,8 +11,6 @@ enum {
   EQUALS = 2,
   LARGEST_COPIED_OUTPUT = 1 << 14, /* up to here, copying is cheaper than wrapping */
 };
-
-typedef struct object object;
 
 /* What follows the header of an array, in every version of NumPy's ABI. */
 struct array {
@@ -30,30 +27,6 @@ struct dtype {
   char kind, code, byte_order;
 };
 
-struct interpreter {
-  void (*Py_IncRef)(object *);
-  void (*Py_DecRef)(object *);
-  object *(*PyObject_Type)(object *);
-  int (*PyObject_RichCompareBool)(object *, object *, int);
-  object *(*PyObject_CallFunction)(object *, const char *, ...);
-  intptr_t (*PyDict_Size)(object *);
-  object *(*PyDict_GetItem)(object *, object *);
-  object *(*PyList_New)(intptr_t);
-  int (*PyList_SetItem)(object *, intptr_t, object *);
-  object *(*PyLong_FromLong)(long);
-  object *(*PyArray_NewFromDescr)(object *type, object *dtype, int rank, const int64_t *shape,
-                                  const int64_t *strides, void *data, int flags, object *like);
-  int (*PyArray_SetBaseObject)(object *, object *);
-  object *dict, *ndarray, *none;
-  size_t header_size;
-  object *(*PyObject_GetItem)(object *, object *);
-  long long (*PyLong_AsLongLong)(object *);
-  void (*PyErr_Clear)(void);
-  object *(*PyObject_GetAttrString)(object *, const char *);
-  object *(*PyUnicode_FromKindAndData)(int, const void *, intptr_t);
-  object *str, *int64;
-};
-
 struct plan {
   const struct interpreter *python;
   onnxcc_context *context;
@@ -63,7 +36,6 @@ struct plan {
   object *owner; /* given an output's address, makes an object that frees the output in the end */
   const struct interrupts *interrupts;
   const onnxcc_run_options *options;
-  object *handles; /* maps any text to its handle */
   onnxcc_value *targets;
   object *const *output_names;
   object **buffers; /* the caller's array for each output, or NULL */
@@ -74,56 +46,7 @@ static const struct array *fields_of(const struct interpreter *python, object *a
 }
 
 static bool has_type(const struct interpreter *python, object *value, object *wanted) {
-  object *type = python->PyObject_Type(value);
-  python->Py_DecRef(type);
-  return type == wanted;
-}
-
-/* The handle of a `str`, or -1 with an exception set. */
-static int64_t handle_of(const struct plan *plan, object *text) {
-  const struct interpreter *python = plan->python;
-  object *found = text ? python->PyObject_GetItem(plan->handles, text) : NULL;
-  int64_t handle = found ? python->PyLong_AsLongLong(found) : -1;
-  python->Py_DecRef(found);
-  return handle;
-}
-
-static bool encode_objects(const struct plan *plan, object *const *texts, int64_t count,
-                           int64_t *handles) {
-  for (int64_t i = 0; i < count; i++)
-    if (!texts[i] || !has_type(plan->python, texts[i], plan->python->str) ||
-        (handles[i] = handle_of(plan, texts[i])) < 0)
-      return false;
-  return true;
-}
-
-/* Each text is `width` code points, padded with zeros. Making a `str` of one is slow, so a
- * direct-mapped cache remembers where equal texts stood before. */
-static bool encode_code_points(const struct plan *plan, const uint32_t *texts, int64_t width,
-                               int64_t count, int64_t *handles) {
-  enum { CACHE_BITS = 9 }; /* a frame beyond 4 KiB would need a stack probe on Windows */
-  uint32_t earlier[1 << CACHE_BITS] = {0};
-  for (int64_t i = 0; i < count; i++) {
-    const uint32_t *text = texts + i * width;
-    int64_t length = width;
-    while (length && !text[length - 1])
-      length--;
-    uint32_t hash = 0;
-    for (int64_t j = 0; j < length; j++)
-      hash = 31 * hash + text[j];
-    uint32_t *slot = &earlier[hash * 2654435761u >> (32 - CACHE_BITS)];
-    if (i && memcmp(text, texts + *slot * width, (size_t)width * sizeof *text) == 0) {
-      handles[i] = handles[*slot];
-    } else {
-      object *made = plan->python->PyUnicode_FromKindAndData(sizeof *text, text, length);
-      handles[i] = handle_of(plan, made);
-      plan->python->Py_DecRef(made);
-      if (handles[i] < 0)
-        return false;
-    }
-    *slot = (uint32_t)i;
-  }
-  return true;
+  return type_of(python, value) == wanted;
 }
 
 /* The code points in an element of a native, aligned array of kind "U", or else 0. */
@@ -139,24 +62,15 @@ static int64_t text_width(const struct interpreter *python, object *given) {
   return width;
 }
 
-/* Replaces a held array of texts by one of handles. With a `width` of 0, it holds objects. */
-static bool encode_texts(const struct plan *plan, size_t index, int64_t width) {
+/* Replaces a held array of texts by its packed strings. With a `width` of 0, it holds objects. */
+static bool pack_input(const struct plan *plan, size_t index, int64_t width) {
   const struct interpreter *python = plan->python;
   onnxcc_value *value = &plan->inputs[index];
-  python->Py_IncRef(python->int64);
-  object *encoded = python->PyArray_NewFromDescr(python->ndarray, python->int64, (int)value->rank,
-                                                 value->shape, NULL, NULL, 0, NULL);
-  bool is_done = false;
-  if (encoded) {
-    int64_t *handles = fields_of(python, encoded)->data, count = element_count(value);
-    is_done = width ? encode_code_points(plan, value->data, width, count, handles)
-                    : encode_objects(plan, value->data, count, handles);
-    value->data = handles;
-    python->Py_DecRef(plan->held[index]);
-    plan->held[index] = encoded;
-  }
+  object *packed = pack_strings(python, value->data, width, size_in_bytes(value) / HANDLE_BYTES);
   python->PyErr_Clear(); /* the general path meets the same error, and raises it */
-  return is_done;
+  python->Py_DecRef(plan->held[index]);
+  plan->held[index] = packed;
+  return packed && packed != python->none && (value->data = python->PyBytes_AsString(packed));
 }
 
 static void describe_array(onnxcc_value *value, int32_t type, const struct array *array) {
@@ -175,13 +89,13 @@ static bool describe_input(const struct plan *plan, size_t index, object *given)
     return false;
   const struct array *array = fields_of(python, given);
   int32_t type = (int32_t)onnxcc_model.inputs[index]->described->type;
-  int64_t width = type == STRING_HANDLE ? text_width(python, given) : 0;
+  int64_t width = type == ONNXCC_STRING ? text_width(python, given) : 0;
   object *wanted = plan->input_dtypes[index];
   bool is_typed = width || python->PyObject_RichCompareBool(array->dtype, wanted, EQUALS) == 1;
   if (!is_typed || !(array->flags & C_CONTIGUOUS) || array->rank > ONNXCC_MAX_RANK)
     return false;
   describe_array(&plan->inputs[index], type, array);
-  return type != STRING_HANDLE || encode_texts(plan, index, width);
+  return type != ONNXCC_STRING || pack_input(plan, index, width);
 }
 
 static bool describe_inputs(const struct plan *plan, object *feeds) {
@@ -204,7 +118,7 @@ static bool describe_inputs(const struct plan *plan, object *feeds) {
 static bool describe_buffer(const struct plan *plan, size_t index, object *given) {
   const struct interpreter *python = plan->python;
   const onnxcc_port *port = onnxcc_model.outputs[index]->described;
-  if (!has_type(python, given, python->ndarray) || port->optional || port->type == STRING_HANDLE)
+  if (!has_type(python, given, python->ndarray) || port->optional || port->type == ONNXCC_STRING)
     return false;
   const struct array *array = fields_of(python, given);
   if (python->PyObject_RichCompareBool(array->dtype, plan->output_dtypes[index], EQUALS) != 1 ||
@@ -234,19 +148,22 @@ static bool describe_buffers(const struct plan *plan, object *buffers) {
 static object *take_output(const struct plan *plan, size_t index) {
   const struct interpreter *python = plan->python;
   onnxcc_value *value = &plan->outputs[index];
-  if (plan->buffers[index] || value->kind == ONNXCC_NONE) {
-    object *known = plan->buffers[index] ? plan->buffers[index] : python->none;
-    python->Py_IncRef(known);
-    return known;
-  }
-  int64_t bytes = element_count(value) * type_size(value->type);
-  bool is_copied = bytes <= LARGEST_COPIED_OUTPUT;
+  if (plan->buffers[index] || value->kind == ONNXCC_NONE)
+    return new_reference(python, plan->buffers[index] ? plan->buffers[index] : python->none);
+  int64_t bytes = size_in_bytes(value);
+  bool is_copied = bytes <= LARGEST_COPIED_OUTPUT || value->type == ONNXCC_STRING;
   python->Py_IncRef(plan->output_dtypes[index]);
   object *array = python->PyArray_NewFromDescr(
       python->ndarray, plan->output_dtypes[index], (int)value->rank, value->shape, NULL,
       is_copied ? NULL : value->data, is_copied ? 0 : WRITEABLE, NULL);
   if (!array)
     return NULL;
+  if (value->type == ONNXCC_STRING) {
+    if (unpack_strings(python, value->data, bytes / HANDLE_BYTES, fields_of(python, array)->data))
+      return array;
+    python->Py_DecRef(array);
+    return NULL;
+  }
   if (is_copied) {
     memcpy(fields_of(python, array)->data, value->data, (size_t)bytes);
     return array;
@@ -314,9 +231,11 @@ onnxcc_function onnxcc_binding(const char *name) {
     return (onnxcc_function)move_to_pool;
   if (strcmp(name, "share-generator-1") == 0)
     return (onnxcc_function)share_generator;
-  if (strcmp(name, "numpy-3") == 0)
+  if (strcmp(name, "numpy-4") == 0)
     return (onnxcc_function)run_arrays;
-  if (strcmp(name, "numpy-buffers-1") == 0)
+  if (strcmp(name, "numpy-buffers-2") == 0)
     return (onnxcc_function)run_into;
+  if (strings_binding(name))
+    return strings_binding(name);
   return generation_binding(name) ? generation_binding(name) : device_binding(name);
 }

@@ -1,5 +1,6 @@
 /* How generated code calls the `python` provider. This is outside the C API: only a library that
- * InferenceSession compiled exports `onnxcc_python`, which points to `onnxcc_rt_connect`. */
+ * InferenceSession compiled exports `onnxcc_python`, which points to `onnxcc_rt_connect`.
+ * The strings of a call's arguments and results are handles, which strings.c converts. */
 #pragma once
 
 #include "../onnxcc.h"
