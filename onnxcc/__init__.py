@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from onnxcc.compiler import compile, emit
     from onnxcc.llm.model import LanguageModel
     from onnxcc.ops import operator
+    from onnxcc.ort.session.binding import IOBinding
+    from onnxcc.ort.session.devices import OrtDevice
     from onnxcc.ort.session.inference import InferenceSession
     from onnxcc.ort.session.options import (
         ExecutionMode,
@@ -32,11 +34,13 @@ __all__ = [
     "Error",
     "ExecutionMode",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "LanguageModel",
     "LoadError",
     "Model",
+    "OrtDevice",
     "OrtValue",
     "RunError",
     "RunOptions",
@@ -63,6 +67,8 @@ _HOMES = {
     "GraphOptimizationLevel": "ort.session.options",
     "InferenceSession": "ort.session.inference",
     "ExecutionMode": "ort.session.options",
+    "IOBinding": "ort.session.binding",
+    "OrtDevice": "ort.session.devices",
     "OrtValue": "ort.session.values",
     "RunOptions": "ort.session.options",
     "SessionOptions": "ort.session.options",

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from onnxcc.options import device_number
+from onnxcc.ort.session.devices import device_named
 from onnxcc.ort.session.errors import refusal
-from onnxcc.ort.session.values import OrtValue, device_named, element_dtype
+from onnxcc.ort.session.values import OrtValue, array_over, element_dtype
 from onnxcc.runtime.gpu.inputs import Borrowed
-from onnxcc.runtime.values import array_at
 
 
 class IOBinding:
-    """Get one from `InferenceSession.io_binding`."""
+    """The values of a session's next runs. `InferenceSession.io_binding` makes one too."""
 
     def __init__(self, session: Any) -> None:
         ports = (*session.get_inputs(), *session.get_overridable_initializers())
@@ -116,6 +116,7 @@ def _value_at(
         raise refusal(f"the shape {list(shape)} has a negative size")
     if not 0 <= address < 2**64 or not (address or 0 in shape):
         raise refusal(f"{pointer} is no address of a tensor")
+    memory = Borrowed(address, shape, dtype, None)
     if device_named(device) == "cuda":
-        return OrtValue(Borrowed(address, shape, dtype, None), "cuda", device_number(device_id))
-    return OrtValue(np.empty(shape, dtype) if 0 in shape else array_at(address, shape, dtype, None))
+        return OrtValue(memory, "cuda", device_number(device_id))
+    return OrtValue(array_over(memory))

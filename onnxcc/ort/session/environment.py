@@ -48,6 +48,16 @@ def set_default_logger_verbosity(verbosity: int, /) -> None:
     """Has no effect: onnxcc keeps no log."""
 
 
+def set_global_thread_pool_sizes(
+    intra_op_num_threads: int = 0, inter_op_num_threads: int = 0
+) -> None:
+    """Has no effect: a session's own options give its threads."""
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
 def disable_telemetry_events() -> None:
     """Has no effect: onnxcc has no telemetry."""
 

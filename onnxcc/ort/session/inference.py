@@ -169,6 +169,10 @@ class InferenceSession:
     def _providers(self) -> list[str]:
         return self.get_providers()
 
+    @property
+    def _provider_options(self) -> dict[str, dict[str, str]]:
+        return self.get_provider_options()
+
     def _synchronize(self) -> None:
         """Wait for all work on the session's GPU, on any stream."""
         if "cuda" in self._options.providers and not self._options.simulates:
@@ -278,6 +282,8 @@ class InferenceSession:
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
+
+    create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
 
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None

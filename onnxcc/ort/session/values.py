@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,16 +14,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from onnxcc.options import device_number
 from onnxcc.ort.session import device_buffers
+from onnxcc.ort.session.devices import device_named
 from onnxcc.ort.session.errors import refusal
 from onnxcc.runtime.gpu import dlpack
 from onnxcc.runtime.gpu.arrays import DeviceArray
 from onnxcc.runtime.gpu.driver import gpu_problem
-from onnxcc.runtime.gpu.inputs import Borrowed
+from onnxcc.runtime.gpu.inputs import Borrowed, capsule_from, in_capsule
 from onnxcc.runtime.library import ELEMENT_TYPES, numpy_type, type_code
 from onnxcc.runtime.model import Model
-
-DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
-_DLPACK_HOST = 1, 0
+from onnxcc.runtime.values import array_at
 
 
 class GpuUser(Protocol):
@@ -32,12 +32,6 @@ class GpuUser(Protocol):
 
 GPU_USERS: weakref.WeakKeyDictionary[GpuUser, int] = weakref.WeakKeyDictionary()
 """The open sessions with the CUDA provider, oldest first, and their device ids."""
-
-
-def device_named(name: str) -> str:
-    if name not in DEVICES:
-        raise refusal(f"there is no device {name!r}: choose from cpu, cuda")
-    return DEVICES[name]
 
 
 def element_dtype(element_type: int | DTypeLike) -> np.dtype[Any]:
@@ -60,16 +54,22 @@ class OrtValue:
 
     def __init__(self, data: Any, device: str = "cpu", device_id: int = 0) -> None:
         self._data, self._device, self._device_id = data, device, device_id
+        self._lender: object = None
+        """What keeps a GPU's memory alive, if that came through DLPack."""
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0
+        cls,
+        numpy_obj: NDArray[Any],
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """Wrap an array. On the CPU the value shares the array's memory, if that is contiguous."""
         if not isinstance(numpy_obj, np.ndarray):
             raise refusal(f"an OrtValue is made of an array, not of {type(numpy_obj).__name__}")
         array = np.asarray(numpy_obj, element_dtype(numpy_obj.dtype), order="C")
-        if device_named(device_type) == "cpu":
+        if device_named(device_type, vendor_id) == "cpu":
             return cls(array)
         device_id = device_number(device_id)
         users = [user for user, number in GPU_USERS.items() if number == device_id]
@@ -98,9 +98,32 @@ class OrtValue:
         element_type: int | DTypeLike,
         device_type: str = "cpu",
         device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         zeros = np.zeros(shape, element_dtype(element_type))
-        return cls.ortvalue_from_numpy(zeros, device_type, device_id)
+        return cls.ortvalue_from_numpy(zeros, device_type, device_id, vendor_id)
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Share the memory of a tensor that speaks DLPack, or of its capsule."""
+        if isinstance(data, OrtValue):
+            return copy.copy(data)
+        if isinstance(data, DeviceArray):  # which may be on a simulated GPU
+            return cls(data, "cuda", data.device_id)
+        capsule = capsule_from(data) if hasattr(data, "__dlpack__") else data
+        if type(capsule).__name__ != "PyCapsule":
+            raise TypeError(f"a tensor that speaks DLPack is needed, not {type(data).__name__}")
+        try:
+            tensor, memory = dlpack.tensor_in(capsule), in_capsule(capsule)
+        except BufferError as error:
+            raise refusal(f"cannot share the tensor: {error}") from None
+        if tensor.device_type in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            value = cls(memory, "cuda", tensor.device_id)
+            value._lender = capsule
+            return value
+        if tensor.device_type not in (dlpack.CPU, dlpack.CUDA_HOST):
+            raise refusal(f"cannot share a tensor on DLPack's device {tensor.device_type}")
+        return cls(array_over(memory))
 
     def _move_to(self, model: Model) -> None:
         """Move a GPU tensor to where `model` can use it, if `model` uses a GPU."""
@@ -179,13 +202,28 @@ class OrtValue:
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (dlpack.CUDA, self._device_id) if self._device == "cuda" else _DLPACK_HOST
+        return (dlpack.CUDA, self._device_id) if self._device == "cuda" else (dlpack.CPU, 0)
 
     def __dlpack__(self, **options: Any) -> object:
         is_waiting = self._device == "cuda" and isinstance(self._data, np.ndarray)
         if is_waiting or not hasattr(self._data, "__dlpack__"):
             raise BufferError("the OrtValue owns no memory that it can share")
         return self._data.__dlpack__(**options)
+
+
+def array_over(memory: Borrowed) -> NDArray[Any]:
+    """A view of the host's memory. An empty tensor need have no address."""
+    if 0 in memory.shape:
+        return np.empty(memory.shape, memory.dtype)
+    return array_at(memory.address, memory.shape, memory.dtype, memory.owner)
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    """Copy each source into its destination, on any devices."""
+    if len(src) != len(dst):
+        raise refusal(f"there are {len(src)} sources, and {len(dst)} destinations")
+    for source, destination in zip(src, dst, strict=True):
+        destination.update_inplace(source)
 
 
 def unwrapped(value: Any, model: Model) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from onnxcc.runtime import values
 from onnxcc.runtime.library import ELEMENT_TYPES, numpy_type
 
-CUDA, CUDA_MANAGED = 2, 13
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 MAJOR_VERSION = 1
 _TYPE_CODES = {
     "int": 0,

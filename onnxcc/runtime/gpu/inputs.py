@@ -52,15 +52,23 @@ def borrow(value: Any, library: Library, device_id: int) -> Any:
 
 
 def _through_dlpack(value: Any, device_id: int) -> Borrowed:
-    """Borrow through DLPack, whose producer makes the default stream wait for its own work."""
-    capsule = None
-    with contextlib.suppress(TypeError):  # from a producer that knows no versions
-        capsule = value.__dlpack__(stream=LEGACY_STREAM, max_version=(dlpack.MAJOR_VERSION, 0))
-    if capsule is None:
-        capsule = value.__dlpack__(stream=LEGACY_STREAM)
-    tensor = dlpack.tensor_in(capsule)
+    tensor = dlpack.tensor_in(capsule := capsule_from(value))
     if tensor.device_type == dlpack.CUDA and tensor.device_id != device_id:
         raise BufferError(f"it is on GPU {tensor.device_id}, but the model is on GPU {device_id}")
+    return in_capsule(capsule)
+
+
+def capsule_from(value: Any) -> object:
+    """Export through DLPack. On a GPU, the producer makes the default stream wait for its work."""
+    if value.__dlpack_device__()[0] not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        return value.__dlpack__()
+    with contextlib.suppress(TypeError):  # from a producer that knows no versions
+        return value.__dlpack__(stream=LEGACY_STREAM, max_version=(dlpack.MAJOR_VERSION, 0))
+    return value.__dlpack__(stream=LEGACY_STREAM)
+
+
+def in_capsule(capsule: object) -> Borrowed:
+    tensor = dlpack.tensor_in(capsule)
     shape = tuple(tensor.shape[: tensor.rank])
     if tensor.strides:
         _require_contiguous(shape, tensor.strides[: tensor.rank], 1)
@@ -80,5 +88,5 @@ def _through_interface(value: Any) -> Borrowed:
 def _require_contiguous(shape: Sequence[int], strides: Sequence[int], step: int) -> None:
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size != 1 and stride != step and 0 not in shape:
-            raise BufferError("it is on a GPU, and not contiguous in row-major order")
+            raise BufferError("it is not contiguous in row-major order")
         step *= size

@@ -3,6 +3,7 @@ import pytest
 
 import onnxcc
 from onnxcc import OrtValue
+from onnxcc.ort.session.values import copy_tensors
 from onnxcc.runtime import values
 from onnxcc.runtime.gpu.arrays import DeviceArray
 from tests.models import assert_same, model, random
@@ -120,3 +121,11 @@ def test_a_gpu_output_needs_a_gpu_session():
 def test_a_bad_buffer_is_refused(session, arguments, problem):
     with pytest.raises(onnxcc.InputError, match=problem):
         session.io_binding().bind_input("x", *arguments)
+
+
+def test_values_are_shared_and_copied_on_any_device(session, device):
+    source = OrtValue.ortvalue_from_numpy(W.copy(), device)
+    for shared in map(OrtValue.from_dlpack, (source, source._data)):
+        assert (shared.device_name(), shared.data_ptr()) == (device, source.data_ptr())
+    copy_tensors([OrtValue.ortvalue_from_numpy(-W)], [shared])
+    assert_same(source.numpy(), -W)

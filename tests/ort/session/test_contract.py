@@ -271,6 +271,51 @@ def test_ort_values(ort, session):
     assert ort.OrtValue.ortvalue_from_shape_and_type([2, 0], np.int8).shape() == [2, 0]
 
 
+@pytest.mark.parametrize("array", [X, X > 0, X[:0], np.array(7)], ids=range(4))
+@pytest.mark.parametrize("export", [lambda array: array, np.ndarray.__dlpack__])
+def test_a_value_from_dlpack_shares_memory(ort, array, export):
+    source = array.copy()
+    address, value = source.ctypes.data, ort.OrtValue.from_dlpack(export(source))
+    del source
+    assert not array.size or value.data_ptr() == address
+    assert_same(value.numpy(), array)
+
+
+def test_what_dlpack_cannot_share(ort):
+    with pytest.raises(RuntimeError, match="contiguous"):
+        ort.OrtValue.from_dlpack(X.T)
+    with pytest.raises(TypeError):
+        ort.OrtValue.from_dlpack([1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "facts"),
+    [(("cpu", 0), [0, 0, 0]), (("cuda", 1), [1, 1, 0x10DE]), (("gpu", 2, 0x10DE), [1, 2, 0x10DE])],
+)
+def test_devices(ort, arguments, facts):
+    device = ort.OrtDevice.make(*arguments)
+    assert [device.device_type(), device.device_id(), device.device_vendor_id()] == facts
+
+
+def test_the_settings_of_a_shared_allocator(ort):
+    kinds = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
+    memory = ort.OrtMemoryInfo("Cpu", kinds[0], 0, kinds[1])
+    assert (memory.name, memory.device_id, *map(int, kinds)) == ("Cpu", 0, 1, 0)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(0, -1, -1, -1))
+
+
+def test_a_binding_is_constructed(ort, session):
+    binding, y = (
+        ort.IOBinding(session),
+        session.create_ortvalue_from_shape_and_type([3, 4], 1, "cpu"),
+    )
+    for name, value in FEEDS.items():
+        binding.bind_ortvalue_input(name, ort.OrtValue.from_dlpack(value))
+    binding.bind_ortvalue_output("y", y)
+    session.run_with_iobinding(binding)
+    assert_same(y.numpy(), Y)
+
+
 def bound(session):
     binding = session.io_binding()
     for name, value in FEEDS.items():
