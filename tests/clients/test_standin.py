@@ -70,12 +70,21 @@ def outcome(*command, **options):
     ("script", "error", "part"),
     [
         ("from onnxruntime.quantization import QuantType", "ModuleNotFoundError", "quantization"),
+        ("import onnxruntime.transformers.float16", "ModuleNotFoundError", "transformers.float16"),
         ("import onnxruntime; onnxruntime.LoraAdapter", "AttributeError", "LoraAdapter"),
     ],
 )
-def test_a_missing_part_is_named(script, error, part):
+def test_a_missing_part_is_named(python_without_onnxruntime, script, error, part):
     message = f"onnxcc stands in for ONNX Runtime in this program, and has no onnxruntime.{part}"
-    assert f"{error}: {message}" in outcome(*EXEC, "-c", script)[2]
+    assert f"{error}: {message}" in outcome(python_without_onnxruntime, *EXEC[1:], "-c", script)[2]
+
+
+def test_the_real_packages_tools_import_without_its_native_code():
+    script = """
+from onnxruntime.quantization import quant_utils
+assert quant_utils.InferenceSession is onnxcc.InferenceSession
+print("pybind11_state" in open("/proc/self/maps").read())"""
+    assert output_of(sys.executable, "-c", REPLACE + script) == "False\n"
 
 
 @pytest.mark.parametrize(

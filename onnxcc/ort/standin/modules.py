@@ -1,4 +1,4 @@
-"""The modules of `onnxruntime`, each filled with names from onnxcc's own."""
+"""The modules of `onnxruntime`: names from onnxcc's own, and the real package's Python tools."""
 
 from __future__ import annotations
 
@@ -17,16 +17,23 @@ from onnxcc.ort.standin.launching import FOLDER
 _PACKAGE = "onnxruntime"
 _FILE = str(Path(FOLDER, f"{_PACKAGE}.py"))
 _API, _ERRORS, _BACKEND = "onnxcc.ort.session.api", "onnxcc.ort.session.errors", "onnxcc.backend"
-_SOURCES = {
+_NATIVE = [_API, _ERRORS, "onnxcc.ort.standin.quantizers"]
+_CORE = {
     "onnxruntime": [_API],
     "onnxruntime.capi": [],
-    "onnxruntime.capi.onnxruntime_pybind11_state": [_API, _ERRORS],
-    "onnxruntime.capi._pybind_state": [_API, _ERRORS],
+    "onnxruntime.capi.onnxruntime_pybind11_state": _NATIVE,
+    "onnxruntime.capi._pybind_state": _NATIVE,
     "onnxruntime.capi.onnxruntime_inference_collection": [_API],
+}
+"""The modules that `import onnxruntime` loads, and where their names come from."""
+_SOURCES = _CORE | {
     "onnxruntime.backend": [_BACKEND],
     "onnxruntime.backend.backend": [_BACKEND],
+    "onnxruntime.transformers": [],
+    "onnxruntime.transformers.io_binding_helper": ["onnxcc.ort.standin.type_helper"],
 }
-_LACKING = {f"{_PACKAGE}.{part}" for part in ("datasets", "quantization", "tools", "transformers")}
+_TOOLS = {"datasets", "quantization", "tools", "transformers"}
+"""The pure-Python subpackages. The real package's are used where it is installed."""
 
 
 def replace_onnxruntime() -> None:
@@ -42,9 +49,8 @@ def replace_onnxruntime() -> None:
         return
     for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
         del sys.modules[name]
-    for name, sources in _SOURCES.items():
-        if _BACKEND not in sources:  # that one imports onnx, which is slow
-            _load(name)
+    for name in _CORE:
+        _load(name)
 
 
 def is_standing_in() -> bool:
@@ -61,6 +67,13 @@ def _put_on_path() -> None:
                 sys.path.insert(position, FOLDER)
             return
     sys.path.append(FOLDER)
+
+
+def _real_folders() -> list[str]:
+    """Where the real package is installed, if anywhere."""
+    specs = (PathFinder.find_spec(_PACKAGE, [entry]) for entry in sys.path)
+    packages = (spec.submodule_search_locations for spec in specs if spec and spec.has_location)
+    return list(next(filter(None, packages), []))
 
 
 def _load(name: str) -> None:
@@ -88,12 +101,18 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return _spec(name) if name in _SOURCES or name in _LACKING else None
+        package, _, rest = name.partition(".")
+        if package == _PACKAGE and rest.partition(".")[0] in _TOOLS:
+            if real := _real_folders():
+                return PathFinder.find_spec(name, path or real)
+            return _spec(name)
+        return _spec(name) if name in _SOURCES else None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        if name in _LACKING:
-            raise ModuleNotFoundError(_lacks(name), name=name)
+        if name not in _SOURCES:
+            advice = "install the package onnxruntime, whose Python tools then work on onnxcc"
+            raise ModuleNotFoundError(f"{_lacks(name)}: {advice}", name=name)
 
         def missing(attribute: str) -> Any:
             raise AttributeError(_lacks(f"{name}.{attribute}"))
