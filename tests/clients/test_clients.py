@@ -3,14 +3,13 @@
 import json
 import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.downloads import download
+from tests.downloads import download, install
 from tests.runtime.programs import output_of
 
 pytestmark = pytest.mark.slow
@@ -22,10 +21,7 @@ NAMES = runpy.run_path(PROGRAMS)
 def results(tmp_path_factory):
     """Installs the clients. Gives a function from a runtime and a program to its results."""
     site = tmp_path_factory.mktemp("clients")
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
-    install += [site, "--requirement", Path(__file__).with_name("requirements.txt")]
-    if (pip := subprocess.run(install, capture_output=True, text=True, check=False)).returncode:
-        pytest.skip(f"cannot install the clients: {pip.stderr[-300:]}")
+    install(site, Path(__file__).with_name("requirements.txt"))
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
 
     def run(runtime, *arguments):

@@ -15,6 +15,7 @@ from onnxcc.dialects import program
 from onnxcc.llm.exports import Export
 from onnxcc.llm.steps import open_step_model
 from onnxcc.options import Options
+from tests.downloads import install
 from tests.llm.decoders import Steps
 from tests.llm.test_steps import attention_count, large_buffers, step_module
 from tests.models import onnxruntime_outputs
@@ -48,10 +49,7 @@ def exported(tmp_path_factory):
     @functools.cache
     def export_all(packages):
         site, root = (tmp_path_factory.mktemp(x) for x in (packages, "exports"))
-        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
-        install += [site, "--requirement", HERE / f"requirements-{packages}.txt"]
-        if (pip := subprocess.run(install, capture_output=True, text=True, check=False)).returncode:
-            pytest.skip(f"cannot install the exporters: {pip.stderr[-300:]}")
+        install(site, HERE / f"requirements-{packages}.txt")
         command = [sys.executable, HERE / "exporters.py", root, *EXPORTS[packages]]
         settings = {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
         subprocess.run(command, env=os.environ | settings, check=True)
