@@ -8,6 +8,7 @@ from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from onnxcc.runtime.library import ELEMENT_TYPES, numpy_type
 from tests.bindings.shared import DIGITS, shared_model
+from tests.runtime.test_strings import STRINGS
 
 
 def every_type():
@@ -23,7 +24,7 @@ def every_type():
 
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
-    """A folder with shared.onnx, and shared.so, types.so, prefixed.so and digits.so.
+    """A folder with shared.onnx, and shared.so, types.so, strings.so, prefixed.so and digits.so.
 
     truncated0.so to truncated3.so are ever longer starts of a library.
     """
@@ -32,6 +33,7 @@ def libraries(tmp_path_factory):
     sources = {
         "shared": shared_model(),
         "types": every_type(),
+        "strings": STRINGS,
         "digits": DIGITS / "digits.onnx",
     }
     for name, source in sources.items():

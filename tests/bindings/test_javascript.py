@@ -13,6 +13,7 @@ from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from tests.bindings.shared import DIGITS, shared_model
 from tests.runtime.programs import output_of, tool
+from tests.runtime.test_strings import STRINGS
 
 pytestmark = pytest.mark.slow
 
@@ -53,8 +54,9 @@ def test_the_types_check(npm):
 
 
 def test_the_bindings_own_tests_pass(npm, tmp_path):
-    write_library(shared_model(), tmp_path / "model.so", Options())
-    write_library(shared_model(), tmp_path / "model.wasm", Options(target="wasm32"))
+    for name, source in {"model": shared_model(), "strings": STRINGS}.items():
+        write_library(source, tmp_path / f"{name}.so", Options())
+        write_library(source, tmp_path / f"{name}.wasm", Options(target="wasm32"))
     write_library(DIGITS / "digits.onnx", tmp_path / "digits.so", Options())
     assert "fail 0" in npm("test", MODELS=str(tmp_path))
 

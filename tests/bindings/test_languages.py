@@ -71,7 +71,7 @@ def test_java(libraries, tmp_path):
     output_of(tool("javac"), *strict, *classes, "-d", tmp_path, *BINDINGS.glob("java/**/*.java"))
     junit = ("org.junit.platform.console.ConsoleLauncher", "--select-class", "onnxcc.ModelTest")
     environment = os.environ | {"ONNXCC_TEST_MODELS": str(libraries)}
-    assert " 9 tests successful" in output_of("java", *classes, *junit, env=environment)
+    assert " 10 tests successful" in output_of("java", *classes, *junit, env=environment)
     assert_classifies("java", *classes, "Classify", libraries / "digits.so")
 
 

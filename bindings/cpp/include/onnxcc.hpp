@@ -18,6 +18,7 @@
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <variant>
@@ -52,10 +53,17 @@ private:
 
 // Numbered as in ONNX. An element of fewer than 8 bits takes the low bits of a byte.
 enum class ElementType : std::int32_t {
-  float32 = 1, uint8, int8, uint16, int16, int32, int64,
+  float32 = 1, uint8, int8, uint16, int16, int32, int64, string,
   boolean = 9, float16, float64, uint32, uint64,
   bfloat16 = 16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, uint4, int4,
   float4_e2m1fn, float8_e8m0fnu, uint2, int2, float6_e2m3fn, float6_e3m2fn
+};
+
+// An element of a tensor of strings: any bytes, usually UTF-8. An output's are followed by a NUL.
+struct String {
+  const char *data;
+  std::size_t length;
+  operator std::string_view() const noexcept { return {data, length}; }
 };
 
 using Shape = std::vector<std::int64_t>;
@@ -216,9 +224,12 @@ template <class T> constexpr ElementType type_of() {
   }
 }
 
+template <> constexpr ElementType type_of<String>() { return ElementType::string; }
+
 constexpr std::size_t size_of(ElementType type) {
   using E = ElementType;
   switch (type) {
+  case E::string: return sizeof(String);
   case E::int64: case E::uint64: case E::float64: return 8;
   case E::int32: case E::uint32: case E::float32: return 4;
   case E::int16: case E::uint16: case E::float16: case E::bfloat16: return 2;
@@ -234,9 +245,7 @@ public:
   // Owns `values`. A scalar has the shape {}.
   template <class T>
   Tensor(std::vector<T> values, Shape shape) : Tensor(detail::type_of<T>(), std::move(shape), {}) {
-    if (values.size() != size_)
-      throw Error(Status::invalid_argument, "the shape has " + std::to_string(size_) +
-                      " elements, but there are " + std::to_string(values.size()));
+    require_size(values.size());
     using Stored = std::vector<std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>>;
     auto owner = std::make_shared<Stored>();
     if constexpr (std::is_same_v<T, bool>)
@@ -244,6 +253,16 @@ public:
     else
       *owner = std::move(values);
     data_ = std::shared_ptr<const void>(owner, owner->data());
+  }
+
+  Tensor(std::vector<std::string> values, Shape shape)
+      : Tensor(ElementType::string, std::move(shape), {}) {
+    require_size(values.size());
+    auto owner = std::make_shared<std::pair<std::vector<std::string>, std::vector<String>>>();
+    owner->first = std::move(values);
+    for (const std::string &text : owner->first)
+      owner->second.push_back({text.data(), text.size()});
+    data_ = std::shared_ptr<const void>(owner, owner->second.data());
   }
 
   // Refers to the caller's memory, which must last as long as the Tensor is used.
@@ -270,7 +289,9 @@ public:
     return static_cast<const T *>(bytes());
   }
   template <class T> std::vector<T> to_vector() const {
-    return std::vector<T>(data<T>(), data<T>() + size_);
+    constexpr bool is_text = std::is_same_v<T, std::string> || std::is_same_v<T, std::string_view>;
+    const auto *first = data<std::conditional_t<is_text, String, T>>();
+    return std::vector<T>(first, first + size_);
   }
 
 private:
@@ -286,6 +307,12 @@ private:
         throw Error(Status::invalid_argument, "the shape has a negative size, or is too large");
       size_ *= static_cast<std::size_t>(size);
     }
+  }
+
+  void require_size(std::size_t count) const {
+    if (count != size_)
+      throw Error(Status::invalid_argument, "the shape has " + std::to_string(size_) +
+                      " elements, but there are " + std::to_string(count));
   }
 
   ElementType type_;

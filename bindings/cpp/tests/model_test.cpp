@@ -12,6 +12,7 @@ using namespace onnxcc;
 using std::vector;
 
 static_assert(sizeof(detail::CValue) == sizeof(onnxcc_value));
+static_assert(sizeof(String) == sizeof(onnxcc_string) && int(ElementType::string) == ONNXCC_STRING);
 static_assert(sizeof(detail::CPort) == sizeof(onnxcc_port));
 static_assert(offsetof(detail::COptions, pool) == offsetof(onnxcc_options, pool));
 static_assert(int(ElementType::float6_e3m2fn) == ONNXCC_FLOAT6_E3M2FN);
@@ -88,6 +89,19 @@ static void passes_every_element_type() {
   }
 }
 
+static void passes_strings() {
+  const vector<std::string> words{"größer", "", std::string("a\0b", 3), "\xff"};
+  const String cat{"cats", 3};
+  const Values outputs = Model(MODELS "/strings.so").run(
+      {{"x", Tensor(words, {4})}, {"items", Sequence{Tensor::view(&cat, {1})}}});
+  assert((outputs.at("code").tensor().to_vector<std::int64_t>() == vector<std::int64_t>{2, 3, -1, -1}));
+  assert(outputs.at("chosen").tensor().to_vector<std::string_view>()[1] == "none");
+  const Sequence &longer = outputs.at("longer").sequence();
+  assert(!std::strcmp(longer[0].data<String>()->data, "cat"));
+  assert(longer[1].to_vector<std::string>() == words);
+  assert(fails(Status::invalid_argument, "3 elements", [&] { Tensor(words, {3}); }));
+}
+
 static void reports_errors(const Model &model) {
   const Tensor integers(vector<int>{1, 2, 3}, {1, 3});
   assert(fails(Status::run_failed, "out of range", [&] { model.run(feeds({2})); }));
@@ -134,6 +148,7 @@ int main() {
   outputs_outlive_their_model();
   takes_defaults_optionals_and_empty_values(model);
   passes_every_element_type();
+  passes_strings();
   reports_errors(model);
   loads_a_replaced_file_anew();
   runs_on_several_threads(model);

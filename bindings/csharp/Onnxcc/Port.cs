@@ -3,7 +3,7 @@ namespace Onnxcc;
 /// <summary>Numbered as in ONNX. An element of fewer than 8 bits takes the low bits of a byte.</summary>
 public enum ElementType
 {
-    Float32 = 1, UInt8, Int8, UInt16, Int16, Int32, Int64,
+    Float32 = 1, UInt8, Int8, UInt16, Int16, Int32, Int64, String,
     Bool = 9, Float16, Float64, UInt32, UInt64,
     BFloat16 = 16, Float8E4M3FN, Float8E4M3FNUZ, Float8E5M2, Float8E5M2FNUZ, UInt4, Int4,
     Float4E2M1FN, Float8E8M0FNU, UInt2, Int2, Float6E2M3FN, Float6E3M2FN,

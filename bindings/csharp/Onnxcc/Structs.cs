@@ -33,6 +33,29 @@ internal unsafe struct CPort
 }
 
 [StructLayout(LayoutKind.Sequential)]
+internal unsafe struct CString
+{
+    public nint Data;
+    public nuint Length;
+
+    /// <summary>Copies the strings end to end, since pinning each would be slow.</summary>
+    public static CString[] Lend(byte[][] strings, Func<Array, nint> pin)
+    {
+        byte[][] held = [.. strings]; // another thread may change the caller's array
+        var (bytes, lent) = (new byte[held.Sum(text => text.Length)], new CString[held.Length]);
+        nint start = pin(bytes);
+        for (int i = 0, at = 0; i < held.Length; at += held[i++].Length)
+        {
+            held[i].CopyTo(bytes, at);
+            lent[i] = new CString { Data = start + at, Length = (nuint)held[i].Length };
+        }
+        return lent;
+    }
+
+    public readonly byte[] Read() => new ReadOnlySpan<byte>((void*)Data, checked((int)Length)).ToArray();
+}
+
+[StructLayout(LayoutKind.Sequential)]
 internal unsafe struct CValue
 {
     public const int MaxRank = 16;
@@ -49,7 +72,7 @@ internal unsafe struct CValue
 
     public static CValue None => new() { StructSize = (uint)sizeof(CValue) };
 
-    /// <summary>Describes a value without copying it, and adds its pinning handles to a list.</summary>
+    /// <summary>Describes a value, copying only strings, and adds its pinning handles to a list.</summary>
     public static CValue Lend(Value? value, List<GCHandle> pins)
     {
         nint Pin(Array array)
@@ -64,7 +87,7 @@ internal unsafe struct CValue
             (lent.Kind, lent.Type, lent.Rank) = (Kind.Tensor, tensor.Type, tensor.Shape.Count);
             for (int axis = 0; axis < lent.Rank; axis++)
                 lent.Shape[axis] = tensor.Shape[axis];
-            lent.Data = Pin(tensor.Data);
+            lent.Data = Pin(tensor.Type == ElementType.String ? CString.Lend(tensor.Strings, Pin) : tensor.Data);
         }
         else if (value is Sequence sequence)
         {
@@ -88,6 +111,11 @@ internal unsafe struct CValue
         for (int axis = 0; axis < Rank; axis++)
             shape[axis] = Shape[axis];
         var bytes = new ReadOnlySpan<byte>((void*)Data, Tensor.ByteCount(Type, shape));
+        if (Type == ElementType.String)
+        {
+            CString[] strings = MemoryMarshal.Cast<byte, CString>(bytes).ToArray();
+            return Tensor.Create(Array.ConvertAll(strings, text => text.Read()), shape);
+        }
         return Tensor.FromBytes(Type, bytes.ToArray(), shape);
     }
 }

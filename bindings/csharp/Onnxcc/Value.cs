@@ -1,5 +1,6 @@
 using System.Runtime.CompilerServices;
 using System.Runtime.InteropServices;
+using System.Text;
 
 namespace Onnxcc;
 
@@ -55,10 +56,15 @@ public sealed class Tensor : Value
     /// <summary>The number of elements.</summary>
     public int Length { get; }
 
-    /// <summary>The raw bytes. This works for every element type, even those that C# lacks.</summary>
-    public ReadOnlySpan<byte> Bytes => MemoryMarshal.CreateReadOnlySpan(ref First, Length * SizeOf(Type));
+    /// <summary>The raw bytes. This works for every numeric type, even those that C# lacks.</summary>
+    public ReadOnlySpan<byte> Bytes => Type != ElementType.String
+        ? MemoryMarshal.CreateReadOnlySpan(ref First, Length * SizeOf(Type))
+        : throw new InvalidOperationException($"the tensor is {this}: use {nameof(ToByteStrings)}");
 
     internal Array Data { get; }
+
+    internal byte[][] Strings =>
+        Data as byte[][] ?? throw new InvalidOperationException($"the tensor is {this}, not String");
 
     private ref byte First => ref MemoryMarshal.GetArrayDataReference(Data);
 
@@ -66,15 +72,29 @@ public sealed class Tensor : Value
     public static Tensor Create<T>(T[] values, params long[] shape) where T : unmanaged =>
         new(TypeOf<T>(), values, values.LongLength * Unsafe.SizeOf<T>(), shape);
 
-    /// <summary>A tensor of any type, which shares <paramref name="bytes"/>.</summary>
-    public static Tensor FromBytes(ElementType type, byte[] bytes, params long[] shape) =>
-        new(type, bytes, bytes.Length, shape);
+    /// <summary>A tensor of strings, which the model sees as UTF-8.</summary>
+    public static Tensor Create(string[] values, params long[] shape) =>
+        Create(Array.ConvertAll(values, Encoding.UTF8.GetBytes), shape);
+
+    /// <summary>A tensor of strings that may hold any bytes. It shares <paramref name="values"/>.</summary>
+    public static Tensor Create(byte[][] values, params long[] shape) =>
+        new(ElementType.String, values, values.LongLength * SizeOf(ElementType.String), shape);
+
+    /// <summary>A tensor of any numeric type, which shares <paramref name="bytes"/>.</summary>
+    public static Tensor FromBytes(ElementType type, byte[] bytes, params long[] shape) => type != ElementType.String
+        ? new(type, bytes, bytes.Length, shape)
+        : throw new ArgumentException($"an array of bytes holds no strings: use {nameof(Create)}");
 
     public ReadOnlySpan<T> AsSpan<T>() where T : unmanaged => TypeOf<T>() == Type
         ? MemoryMarshal.CreateReadOnlySpan(ref Unsafe.As<byte, T>(ref First), Length)
         : throw new InvalidOperationException($"the tensor is {this}, not {TypeOf<T>()}");
 
     public T[] ToArray<T>() where T : unmanaged => AsSpan<T>().ToArray();
+
+    /// <summary>Bytes that are not UTF-8 become U+FFFD.</summary>
+    public string[] ToStrings() => Array.ConvertAll(Strings, Encoding.UTF8.GetString);
+
+    public byte[][] ToByteStrings() => Array.ConvertAll(Strings, bytes => (byte[])bytes.Clone());
 
     public override string ToString() => $"{Type}[{string.Join(", ", Shape)}]";
 
@@ -93,6 +113,7 @@ public sealed class Tensor : Value
 
     private static int SizeOf(ElementType type) => type switch
     {
+        ElementType.String => Unsafe.SizeOf<CString>(),
         ElementType.Int64 or ElementType.UInt64 or ElementType.Float64 => 8,
         ElementType.Int32 or ElementType.UInt32 or ElementType.Float32 => 4,
         ElementType.Int16 or ElementType.UInt16 or ElementType.Float16 or ElementType.BFloat16 => 2,

@@ -7,6 +7,7 @@ using var model = Load("shared.so", threads: 2);
 DescribesPorts();
 TakesDefaultsOptionalsAndEmptyValues();
 PassesEveryElementType();
+PassesStrings();
 ReportsErrors();
 var kept = model.Run(Feeds(1, 0, 1));
 LoadsAReplacedFileAnew();
@@ -41,9 +42,28 @@ void PassesEveryElementType()
         inputs[port.Name] = Tensor.FromBytes(port.Type, [.. Enumerable.Repeat<byte>(1, width * width)], width);
     }
     var outputs = types.Run(inputs);
-    Check(outputs.Count == Enum.GetValues<ElementType>().Length);
+    Check(outputs.Count == Enum.GetValues<ElementType>().Length - 1);
     foreach (var (name, given) in inputs)
         Check(outputs[$"same_{name}"].AsTensor().Bytes.SequenceEqual(given.Bytes));
+}
+
+void PassesStrings()
+{
+    using var strings = Load("strings.so");
+    string[] words = ["größer", "", "a\0b"];
+    byte[][] raw = [[255], []];
+    var outputs = strings.Run(new Dictionary<string, Value>
+    {
+        ["x"] = Tensor.Create(words, 3),
+        ["items"] = new Sequence(Tensor.Create(raw, 2), Tensor.Create(Array.Empty<string>(), 0)),
+    });
+    Check(outputs["code"].AsTensor().AsSpan<long>() is [2, 3, -1]);
+    Check(outputs["chosen"].AsTensor().ToStrings()[1] == "none");
+    var longer = outputs["longer"].AsSequence().Items;
+    Check(longer[0].ToByteStrings() is [[255], []] && longer[1].Length == 0);
+    Check(longer[2].ToStrings().SequenceEqual(words));
+    Throws<ArgumentException>(() => Tensor.Create(words, 2));
+    Throws<InvalidOperationException>(() => outputs["code"].AsTensor().ToStrings());
 }
 
 void ReportsErrors()

@@ -12,6 +12,7 @@ export interface Arrays {
   uint16: Uint16Array;
   uint32: Uint32Array;
   uint64: BigUint64Array;
+  string: string[];
   bool: Uint8Array;
   float16: Uint16Array;
   bfloat16: Uint16Array;

@@ -14,6 +14,7 @@ export const TYPES = /** @type {const} */ ({
   int16: [5, Int16Array],
   int32: [6, Int32Array],
   int64: [7, BigInt64Array],
+  string: [8, Array],
   bool: [9, Uint8Array],
   float16: [10, Uint16Array],
   float64: [11, Float64Array],
@@ -36,6 +37,7 @@ export const TYPES = /** @type {const} */ ({
 const TYPE_NAMES = /** @type {ElementType[]} */ (Object.keys(TYPES));
 const NONE = 0, TENSOR = 1, SEQUENCE = 2;
 const MAX_RANK = 16;
+const ENCODER = new TextEncoder(), DECODER = new TextDecoder("utf-8", { ignoreBOM: true });
 
 /** The offsets of fields, which depend on the size of a pointer. @param {number} word */
 function layouts(word) {
@@ -70,10 +72,12 @@ function checkedType(tensor, port) {
   /** @param {string} problem */
   const invalid = (problem) => new OnnxccError("INVALID_INPUT", `input '${port.name}' ${problem}`);
   const { data, shape, type: stated } = tensor ?? {};
-  if (!ArrayBuffer.isView(data) || !Array.isArray(shape)) {
-    throw invalid("must have a typed array as its `data`, and an array as its `shape`");
+  const isText = Array.isArray(data) && Array.from(data).every((each) => typeof each === "string");
+  if (!(ArrayBuffer.isView(data) || isText) || !Array.isArray(shape)) {
+    throw invalid("must have a typed array or strings as its `data`, and an array as its `shape`");
   }
-  const array = data[Symbol.toStringTag]; // unlike `instanceof`, this works across realms
+  // Unlike `instanceof`, this works across realms.
+  const array = Array.isArray(data) ? Array.name : data[Symbol.toStringTag];
   const type = (stated ? [stated] : [port.type, ...TYPE_NAMES]).find(
     (name) => TYPE_NAMES.includes(name) && TYPES[name][1].name === array,
   );
@@ -84,7 +88,7 @@ function checkedType(tensor, port) {
   if (elementCount(shape) !== data.length) {
     throw invalid(`has the shape [${shape}], but ${data.length} elements`);
   }
-  if (type === "bool" && bytesOf(data).some((byte) => byte > 1)) {
+  if (type === "bool" && !Array.isArray(data) && bytesOf(data).some((byte) => byte > 1)) {
     throw invalid("is bool, so its elements must be 0 or 1");
   }
   return type;
@@ -163,10 +167,39 @@ export class Structs {
         view.setInt32(at.type, TYPES[checkedType(tensor, port)][0], true);
         view.setBigInt64(at.rank, BigInt(tensor.shape.length), true);
         tensor.shape.forEach((size, axis) => view.setBigInt64(at.shape + 8 * axis, BigInt(size), true));
-        this.#setWord(view, at.data, this.library.lend(bytesOf(tensor.data)));
+        const elements = Array.isArray(tensor.data) ? this.#lendStrings(tensor.data) : bytesOf(tensor.data);
+        this.#setWord(view, at.data, this.library.lend(elements));
       }
     });
     return this.library.lend(bytes);
+  }
+
+  /** Lends the UTF-8 of strings, and gives an `onnxcc_string` for each. @param {string[]} strings */
+  #lendStrings(strings) {
+    const word = this.library.wordBytes, elements = new DataView(new ArrayBuffer(2 * word * strings.length));
+    const bytes = new Uint8Array(strings.reduce((most, text) => most + 3 * text.length, 0));
+    let end = 0;
+    const ends = strings.map((text) => (end += ENCODER.encodeInto(text, bytes.subarray(end)).written));
+    const first = this.library.lend(bytes.subarray(0, end));
+    ends.forEach((end, i) => {
+      const start = ends[i - 1] ?? 0;
+      this.#setWord(elements, 2 * word * i, first + BigInt(start));
+      this.#setWord(elements, 2 * word * i + word, BigInt(end - start));
+    });
+    return bytesOf(elements);
+  }
+
+  /** @param {bigint} address @param {number} count */
+  #readStrings(address, count) {
+    const word = this.library.wordBytes, elements = this.#read(address, 2 * word * count);
+    /** @type {Map<bigint, string>} Equal strings of an output share their address. */
+    const known = new Map();
+    return Array.from({ length: count }, (_, i) => {
+      const data = this.#word(elements, 2 * word * i), length = Number(this.#word(elements, 2 * word * i + word));
+      const text = known.get(data) ?? DECODER.decode(this.library.read(data, length));
+      known.set(data, text);
+      return text;
+    });
   }
 
   /** The addresses in an array of values. @param {bigint} first @param {number} count */
@@ -187,6 +220,9 @@ export class Structs {
     const shape = Array.from({ length: Number(view.getBigInt64(at.rank, true)) }, (_, axis) =>
       Number(view.getBigInt64(at.shape + 8 * axis, true)),
     );
+    if (type === "string") {
+      return { type, data: this.#readStrings(this.#word(view, at.data), elementCount(shape)), shape };
+    }
     const [, Elements] = TYPES[type];
     const length = elementCount(shape) * Elements.BYTES_PER_ELEMENT;
     const data = new Elements(this.library.read(this.#word(view, at.data), length));

@@ -1,5 +1,6 @@
 // Runs the model of tests/bindings/shared.py. MODELS names a folder that holds it as model.so and
-// as model.wasm, and the digit classifier as digits.so.
+// as model.wasm, the model of strings as strings.so and strings.wasm, and the digit classifier as
+// digits.so.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
@@ -68,6 +69,19 @@ for (const file of ["model.so", "model.wasm"]) {
       assert.equal(total.data[0].toFixed(), "16");
       const { longer } = model.run({ ...withIds(0), pieces: [] });
       assert.deepEqual(longer, [{ type: "int32", data: new Int32Array(), shape: [0] }]);
+    });
+
+    test("takes and gives strings", async () => {
+      const strings = await load(path(file.replace("model", "strings")));
+      const x = { data: ["größer", "", "a\0b", "\ufeff\u{1f600}", "a\0b"], shape: [5] };
+      const items = [{ data: [], shape: [0] }, { data: [""], shape: [1] }];
+      const { code, chosen, longer } = strings.run({ x, items });
+      assert.deepEqual(code, { type: "int64", data: BigInt64Array.of(2n, 3n, -1n, -1n, -1n), shape: [5] });
+      assert.deepEqual(chosen, { ...x, type: "string", data: x.data.map((text) => text || "none") });
+      assert.deepEqual(longer, [...items, x].map((item) => ({ ...item, type: "string" })));
+      assert.throws(() => strings.run({ x: FEEDS.ids, items }), failure("INVALID_INPUT", /must be string/));
+      assert.throws(() => model.run({ ...FEEDS, ids: x }), failure("INVALID_INPUT", /but is string/));
+      strings.dispose();
     });
 
     test("throws errors that name the cause, and runs again", () => {

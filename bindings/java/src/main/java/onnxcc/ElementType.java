@@ -1,6 +1,6 @@
 package onnxcc;
 
-/** ONNX's numeric types. An element of fewer than 8 bits takes the low bits of a byte. */
+/** ONNX's element types. An element of fewer than 8 bits takes the low bits of a byte. */
 public enum ElementType {
   FLOAT32(1, 4),
   UINT8(2, 1),
@@ -26,7 +26,8 @@ public enum ElementType {
   UINT2(25, 1),
   INT2(26, 1),
   FLOAT6_E2M3FN(27, 1),
-  FLOAT6_E3M2FN(28, 1);
+  FLOAT6_E3M2FN(28, 1),
+  STRING(8, 0);
 
   final int code;
   private final int byteSize;
@@ -36,7 +37,7 @@ public enum ElementType {
     this.byteSize = byteSize;
   }
 
-  /** The bytes that one element takes. */
+  /** The bytes that one element takes, or 0 for a string. */
   public int byteSize() {
     return byteSize;
   }

@@ -2,6 +2,7 @@ package onnxcc;
 
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.nio.charset.StandardCharsets;
 import java.util.Arrays;
 
 /**
@@ -13,11 +14,13 @@ public final class Tensor implements Value {
   private final ElementType type;
   private final long[] shape;
   private final ByteBuffer data;
+  private final byte[][] strings; // null for a tensor of numbers
 
-  private Tensor(ElementType type, ByteBuffer data, long[] shape) {
+  private Tensor(ElementType type, ByteBuffer data, byte[][] strings, long[] shape) {
     this.type = type;
     this.shape = shape.clone();
     this.data = data.slice();
+    this.strings = strings;
     if (shape.length > Values.MAX_RANK) {
       throw new IllegalArgumentException("a tensor has at most " + Values.MAX_RANK + " axes");
     }
@@ -27,11 +30,14 @@ public final class Tensor implements Value {
   }
 
   /**
-   * A tensor of any type, which shares the remaining bytes of {@code data}. They are read in the
+   * A tensor of any numeric type, which shares the remaining bytes of {@code data}. They are read in the
    * machine's byte order. A run does not copy a direct buffer.
    */
   public static Tensor wrap(ElementType type, ByteBuffer data, long... shape) {
-    return new Tensor(type, data, shape);
+    if (type == ElementType.STRING) {
+      throw new IllegalArgumentException("a buffer holds no strings: use Tensor.of");
+    }
+    return new Tensor(type, data, null, shape);
   }
 
   public static Tensor of(float[] values, long... shape) {
@@ -76,6 +82,17 @@ public final class Tensor implements Value {
     return tensor;
   }
 
+  /** A tensor of strings, which the model sees as UTF-8. */
+  public static Tensor of(String[] values, long... shape) {
+    var encoded = Arrays.stream(values).map(text -> text.getBytes(StandardCharsets.UTF_8));
+    return ofStrings(encoded.toArray(byte[][]::new), shape);
+  }
+
+  /** A tensor of strings that may hold any bytes. */
+  public static Tensor of(byte[][] values, long... shape) {
+    return ofStrings(copyOf(values), shape);
+  }
+
   public ElementType type() {
     return type;
   }
@@ -86,11 +103,14 @@ public final class Tensor implements Value {
 
   /** The number of elements. */
   public int size() {
-    return data.remaining() / type.byteSize();
+    return strings != null ? strings.length : data.remaining() / type.byteSize();
   }
 
-  /** A read-only view, in the machine's byte order. */
+  /** A read-only view, in the machine's byte order. A tensor of strings has none. */
   public ByteBuffer bytes() {
+    if (strings != null) {
+      throw new IllegalStateException("the tensor is " + this + ": use toByteStrings");
+    }
     return data.asReadOnlyBuffer().order(ByteOrder.nativeOrder());
   }
 
@@ -139,6 +159,16 @@ public final class Tensor implements Value {
     return values;
   }
 
+  /** Bytes that are not UTF-8 become U+FFFD. */
+  public String[] toStringArray() {
+    var decoded = Arrays.stream(strings()).map(bytes -> new String(bytes, StandardCharsets.UTF_8));
+    return decoded.toArray(String[]::new);
+  }
+
+  public byte[][] toByteStrings() {
+    return copyOf(strings());
+  }
+
   @Override
   public String toString() {
     return type + Arrays.toString(shape);
@@ -148,28 +178,51 @@ public final class Tensor implements Value {
     return data.duplicate().order(ByteOrder.nativeOrder());
   }
 
-  static int byteCount(ElementType type, long[] shape) {
+  byte[][] strings() {
+    elementsOf(ElementType.STRING);
+    return strings;
+  }
+
+  static Tensor ofStrings(byte[][] strings, long[] shape) {
+    requireCount(strings.length, shape);
+    return new Tensor(ElementType.STRING, ByteBuffer.allocate(0), strings, shape);
+  }
+
+  /** The number of elements, saturated just above the largest {@code int}. */
+  static long elementCount(long[] shape) {
     final long tooMany = Integer.MAX_VALUE + 1L;
-    long bytes = type.byteSize();
+    long count = 1;
     for (long size : shape) {
       if (size < 0) {
         throw new IllegalArgumentException(Arrays.toString(shape) + " has a negative size");
       }
-      bytes = Math.min(bytes * Math.min(size, tooMany), tooMany);
+      count = Math.min(count * Math.min(size, tooMany), tooMany);
     }
-    if (bytes == tooMany) {
+    return count;
+  }
+
+  static int byteCount(ElementType type, long[] shape) {
+    long bytes = elementCount(shape) * type.byteSize();
+    if (bytes > Integer.MAX_VALUE) {
       throw new IllegalArgumentException(type + Arrays.toString(shape) + " takes 2 GiB or more");
     }
     return (int) bytes;
   }
 
-  private static Tensor allocate(ElementType type, int count, long[] shape) {
-    int bytes = byteCount(type, shape);
-    if (bytes / type.byteSize() != count) {
+  private static void requireCount(int count, long[] shape) {
+    if (elementCount(shape) != count) {
       throw new IllegalArgumentException(
           "the shape " + Arrays.toString(shape) + " cannot have " + count + " elements");
     }
-    return new Tensor(type, ByteBuffer.allocate(bytes), shape);
+  }
+
+  private static Tensor allocate(ElementType type, int count, long[] shape) {
+    requireCount(count, shape);
+    return new Tensor(type, ByteBuffer.allocate(byteCount(type, shape)), null, shape);
+  }
+
+  private static byte[][] copyOf(byte[][] strings) {
+    return Arrays.stream(strings).map(byte[]::clone).toArray(byte[][]::new);
   }
 
   private ByteBuffer elementsOf(ElementType... wanted) {

@@ -5,6 +5,7 @@ import com.sun.jna.Native;
 import com.sun.jna.Pointer;
 import java.nio.ByteBuffer;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.List;
 
 /**
@@ -16,6 +17,7 @@ final class Values implements AutoCloseable {
   static final int NONE = 0, TENSOR = 1, SEQUENCE = 2;
   private static final int KIND = 4, TYPE = 12, RANK = 16, SHAPE = 24, DATA = 152;
   private static final int ITEMS = 176, ITEM_COUNT = 184, SIZE = 192;
+  private static final int STRING_LENGTH = 8, STRING_SIZE = 16; // of onnxcc_string
 
   private final List<Memory> allocated = new ArrayList<>();
   private final List<ByteBuffer> lent = new ArrayList<>(); // kept from the collector
@@ -41,7 +43,8 @@ final class Values implements AutoCloseable {
       slot.setInt(TYPE, tensor.type().code);
       slot.setLong(RANK, shape.length);
       slot.write(SHAPE, shape, 0, shape.length);
-      slot.setPointer(DATA, addressOf(tensor.elements()));
+      boolean isText = tensor.type() == ElementType.STRING;
+      slot.setPointer(DATA, isText ? addressOf(tensor.strings()) : addressOf(tensor.elements()));
     } else if (value instanceof Sequence sequence) {
       List<Tensor> items = sequence.items();
       Pointer array = empty(items.size());
@@ -78,8 +81,34 @@ final class Values implements AutoCloseable {
   private static Tensor readTensor(Pointer slot) {
     ElementType type = ElementType.of(slot.getInt(TYPE));
     long[] shape = slot.getLongArray(SHAPE, (int) slot.getLong(RANK));
+    if (type == ElementType.STRING) {
+      int count = Math.toIntExact(Tensor.elementCount(shape));
+      return Tensor.ofStrings(readStrings(slot.getPointer(DATA), count), shape);
+    }
     byte[] bytes = slot.getPointer(DATA).getByteArray(0, Tensor.byteCount(type, shape));
     return Tensor.wrap(type, ByteBuffer.wrap(bytes), shape);
+  }
+
+  private static byte[][] readStrings(Pointer elements, int count) {
+    byte[][] strings = new byte[count][];
+    for (int i = 0; i < count; i++) {
+      long at = (long) i * STRING_SIZE;
+      int length = Math.toIntExact(elements.getLong(at + STRING_LENGTH));
+      strings[i] = elements.getPointer(at).getByteArray(0, length);
+    }
+    return strings;
+  }
+
+  /** A copy as an array of {@code onnxcc_string}, followed by their bytes. */
+  private Pointer addressOf(byte[][] strings) {
+    long next = (long) strings.length * STRING_SIZE;
+    Memory copy = allocate(next + Arrays.stream(strings).mapToLong(bytes -> bytes.length).sum());
+    for (int i = 0; i < strings.length; next += strings[i++].length) {
+      copy.setLong((long) i * STRING_SIZE, Pointer.nativeValue(copy) + next);
+      copy.setLong((long) i * STRING_SIZE + STRING_LENGTH, strings[i].length);
+      copy.write(next, strings[i], 0, strings[i].length);
+    }
+    return copy;
   }
 
   private Pointer addressOf(ByteBuffer elements) {

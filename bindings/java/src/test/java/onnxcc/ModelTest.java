@@ -107,10 +107,28 @@ final class ModelTest {
         inputs.put(port.name(), Tensor.wrap(port.type(), ByteBuffer.wrap(ones), width));
       }
       Map<String, Value> outputs = types.run(inputs);
-      assertEquals(ElementType.values().length, outputs.size());
+      assertEquals(ElementType.values().length - 1, outputs.size());
       inputs.forEach((name, given) ->
           assertEquals(given.bytes(), outputs.get("same_" + name).asTensor().bytes()));
     }
+  }
+
+  @Test
+  void passesStrings() {
+    String[] words = {"größer", "", "a\0b"};
+    byte[][] raw = {{-1}, {}};
+    try (Model strings = Model.load(Path.of(MODELS, "strings.so"))) {
+      Sequence items = Sequence.of(Tensor.of(raw, 2), Tensor.of(new String[0], 0));
+      Map<String, Value> outputs = strings.run(Map.of("x", Tensor.of(words, 3), "items", items));
+      assertArrayEquals(new long[] {2, 3, -1}, outputs.get("code").asTensor().toLongArray());
+      assertEquals("none", outputs.get("chosen").asTensor().toStringArray()[1]);
+      List<Tensor> longer = outputs.get("longer").asSequence().items();
+      assertArrayEquals(raw, longer.get(0).toByteStrings());
+      assertEquals(0, longer.get(1).size());
+      assertArrayEquals(words, longer.get(2).toStringArray());
+    }
+    assertThrows(IllegalArgumentException.class, () -> Tensor.of(words, 2));
+    assertThrows(IllegalStateException.class, Tensor.of(words, 3)::toLongArray);
   }
 
   @Test
