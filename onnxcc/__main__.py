@@ -10,6 +10,11 @@ def main() -> None:
     # A program under `onnxcc exec` need not wait for the other commands to be imported.
     if sys.argv[1:2] == ["exec"] and names_a_program(sys.argv[2:]):
         become_python(sys.argv[2:])
+    if sys.argv[1:] == ["--serve-libonnxruntime"]:
+        from onnxcc.ort.native.server import serve
+
+        serve()
+        return
     if sys.argv[1:2] == ["compile"]:
         collect_rarely_until_exit()
     try:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxcc.errors import CompileError, InputError
+from onnxcc.errors import InputError, NeedsPython
 from onnxcc.system.records import record
 
 if TYPE_CHECKING:
@@ -165,7 +165,7 @@ class Options:
 
     def require_no_engine(self) -> None:
         if self.engines:
-            raise CompileError(
+            raise NeedsPython(
                 f"a standalone library cannot hold {self.engines[0]}, which runs its partitions "
                 "from Python: name it to an InferenceSession, or compile without it"
             )

@@ -53,11 +53,12 @@ def content_digest(model: Path | bytes) -> str:
 @functools.cache
 def environment() -> str:
     """A digest of onnxcc's code and of the CPU's instruction sets."""
-    return digest(_code_digest(), system.name(), cpu_identity())
+    return digest(code_digest(), system.name(), cpu_identity())
 
 
-def _code_digest() -> str:
-    """The package's files are read only if the stamp of one is new."""
+@functools.cache
+def code_digest() -> str:
+    """A digest of the package's files, which are read only if the stamp of one is new."""
     stamps = sorted(_stamps_in(PACKAGE))
     note, known = _note(stamps)
     if known:

@@ -31,11 +31,12 @@ def may_keep(is_private: bool) -> bool:
 class Entry:
     """One model under one set of options."""
 
-    def __init__(self, model: Snapshot, options: Options) -> None:
+    def __init__(self, model: Snapshot, options: Options, purpose: object = None) -> None:
+        """A `purpose` sets the entry apart from a session's."""
         self._model, self._folder = model, places.readable_folder("models", create=True)
         self._content = model.model.digest
         replaced = sorted((name, each.digest) for name, each in model.replacements.items())
-        self._key = digests.digest(self._content, replaced, options, digests.environment())
+        self._key = digests.digest(self._content, replaced, options, purpose, digests.environment())
         self.may_keep = may_keep(model.is_private)
 
     def _file(self, digest: str, suffix: str) -> Path:

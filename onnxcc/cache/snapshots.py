@@ -125,6 +125,12 @@ class Snapshot:
         return [self.model, *self._data.values()]
 
     @property
+    def fingerprint(self) -> str:
+        """A digest of the model and of the external data that has been used."""
+        data = sorted((name, each.digest) for name, each in self._data.items())
+        return digests.digest(self.model.digest, data)
+
+    @property
     def paths(self) -> list[Path]:
         return [each.path for each in self.held if each.path]
 

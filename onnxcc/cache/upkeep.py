@@ -29,7 +29,7 @@ _OWN_NAMES = {
     "models": r"[0-9a-f]{16}-[0-9a-f]{64}\.(so|data|seal|report|json|lock)",
     "digests": r"[0-9a-f]{64}\.digest",
     "kernels": r"[0-9a-f]{64}\.pack",
-    "toolchain": r"\w+-[0-9a-f]{24}\.(o|seal|zig|lock)",
+    "toolchain": r"\w+-[0-9a-f]{24}\.(o|so|seal|zig|lock)",
 }
 
 

@@ -39,6 +39,14 @@ Providers = Annotated[
         help="Run what it takes on this provider (cuda, cuda:use_tf32=1). The CPU takes the rest.",
     ),
 ]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="A platform, such as x86_64-linux, aarch64-linux or wasm32.",
+        show_default="this machine",
+    ),
+]
 Level = Annotated[
     int, typer.Option("-O", min=0, max=3, metavar="LEVEL", help="How much to optimise.")
 ]

@@ -50,7 +50,7 @@ def manage_cache(
             _fill(model, parse_providers(options, provider or (), quantize, precision))
         return
     items, place = upkeep.items(), printable(str(places.root()))
-    libraries = [item for item in items if ".so" in item.files]
+    libraries = [item for item in items if {".so", ".report"} <= item.entries.keys()]
     count = f"{len(libraries)} {'library' if len(libraries) == 1 else 'libraries'}"
     size = decimal(sum(item.size for item in items))
     if action is Action.CLEAR:

@@ -21,6 +21,7 @@ from onnxcc.cli.assignments import (
     Providers,
     Quantize,
     Shapes,
+    Target,
     parse_options,
     parse_providers,
     with_passes,
@@ -79,14 +80,7 @@ def compile_model(
     provider: Providers = None,
     quantize: Quantize = None,
     precision: Precision = None,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="A platform, such as x86_64-linux, aarch64-linux or wasm32.",
-            show_default="this machine",
-        ),
-    ] = None,
+    target: Target = None,
     prefix: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Call the C functions NAME_run and so on."),

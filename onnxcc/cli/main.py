@@ -20,6 +20,7 @@ from onnxcc.cli.exec import SETTINGS, exec_program
 from onnxcc.cli.explore import explore_model
 from onnxcc.cli.generate import generate_text
 from onnxcc.cli.inspect import inspect_model
+from onnxcc.cli.native import write_native
 from onnxcc.cli.opt import run_passes
 from onnxcc.cli.profile import profile_model
 from onnxcc.cli.run import run_model
@@ -35,6 +36,7 @@ app.command("run")(run_model)
 app.command("generate")(generate_text)
 app.command("chat")(chat_with_model)
 app.command("exec", context_settings=SETTINGS)(exec_program)
+app.command("native")(write_native)
 app.command("inspect")(inspect_model)
 app.command("check")(check_model)
 app.command("explore")(explore_model)

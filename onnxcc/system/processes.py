@@ -22,15 +22,18 @@ def after_fork(function: Callable[[], object]) -> None:
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Run a program in this one's place."""
+    import signal
+
     if sys.platform == "win32":
         # There `execve` splits the arguments at spaces, and the shell does not wait for it.
-        import signal
         import subprocess
 
         signal.signal(signal.SIGINT, lambda *_: None)  # the program hears of Ctrl-C itself
         os._exit(subprocess.call(command, env=environment))
     else:
-        os.execve(command[0], list(command), environment)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], list(command), environment)
 
 
 @contextlib.contextmanager

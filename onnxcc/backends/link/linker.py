@@ -53,6 +53,8 @@ class Toolchain:
     archive: Sequence[str] = ("ar",)
     renames_output: bool = False
     """Whether the linker writes a temporary file beside any output that is a regular file."""
+    soname_flag: str = "-Wl,-soname,"
+    version_script_flags: Sequence[str] = ("-Xlinker", "--version-script", "-Xlinker")
 
 
 def find_toolchain(platform: Platform) -> Toolchain:
@@ -61,7 +63,15 @@ def find_toolchain(platform: Platform) -> Toolchain:
         target = ["-target", platform.zig_target]
         link = [*platform.link_flags, *target, "-OReleaseFast", "-fno-compiler-rt", "-fno-ubsan-rt"]
         compile_ = [zig, "cc", *target, *platform.c_flags]
-        return Toolchain(compile_, [zig, *link], "-femit-bin=", [zig, "ar"], renames_output=True)
+        return Toolchain(
+            compile_,
+            [zig, *link],
+            "-femit-bin=",
+            [zig, "ar"],
+            renames_output=True,
+            soname_flag="-fsoname=",
+            version_script_flags=["--version-script"],
+        )
     if not platform.is_native or platform.system != "linux":
         raise CompileError(f"linking for {platform.name} needs the ziglang package")
     if compiler := shutil.which("cc"):
@@ -152,7 +162,7 @@ class _Tools:
         """Windows limits the length of a command, and there is an object for each kernel."""
         return [Path(path.name) if path.parent == self.workspace else path for path in paths]
 
-    def link(self, objects: Sequence[Path], output: Path) -> None:
+    def link(self, objects: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> None:
         toolchain = self.toolchain
         if is_static(output):
             output.unlink(missing_ok=True)
@@ -165,7 +175,8 @@ class _Tools:
                 in_memory = map(descriptor_of, (*objects, written))
                 inherited = [each for each in in_memory if each is not None]
                 target = f"{toolchain.output_flag}{written}"
-                self.run(*toolchain.link, *name, *self.near(objects), target, inherited=inherited)
+                command = (*toolchain.link, *flags, *name)
+                self.run(*command, *self.near(objects), target, inherited=inherited)
         files.mark_used(self.zig_cache)
 
 
@@ -217,15 +228,50 @@ def link(
     `parts` names the optional C files of the runtime that the library needs.
     """
     parts = parts if is_static(output) else (*parts, *platform.parts)
+    _with_tools(
+        lambda tools: tools.link([*objects, *tools.runtime(parts, prefix)], output),
+        platform,
+        workspace,
+    )
+
+
+def link_sources(
+    sources: Sequence[Path],
+    includes: Sequence[Path],
+    output: Path,
+    platform: Platform,
+    soname: str,
+    version_script: Path,
+) -> None:
+    """Make an ELF library of C files, working in the folder of `output`. It is never unloaded."""
+
+    def work(tools: _Tools) -> None:
+        toolchain, flags = tools.toolchain, (*C_FLAGS, "-O2", *(f"-I{each}" for each in includes))
+
+        def compiled(source: Path) -> Path:
+            object_ = tools.workspace / f"{source.stem}.o"
+            tools.run(*toolchain.compile, *flags, "-c", source, "-o", object_)
+            return object_
+
+        with ThreadPoolExecutor() as threads:
+            objects = list(threads.map(compiled, sources))
+        names = toolchain.soname_flag + soname, *toolchain.version_script_flags, str(version_script)
+        tools.link(objects, output, [*names, "-z", "nodelete"])
+
+    _with_tools(work, platform, output.parent)
+
+
+def _with_tools(work: Callable[[_Tools], None], platform: Platform, workspace: Path) -> None:
+    """Do `work` with the cache's toolchain folder, and again without it if that fails."""
     alone = _Tools(platform, find_toolchain(platform), workspace, store=workspace)
     if shared := cache.folder("toolchain"):
         tools = replace(alone, store=shared)
         try:
-            return tools.link([*objects, *tools.runtime(parts, prefix)], output)
+            return work(tools)
         except WorkspaceError:
             # The cache may be full, damaged, or cleared just now.
             shutil.rmtree(tools.zig_cache, ignore_errors=True)
-    return alone.link([*objects, *alone.runtime(parts, prefix)], output)
+    return work(alone)
 
 
 @contextlib.contextmanager
