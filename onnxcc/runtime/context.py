@@ -113,10 +113,8 @@ class Context(Member):
         self._run_values = self._runner()
         self._gives_maps = library.outputs != library.c_outputs
         self._takes_strings = any(port.dtype.hasobject for port in library.c_inputs)
-
-    @functools.cached_property
-    def strings(self) -> Strings:
-        return LibraryStrings(self.library, self.handle)
+        if library.binding(b"pack-strings-1"):
+            self.strings: Strings = LibraryStrings(library, self.handle)
 
     def raise_for(self, status: int) -> None:
         if status:

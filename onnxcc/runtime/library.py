@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -146,6 +147,7 @@ def numpy_type(code: int) -> np.dtype[Any]:
     return dtype
 
 
+@functools.cache
 def type_code(dtype: np.dtype[Any]) -> int:
     return next(code for code, (name, _) in ELEMENT_TYPES.items() if name == dtype.name)
 

@@ -6,16 +6,21 @@
 Never run it with a later onnxcc: the tests would then prove nothing.
 """
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 import onnxcc
+from onnxcc.compiler import write_library
+from onnxcc.options import Options
 from onnxcc.training import AdamW, CrossEntropy, Trainer
 
 FOLDER = Path(__file__).parent
 LIBRARY, CHECKPOINT = FOLDER / "layer.so", FOLDER / "checkpoint.safetensors"
+WORDS = FOLDER / "words.so"
 TRAINED = FOLDER / "trained.npz"
 """The weights in the checkpoint, and the `losses` of the steps that followed it."""
 STEPS = 3
@@ -48,6 +53,29 @@ def layer():
     )
 
 
+def words():
+    """A model with strings, maps and calls into Python, whose library only a session saves."""
+    return onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]>
+        g (string[n] x, map(string, float) counts)
+            => (string[n] joined, int64[n] code, seq(map(string, float)) named) {
+            mark = Constant<value_string = "!">()
+            joined = StringConcat(x, mark)
+            code = ai.onnx.ml.LabelEncoder<keys_strings = ["é!"], values_int64s = [7]>(joined)
+            row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(counts)
+            named = ai.onnx.ml.ZipMap<classlabels_strings = ["p", "q"]>(row)
+        }"""
+    )
+
+
+def write_words():
+    """What `optimized_model_filepath` saves, but for any x86-64 processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = Options(("python", "cpu"), target="x86_64-linux")
+        write_library(words(), library := Path(folder, WORDS.name), options)
+        shutil.copy(library, WORDS)
+
+
 def trainer(seed):
     """Its losses depend on all that a checkpoint holds: weights, moments, seed and step count."""
     classifier = _model(
@@ -62,6 +90,7 @@ def trainer(seed):
 
 def main():
     onnxcc.compile(layer(), LIBRARY, target="x86_64-linux")
+    write_words()
     training = trainer(seed=7)
     for _ in range(STEPS):
         training.step(BATCH)

@@ -87,6 +87,16 @@ def test_a_session_opens_the_library():
 
 
 @runs_here
+def test_a_session_opens_the_library_with_strings():
+    session = onnxcc.InferenceSession(make.WORDS)
+    for x in (["é", "", "new"], np.array(["other", "é"], object), []):
+        joined, code, named = session.run(None, {"x": x, "counts": {"b": 2.0, "c": 3.0}})
+        assert joined.tolist() == [f"{each}!" for each in x]
+        assert code.tolist() == [7 if each == "é" else -1 for each in x]
+        assert named == [{"p": 0.0, "q": 2.0}]
+
+
+@runs_here
 @pytest.mark.parametrize(
     "header", [LIBRARY.with_suffix(".h"), runtime.C_SOURCES / "onnxcc.h"], ids=["released", "today"]
 )

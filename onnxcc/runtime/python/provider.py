@@ -126,19 +126,20 @@ class _PythonContext(Context):
 class _HashingContext(_PythonContext):
     """For a library of onnxcc 0.1.0, which leaves the interning of strings to Python."""
 
-    @functools.cached_property
-    def strings(self) -> HashedStrings:
-        assert self.library.python is not None
-        return HashedStrings(json.loads(self.library.python.texts))
+    strings: HashedStrings
+
+    def __init__(self, library: Library, setup: Setup, provider: Provider) -> None:
+        super().__init__(library, setup, provider)
+        assert library.python is not None
+        self.strings = HashedStrings(json.loads(library.python.texts))
 
     def run(
         self, feeds: Mapping[str, Any], on_gpu: Collection[str], buffers: OutputBuffers | None
     ) -> list[Any]:
-        strings = self.strings
         try:
             return super().run(feeds, on_gpu, buffers)
         finally:
-            strings.forget()
+            self.strings.forget()
 
 
 def _answers(context: _PythonContext) -> Generator[None, int, None]:

@@ -3,6 +3,8 @@
 
 #include "interpreter.h"
 
+enum { MOST_CACHE_BITS = 15 };
+
 /* The UTF-8 that an object holds. Its `data` is NULL if it has none. */
 ALWAYS_INLINE onnxcc_string text_of(const struct interpreter *python, object *element) {
   object *type = element ? type_of(python, element) : NULL;
@@ -85,23 +87,28 @@ static object *pack_strings(const struct interpreter *python, const void *elemen
  * element that last had each. */
 static bool unpack_strings(const struct interpreter *python, const onnxcc_string *strings,
                            int64_t count, object **elements) {
-  enum { CACHE_BITS = 9 }; /* a frame beyond 4 KiB would need a stack probe on Windows */
-  uint32_t earlier[1 << CACHE_BITS] = {0};
-  for (int64_t i = 0; i < count; i++) {
+  int bits = 1;
+  while (bits < MOST_CACHE_BITS && count >> bits)
+    bits++;
+  object *cache = python->PyBytes_FromStringAndSize(NULL, (intptr_t)sizeof(uint32_t) << bits);
+  if (!cache)
+    return false;
+  uint32_t *earlier = memset(python->PyBytes_AsString(cache), 0, sizeof *earlier << bits);
+  object *made = cache;
+  for (int64_t i = 0; i < count && made; i++) {
     onnxcc_string text = strings[i];
-    uint32_t *seen = &earlier[(uint32_t)(uintptr_t)text.data * 2654435761u >> (32 - CACHE_BITS)];
+    uint32_t *seen = &earlier[(uint32_t)(uintptr_t)text.data * 2654435761u >> (32 - bits)];
     bool is_repeat = i && strings[*seen].data == text.data && strings[*seen].length == text.length;
-    object *made = is_repeat ? new_reference(python, elements[*seen])
-                             : python->PyUnicode_DecodeUTF8(text.data, (intptr_t)text.length,
-                                                            "surrogateescape");
-    if (!made)
-      return false;
+    made = is_repeat ? new_reference(python, elements[*seen])
+                     : python->PyUnicode_DecodeUTF8(text.data, (intptr_t)text.length,
+                                                    "surrogateescape");
     if (elements[i])
       python->Py_DecRef(elements[i]);
     elements[i] = made;
     *seen = (uint32_t)i;
   }
-  return true;
+  python->Py_DecRef(cache);
+  return made;
 }
 
 /* The strings for the handles that a call into Python gets. They last until the next is interned. */
