@@ -80,7 +80,7 @@ def _free_names(ops: Sequence[Operation]) -> Iterator[str]:
 class _Piece:
     def __init__(self, row: Row, group: Sequence[Operation]) -> None:
         found, self.lacking = row.needs(group)
-        self.ops = [op for op in row.ops if op in found]
+        self.ops = [op for op in row.ops if op in found or isinstance(op, program.StringsOp)]
         self.sizes: list[Operation] = []
         self.tensors: list[Operation] = []
         """These and `sizes` come before `ops`, and receive values from earlier pieces."""

@@ -87,18 +87,19 @@ def _plain(cell: Any) -> Any:
 
 
 def _column(port: Port, answered: Sequence[tuple[list[int], Columns]], count: int) -> NDArray[Any]:
-    """An output's column. A failed row holds zeros, so that all batches have one type."""
+    """An output's column. A failed row holds 0 or '', so that all batches have one type."""
     parts = [(rows, outputs[port.name]) for rows, outputs in answered]
     if parts and len(parts[0][0]) == count:
         return parts[0][1]
     declared = tuple(size if isinstance(size, int) else 1 for size in port.shape[1:])
     shapes = [part.shape[1:] for _, part in parts] or [declared]
+    zero = np.array("", object) if port.dtype.hasobject else np.zeros((), port.dtype)
     if len(set(shapes)) == 1:
-        column = np.zeros((count, *shapes[0]), port.dtype)
+        column = np.full((count, *shapes[0]), zero)
         for rows, part in parts:
             column[rows] = part
         return column
-    column = np.fromiter((np.zeros(declared, port.dtype) for _ in range(count)), object, count)
+    column = np.fromiter((np.full(declared, zero) for _ in range(count)), object, count)
     for rows, part in parts:
         for row, cell in zip(rows, part, strict=True):
             column[row] = cell

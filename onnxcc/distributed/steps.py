@@ -47,7 +47,7 @@ class Row:
                 self.repeated.add(op)
             elif self.steps == [[]] and _needs_only_sizes(op):
                 self.prologue.append(op)
-            elif not isinstance(op, program.PortOp | program.RandomOp):
+            elif not isinstance(op, program.PortOp | program.RandomOp | program.StringsOp):
                 self.steps[-1].append(op)
                 if op.results:
                     self.steps.append([])

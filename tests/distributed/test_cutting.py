@@ -125,3 +125,17 @@ def steps(count=40, crossing=None, work=lambda at: 1, weights=lambda at: {at: 1}
 )
 def test_stages_are_even_and_cut_where_little_crosses(row, stages, starts):
     assert choose_starts(row, stages) == starts
+
+
+def test_each_stage_knows_the_constant_strings():
+    proto = model(
+        """(string[n] x) => (string[n] early, string[n] late) {
+            a = Constant<value_string = "a">()  b = Constant<value_string = "b">()
+            is_a = Equal(x, a)
+            early = Where(is_a, b, x)
+            f = Cast<to = 1>(is_a)  e = Exp(f)  g = Exp(e)  is_large = Greater(g, three)
+            late = Where(is_large, a, b)
+        }""",
+        three=np.float32(3),
+    )
+    assert_same_when_cut(proto, 2, {"x": np.array(["a", "c", ""], object)})

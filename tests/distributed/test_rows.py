@@ -41,3 +41,16 @@ def test_without_ray_the_error_names_the_extra():
     program = "import sys; sys.modules['ray'] = None; import onnxcc.distributed"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install 'onnxcc[ray]'" in result.stderr
+
+
+def test_columns_of_strings():
+    proto = model(
+        """(string[n] x, int64[n] i) => (string[n] y) {
+            word = Gather(words, i)  same = Equal(x, word)  y = Where(same, yes, x) }""",
+        words=np.array(["a", "b"], object),
+        yes=np.array("yes", object),
+    )
+    batch = {"x": np.array(["a", "a", "c"], object), "i": np.array([0, 5, 1])}
+    got = predict(compiled(proto), batch, "error")
+    assert got["y"].tolist() == ["yes", "", "c"]
+    assert [bool(error) for error in got["error"]] == [False, True, False]
