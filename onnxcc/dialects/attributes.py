@@ -26,17 +26,26 @@ T = TypeVar("T")
 LONGEST_PRINTED_CONSTANT = 16
 
 
+def text_bytes(text: str) -> bytes:
+    """UTF-8, in which a lone surrogate stands for a model's byte that is not UTF-8."""
+    return text.encode(errors="surrogateescape")
+
+
 def quote(text: str) -> str:
     """A string literal that stays on one line, whatever `text` holds."""
     if text.isascii() and text.isprintable() and '"' not in text and "\\" not in text:
         return f'"{text}"'
-    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    plain = (
+        chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text_bytes(text)
+    )
     return f'"{"".join(plain)}"'
 
 
 def parse_text(parser: AttrParser) -> str:
     literal = parser.parse_optional_bytes_literal()
-    return parser.parse_str_literal() if literal is None else literal.decode()
+    return (
+        parser.parse_str_literal() if literal is None else literal.decode(errors="surrogateescape")
+    )
 
 
 def parse_list(parser: AttrParser, item: Callable[[], T]) -> tuple[T, ...]:

@@ -316,6 +316,11 @@ class StringsOp(Op):
     name = "graph.strings"
     texts = prop_def(TextsAttr)
 
+    def verify_(self) -> None:
+        texts = self.texts.data
+        expect(texts[:1] == ("",), "the empty string must come first")
+        expect(len(set(texts)) == len(texts), "a string is listed twice")
+
 
 @op_definition
 class PartitionOp(Op):

@@ -78,7 +78,8 @@ def decode(tensor: onnx.TensorProto) -> Array:
         shape = list(tensor.dims)
         raise CompileError(f"{dtype}{shape} takes {needed} values, and it has {len(listed)}")
     if tensor.data_type == onnx.TensorProto.STRING:
-        return np.array([text.decode() for text in listed], object).reshape(tensor.dims)
+        texts = [text.decode(errors="surrogateescape") for text in listed]
+        return np.array(texts, object).reshape(tensor.dims)
     if dtype is DType.BOOL:
         return np.array(listed, bool).reshape(tensor.dims)
     if tensor.HasField("raw_data"):  # empty, yet ONNX's helper would take it before the list

@@ -250,7 +250,7 @@ class Scope:
                 return strings.interned(self.model.array(value))
             if isinstance(value, onnx.GraphProto):
                 return self.subgraph(value)
-            return value.decode(errors="replace") if isinstance(value, bytes) else value
+            return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
         if not attribute.type:
             raise CompileError(f"the attribute '{attribute.name}' has no value")

@@ -77,9 +77,6 @@ def make_standalone(module: ModuleOp, keeps_maps: bool) -> None:
     if needs:
         heading = "a standalone library cannot hold these, which InferenceSession runs in Python:"
         raise NeedsPython("\n  ".join([heading, *dict.fromkeys(needs)]))
-    last = module.body.block.last_op
-    if isinstance(last, program.StringsOp) and not program.exchanges_strings(module):
-        module.body.block.erase_op(last)
 
 
 def _map_input(op: program.InputOp) -> str:

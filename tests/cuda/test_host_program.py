@@ -137,6 +137,17 @@ def test_strings_beside_work_on_the_device():
     same_as_cpu(proto, feed, first=[PYTHON])
 
 
+def test_strings_stay_on_the_host_of_a_standalone_library():
+    proto = model(
+        """(string[n] words, float[n] x) => (float y, string best) {
+        same = Equal(words, word) e = Exp(x) y = Where(same, x, e)
+        at = ArgMax(y) best = Gather(words, at) }""",
+        word=np.array("bc", object),
+    )
+    got = on_gpu(proto).run({"words": ["a", "é", "bc"], "x": [0, 1, 2]}, on_device=True)
+    assert got["best"].tolist() == ["é"]
+
+
 def test_random_keys_are_those_of_the_host():
     proto = model(
         "(float[n] x) => (float y) { r = RandomUniformLike<seed = 1.0>(x) y = Add(x, r) }"

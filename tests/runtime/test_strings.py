@@ -1,6 +1,7 @@
 """Strings and maps as the ports of a standalone library."""
 
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 import onnxcc
 from onnxcc.compiler import write_library
+from onnxcc.dialects.module import parse, to_text
 from onnxcc.errors import NeedsPython
 from onnxcc.options import Options
+from onnxcc.runtime.contents import read_contents
 from onnxcc.runtime.library import Kind
 from tests.models import assert_same, model
 from tests.runtime.programs import STRICT, build_c, output_of, tool
@@ -67,6 +70,27 @@ def test_from_python(library):
         loaded.run({"x": ["\ud800"], "items": []})
 
 
+def test_a_models_own_strings_may_be_any_bytes():
+    proto = model(
+        """(string[n] x) => (string[n] y) { y = ai.onnx.ml.LabelEncoder
+            <keys_strings = ["", ""], values_strings = ["a", "b"], default_string = "">(x) }""",
+        domains=ML,
+    )
+    keys, _, default = proto.graph.node[0].attribute
+    keys.strings[:], default.s = [b"\xfe", b"\xff"], b"\x80\0"
+    got = onnxcc.compile(proto).run({"x": [b"\xff", b"\xfe", "\ufffd"]})
+    assert got["y"].tolist() == ["b", "a", "\udc80\0"]
+    assert '"\\80\\00"' in to_text(parse(onnxcc.emit(proto, "graph")))
+
+
+def test_from_the_command_line(library, tmp_path):
+    (tmp_path / "in.json").write_text('{"x": ["größer", ""], "items": []}', encoding="utf-8")
+    command = "run", library, tmp_path / "in.json", "--output", tmp_path / "out.npz"
+    output_of(sys.executable, "-m", "onnxcc", *command)
+    with np.load(tmp_path / "out.npz") as saved:
+        assert (saved["code"].tolist(), saved["chosen"].tolist()) == ([2, 3], ["größer", "none"])
+
+
 def test_maps_stay_ports_on_request(tmp_path):
     with pytest.raises(NeedsPython, match="the maps of input 'a', read by DictVectorizer 'u'"):
         onnxcc.compile(MAPS)
@@ -89,3 +113,10 @@ def test_a_static_library_with_a_prefix(tmp_path):
     flags += ["-std=c11", *STRICT, f"-I{tmp_path}", "-o", tmp_path / "program"]
     output_of(tool("cc"), *flags, PROGRAM, tmp_path / "model.a", "-lm", "-lpthread", "-ldl")
     assert output_of(tmp_path / "program") == "passed\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["x86_64-windows", "aarch64-macos", "aarch64-linux"])
+def test_other_platforms_link(target, tmp_path):
+    write_library(STRINGS, tmp_path / "model.so", Options(target=target))
+    assert read_contents(tmp_path / "model.so")["inputs"][0]["type"] == "tensor(string)"

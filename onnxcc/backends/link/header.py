@@ -36,6 +36,8 @@ def _type_of(parts: Sequence[program.PortOp]) -> str:
     text = f"{dtype}{list(map(dims.hinted, shape))}"
     if parts[0].holds is program.Part.UNRANKED:
         text = f"{dtype} of varying rank"
+    elif parts[0].holds is program.Part.KEYS:
+        text += ", the keys of the next port's maps"
     elif parts[0].holds is program.Part.ELEMENTS:
         rank = parts[0].item_rank
         text = f"sequence of {dtype}" + ("" if rank is None else f" with rank {rank.data}")

@@ -14,7 +14,7 @@ from onnxcc.backends.llvm.functions import FunctionWriter, KernelWriter
 from onnxcc.backends.llvm.hopper import HopperWriter
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
-from onnxcc.dialects.attributes import quote
+from onnxcc.dialects.attributes import quote, text_bytes
 from onnxcc.dialects.kernel import Address, Field
 from onnxcc.lowering.host.description import MAIN_SYMBOL, STRINGS_SYMBOL
 from onnxcc.lowering.host.images import RECORD_SYMBOL, ptx_symbol
@@ -99,7 +99,7 @@ def write_nvvm(module: ModuleOp, target: Target, only: Container[str] | None = N
 
 
 def _c_string(text: str) -> str:
-    return f"[{len(text.encode()) + 1} x i8] c{quote(text + chr(0))}"
+    return f"[{len(text_bytes(text)) + 1} x i8] c{quote(text + chr(0))}"
 
 
 def _attributes(target: Target) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.dialects import kernel, program
-from onnxcc.dialects.attributes import dtype_of
+from onnxcc.dialects.attributes import dtype_of, text_bytes
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.dialects.kernel import WEIGHTS_SYMBOL, Address, Field
 from onnxcc.dialects.program import Part
@@ -86,18 +86,18 @@ def describe(
     yield from weights.contents(0)
     yield from device_weights.contents(weights.end)
     yield kernel.RecordOp.of(symbol=RECORD_SYMBOL, fields=fields)
-    for op in module.ops:
-        if isinstance(op, program.StringsOp):
-            yield from _constant_strings(op.texts.data, weights.end + device_weights.size)
+    if program.exchanges_strings(module):
+        yield from _constant_strings(module, weights.end + device_weights.size)
     if any(isinstance(op, program.CallOp) for op in module.walk()):
         yield kernel.RecordOp.of(symbol=PYTHON_SYMBOL, fields=(None, Address("onnxcc_rt_connect")))
 
 
 def _constant_strings(
-    texts: Sequence[str], offset: int
+    module: ModuleOp, offset: int
 ) -> Iterator[kernel.WeightsOp | kernel.RecordOp]:
     """The `struct constant_strings` of `runtime/c/core/strings.c`."""
-    data = b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, texts))
+    texts = next((op.texts.data for op in module.ops if isinstance(op, program.StringsOp)), ("",))
+    data = b"".join(len(each).to_bytes(4, "little") + each for each in map(text_bytes, texts))
     yield kernel.WeightsOp.of(offset=offset, value=Weights(np.frombuffer(data, np.uint8)))
     fields = Address(WEIGHTS_SYMBOL, offset), len(texts)
     yield kernel.RecordOp.of(symbol=STRINGS_SYMBOL, fields=fields)

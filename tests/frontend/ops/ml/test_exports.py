@@ -153,3 +153,16 @@ def test_estimators_built_on_distances(estimator):
     proto = skl2onnx.to_onnx(estimator.fit(x, REAL), x[:1], options={"optim": "cdist"})
     assert "CDist" in {node.op_type for node in proto.graph.node}
     assert_agrees(proto, UNSEEN.astype(float))
+
+
+def test_categories_and_labels_of_text_need_no_python():
+    def words(x):
+        return np.array(["rot", "grün", "", "blau"], object)[(abs(x[:, :2]) * 3).astype(int) % 4]
+
+    encoder = preprocessing.OneHotEncoder(handle_unknown="ignore")
+    pipeline = make_pipeline(encoder, linear_model.LogisticRegression()).fit(words(X), WORDS)
+    proto = skl2onnx.to_onnx(pipeline, initial_types=[("x", StringTensorType([None, 2]))])
+    unseen = np.vstack([words(UNSEEN), [["gelb", "rot"]]])
+    labels, probabilities = onnxcc.compile(proto).run({"x": unseen}).values()
+    assert labels.tolist() == pipeline.predict(unseen).tolist()
+    np.testing.assert_allclose(probabilities, pipeline.predict_proba(unseen), atol=1e-6)
