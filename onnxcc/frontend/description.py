@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from onnxcc.dialects.dims import Dim
 from onnxcc.dialects.program import InputOp, OutputOp, Part, PortOp
 from onnxcc.frontend import interface
 from onnxcc.frontend.ordering import all_nodes
+from onnxcc.frontend.reader import copy_of
 from onnxcc.options import Options
 from onnxcc.runtime.description import Declared, Description
 
@@ -70,6 +72,24 @@ def with_inferred_axes(description: Description, module: ModuleOp) -> Descriptio
         )
 
     return replace(description, outputs=list(map(inferred, description.outputs)))
+
+
+def with_standard_sizes(
+    description: Description, model: onnx.ModelProto, options: Options
+) -> Description:
+    """Give each named output axis the size that ONNX's own shape inference finds, if it does."""
+    interface.override_sizes((model := copy_of(model)).graph, options)
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        model = onnx.shape_inference.infer_shapes(model)
+    found = {name: shape for name, _, shape in _declared(model.graph.output)}
+
+    def sized(name: str, shape: list[int | str | None]) -> list[int | str | None]:
+        if len(sizes := found.get(name, [])) != len(shape):
+            return shape
+        return [new if isinstance(new, int) else old for old, new in zip(shape, sizes, strict=True)]
+
+    outputs = [(name, type_, sized(name, shape)) for name, type_, shape in description.outputs]
+    return replace(description, outputs=outputs)
 
 
 def count_operators(model: onnx.ModelProto) -> dict[str, int]:

@@ -1,11 +1,11 @@
 """Unmodified optimum and sentence-transformers give on onnxcc what they give on ONNX Runtime."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.downloads import install
@@ -29,7 +29,7 @@ def root(tmp_path_factory, python_without_onnxruntime):
     program = HERE / "optimum_programs.py", root, *CASES
     output_of(sys.executable, *program, env=environment)
     for name in EXPORTED_ON_ONNXCC:
-        shutil.rmtree(root / name / "onnx", ignore_errors=True)
+        (root / name / "onnx").rename(root / name / "onnxruntime")
     output_of(python_without_onnxruntime, "-m", "onnxcc", "exec", *program, env=environment)
     return root
 
@@ -42,3 +42,13 @@ def test_the_results_are_those_of_onnx_runtime(root, name):
     assert got.keys() == expected.keys() != set()
     for key, value in expected.items():
         np.testing.assert_allclose(got[key], value, rtol=0, atol=3e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", EXPORTED_ON_ONNXCC)
+def test_an_export_declares_the_same_shapes(root, name):
+    """The exporter takes them from a session, and I/O binding relies on them."""
+    ours, theirs = (
+        {path.name: list(onnx.load(path).graph.output) for path in folder.glob("*.onnx")}
+        for folder in (root / name / "onnx", root / name / "onnxruntime")
+    )
+    assert ours == theirs != {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxcc import compiler
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.cache.snapshots import Snapshot
-from onnxcc.frontend.description import describe_model
+from onnxcc.frontend.description import describe_model, with_standard_sizes
 from onnxcc.frontend.fetching import with_fetched
 from onnxcc.frontend.ordering import operators_of
 from onnxcc.frontend.reader import ModelFile, read_model
@@ -28,7 +28,10 @@ def build(source: Snapshot, options: Options, library: Path) -> Report:
         causes = error.causes
         facts = sorted(causes.values), sorted(causes.axes), sorted(causes.ranks)
         return replace(report, needs=Needs(str(error), *facts, error.tensor))
-    return replace(report, description=template.description, warnings=template.warnings)
+    description = template.description
+    if options.level == 0:
+        description = with_standard_sizes(description, model.proto, options)
+    return replace(report, description=description, warnings=template.warnings)
 
 
 def _describe(model: ModelFile, options: Options) -> Report:

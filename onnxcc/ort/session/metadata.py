@@ -45,9 +45,20 @@ def library_description(model: Model) -> Description:
     )
 
 
-def refined(declared: Sequence[Declared], ports: Sequence[Port]) -> list[Declared]:
-    """The ports, with each size that compiling settled, and otherwise as they are declared."""
+def refined(
+    declared: Sequence[Declared], ports: Sequence[Port], keeps_names: bool = False
+) -> list[Declared]:
+    """The ports, with each size that compiling settled, and otherwise as they are declared.
+
+    An unoptimised session `keeps_names`: optimum's exporter opens one to find the axes whose
+    names ONNX Runtime cannot resolve, and writes their sizes into the model.
+    """
     shapes = {name: shape for name, _, shape in declared}
+
+    def axis_of(size: int | str | None, stated: int | str | None) -> int | str | None:
+        if keeps_names and isinstance(stated, str):
+            return stated
+        return size if isinstance(size, int) or stated is None else stated
 
     def shape_of(port: Port) -> list[int | str | None]:
         if port.kind is not Kind.TENSOR:
@@ -57,7 +68,6 @@ def refined(declared: Sequence[Declared], ports: Sequence[Port]) -> list[Declare
             return stated
         if len(stated) != len(port.shape):
             return [*port.shape]
-        pairs = zip(port.shape, stated, strict=True)
-        return [size if isinstance(size, int) or other is None else other for size, other in pairs]
+        return list(map(axis_of, port.shape, stated))
 
     return [(port.name, port.type, shape_of(port)) for port in ports]

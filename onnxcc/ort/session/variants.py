@@ -88,7 +88,7 @@ class Variants:
         self.description = declared = first.report.description
         if first.model is not None:
             inputs = refined(declared.inputs, first.model.inputs)
-            outputs = refined(declared.outputs, first.model.outputs)
+            outputs = refined(declared.outputs, first.model.outputs, keeps_names=options.level == 0)
             self.description = replace(declared, inputs=inputs, outputs=outputs)
         self.general = first.model
         """The library that needs no specialising, if there is one."""

@@ -112,6 +112,20 @@ def test_axes_keep_their_declared_names(ort):
         assert port.shape == ["?", "None", None, None, "n"]
 
 
+def test_an_unoptimised_session_settles_only_what_onnx_infers(ort):
+    proto = model("""(float[n, 6] x) => (float[n, hidden] y, float[rows, plain] z) {
+        zero = Constant<value_ints = [0, 0]>()
+        shape = Shape(x)
+        same = Max(shape, zero)
+        y = Reshape(x, same)
+        z = Neg(x)
+    }""")
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(proto.SerializeToString(), options)
+    assert [port.shape for port in session.get_outputs()] == [["n", "hidden"], ["rows", 6]]
+
+
 def test_metadata(session):
     meta = session.get_modelmeta()
     assert meta.custom_metadata_map == {"character": "a\nb\\", "empty": ""}
