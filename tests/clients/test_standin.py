@@ -152,6 +152,13 @@ def test_a_python_without_onnxcc_keeps_its_own_onnxruntime(tmp_path):
     assert output_of(*EXEC, "-c", script, env=environment) == "its own\n"
 
 
+def test_exec_still_runs_the_users_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("owner = 'the user'")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    script = "import sys; print(sys.modules['sitecustomize'].owner)"
+    assert output_of(*EXEC, "-c", script, env=os.environ | {"PYTHONPATH": path}) == "the user\n"
+
+
 def test_bench_does_not_take_the_stand_in_for_onnx_runtime():
     printed = output_of(*EXEC, "-m", "onnxcc", "bench", DIGITS, "--rounds", "1")
     assert "onnxcc stands in for it" in printed

@@ -31,6 +31,7 @@ _SOURCES = _CORE | {
     "onnxruntime.backend.backend": [_BACKEND],
     "onnxruntime.transformers": [],
     "onnxruntime.transformers.io_binding_helper": ["onnxcc.ort.standin.type_helper"],
+    "onnxruntime_genai._dll_directory": ["onnxcc.ort.standin.genai"],
 }
 _TOOLS = {"datasets", "quantization", "tools", "transformers"}
 """The pure-Python subpackages. The real package's are used where it is installed."""
