@@ -134,7 +134,8 @@ def _rounded(values: Array) -> Array:
 def _packed(codes: Array, bits: int, padding: int = 0) -> Array:
     """Pack the last axis into bytes, with the first code in the lowest bits."""
     groups = _grouped(codes.astype(np.uint8), 8 // bits, padding)
-    return np.asarray(np.bitwise_or.reduce(groups << np.arange(0, 8, bits, np.uint8), axis=-1))
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return np.asarray(np.bitwise_or.reduce(groups << shifts, axis=-1))
 
 
 def _fill(destination: Array, values: Array) -> None:
