@@ -11,12 +11,14 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxcc.cache import digests, files, locks, places, upkeep
 from onnxcc.cache.snapshots import Snapshot
 from onnxcc.errors import CompileError
-from onnxcc.options import Options
+
+if TYPE_CHECKING:
+    from onnxcc.options import Options  # imports NumPy, which `onnxcc exec` has no use for
 
 BYTES_VARIABLE = "ONNXCC_CACHE_BYTES"
 """If it is 1, models that are given as bytes are cached too."""
