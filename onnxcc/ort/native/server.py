@@ -116,10 +116,21 @@ def _end_with(socket: int) -> None:
     os._exit(0)
 
 
+def _release_inherited_files() -> None:
+    """Let go of the program's files, but keep their numbers taken.
+
+    Code that ran before Python, such as the loader under LD_DEBUG_OUTPUT, may still write to one.
+    """
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor != nowhere:
+            os.dup2(nowhere, descriptor, inheritable=False)
+
+
 def serve() -> None:
     """Answer the questions that come over the socket at the standard input."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C ends is the program's decision
-    os.closerange(3, 1 << 16)  # the program's files
+    _release_inherited_files()
     socket = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no child of this process holds it
     threading.Thread(target=_end_with, args=[socket], daemon=True).start()
