@@ -1,11 +1,7 @@
 /* system.h on Linux. */
-#include <sys/mman.h>
-
 #include "cgroups.c"
 #include "system_posix.c"
 #include "topology.c"
-
-enum { HUGE_PAGE = 2 << 20 };
 
 static int system_cpu_count(void) {
   cpu_set_t allowed[8]; /* one is too small a mask for a machine with over 1024 CPUs */

@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -49,26 +50,34 @@ static int64_t read_clock(clockid_t clock) {
 
 static int64_t system_date(void) { return read_clock(CLOCK_REALTIME); }
 
+enum { HUGE_PAGE = 2 << 20 };
+
+/* A large block is often fresh from the system. In huge pages, its first writes take a small part
+ * of the time that the faults of ordinary pages would. */
+static size_t alignment_for(size_t bytes) { return bytes < 2 * HUGE_PAGE ? CACHE_LINE : HUGE_PAGE; }
+
 /* Aligns by hand: before glibc 2.38, posix_memalign may never reuse a freed block, so a process
- * that keeps taking outputs would grow. The byte before the data holds its offset in the block. */
+ * that keeps taking outputs would grow. The word before the data points to its block. */
 static void *system_allocate(size_t bytes) {
-  unsigned char *block = bytes <= SIZE_MAX - CACHE_LINE ? malloc(bytes + CACHE_LINE) : NULL;
+  size_t alignment = alignment_for(bytes);
+  char *block = bytes <= SIZE_MAX - alignment ? malloc(bytes + alignment) : NULL;
   if (!block)
     return NULL;
-  unsigned char offset = (unsigned char)(CACHE_LINE - (uintptr_t)block % CACHE_LINE);
-  block[offset - 1] = offset;
-  return block + offset;
+  void **data = (void **)(block + alignment - (uintptr_t)block % alignment);
+  data[-1] = block;
+#ifdef MADV_HUGEPAGE
+  if (alignment == HUGE_PAGE)
+    madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+  return data;
 }
 
 static void system_free(void *data) {
-  unsigned char *start = data;
-  if (start)
-    free(start - start[-1]);
+  if (data)
+    free(((void **)data)[-1]);
 }
 
 #ifdef WITH_GENERATION
-#include <sys/mman.h>
-
 static inline void *system_allocate_pages(size_t bytes) {
   void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED)
