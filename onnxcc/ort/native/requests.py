@@ -23,6 +23,8 @@ INITIALIZER, EXTERNAL_INITIALIZER, EXTERNAL_FILE = range(3)
 @dataclass(frozen=True)
 class Request:
     model: Path | bytes
+    is_embedded: bool
+    """Whether the model's bytes are part of the program's file, and so are no secret."""
     session: SessionOptions
     providers: list[tuple[str, dict[str, str]]]
     settings_digest: str
@@ -32,6 +34,7 @@ class Request:
     @staticmethod
     def read(message: Reader) -> Request:
         path, data, session = message.path(), message.blob(), SessionOptions()
+        is_embedded = bool(message.number())
         data_folder, device_id = message.path(), message.number()
         settings_digest = message.text()
         _read_settings(message, session)
@@ -45,7 +48,7 @@ class Request:
         for _ in range(message.number()):
             _add_weights(session, message.number(), message.text(), message.value())
         model = require_model(Path(path)) if path else data
-        return Request(model, session, providers, settings_digest, weights_digest)
+        return Request(model, is_embedded, session, providers, settings_digest, weights_digest)
 
 
 def require_model(path: Path) -> Path:

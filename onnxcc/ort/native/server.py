@@ -68,6 +68,8 @@ def _compile(request: Request, reply: Writer) -> None:
         providers.available(Options(), request.providers, None), request.session, ()
     )
     snapshot = snapshot_of(request.model, request.session)
+    if request.is_embedded and not request.weights_digest:
+        snapshot.is_private = False
     digests = request.settings_digest, request.weights_digest
     entry = Entry(snapshot, options, purpose=digests)
     name = str(snapshot.path) if snapshot.path else None

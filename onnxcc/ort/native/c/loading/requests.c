@@ -9,6 +9,7 @@ struct request {
   const OrtSessionOptions *options;
   char *path;              /* absolute, or NULL for a model in memory */
   onnxcc_string bytes;     /* of a model in memory */
+  bool is_embedded;        /* those bytes are in the file of the program or of a library too */
   struct message streamed; /* holds those bytes if they came from a pipe */
   char *data_folder;       /* absolute, or NULL */
   struct message settings, weights;
@@ -126,6 +127,7 @@ static void put_request(struct message *message, enum command command,
   put_number(message, command);
   put_text(message, request->path);
   put_bytes(message, request->bytes.data, request->bytes.length);
+  put_number(message, request->is_embedded);
   put_text(message, request->data_folder);
   put_number(message, number_in(settings_of(request->options, CUDA_PROVIDER), DEVICE_KEY));
   put_text(message, request->settings_digest.hex);
