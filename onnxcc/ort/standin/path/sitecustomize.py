@@ -10,14 +10,22 @@ import os
 import sys
 
 
+def _other_folders() -> list[str]:
+    return [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+
+
 class _BeforeGenai:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "onnxruntime_genai" and importlib.util.find_spec("onnxcc"):
+        if name != "onnxruntime_genai":
+            return
+        if importlib.util.find_spec("onnxcc"):
             importlib.import_module("onnxruntime")
+        else:  # it must find the real package's folder, even where `--native` replaces the library
+            sys.path[:] = _other_folders()
 
 
 sys.meta_path.insert(0, _BeforeGenai())
-_others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-if (_hidden := importlib.machinery.PathFinder.find_spec(__name__, _others)) and _hidden.loader:
+_hidden = importlib.machinery.PathFinder.find_spec(__name__, _other_folders())
+if _hidden and _hidden.loader:
     sys.modules[__name__] = importlib.util.module_from_spec(_hidden)
     _hidden.loader.exec_module(sys.modules[__name__])
