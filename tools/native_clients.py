@@ -8,6 +8,7 @@ starting, loading the models and both passes. Each is the median of the rounds.
 
 A case gives a command, which takes two more arguments: a file for its results as float32, and the
 number of threads. Its last line of output is the time of its work: {"wall": ..., "cpu": ...}.
+Work of several parts has such an object under each part's name.
 """
 
 from __future__ import annotations
@@ -32,7 +33,16 @@ from onnxcc.cache import places
 from onnxcc.system.processes import cpu_count
 from tools.client_programs import MINILM
 from tools.clients import now
-from tools.native.installs import HERE, install_cpp, install_node, install_sherpa, once
+from tools.native.installs import (
+    HERE,
+    export_smollm2,
+    importing_from,
+    install_cpp,
+    install_genai,
+    install_node,
+    install_sherpa,
+    once,
+)
 from tools.native.sherpa_models import random_model, write_models
 
 BUILD = Path(__file__).resolve().parents[1] / "build/native"
@@ -43,6 +53,7 @@ STARTS = {"onnxruntime": [], "onnxcc": [sys.executable, "-m", "onnxcc", "exec", 
 class Program:
     command: list[object]
     environment: dict[str, str] = field(default_factory=dict)
+    parts: tuple[str, ...] = ()
 
 
 def node_minilm(build: Path) -> Program:
@@ -72,9 +83,16 @@ def cpp_tiny(build: Path) -> Program:
 def sherpa(program: str, build: Path) -> Program:
     site = once(build / "sherpa", install_sherpa)
     models = once(build / "sherpa-models", write_models, site)
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, HERE / "sherpa_programs.py", program, models]
-    return Program(command, {"PYTHONPATH": path})
+    return Program(command, importing_from(site))
+
+
+def genai(precision: str, prompt: int, build: Path) -> Program:
+    """SmolLM2-135M reads a prompt of so many tokens, and decodes 64."""
+    site = once(build / "genai", install_genai)
+    folder = once(build / f"smollm2-{precision}", export_smollm2, precision, site)
+    command = [sys.executable, HERE / "genai.py", folder, f"--prompt={prompt}"]
+    return Program(command, importing_from(site), ("prefill", "decoding"))
 
 
 CASES: dict[str, Callable[[Path], Program]] = {
@@ -82,6 +100,7 @@ CASES: dict[str, Callable[[Path], Program]] = {
     "cpp-minilm": cpp_minilm,
     "cpp-tiny": cpp_tiny,
     **{f"sherpa-{x}": partial(sherpa, x) for x in ("piper", "whisper", "transducer", "vad")},
+    **{f"genai-{x}-{n}": partial(genai, x, n) for x in ("int4", "fp32") for n in (64, 1500)},
 }
 
 
@@ -94,7 +113,9 @@ def run(
     start = now(args.clock)
     printed = subprocess.check_output(command, env=environment)
     elapsed = now(args.clock) - start
-    return {"work": json.loads(printed.splitlines()[-1])[args.clock], "process": elapsed}
+    report = json.loads(printed.splitlines()[-1])
+    parts = {name: report[name] for name in program.parts} or {"work": report}
+    return {name: times[args.clock] for name, times in parts.items()} | {"process": elapsed}
 
 
 def warm_up(runtime: str, program: Program, results: Path, args: argparse.Namespace) -> None:
@@ -123,7 +144,7 @@ def compare(case: str, args: argparse.Namespace, folder: Path) -> None:
         for _ in range(args.rounds)
     ]
     error = difference(results["onnxcc"], results["onnxruntime"])
-    for part in ("work", "process"):
+    for part in turns[0][0]:
         theirs, ours = (statistics.median(pair[side][part] for pair in turns) for side in (0, 1))
         cells = f"{theirs:.3f} s | {ours:.3f} s | {theirs / ours:.2f} | {error}"
         print(f"| {case} | {part} | {cells} |", flush=True)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HUB_CACHE
+
 HERE = Path(__file__).parent
 
 
-def run(*command: object) -> None:
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
+def run(*command: object, **variables: str) -> None:
+    words, environment = [*map(str, command)], os.environ | variables
+    done = subprocess.run(words, capture_output=True, text=True, check=False, env=environment)
     if done.returncode:
         raise OSError(f"{command[0]} failed: {(done.stdout + done.stderr)[-1000:]}")
 
@@ -25,6 +29,11 @@ def once(folder: Path, fill: Callable[..., object], *arguments: object) -> Path:
     return folder
 
 
+def importing_from(site: Path) -> dict[str, str]:
+    """The variables that put a folder of packages first on Python's path."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
+
+
 def install_node(folder: Path) -> None:
     """The package's script would only download the CUDA provider."""
     flags = "--ignore-scripts", "--no-audit", "--no-fund"
@@ -35,6 +44,20 @@ def install_sherpa(folder: Path) -> None:
     flags = "--no-deps", "--upgrade", f"--requirement={HERE / 'requirements-sherpa.txt'}"
     run(sys.executable, "-m", "pip", "install", *flags, f"--target={folder}")
     (folder / "lib").symlink_to("sherpa_onnx/lib")  # where the programs in bin/ look
+
+
+def install_genai(folder: Path) -> None:
+    """It has no ONNX Runtime of its own, and loads that of the package `onnxruntime`."""
+    requirements = HERE.parents[1] / "tests/llm/requirements-genai.txt"
+    flags = "--no-deps", "--upgrade", f"--requirement={requirements}"
+    run(sys.executable, "-m", "pip", "install", *flags, f"--target={folder}")
+
+
+def export_smollm2(folder: Path, precision: str, site: Path) -> None:
+    builder = sys.executable, "-m", "onnxruntime_genai.models.builder"
+    source = "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-c", HF_HUB_CACHE
+    settings = "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"
+    run(*builder, *source, "-o", folder, *settings, **importing_from(site))
 
 
 def install_cpp(folder: Path) -> None:
