@@ -65,6 +65,9 @@ def specialized(model: onnx.ModelProto, options: Options, fed: set[str]) -> onnx
         array = binding.array
         if binding.name in inputs:
             array = _typed(binding, inputs[binding.name])
+            declared = inputs[binding.name].type.tensor_type
+            if array.size == 1 and declared.HasField("shape") and not declared.shape.dim:
+                array = array.reshape(())  # as a run takes it
             sizes.fit(inputs[binding.name], array.shape)
         else:
             _disconnect(graph, binding)

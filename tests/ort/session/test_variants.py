@@ -202,3 +202,22 @@ def test_a_default_is_a_constant_until_it_is_fed(builds):
     overridable = session.get_overridable_initializers()
     assert [(port.name, port.shape) for port in overridable] == [("w", [3, "k"]), ("axes", [1])]
     assert run_all(proto, x | {"axes": np.int64([1])}, x)._is_specialized
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[2, 3] x, int64 k) => (float[2, 3] y) { f = Cast<to = 1>(k) y = Mul(x, f) }",
+        """(float[2, 3] x, int64 k) => (float y) <int64[1] one = {1}> {
+            axes = Reshape(k, one)
+            y = ReduceSum<keepdims = 0>(x, axes)
+        }""",
+    ],
+)
+def test_a_scalar_input_takes_one_element_of_any_rank(text):
+    """sherpa-onnx feeds Silero's sample rate so."""
+    feeds = [{"x": random(2, 3), "k": np.ones(shape, np.int64)} for shape in [(), (1,), (1, 1)]]
+    session = run_all(model(text), *feeds)
+    for count in 0, 2:
+        with pytest.raises(onnxcc.InputError, match="input 'k' must have rank 0"):
+            session.run(None, {"x": random(2, 3), "k": np.ones(count, np.int64)})

@@ -203,6 +203,16 @@ static void take_placeholder(onnxcc_context *context, const onnxcc_port *port,
     memset(parts->copy.data, 0, (size_t)bytes);
 }
 
+/* Whether the value has axes, all of size 1, where the port has none. ONNX Runtime takes that, and
+ * programs rely on it. */
+static bool wraps_scalar(const onnxcc_port *port, const onnxcc_value *value) {
+  bool wraps = port->kind == ONNXCC_TENSOR && port->rank == 0 && value->kind == ONNXCC_TENSOR &&
+               value->rank > 0 && value->rank <= ONNXCC_MAX_RANK;
+  for (int axis = 0; wraps && axis < value->rank; axis++)
+    wraps = value->shape[axis] == 1;
+  return wraps;
+}
+
 static onnxcc_status accept_input(onnxcc_context *context, size_t index,
                                   const onnxcc_value *value) {
   static const bool FLAGS[] = {false, true};
@@ -211,6 +221,12 @@ static onnxcc_status accept_input(onnxcc_context *context, size_t index,
   struct input *parts = &context->inputs[index * PARTS];
   for (int part = 0; part < PARTS; part++)
     parts[part].on_device = NULL, parts[part].unfetched_bytes = 0;
+  onnxcc_value scalar;
+  if (wraps_scalar(port, value)) {
+    scalar = (onnxcc_value){sizeof scalar, ONNXCC_TENSOR, .type = value->type,
+                            .device = value->device, .data = value->data};
+    value = &scalar;
+  }
   parts[PRESENT].data = &FLAGS[value->kind != ONNXCC_NONE];
   if (value->kind == ONNXCC_NONE) {
     if (port->has_default)
