@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 
 from tests.browsers import browser  # noqa: F401 (a fixture)
+from tests.runtime.sanitizers import sanitizer  # noqa: F401
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -40,7 +40,9 @@ def write_models(folder):
         "layer": model(text, w=weights),
         "types": model(f"({inputs}) => ({outputs}) {{ {nodes} }}"),
         "sequence": model("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x, x) }"),
-        "unknown": model("(float[2] x) => (float[2] y) { y = my.Frobnicate(x) }", domains={"my": 1}),
+        "unknown": model(
+            "(float[2] x) => (float[2] y) { y = my.Frobnicate(x) }", domains={"my": 1}
+        ),
     }
     for name, proto in models.items():
         onnx.save(proto, folder / f"{name}.onnx")

@@ -103,9 +103,10 @@ def _write_type(manifest: Writer, type_: onnx.TypeProto, shape: list[int | str |
     manifest.texts(type_.denotation)
     if field in _CONTAINERS:
         manifest.numbers(type_.map_type.key_type, False, 0)
-        is_map = field == "map_type"
-        inner = type_.map_type.value_type if is_map else getattr(type_, field).elem_type
-        _write_type(manifest, inner, shape)
+        if field == "map_type":
+            _write_type(manifest, type_.map_type.value_type, [])
+        else:
+            _write_type(manifest, getattr(type_, field).elem_type, shape)
         return
     shape, tensor = shape or declared_shape(onnx.ValueInfoProto(type=type_)), type_.tensor_type
     manifest.numbers(tensor.elem_type, bool(shape) or tensor.HasField("shape"), len(shape))

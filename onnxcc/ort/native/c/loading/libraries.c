@@ -12,6 +12,9 @@ struct library {
   LIBRARY_FUNCTIONS(FIELD)
 };
 
+/* The loader has such a lock itself, but the thread sanitiser cannot see that one. */
+static pthread_mutex_t loader_lock = PTHREAD_MUTEX_INITIALIZER;
+
 static struct library *retain_library(struct library *library) {
   atomic_fetch_add(&library->references, 1);
   return library;
@@ -19,13 +22,17 @@ static struct library *retain_library(struct library *library) {
 
 static void release_library(struct library *library) {
   if (library && atomic_fetch_sub(&library->references, 1) == 1) {
+    pthread_mutex_lock(&loader_lock);
     dlclose(library->handle);
+    pthread_mutex_unlock(&loader_lock);
     free(library);
   }
 }
 
 static OrtStatus *load_library(const char *path, struct library **out) {
+  pthread_mutex_lock(&loader_lock);
   void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  pthread_mutex_unlock(&loader_lock);
   if (!handle)
     return fail(ORT_FAIL, "%s", dlerror());
   struct library *library = NEW(struct library, 1);

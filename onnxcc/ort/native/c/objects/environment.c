@@ -48,7 +48,8 @@ static OrtStatus *CreateEnvWithCustomLoggerAndGlobalThreadPools(OrtLoggingFuncti
                                                                 const char *id,
                                                                 const OrtThreadingOptions *threads,
                                                                 OrtEnv **out) {
-  OrtEnv env = {{.function = function, .state = state}, threads ? *threads : (OrtThreadingOptions){0}};
+  OrtEnv env = {{.function = function, .state = state},
+                threads ? *threads : (OrtThreadingOptions){0}};
   TRY(UpdateEnvWithCustomLogLevel(&env, level));
   set_log_id(&env.logger, id);
   *(*out = NEW(OrtEnv, 1)) = env;

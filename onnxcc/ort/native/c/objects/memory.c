@@ -38,7 +38,8 @@ static OrtStatus *CreateMemoryInfo_V2(const char *name, OrtMemoryInfoDeviceType 
   (void)alignment;
   REQUIRE(name);
   OrtMemType type = access == OrtDeviceMemoryType_DEFAULT ? OrtMemTypeDefault : OrtMemTypeCPUOutput;
-  *(*out = NEW(OrtMemoryInfo, 1)) = (OrtMemoryInfo){"", allocator, id, type, device, access, vendor};
+  *(*out = NEW(OrtMemoryInfo, 1)) =
+      (OrtMemoryInfo){"", allocator, id, type, device, access, vendor};
   snprintf((*out)->name, sizeof(*out)->name, "%s", name);
   return NULL;
 }

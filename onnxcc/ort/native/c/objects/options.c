@@ -166,7 +166,8 @@ static OrtStatus *GetSessionConfigEntry(const OrtSessionOptions *options, const 
     return refuse("the options have no config entry '%s'", key);
   size_t room = buffer ? *size : SIZE_MAX;
   if ((*size = strlen(value) + 1) > room)
-    return refuse("the config entry '%s' needs %zu bytes, but the buffer has %zu", key, *size, room);
+    return refuse("the config entry '%s' needs %zu bytes, but the buffer has %zu", key, *size,
+                  room);
   if (buffer)
     strcpy(buffer, value);
   return NULL;

@@ -1,7 +1,8 @@
 /* The choice of providers. As in ONNX Runtime, appending one that cannot run here fails, which is
  * how programs learn to try the next. */
 
-static const char CPU_PROVIDER[] = "CPUExecutionProvider", CUDA_PROVIDER[] = "CUDAExecutionProvider",
+static const char CPU_PROVIDER[] = "CPUExecutionProvider",
+                  CUDA_PROVIDER[] = "CUDAExecutionProvider",
                   OPENVINO_PROVIDER[] = "OpenVINOExecutionProvider";
 static const char DEVICE_KEY[] = "device_id", STREAM_KEY[] = "user_compute_stream";
 
@@ -66,7 +67,8 @@ static OrtStatus *append_provider(OrtSessionOptions *options, const char *name,
   if (name == CUDA_PROVIDER && !number_in(settings, "simulate") && (id < 0 || id >= gpu_count()))
     return fail(ORT_FAIL, "%s is not available: NVIDIA's driver is missing, or has no GPU %" PRId64,
                 name, id);
-  *APPEND(options->providers, options->provider_count) = (struct provider){name, copy_pairs(settings)};
+  *APPEND(options->providers, options->provider_count) =
+      (struct provider){name, copy_pairs(settings)};
   return NULL;
 }
 
@@ -156,13 +158,15 @@ static OrtStatus *GetCUDAProviderOptionsAsString(const OrtCUDAProviderOptionsV2 
   FREED char *text = copy_text("");
   for (size_t i = 0; i < cuda->settings.count; i++) {
     FREED char *start = text;
-    text = format("%s%s%s=%s", start, i ? ";" : "", cuda->settings.keys[i], cuda->settings.values[i]);
+    text =
+        format("%s%s%s=%s", start, i ? ";" : "", cuda->settings.keys[i], cuda->settings.values[i]);
   }
   return give_text(allocator, text, out);
 }
 
-static OrtStatus *SessionOptionsAppendExecutionProvider_CUDA_V2(OrtSessionOptions *options,
-                                                                const OrtCUDAProviderOptionsV2 *cuda) {
+static OrtStatus *
+SessionOptionsAppendExecutionProvider_CUDA_V2(OrtSessionOptions *options,
+                                              const OrtCUDAProviderOptionsV2 *cuda) {
   REQUIRE(cuda);
   return append_provider(options, CUDA_PROVIDER, &cuda->settings);
 }
@@ -173,11 +177,9 @@ static OrtStatus *GetEpDevices(const OrtEnv *env, const OrtEpDevice *const **out
   return NULL;
 }
 
-static OrtStatus *SessionOptionsAppendExecutionProvider_V2(OrtSessionOptions *options, OrtEnv *env,
-                                                           const OrtEpDevice *const *chosen,
-                                                           size_t chosen_count,
-                                                           const char *const *keys,
-                                                           const char *const *values, size_t count) {
+static OrtStatus *SessionOptionsAppendExecutionProvider_V2(
+    OrtSessionOptions *options, OrtEnv *env, const OrtEpDevice *const *chosen, size_t chosen_count,
+    const char *const *keys, const char *const *values, size_t count) {
   (void)env;
   if (chosen_count != 1)
     return refuse("a provider takes one device, not %zu", chosen_count);

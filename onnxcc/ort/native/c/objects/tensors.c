@@ -177,7 +177,8 @@ static OrtStatus *require_tensor(const OrtValue *value) {
 /* ONNX Runtime would expose its C++ strings, whose layout no caller in C can rely on. */
 static OrtStatus *require_numbers(const OrtValue *value) {
   TRY(require_tensor(value));
-  return has_strings(value) ? refuse("the tensor holds strings: call GetStringTensorElement") : NULL;
+  return has_strings(value) ? refuse("the tensor holds strings: call GetStringTensorElement")
+                            : NULL;
 }
 
 static OrtStatus *require_on_host(const OrtValue *tensor) {

@@ -41,7 +41,8 @@ static OrtTypeInfo *copy_type(const OrtTypeInfo *type) {
   *copy = (OrtTypeInfo){type->kind, type->tensor, type->inner ? copy_type(type->inner) : NULL,
                         copy_text(type->denotation)};
   for (size_t axis = 0; axis < ONNXCC_MAX_RANK; axis++)
-    copy->tensor.names[axis] = type->tensor.names[axis] ? copy_text(type->tensor.names[axis]) : NULL;
+    copy->tensor.names[axis] =
+        type->tensor.names[axis] ? copy_text(type->tensor.names[axis]) : NULL;
   return copy;
 }
 

@@ -2,7 +2,8 @@
 
 static OrtStatus *require_port(const struct ports *ports, size_t index) {
   if (index >= ports->count)
-    return fail(ORT_FAIL, "there is no port %zu: the model has %zu of its kind", index, ports->count);
+    return fail(ORT_FAIL, "there is no port %zu: the model has %zu of its kind", index,
+                ports->count);
   return NULL;
 }
 

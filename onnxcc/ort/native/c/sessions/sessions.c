@@ -55,7 +55,8 @@ static OrtStatus *new_context(OrtSession *session, onnxcc_context **out) {
     library->context_free(*out);
     return failure;
   }
-  void (*share)(onnxcc_context *, void *) = (__typeof__(share))library->binding("share-generator-1");
+  void (*share)(onnxcc_context *, void *) =
+      (__typeof__(share))library->binding("share-generator-1");
   share(*out, session->generator);
   return NULL;
 }
