@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -114,3 +115,12 @@ def test_minilm(build):
     assert expected.size > 10**5
     np.testing.assert_allclose(got, expected, atol=1e-4)
     np.testing.assert_array_equal(results_of(program, *WITHOUT_PYTHON), got)
+
+
+def test_a_warm_start_imports_neither_typer_nor_numpy():
+    output_of(*NATIVE, "true")
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    log = subprocess.check_output([*NATIVE, "true"], stderr=subprocess.STDOUT, env=environment)
+    imported = {line.split()[-1] for line in log.decode().splitlines()}
+    assert "onnxcc.ort.native.launching" in imported
+    assert not imported & {"typer", "numpy"}

@@ -49,7 +49,7 @@ def write_voice(folder: Path) -> None:
     tokens = "".join(f"{phoneme} {ids[0]}\n" for phoneme, ids in config["phoneme_id_map"].items())
     (folder / "voice-tokens.txt").write_text(tokens, "utf-8")
     entries = map(str.split, LEXICON.split(","))
-    lexicon = "".join(f"{word} {' '.join(phonemes)}\n" for word, phonemes in entries)
+    lexicon = "".join(f"{word} || {' '.join(phonemes)}\n" for word, phonemes in entries)
     (folder / "voice-lexicon.txt").write_text(lexicon, "utf-8")
     (folder / "spoken.txt").write_text(SPOKEN, "utf-8")
     save(
