@@ -29,6 +29,7 @@ int main(void) {
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("libonnxruntime")
 @pytest.mark.parametrize(("qualifier", "key", "is_cached"), [("const", 0, True), ("", 1, False)])
 def test_bytes_are_cached_if_the_programs_file_has_them(tmp_path, qualifier, key, is_cached):
     proto = model("(float[n] x) => (float[n] y) { y = Neg(x) }")

@@ -50,7 +50,7 @@ static int embeds(struct dl_phdr_info *object, size_t size, void *wanted) {
   return false;
 }
 
-/* Gives a request for bytes the path of a file with the same contents, if the program read one. */
+/* Marks a request for bytes as embedded, or gives it the path of an equal file that was read. */
 static void trace_origin(struct request *request) {
   request->is_embedded = dl_iterate_phdr(embeds, &request->bytes);
   for (size_t i = 0; i < LENGTH(opened_files) && !request->path; i++) {
