@@ -1,7 +1,11 @@
-"""Time fastembed and piper-tts with and without `onnxcc exec`, in turns, from a warm cache.
+"""Time clients of ONNX Runtime with and without `onnxcc exec`, in turns, from a warm cache.
 
     pip install --no-deps --target build/clients -r tests/clients/requirements.txt
     PYTHONPATH=build/clients python tools/clients.py [--threads 1 --clock cpu]
+
+    pip install --no-deps --target build/optimum -r tests/clients/requirements-optimum.txt
+    PYTHONPATH=build/optimum python tools/clients.py optimum-t5 optimum-whisper optimum-gpt2 \\
+        sentence-transformers
 
 "Work" is the last pass over the texts, with tokenising or phonemising. "Process" is the whole
 program: starting, loading the model and every pass. Each is the median of the rounds.
@@ -52,14 +56,15 @@ def compare(program: str, args: argparse.Namespace, folder: Path) -> None:
     results = {runtime: folder / f"{runtime}.npz" for runtime in STARTS}
     options = [f"--repeats={args.repeats}", *[f"--threads={args.threads}"] * bool(args.threads)]
 
-    def turn(offline: bool) -> list[dict[str, float]]:
+    def turn() -> list[dict[str, float]]:
         return [
-            run(runtime, [program, str(path), *options], args.clock, offline)
+            run(runtime, [program, str(path), *options], args.clock, offline=True)
             for runtime, path in results.items()
         ]
 
-    turn(offline=False)  # downloads and compiles
-    turns = [turn(offline=True) for _ in range(args.rounds)]
+    if not args.warm:  # downloads, exports and compiles
+        run("onnxcc", [program, str(results["onnxcc"])], args.clock, offline=False)
+    turns = [turn() for _ in range(args.rounds)]
     error = difference(results["onnxcc"], results["onnxruntime"])
     for part in ("work", "process"):
         theirs, ours = (statistics.median(pair[side][part] for pair in turns) for side in (0, 1))
@@ -74,6 +79,7 @@ def main() -> None:
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=2, help="passes in each process")
+    parser.add_argument("--warm", action="store_true", help="an earlier run has filled the caches")
     args = parser.parse_args()
     print("| Client | Time of | ONNX Runtime | `onnxcc exec` | Speed-up | Difference |")
     print("|---|---|---|---|---|---|")
