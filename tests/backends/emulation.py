@@ -21,25 +21,32 @@ from tests.runtime.programs import output_of, tool
 DRIVER = Path(__file__).with_name("driver.c")
 
 
+def emulator_for(platform):
+    """The command that runs a program for the platform."""
+    name = platform.architecture.name
+    if platform.is_native:
+        return [tool(f"qemu-{name}")]
+    if not Path(root := f"/usr/{name}-linux-gnu", "lib/libc.so.6").exists():
+        pytest.skip(f"needs a C library for {name} in {root}")
+    return [tool(f"qemu-{name}"), "-L", root]
+
+
+def cross_compile(platform, program, *arguments):
+    if not importlib.util.find_spec("ziglang"):
+        pytest.skip("ziglang is not installed")
+    shared = cache.folder("toolchain") or program.parent
+    caches = {"ZIG_GLOBAL_CACHE_DIR": str(shared), "ZIG_LOCAL_CACHE_DIR": str(program.parent)}
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", platform.zig_target]
+    output_of(*compiler, "-O1", "-s", "-o", program, *arguments, env=os.environ | caches)
+
+
 class Emulated:
     def __init__(self, proto, target, folder, **options):
         platform = find_target(target).platform
-        architecture = platform.architecture
-        self.proto, self.emulator = proto, [tool(f"qemu-{architecture.name}")]
-        if not platform.is_native:
-            root = Path(f"/usr/{architecture.name}-linux-gnu")
-            if not (root / "lib/libc.so.6").exists():
-                pytest.skip(f"needs a C library for {architecture.name} in {root}")
-            self.emulator += ["-L", root]
-        if not importlib.util.find_spec("ziglang"):
-            pytest.skip("ziglang is not installed")
+        self.proto, self.emulator = proto, emulator_for(platform)
         library, self.program = folder / "model.so", folder / "driver"
         write_library(proto, library, Options(target=target, **options))
-        shared = cache.folder("toolchain") or folder
-        caches = {"ZIG_GLOBAL_CACHE_DIR": str(shared), "ZIG_LOCAL_CACHE_DIR": str(folder)}
-        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", platform.zig_target]
-        flags = ["-O1", "-s", f"-I{folder}", "-o", self.program]
-        output_of(*compiler, *flags, DRIVER, library, env=os.environ | caches)
+        cross_compile(platform, self.program, f"-I{folder}", DRIVER, library)
 
     def command(self, cpu):
         return [*self.emulator, "-cpu", cpu, self.program]

@@ -7,13 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
+from onnxcc.backends.targets.processors import find_target
 from onnxcc.ort.native.launching import preloaded_library
+from tests.backends.emulation import cross_compile, emulator_for
 from tests.ort.native.contract_models import WEIGHTS, layer
 from tests.runtime.programs import output_of, tool
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("libonnxruntime")]
+OPENER = Path(__file__).with_name("opener.c")
+HEADERS = "include/onnxruntime/core/session"
 
 
 def run(*command, **variables):
@@ -24,12 +29,9 @@ def run(*command, **variables):
 
 @pytest.fixture(scope="module")
 def opener(real, tmp_path_factory):
-    program, source = (
-        tmp_path_factory.mktemp("opener") / "opener",
-        Path(__file__).with_name("opener.c"),
-    )
-    headers = f"-I{real}/include/onnxruntime/core/session"
-    output_of(tool("cc"), headers, source, "-ldl", "-Wl,-rpath,$ORIGIN/own", "-o", program)
+    program = tmp_path_factory.mktemp("opener") / "opener"
+    flags = f"-I{real}/{HEADERS}", "-ldl", "-Wl,-rpath,$ORIGIN/own"
+    output_of(tool("cc"), OPENER, *flags, "-o", program)
     return program
 
 
@@ -86,3 +88,14 @@ def test_a_missing_program_is_named():
     result = run("no-such-program")
     assert result.returncode == 1
     assert "cannot run no-such-program: No such file" in result.stderr
+
+
+def test_a_folder_for_arm_opens_its_model_under_qemu(real, tmp_path):
+    platform = find_target("aarch64-linux").platform
+    emulator, program = emulator_for(platform), tmp_path / "opener"
+    onnx.save(layer(), model := tmp_path / "model.onnx")
+    output_of(sys.executable, "-m", "onnxcc", "native", tmp_path, model, "--target", platform.name)
+    cross_compile(platform, program, f"-I{real}/{HEADERS}", OPENER)
+    command = *emulator, program, tmp_path / "libonnxruntime.so", model
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "runs from the precompiled library" in result.stderr
