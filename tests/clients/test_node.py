@@ -108,6 +108,25 @@ def test_an_error_names_its_cause(results, error, cause):
     assert ours["after_errors"] is None
 
 
+def test_a_buffer_that_was_read_from_a_file_is_cached(build, tmp_path, monkeypatch):
+    monkeypatch.delenv("ONNXCC_CACHE_BYTES")
+    monkeypatch.setenv("NODE_PATH", str(build / "node/node_modules"))
+    proto = model("(float[1] x) => (float[1] y) { y = Mul(x, w) }", w=np.float32([21]))
+    proto.doc_string = str(tmp_path)  # so that no other test has cached it
+    onnx.save(proto, tmp_path / "m.onnx")
+    script = """
+    const { InferenceSession, Tensor } = require('onnxruntime-node');
+    fs.writeFileSync('made', '', { mode: 0o640 });
+    fs.promises.readFile('m.onnx')
+      .then((bytes) => InferenceSession.create(bytes))
+      .then((session) => session.run({ x: new Tensor(Float32Array.of(2)) }))
+      .then(({ y }) => console.log(y.data.join()));
+    """
+    for start in NATIVE, WITHOUT_PYTHON:
+        assert output_of(*start, "node", "-e", script, cwd=tmp_path, umask=0) == "42\n"
+    assert (tmp_path / "made").stat().st_mode & 0o777 == 0o640
+
+
 def test_minilm(build):
     download(MINILM, "onnx/model.onnx")
     program = native_clients.node_minilm(build)

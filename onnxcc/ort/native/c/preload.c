@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -39,6 +40,19 @@ EXPORTED void *dlopen(const char *path, int flags) {
 
 NOTING(fopen)
 NOTING(fopen64)
+
+/* Node, Java and Rust read files through these. Allocators and signal handlers do too, so the call
+ * goes on to openat, which needs no dlsym. On Linux a variadic `mode` is passed as any other. */
+#define NOTING_DESCRIPTOR(name)                                                 \
+  int noting_##name(const char *path, int flags, mode_t mode) __asm__(#name);   \
+  EXPORTED int noting_##name(const char *path, int flags, mode_t mode) {        \
+    if (path && (flags & O_ACCMODE) == O_RDONLY)                                \
+      note_opened_file(path);                                                   \
+    return openat(AT_FDCWD, path, flags, mode);                                 \
+  }
+
+NOTING_DESCRIPTOR(open)
+NOTING_DESCRIPTOR(open64)
 
 /* The address sanitiser would refuse to start after another preloaded library. */
 EXPORTED const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }

@@ -30,11 +30,11 @@ static int64_t nanoseconds(struct timespec time) {
   return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* Opens a regular file, or gives -1. */
+/* Opens a regular file, or gives -1. preload.c would take a call of `open` for the program's. */
 static int open_regular(const char *path) {
   struct stat status;
   bool is_regular = path && stat(path, &status) == 0 && S_ISREG(status.st_mode);
-  return is_regular ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+  return is_regular ? openat(AT_FDCWD, path, O_RDONLY | O_CLOEXEC) : -1;
 }
 
 /* Reads the start of a note or a seal, and counts that as a use. */
