@@ -47,7 +47,11 @@ static const entry API[] = {
 
 /* Each version of the API only adds entries at the end, so one table serves them all. */
 static const void *GetApi(uint32_t version) {
-  return 1 <= version && version <= NEWEST_API_VERSION ? API : NULL;
+  if (1 <= version && version <= NEWEST_API_VERSION)
+    return API;
+  fprintf(stderr, "onnxcc: the program asks for version %u of ONNX Runtime's API, not 1 to %u\n",
+          version, NEWEST_API_VERSION);
+  return NULL;
 }
 
 static const char *GetVersionString(void) { return RELEASE; }
