@@ -7,7 +7,6 @@ import com.sun.jna.Platform;
 import com.sun.jna.Pointer;
 import com.sun.jna.ptr.PointerByReference;
 import java.io.IOException;
-import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.HashMap;
@@ -29,9 +28,6 @@ final class Library implements AutoCloseable {
   }
 
   static Library open(Path path) {
-    if (!Files.isRegularFile(path)) {
-      throw cannotLoad(path, "there is no such file");
-    }
     // JNA shares a library among those who open it with equal options, and closes it for them all.
     Map<String, Object> options = new HashMap<>(Map.of("onnxcc.opening", UUID.randomUUID()));
     if (!Platform.isWindows()) {
@@ -40,8 +36,9 @@ final class Library implements AutoCloseable {
     Library opened;
     String name = LibraryFile.newName(path);
     try {
-      if (LibraryFile.isTruncated(path)) {
-        throw cannotLoad(path, "it is truncated");
+      String wrongFile = LibraryFile.obstacle(path.toFile());
+      if (wrongFile != null) {
+        throw cannotLoad(path, wrongFile);
       }
       opened = new Library(NativeLibrary.getInstance(name, options));
     } catch (IOException | UnsatisfiedLinkError error) {
@@ -102,7 +99,7 @@ final class Library implements AutoCloseable {
 
   private String obstacle() {
     if (!exports("run")) {
-      return "it has no onnxcc_run; compile it with onnxcc, and no --prefix";
+      return "it is a library, but not one that onnxcc compiled with no --prefix";
     }
     int version = function("api_version").invokeInt(arguments());
     return version > API_VERSION ? "it needs a newer version of this binding" : null;

@@ -140,7 +140,7 @@ final class ModelTest {
     fails(Status.INVALID_INPUT, "'x' is missing", () -> model.run(Map.of()));
     fails(Status.INVALID_ARGUMENT, "thread count", () -> Model.load(Path.of(MODELS, "types.so"), -1));
     fails(Status.LOAD_FAILED, "no such file", () -> Model.load(Path.of(MODELS, "absent.so")));
-    fails(Status.LOAD_FAILED, "cannot load", () -> Model.load(Path.of(MODELS, "shared.onnx")));
+    fails(Status.LOAD_FAILED, "not a compiled library", () -> Model.load(Path.of(MODELS, "shared.onnx")));
     fails(Status.LOAD_FAILED, "no --prefix", () -> Model.load(Path.of(MODELS, "prefixed.so")));
     for (int number = 0; number < 4; number++) {
       Path truncated = Path.of(MODELS, "truncated" + number + ".so");
