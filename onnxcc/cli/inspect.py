@@ -26,6 +26,7 @@ from onnxcc.cli.terminal import one_line, some
 from onnxcc.errors import InputError
 from onnxcc.ort.session.variants import is_library
 from onnxcc.runtime.contents import read_contents
+from onnxcc.runtime.formats import is_compiled
 from onnxcc.system.progress import printable, waiting
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def inspect_model(
         parse_options(shape or (), bind or ()), provider or (), quantize, precision
     )
     placement = problem = None
-    if is_library(model):
+    if is_library(model) or is_compiled(model):
         if provider or shape or bind or quantize or precision:
             raise InputError(f"{model} is compiled already: give the .onnx file with such options")
         facts = read_contents(model)

@@ -41,10 +41,7 @@ class Contents:
 
 def read_contents(path: Path) -> dict[str, Any]:
     """The fields of `Contents`. A newer compiler may have added some."""
-    with formats.reading(path) as file:
-        texts = file.texts_of(
-            formats.prefix_of(file, DESCRIPTION_SYMBOL) + DESCRIPTION_SYMBOL, most=2
-        )
+    with formats.describing(path, DESCRIPTION_SYMBOL) as texts:
         description = Description.from_json(texts[0]) if texts else None
         recorded = json.loads(texts[1]) if len(texts) > 1 else {}
     if description is None:

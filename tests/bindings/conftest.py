@@ -8,6 +8,7 @@ from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from onnxcc.runtime.library import ELEMENT_TYPES, numpy_type
 from tests.bindings.shared import DIGITS, shared_model
+from tests.bindings.wrong_files import write_wrong_files
 from tests.runtime.test_strings import STRINGS
 
 
@@ -26,7 +27,7 @@ def every_type():
 def libraries(tmp_path_factory):
     """A folder with shared.onnx, and shared.so, types.so, strings.so, prefixed.so and digits.so.
 
-    truncated0.so to truncated3.so are ever longer starts of a library.
+    Its folder `wrong` has files that no binding can load.
     """
     folder = tmp_path_factory.mktemp("libraries")
     onnx.save(shared_model(), folder / "shared.onnx")
@@ -39,7 +40,5 @@ def libraries(tmp_path_factory):
     for name, source in sources.items():
         write_library(source, folder / f"{name}.so", Options())
     write_library(sources["digits"], folder / "prefixed.so", Options(prefix="digits"))
-    whole = (folder / "shared.so").read_bytes()
-    for number, size in enumerate((20, 100, len(whole) // 2, len(whole) - 1)):
-        (folder / f"truncated{number}.so").write_bytes(whole[:size])
+    write_wrong_files(folder / "wrong", folder / "shared.so")
     return folder

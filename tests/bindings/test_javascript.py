@@ -12,6 +12,7 @@ import pytest
 from onnxcc.compiler import write_library
 from onnxcc.options import Options
 from tests.bindings.shared import DIGITS, shared_model
+from tests.bindings.wrong_files import write_wrong_files
 from tests.runtime.programs import output_of, tool
 from tests.runtime.test_strings import STRINGS
 
@@ -58,6 +59,7 @@ def test_the_bindings_own_tests_pass(npm, tmp_path):
         write_library(source, tmp_path / f"{name}.so", Options())
         write_library(source, tmp_path / f"{name}.wasm", Options(target="wasm32"))
     write_library(DIGITS / "digits.onnx", tmp_path / "digits.so", Options())
+    write_wrong_files(tmp_path / "wrong", tmp_path / "model.so")
     assert "fail 0" in npm("test", MODELS=str(tmp_path))
 
 

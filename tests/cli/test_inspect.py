@@ -64,9 +64,47 @@ def test_a_model_that_does_not_compile_is_described(command):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "not a compiled library"), (b"\x7fELF" + bytes(60), "not one that")],
+    [(b"", "is empty"), (b"\x7fELF" + bytes(60), "not one that")],
 )
 def test_a_file_that_is_no_library(command, content, cause):
     Path("bad.so").write_bytes(content)
     status, _, errors = command("inspect bad.so")
     assert status == 1 and cause in errors
+
+
+OUTPUTS = [
+    ("net.wasm", "wasm32"),
+    ("net.a", None),
+    pytest.param("mac.a", "aarch64-macos", marks=pytest.mark.slow),
+    pytest.param("net.lib", "x86_64-windows", marks=pytest.mark.slow),
+    pytest.param("net.dll", "x86_64-windows", marks=pytest.mark.slow),
+    pytest.param("net.dylib", "aarch64-macos", marks=pytest.mark.slow),
+    ("net.so.1", None),
+]
+
+
+@pytest.mark.parametrize("prefix", [None, pytest.param("digits", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "target"), OUTPUTS)
+def test_every_kind_of_output_is_described(command, name, target, prefix):
+    write_library("net.onnx", Path(name), Options(target=target, prefix=prefix))
+    found = facts(command, name)
+    assert found["target"] == find_target(target).name and found["kernels"]
+    assert found["operators"] == {"Concat": 1, "MatMul": 1, "Softmax": 1}
+    assert "  a  float[past, 4]\n" in command(f"inspect {name}")[1]
+    Path(name).write_bytes(Path(name).read_bytes()[:-3])
+    assert f"{name} is truncated" in command(f"inspect {name}")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "kind"),
+    [
+        ("x.wasm", b"\0asm\1\0\0\0", "a WebAssembly module"),
+        ("x.a", b"!<arch>\n", "a static library"),
+    ],
+)
+def test_other_commands_name_what_cannot_be_loaded(command, name, start, kind):
+    Path(name).write_bytes(start)
+    assert "not one that this onnxcc can describe" in command(f"inspect {name}")[2]
+    for line in ("run", "bench", "profile", "check", "explore", "compile -o y.so"):
+        status, _, errors = command(f"{line} {name}")
+        assert status == 1 and f"{name} is {kind}, not an ONNX model" in errors, line

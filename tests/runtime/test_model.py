@@ -162,7 +162,7 @@ def test_a_file_that_is_no_library_is_named(library, tmp_path):
         ("absent.so", "No such file"),
         ("model.onnx", "not a compiled library"),
         ("cut.so", "truncated"),
-        ("", "Is a directory"),
+        ("", "is a folder"),
     ]:
         with pytest.raises(onnxcc.LoadError, match=message):
             onnxcc.load(tmp_path / name)

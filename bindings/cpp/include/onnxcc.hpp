@@ -149,22 +149,77 @@ struct Library {
   std::shared_ptr<void> handle;
 };
 
-// Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
-// touching its end. The loaders of macOS and Windows check for themselves.
-inline bool is_truncated(const std::filesystem::path &path) {
+#if defined(__aarch64__) || defined(_M_ARM64)
+constexpr char this_architecture[] = "aarch64";
+#elif defined(__x86_64__) || defined(_M_X64)
+constexpr char this_architecture[] = "x86_64";
+#else
+constexpr char this_architecture[] = "another architecture";
+#endif
+#ifdef _WIN32
+constexpr char this_system[] = "windows";
+#elif defined(__APPLE__)
+constexpr char this_system[] = "macos";
+#else
+constexpr char this_system[] = "linux";
+#endif
+
+// A little-endian number. Bytes past the file's end count as 0.
+inline std::uint64_t field(std::ifstream &file, std::uint64_t at, int bytes) {
+  std::uint64_t value = 0;
+  file.clear();
+  file.seekg(static_cast<std::streamoff>(at)).read(reinterpret_cast<char *>(&value), bytes);
+  return value;
+}
+
+// The size of an ELF file, according to its headers. Linux's loader would map a shorter one, and
+// crash on touching its end. The loaders of macOS and Windows check for themselves.
+inline std::uint64_t elf_size(std::ifstream &file) {
+  std::uint64_t end = field(file, 40, 8) + field(file, 58, 2) * field(file, 60, 2);
+  std::uint64_t at = field(file, 32, 8), entry_size = field(file, 54, 2);
+  for (std::uint64_t count = field(file, 56, 2); count > 0; count--, at += entry_size)
+    end = std::max({end, at + entry_size, field(file, at + 8, 8) + field(file, at + 32, 8)});
+  return end;
+}
+
+// Why this process cannot load the file, in the words of onnxcc's Python package, or "".
+inline std::string obstacle(const std::filesystem::path &path) {
+  using namespace std::string_view_literals;
+  std::error_code error;
+  if (std::filesystem::is_directory(path, error))
+    return "it is a folder, not a compiled library";
+  const std::uint64_t size = std::filesystem::file_size(path, error);
+  if (error)
+    return error == std::errc::no_such_file_or_directory ? "there is no such file" : error.message();
   std::ifstream file(path, std::ios::binary);
-  auto field = [&](std::uint64_t at, int bytes) {
-    std::uint64_t value = 0; // ELF's byte order is this machine's
-    file.seekg(static_cast<std::streamoff>(at)).read(reinterpret_cast<char *>(&value), bytes);
-    return value;
+  std::string start(std::min<std::uint64_t>(size, 4096), '\0');
+  if (!file.read(start.data(), static_cast<std::streamsize>(start.size())))
+    return ""; // the loader says why
+  auto starts = [&](std::string_view mark) { return start.compare(0, mark.size(), mark) == 0; };
+  auto architecture = [](std::uint64_t code, std::uint64_t x86, std::uint64_t arm) {
+    return std::string(code == x86 ? "x86_64" : code == arm ? "aarch64" : "unknown");
   };
-  if (field(0, 4) != 0x464c457f)
-    return false;
-  std::uint64_t end = field(40, 8) + field(58, 2) * field(60, 2);
-  std::uint64_t at = field(32, 8), entry_size = field(54, 2);
-  for (std::uint64_t count = field(56, 2); count > 0; count--, at += entry_size)
-    end = std::max(end, field(at + 8, 8) + field(at + 32, 8));
-  return !file.seekg(0, std::ios::end) || static_cast<std::uint64_t>(file.tellg()) < end;
+  std::string made_for;
+  if (starts("\177ELF"))
+    made_for = architecture(field(file, 18, 2), 62, 183) + "-linux";
+  else if (starts("\xcf\xfa\xed\xfe"))
+    made_for = architecture(field(file, 4, 4), 0x1000007, 0x100000c) + "-macos";
+  else if (starts("MZ"))
+    made_for = architecture(field(file, field(file, 60, 4) + 4, 2), 0x8664, 0xaa64) + "-windows";
+  else if (starts("\xca\xfe\xba\xbe") && this_system == "macos"sv)
+    return ""; // a universal binary
+  else if (starts("version https://git-lfs"))
+    return "it is a Git LFS pointer: `git lfs pull` fetches the file itself";
+  else if (starts("!<arch>"))
+    return "it is a static library: link it into a program, or compile its model to a shared library";
+  else if (starts("\0asm"sv))
+    return "it is a WebAssembly module: load it from JavaScript, or compile its model for this machine";
+  else
+    return size ? "it is not a compiled library; `onnxcc compile` makes one of a model" : "it is empty";
+  const std::string here = std::string(this_architecture) + "-" + this_system;
+  if (size >= 64 && made_for != here)
+    return "it is a library for " + made_for + ", and this is " + here;
+  return size < 64 || (starts("\177ELF") && size < elf_size(file)) ? "it is truncated" : "";
 }
 
 // A new spelling of an absolute path. Given one that it knows, dlopen would return the library
@@ -181,10 +236,10 @@ inline Library open(const std::filesystem::path &path) {
   auto failure = [&](const std::string &cause) {
     return Error(Status::load_failed, "cannot load " + path.string() + ": " + cause);
   };
-  std::error_code ignored; // the loader reports a bad path
+  std::error_code ignored; // `obstacle` reports a bad path
   auto file = std::filesystem::absolute(path, ignored);
-  if (is_truncated(file))
-    throw failure("it is truncated");
+  if (const std::string cause = obstacle(file); !cause.empty())
+    throw failure(cause);
 #ifdef _WIN32
   HMODULE handle = LoadLibraryW(file.c_str());
   if (!handle)
@@ -203,7 +258,7 @@ inline Library open(const std::filesystem::path &path) {
 #endif
   auto require = [&](const char *name) {
     if (!find(name))
-      throw failure(std::string("it has no ") + name + "; compile it with onnxcc, and no --prefix");
+      throw failure("it is a library, but not one that onnxcc compiled with no --prefix");
     return AnyFunction(find(name));
   };
   return {ONNXCC_DETAIL_FUNCTIONS(ONNXCC_DETAIL_LOADED, require), owner};

@@ -112,11 +112,13 @@ static void reports_errors(const Model &model) {
   assert(fails(Status::invalid_argument, "4 elements", [] { Tensor(vector<int>{1}, {4}); }));
   assert(fails(Status::invalid_argument, "negative", [] { Tensor(vector<int>{1}, {-1, -1}); }));
   assert(fails(Status::invalid_argument, "thread count", [] { Model(MODELS "/shared.so", -1); }));
-  assert(fails(Status::load_failed, "absent.so", [] { Model(MODELS "/absent.so"); }));
-  for (std::string number : {"0", "1", "2", "3"})
-    assert(fails(Status::load_failed, "is truncated",
-                 [&] { Model(MODELS "/truncated" + number + ".so"); }));
-  assert(fails(Status::load_failed, "cannot load", [] { Model(MODELS "/shared.onnx"); }));
+  std::ifstream refusals(MODELS "/wrong/refusals.txt");
+  int refused = 0;
+  for (std::string name, cause; std::getline(refusals, name, '\t') && std::getline(refusals, cause);) {
+    assert(fails(Status::load_failed, cause.c_str(), [&] { Model(MODELS "/wrong/" + name); }));
+    refused++;
+  }
+  assert(refused > 0);
   assert(fails(Status::load_failed, "no --prefix", [] { Model(MODELS "/prefixed.so"); }));
   assert(total(model.run(feeds())) == 32);
 }

@@ -27,8 +27,8 @@ internal sealed unsafe class Library : SafeHandle
         string name = LibraryFile.NewName(path);
         try
         {
-            if (LibraryFile.IsTruncated(path))
-                throw CannotLoad("it is truncated");
+            if (LibraryFile.Obstacle(path) is string obstacle)
+                throw CannotLoad(obstacle);
             SetHandle(NativeLibrary.Load(name));
             run = (delegate* unmanaged<nint, CValue*, nuint, CValue*, nuint, int>)Find("run");
             contextCreate = (delegate* unmanaged<COptions*, nint*, int>)Find("context_create");
@@ -45,7 +45,7 @@ internal sealed unsafe class Library : SafeHandle
         {
             Dispose();
             if (error is DllNotFoundException or BadImageFormatException or IOException or UnauthorizedAccessException)
-                throw CannotLoad(File.Exists(path) ? error.Message.Replace(name, path) : "there is no such file");
+                throw CannotLoad(error.Message.Replace(name, path));
             throw;
         }
     }
@@ -115,7 +115,7 @@ internal sealed unsafe class Library : SafeHandle
 
     private nint Find(string name) => NativeLibrary.TryGetExport(handle, $"onnxcc_{name}", out nint found)
         ? found
-        : throw CannotLoad($"it has no onnxcc_{name}; compile it with onnxcc, and no --prefix");
+        : throw CannotLoad("it is a library, but not one that onnxcc compiled with no --prefix");
 
     private OnnxccException Failure(int status, nint context) =>
         new((Status)status, Marshal.PtrToStringUTF8(lastError(context))!);

@@ -1,31 +1,77 @@
+using System.Runtime.InteropServices;
+using System.Text;
+
 namespace Onnxcc;
 
-/// <summary>Workarounds for Linux's loader: truncated files, and stale libraries.</summary>
+/// <summary>What the system's loader does badly: naming a wrong file, and noticing a recompiled one.</summary>
 internal static class LibraryFile
 {
-    private const uint ElfMark = 0x464c457f;
+    private const int Shortest = 64, StartBytes = 4096;
+    private const string Elf = "\u007fELF", MachO = "\xcf\xfa\xed\xfe", Pe = "MZ", Universal = "\xca\xfe\xba\xbe";
+
+    private static readonly (string Mark, string Kind)[] OtherFiles =
+    [
+        ("version https://git-lfs", "a Git LFS pointer: `git lfs pull` fetches the file itself"),
+        ("!<arch>", "a static library: link it into a program, or compile its model to a shared library"),
+        ("\0asm", "a WebAssembly module: load it from JavaScript, or compile its model for this machine"),
+        ("", "not a compiled library; `onnxcc compile` makes one of a model"),
+    ];
+
+    /// <summary>Why this process cannot load the file, in the words of onnxcc's Python package, or null.</summary>
+    public static string? Obstacle(string path)
+    {
+        if (!File.Exists(path))
+            return Directory.Exists(path) ? "it is a folder, not a compiled library" : "there is no such file";
+        using var file = new BinaryReader(File.OpenRead(path));
+        string start = Encoding.Latin1.GetString(file.ReadBytes(StartBytes));
+        bool Starts(string mark) => start.StartsWith(mark, StringComparison.Ordinal);
+        string madeFor;
+        if (Starts(Elf))
+            madeFor = Processor(file.Field(18, 2), 62, 183) + "-linux";
+        else if (Starts(MachO))
+            madeFor = Processor(file.Field(4, 4), 0x1000007, 0x100000c) + "-macos";
+        else if (Starts(Pe))
+            madeFor = Processor(file.Field(file.Field(60, 4) + 4, 2), 0x8664, 0xaa64) + "-windows";
+        else if (Starts(Universal) && OperatingSystem.IsMacOS())
+            return null;
+        else
+            return start.Length == 0 ? "it is empty" : "it is " + OtherFiles.First(other => Starts(other.Mark)).Kind;
+        if (start.Length >= Shortest && madeFor != ThisPlatform())
+            return $"it is a library for {madeFor}, and this is {ThisPlatform()}";
+        return start.Length < Shortest || (Starts(Elf) && IsTruncated(file)) ? "it is truncated" : null;
+    }
+
+    private static string Processor(ulong code, ulong x86, ulong arm) =>
+        code == x86 ? "x86_64" : code == arm ? "aarch64" : "unknown";
+
+    private static string ThisPlatform()
+    {
+        string processor = RuntimeInformation.ProcessArchitecture switch
+        {
+            Architecture.X64 => "x86_64",
+            Architecture.Arm64 => "aarch64",
+            var other => other.ToString(),
+        };
+        return processor + (OperatingSystem.IsWindows() ? "-windows" : OperatingSystem.IsMacOS() ? "-macos" : "-linux");
+    }
 
     /// <summary>
     /// Whether an ELF file is shorter than its headers say. The loader would map it, and crash on
     /// touching its end. The loaders of macOS and Windows check for themselves.
     /// </summary>
-    public static bool IsTruncated(string path)
+    private static bool IsTruncated(BinaryReader file)
     {
-        using var file = new BinaryReader(File.OpenRead(path));
-        ulong size = (ulong)file.BaseStream.Length;
-        ulong Field(ulong at, int bytes)
-        {
-            file.BaseStream.Position = (long)Math.Min(at, size);
-            return file.ReadBytes(bytes).Select((part, i) => (ulong)part << 8 * i).Aggregate(0UL, (a, b) => a | b);
-        }
+        ulong end = file.Field(40, 8) + file.Field(58, 2) * file.Field(60, 2), entrySize = file.Field(54, 2);
+        for (ulong at = file.Field(32, 8), count = file.Field(56, 2); count > 0; count--, at += entrySize)
+            end = Math.Max(end, Math.Max(at + entrySize, file.Field(at + 8, 8) + file.Field(at + 32, 8)));
+        return (ulong)file.BaseStream.Length < end;
+    }
 
-        if (Field(0, 4) != ElfMark)
-            return false;
-        ulong segments = Field(32, 8), entrySize = Field(54, 2), count = Field(56, 2);
-        ulong end = Math.Max(64, Field(40, 8) + Field(58, 2) * Field(60, 2));
-        for (ulong at = segments; count > 0; count--, at += entrySize)
-            end = Math.Max(end, Math.Max(at + entrySize, Field(at + 8, 8) + Field(at + 32, 8)));
-        return size < end;
+    /// <summary>A little-endian number. Bytes past the file's end count as 0.</summary>
+    private static ulong Field(this BinaryReader file, ulong at, int bytes)
+    {
+        file.BaseStream.Position = (long)Math.Min(at, (ulong)file.BaseStream.Length);
+        return file.ReadBytes(bytes).Select((part, i) => (ulong)part << 8 * i).Aggregate(0UL, (a, b) => a | b);
     }
 
     /// <summary>

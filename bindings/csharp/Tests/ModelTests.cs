@@ -74,10 +74,8 @@ void ReportsErrors()
     Fails(Status.InvalidInput, "no input 'z'", () => RunWith("z", integers));
     Fails(Status.InvalidInput, "'x' is missing", () => model.Run(new Dictionary<string, Tensor>()));
     Fails(Status.InvalidArgument, "thread count", () => Load("shared.so", -1));
-    Fails(Status.LoadFailed, "no such file", () => Load("absent.so"));
-    for (int number = 0; number < 4; number++)
-        Fails(Status.LoadFailed, "is truncated", () => Load($"truncated{number}.so"));
-    Fails(Status.LoadFailed, "cannot load", () => Load("shared.onnx"));
+    foreach (string[] refusal in File.ReadLines(Path.Join(args[0], "wrong/refusals.txt")).Select(line => line.Split('\t')))
+        Fails(Status.LoadFailed, refusal[1], () => Load($"wrong/{refusal[0]}"));
     Fails(Status.LoadFailed, "no --prefix", () => Load("prefixed.so"));
     Throws<InvalidOperationException>(() => integers.ToArray<float>());
     Throws<ArgumentException>(() => Tensor.Create([1], 4));

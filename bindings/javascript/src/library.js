@@ -50,5 +50,5 @@ export class OnnxccError extends Error {
 
 /** @param {string} name */
 export function missingFunction(name) {
-  return new Error(`it has no function ${name}: is it from onnxcc, and is the prefix right?`);
+  return new Error(`it is a library, but not one that onnxcc compiled with this prefix: it has no ${name}`);
 }

@@ -1,5 +1,6 @@
 // A WebAssembly module. Growing its memory detaches every view, so none is kept.
 
+import { startOf, wasmObstacle } from "./files.js";
 import { OnnxccError, SIGNATURES, missingFunction } from "./library.js";
 
 const MAX_WORD = 2 ** 32 - 1;
@@ -8,11 +9,25 @@ const MAX_WORD = 2 ** 32 - 1;
 async function compile(source) {
   if (source instanceof WebAssembly.Module) return source;
   if (typeof source === "string" || source instanceof URL) return compile(await fetch(source));
-  if (!(source instanceof Response)) return WebAssembly.compile(source);
+  if (!(source instanceof Response)) return compileBytes(source);
   if (!source.ok) throw new Error(`the server answered ${source.status} ${source.statusText}`);
-  return source.headers.get("content-type") === "application/wasm"
-    ? WebAssembly.compileStreaming(source)
-    : WebAssembly.compile(await source.arrayBuffer());
+  if (source.headers.get("content-type") !== "application/wasm") return compileBytes(await source.arrayBuffer());
+  const copy = source.clone(); // a server goes by the file's name, so the bytes may still be wrong
+  return WebAssembly.compileStreaming(source).catch(async () => compileBytes(await copy.arrayBuffer()));
+}
+
+/** @param {ArrayBuffer | ArrayBufferView} source */
+async function compileBytes(source) {
+  try {
+    return await WebAssembly.compile(/** @type {BufferSource} */ (source));
+  } catch (cause) {
+    if (!(cause instanceof WebAssembly.CompileError)) throw cause;
+    const bytes = ArrayBuffer.isView(source)
+      ? new Uint8Array(source.buffer, source.byteOffset, source.byteLength)
+      : new Uint8Array(source);
+    const otherwise = `it is truncated or damaged, or this engine refuses it (${cause.message})`;
+    throw new Error(wasmObstacle(startOf(bytes)) ?? otherwise, { cause });
+  }
 }
 
 /**
@@ -20,12 +35,14 @@ async function compile(source) {
  * @returns {Promise<import("./library.js").Library>}
  */
 export async function openWasm(source, prefix) {
-  const { exports } = await WebAssembly.instantiate(await compile(source));
+  const module = await compile(source);
+  const names = WebAssembly.Module.exports(module).map(({ name }) => name);
+  for (const name of Object.keys(SIGNATURES)) {
+    if (!names.includes(`${prefix}_${name}`)) throw missingFunction(`${prefix}_${name}`);
+  }
+  const { exports } = await WebAssembly.instantiate(module);
   const memory = /** @type {WebAssembly.Memory} */ (exports.memory);
   const functions = /** @type {Record<string, (...values: unknown[]) => number>} */ (exports);
-  for (const name of Object.keys(SIGNATURES)) {
-    if (!functions[`${prefix}_${name}`]) throw missingFunction(`${prefix}_${name}`);
-  }
   functions.seed(BigInt(Math.floor(Math.random() * Number.MAX_SAFE_INTEGER)));
 
   /** @param {bigint | number} address @param {number} [length] */

@@ -160,13 +160,42 @@ test("what is no model is refused", async () => {
   }
 });
 
+test("a wrong file is named as Python names it", async () => {
+  for (const line of readFileSync(path("wrong/refusals.txt"), "utf8").trim().split("\n")) {
+    const [name, cause] = line.split("\t");
+    if (name === "module.wasm") continue;
+    await assert.rejects(load(path(`wrong/${name}`)), failure("LOAD_FAILED", RegExp(cause)));
+  }
+});
+
+test("wrong bytes and a wrong download are named", async () => {
+  /** @param {string} name */
+  const read = (name) => readFileSync(path(name));
+  /** @type {[Buffer<ArrayBuffer>, RegExp][]} */
+  const cases = [
+    [read("wrong/model.onnx"), /not a compiled library; `onnxcc compile --target wasm32`/],
+    [read("wrong/pointer.so"), /Git LFS pointer/],
+    [read("wrong/static.a"), /static library/],
+    [read("wrong/empty.so"), /is empty/],
+    [read("model.so"), /native library.*--target wasm32/],
+    [read("model.wasm").subarray(0, 5000), /is truncated/],
+    [Buffer.from("<!DOCTYPE html>"), /web page/],
+    [Buffer.from("\0asm\x01\0\0\0"), /not one that onnxcc compiled/],
+  ];
+  for (const [bytes, cause] of cases) {
+    const served = new Response(bytes, { headers: { "content-type": "application/wasm" } });
+    for (const source of [bytes, new Response(bytes), served]) {
+      await assert.rejects(load(source), failure("LOAD_FAILED", cause));
+    }
+  }
+});
+
 test("a truncated library is refused", async () => {
   for (const name of ["model.so", "model.wasm"]) {
     const whole = readFileSync(path(name));
     for (const size of [20, 100, whole.length >> 1, whole.length - 1]) {
       writeFileSync(path("truncated"), whole.subarray(0, size));
-      const message = name === "model.so" ? /is truncated/ : /^cannot load/;
-      await assert.rejects(load(path("truncated")), failure("LOAD_FAILED", message));
+      await assert.rejects(load(path("truncated")), failure("LOAD_FAILED", /is truncated/));
     }
   }
 });

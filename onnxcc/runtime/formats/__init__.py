@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from onnxcc.errors import LoadError
+from onnxcc.runtime.formats import unloadable
 from onnxcc.runtime.formats.elf import Elf
 from onnxcc.runtime.formats.macho import MachO
 from onnxcc.runtime.formats.pe import Pe
@@ -36,6 +38,18 @@ _FORMATS: dict[bytes, Callable[[mmap.mmap], LibraryFile]] = {
     b"\xcf\xfa\xed\xfe": MachO,
     b"MZ": Pe,
 }
+_UNLOADABLE = unloadable.WASM, unloadable.ARCHIVE
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer: `git lfs pull` fetches the file itself",
+    unloadable.ARCHIVE: (
+        "a static library: link it into a program, or compile its model to a shared library"
+    ),
+    unloadable.WASM: (
+        "a WebAssembly module: load it from JavaScript, or compile its model for this machine"
+    ),
+    b"": "not a compiled library; `onnxcc compile` makes one of a model",
+}
+"""What a file is, by how it starts. Each binding says the same."""
 
 
 def prefix_of(file: LibraryFile, symbol: str) -> str:
@@ -50,22 +64,47 @@ def prefix_of(file: LibraryFile, symbol: str) -> str:
     return ""
 
 
-def format_of(path: Path) -> Callable[[mmap.mmap], LibraryFile]:
-    """The reader for a file's format. Refuses a file that does not start as a shared library."""
+def _start_of(path: Path) -> bytes:
+    if path.is_dir():
+        raise LoadError(f"{path} is a folder, not a compiled library")
     try:
         with path.open("rb") as file:
-            start = file.read(_SHORTEST)
+            return file.read(_SHORTEST)
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
+
+
+def is_compiled(path: Path) -> bool:
+    """Whether a file starts as a library of any kind. A pipe is left unread."""
+    start = _start_of(path) if os.path.isfile(path) else b""
+    return start.startswith((*_FORMATS, *_UNLOADABLE)) and (start[:2] != b"MZ" or b"\0" in start)
+
+
+def format_of(path: Path) -> Callable[[mmap.mmap], LibraryFile]:
+    """The reader for a file's format. Refuses a file that does not start as a shared library."""
+    if not (start := _start_of(path)):
+        raise LoadError(f"{path} is empty")
     kind = next((kind for mark, kind in _FORMATS.items() if start.startswith(mark)), None)
-    if start.startswith(b"!<arch>"):
-        advice = "link it into a program, or compile its model to a shared library"
-        raise LoadError(f"{path} is a static library: {advice}")
     if kind is None:
-        raise LoadError(f"{path} is not a compiled library; `onnxcc compile` makes one of a model")
+        what = next(what for mark, what in _OTHER_FILES.items() if start.startswith(mark))
+        raise LoadError(f"{path} is {what}")
     if len(start) < _SHORTEST:
         raise LoadError(f"{path} is truncated")
     return kind
+
+
+@contextlib.contextmanager
+def _mapping(path: Path, copy: Path | None = None) -> Iterator[mmap.mmap]:
+    try:
+        with (
+            (copy or path).open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image,
+        ):
+            yield image
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    except (struct.error, ValueError, LookupError, StopIteration, OverflowError):
+        raise LoadError(f"{path} is truncated or damaged: compile its model again") from None
 
 
 @contextlib.contextmanager
@@ -75,15 +114,23 @@ def reading(path: Path, copy: Path | None = None) -> Iterator[LibraryFile]:
     If there is a `copy` of the file, that is what is read.
     """
     kind = format_of(path)
-    with contextlib.ExitStack() as held:
-        try:
-            file = held.enter_context((copy or path).open("rb"))
-            image = held.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            library = kind(image)
-            if len(image) < library.size:
-                raise LoadError(f"{path} is truncated")
-            yield library
-        except OSError as error:
-            raise LoadError(f"cannot read {path}: {error.strerror}") from None
-        except (struct.error, ValueError, LookupError, StopIteration, OverflowError):
-            raise LoadError(f"{path} is truncated or damaged: compile its model again") from None
+    with _mapping(path, copy) as image:
+        if len(image) < (library := kind(image)).size:
+            raise LoadError(f"{path} is truncated")
+        yield library
+
+
+@contextlib.contextmanager
+def describing(path: Path, symbol: str) -> Iterator[list[bytes]]:
+    """The texts that describe a library of any kind. Failing to parse them counts as damage."""
+    if not _start_of(path).startswith(_UNLOADABLE):
+        with reading(path) as file:
+            yield file.texts_of(prefix_of(file, symbol) + symbol, most=2)
+        return
+    with _mapping(path) as image:
+        if len(image) < unloadable.stated_size(image):
+            raise LoadError(f"{path} is truncated")
+        texts = unloadable.description_texts(image)
+        if not texts and image.find(b"__IMPORT_DESCRIPTOR_") >= 0:
+            raise LoadError(f"{path} is an import library, which holds no model: give its DLL")
+        yield texts

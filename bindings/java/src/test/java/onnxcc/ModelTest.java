@@ -11,7 +11,6 @@ import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.nio.file.Files;
-import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
@@ -132,19 +131,17 @@ final class ModelTest {
   }
 
   @Test
-  void reportsErrors() {
+  void reportsErrors() throws Exception {
     Tensor integers = Tensor.of(new int[] {1, 2, 3}, 1, 3);
     fails(Status.RUN_FAILED, "out of range", () -> model.run(feeds(2)));
     fails(Status.INVALID_INPUT, "'größe' must be uint8", () -> runWith("größe", integers));
     fails(Status.INVALID_INPUT, "no input 'z'", () -> runWith("z", integers));
     fails(Status.INVALID_INPUT, "'x' is missing", () -> model.run(Map.of()));
     fails(Status.INVALID_ARGUMENT, "thread count", () -> Model.load(Path.of(MODELS, "types.so"), -1));
-    fails(Status.LOAD_FAILED, "no such file", () -> Model.load(Path.of(MODELS, "absent.so")));
-    fails(Status.LOAD_FAILED, "not a compiled library", () -> Model.load(Path.of(MODELS, "shared.onnx")));
     fails(Status.LOAD_FAILED, "no --prefix", () -> Model.load(Path.of(MODELS, "prefixed.so")));
-    for (int number = 0; number < 4; number++) {
-      Path truncated = Path.of(MODELS, "truncated" + number + ".so");
-      fails(Status.LOAD_FAILED, "is truncated", () -> Model.load(truncated));
+    for (String line : Files.readAllLines(Path.of(MODELS, "wrong", "refusals.txt"))) {
+      String[] refusal = line.split("\t");
+      fails(Status.LOAD_FAILED, refusal[1], () -> Model.load(Path.of(MODELS, "wrong", refusal[0])));
     }
     assertThrows(IllegalStateException.class, integers::toFloatArray);
     assertThrows(IllegalArgumentException.class, () -> Tensor.of(new int[1], 4));
