@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import EncodeError
 from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from onnxcc.errors import Error, InputError
+from onnxcc.frontend.formats import require_readable
 from onnxcc.options import ProviderChoice
 from onnxcc.ort.session.inference import InferenceSession
 from onnxcc.runtime.gpu.driver import gpu_problem
+from onnxcc.system.model_files import too_large
 
 __all__ = ["is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 
@@ -55,7 +58,7 @@ def prepare(model: _Source, device: str = "CPU", **kwargs: Any) -> BackendRep:
     provider: ProviderChoice = (
         "CPUExecutionProvider" if gpu is None else ("CUDAExecutionProvider", {"device_id": gpu})
     )
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    source = _serialized(model) if isinstance(model, onnx.ModelProto) else model
     return _Prepared(InferenceSession(source, providers=[provider]))
 
 
@@ -77,6 +80,7 @@ def run_node(
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Runs one node, at its domain's newest opset unless told. The outputs' types are inferred."""
+    require_readable(node, "the node", depth=2)
     feeds = _by_name([name for name in node.input if name], inputs)
     feeds = {name: _as_value(value) for name, value in feeds.items()}
     ports = [_port(name, value) for name, value in feeds.items()]
@@ -88,6 +92,14 @@ def run_node(
         opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
     )
     return run_model(model, feeds, device)
+
+
+def _serialized(model: onnx.ModelProto) -> bytes:
+    require_readable(model, "the model")
+    try:
+        return bytes(model.SerializeToString())
+    except (EncodeError, ValueError):
+        raise too_large("the model") from None
 
 
 def _gpu_number(device: str) -> int | None:

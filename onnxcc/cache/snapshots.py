@@ -13,6 +13,7 @@ from onnxcc.cache import copies, digests
 from onnxcc.errors import CompileError
 from onnxcc.system.descriptors import Pin
 from onnxcc.system.locations import is_nameless, locate
+from onnxcc.system.model_files import refuse_oversize
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -83,6 +84,7 @@ class Snapshot:
         self._data: dict[str, Held] = {}
         self._room, self._descriptors = MEMORY_BYTES, MAX_OPEN_FILES
         try:
+            refuse_oversize(source, str(self.path or "the model"))
             if isinstance(source, bytes):
                 self.model = Held(None, source)
             elif is_nameless(source):

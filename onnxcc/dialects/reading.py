@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,11 +15,14 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 
 from onnxcc.dialects.module import ModuleParser, OrderError, verify
 from onnxcc.errors import CompileError
+from onnxcc.system.recursion import make_room
 
 _PLAIN_FAULTS = (VerifyException, CompileError)
 """Errors whose messages are meant for users. Any other error means that an op is malformed."""
 _QUOTES = re.compile(r'//.*|"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*"|"')
 """Matches comments, strings and stray quotes. A stray quote costs xDSL's lexer exponential time."""
+_DEEPEST = 600
+"""More nested regions than any model within the limits on nesting has."""
 
 
 class OpError(CompileError):
@@ -75,6 +79,8 @@ def read_module(text: str, file_name: str) -> Source:
     for token in _QUOTES.finditer(text):
         if token[0] == '"':
             raise fault(token.start(), "this string has no closing quote, or an unknown escape")
+    steps = (1 if brace == "{" else -1 for brace in re.findall("[{}]", _QUOTES.sub("", text)))
+    make_room(min(max(itertools.accumulate(steps), default=0), _DEEPEST))
     try:
         reader = _Reader(text)
         module = reader.parse_module()

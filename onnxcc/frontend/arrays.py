@@ -15,7 +15,7 @@ from onnxcc.dialects.builders.tensors import MAX_RANK
 from onnxcc.dialects.dims import MAX_SIZE
 from onnxcc.dialects.dtypes import Array, DType
 from onnxcc.errors import CompileError
-from onnxcc.frontend.formats import refuse_other_file
+from onnxcc.system.model_files import refuse_other_file
 from onnxcc.system.stamps import Stamp, stamp_of
 
 MAX_SPARSE_ELEMENTS = 1 << 30

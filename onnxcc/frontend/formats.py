@@ -1,57 +1,76 @@
-"""Parses a model in any of ONNX's formats, detected by content, and identifies other files."""
+"""Parses a model in any of ONNX's formats, which is detected by content."""
 
 from __future__ import annotations
 
 import codecs
+import functools
 import itertools
 import re
+from collections.abc import Iterator
 
 import onnx
 from google.protobuf import json_format, text_format
-from google.protobuf.message import DecodeError
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import DecodeError, Message
 
 from onnxcc.errors import NotAModelError
+from onnxcc.frontend.wire import nests_deeper
+from onnxcc.system.model_files import refuse_other_file
 
+MAX_MESSAGE_DEPTH = 100
+"""Protobuf reads no deeper, and it also reads a message to copy it into another."""
+MAX_SUBGRAPHS = 32
+"""What fits into that depth: a level takes a node, an attribute and a graph."""
 MAX_TEXT_NESTING = 200
-"""The deepest nesting of brackets. ONNX's parser recurses in C++, and would overflow the stack."""
+"""More nested brackets than any model has that protobuf can read. The parsers would recurse into
+them, and ONNX's would overflow the stack."""
 
-_OTHER_FILES = {
-    rb"\s*\Z": "is empty",
-    rb"version https?://git-lfs": "is a Git LFS pointer: `git lfs pull` fetches the file itself",
-    rb"PK\x03\x04.{26}[^\0]*\.pkl|\x80[\x02-\x05]": (
-        "is a PyTorch checkpoint or another pickle: export the model with torch.onnx.export"
-    ),
-    rb"PK\x03\x04": "is a zip archive, such as a PyTorch or Keras file, not an ONNX model",
-    rb".{4}\0{4}\{\s*\"": "is a safetensors file, which holds weights and no graph",
-    rb"GGUF": "is a GGUF file, not an ONNX model",
-    rb".{4}ORTM": "is in ONNX Runtime's own format: use the .onnx file that it was made from",
-    rb".{4}TFL3": "is a TensorFlow Lite model, not an ONNX model",
-    rb"\x89HDF": "is an HDF5 file, such as a Keras model, not an ONNX model",
-    rb"\x1f\x8b": "is compressed with gzip: unpack it first",
-    rb"\x7fELF|\xcf\xfa\xed\xfe|MZ.\0": "is a compiled library, not an ONNX model",
-    rb"(?i)\s*<(!doctype|html)": "is a web page, not an ONNX model: its download went wrong",
-}
 _STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\]|\\.)*+"|#.*')
 
 
-def refuse_other_file(data: bytes, name: str) -> None:
-    for pattern, problem in _OTHER_FILES.items():
-        if re.match(pattern, data, re.DOTALL):
-            raise NotAModelError(f"{name} {problem}")
-
-
 def parse_model(data: bytes, name: str) -> onnx.ModelProto:
-    problem = "is truncated, corrupt or not an ONNX model"
     try:
         if (proto := onnx.ModelProto.FromString(data)).HasField("graph"):
             return proto
-    except DecodeError as error:
-        if "depth" in str(error).lower():
-            problem = "nests its subgraphs deeper than protobuf's limit"
+    except DecodeError:
+        if nests_deeper(data, MAX_MESSAGE_DEPTH):
+            raise _too_deep(name) from None
     refuse_other_file(data, name)
     if (text := _as_text(data)) and (proto := _parse_text(text, name)).HasField("graph"):
+        require_readable(proto, name)
         return proto
-    raise NotAModelError(f"{name} {problem}")
+    raise NotAModelError(f"{name} is truncated, corrupt or not an ONNX model")
+
+
+def _too_deep(name: str) -> NotAModelError:
+    return NotAModelError(
+        f"{name} nests subgraphs or types deeper than an ONNX file can hold. The limit is "
+        f"{MAX_SUBGRAPHS} levels of If, Loop and Scan, or fewer where the innermost declares "
+        "shapes: merge conditions, or move the inner levels into a function"
+    )
+
+
+def require_readable(message: Message, name: str, depth: int = 0) -> None:
+    """Refuse what protobuf could not read back. The message lies at `depth` in its model."""
+    level = [message]
+    for _ in range(depth, MAX_MESSAGE_DEPTH + 1):
+        level = [child for each in level for child in _children(each)]
+    if level:
+        raise _too_deep(name)
+
+
+def _children(message: Message) -> Iterator[Message]:
+    """Unlike `ListFields`, this does not copy a tensor's data."""
+    for field in _message_fields(message.DESCRIPTOR):
+        if not isinstance(value := getattr(message, field), Message):
+            yield from value
+        elif message.HasField(field):
+            yield value
+
+
+@functools.cache
+def _message_fields(kind: Descriptor) -> list[str]:
+    return [field.name for field in kind.fields if field.message_type]
 
 
 def _as_text(data: bytes) -> str | None:
@@ -67,18 +86,19 @@ def _parse_text(text: str, name: str) -> onnx.ModelProto:
     code = _STRINGS_AND_COMMENTS.sub("", text).lstrip()
     steps = (1 if bracket in "({[" else -1 for bracket in re.findall(r"[][(){}]", code))
     if max(itertools.accumulate(steps), default=0) > MAX_TEXT_NESTING:
-        raise NotAModelError(f"{name} nests brackets deeper than the limit of {MAX_TEXT_NESTING}")
+        raise _too_deep(name)
     try:
         if code.startswith("{"):
-            return json_format.Parse(text, onnx.ModelProto())
+            return json_format.Parse(text, onnx.ModelProto(), max_recursion_depth=MAX_TEXT_NESTING)
         if re.match(r"\w+\s*[:{]", code):
             return text_format.Parse(text, onnx.ModelProto())
         return onnx.parser.parse_model(text)
+    except DecodeError:  # ONNX's parser hands its result over as bytes
+        raise _too_deep(name) from None
     except (
         json_format.ParseError,
         text_format.ParseError,
         onnx.parser.ParseError,
-        DecodeError,
         IndexError,  # a number that is out of range
         RuntimeError,
         ValueError,

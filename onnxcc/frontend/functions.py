@@ -14,6 +14,7 @@ from onnxcc.frontend.structure import unsettled
 from onnxcc.frontend.values import Map, Maybe, Value
 
 Opsets = Mapping[str, int]
+FunctionKey = tuple[str, str, str]
 
 
 def domain_of(name: str) -> str:
@@ -79,3 +80,11 @@ def _type_of(value: Value | None, made_up: Container[Dim]) -> onnx.TypeProto:
         return onnx.helper.make_tensor_type_proto(value.dtype.onnx, shape)
     item = onnx.helper.make_tensor_type_proto(value.dtype.onnx, None)
     return onnx.helper.make_sequence_type_proto(item)
+
+
+def call_key(node: onnx.NodeProto) -> FunctionKey:
+    return domain_of(node.domain), node.op_type, node.overload
+
+
+def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+    return {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}

@@ -14,26 +14,30 @@ from xdsl.dialects.builtin import ModuleOp
 from onnxcc.dialects.builders import tensors
 from onnxcc.dialects.builders.insertion import building, located
 from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.dialects.dims import MAX_SIZE
 from onnxcc.dialects.names import name_value
 from onnxcc.dialects.weights import Weights
 from onnxcc.errors import CompileError
 from onnxcc.frontend import ops, ports, strings
 from onnxcc.frontend.binding import call_operator, takes_unranked
 from onnxcc.frontend.forking import Forks
-from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of, standard_body
+from onnxcc.frontend.functions import (
+    FunctionKey,
+    Opsets,
+    call_key,
+    domain_of,
+    function_schema,
+    local_functions,
+    opsets_of,
+    standard_body,
+)
 from onnxcc.frontend.guesses import with_guesses
 from onnxcc.frontend.ops.optimizers import give_gradients_bodies
 from onnxcc.frontend.ordering import describe, needed_nodes
 from onnxcc.frontend.reader import ModelFile
 from onnxcc.frontend.registry import Node, Subgraph, find_operator
 from onnxcc.frontend.structure import Unsettled
-from onnxcc.frontend.support import (
-    FunctionKey,
-    call_key,
-    local_functions,
-    opset_for,
-    require_supported,
-)
+from onnxcc.frontend.support import opset_for, require_supported
 from onnxcc.frontend.values import Value
 
 ops.load_families()
@@ -108,6 +112,9 @@ class Scope:
     def define(self, name: str, value: Value) -> None:
         if name in self.values.maps[0]:
             raise CompileError(f"the value '{name}' is defined twice")
+        for size in value.shape if isinstance(value, Tensor) else ():
+            if isinstance(size, int) and size > MAX_SIZE:
+                raise CompileError(f"'{name}' has an axis of {size}, and the limit is {MAX_SIZE}")
         if isinstance(value, Tensor) and value.value.name_hint is None:
             name_value(value.value, str(name))  # protobuf gives bytes for text that is not UTF-8
         self.values[name] = value

@@ -17,12 +17,13 @@ from onnxcc.cache.snapshots import Snapshot
 from onnxcc.dialects.dtypes import Array
 from onnxcc.dialects.weights import Trace, Weights
 from onnxcc.errors import CompileError
-from onnxcc.frontend import arrays
+from onnxcc.frontend import arrays, nesting
 from onnxcc.frontend.arrays import element_type as element_type
-from onnxcc.frontend.formats import parse_model
+from onnxcc.frontend.formats import parse_model, require_readable
 from onnxcc.frontend.replacements import vacate
 from onnxcc.frontend.wire import OWN_BYTES, without_weights
 from onnxcc.system.locations import is_nameless, locate, may_have_external_data
+from onnxcc.system.model_files import refuse_oversize
 from onnxcc.system.stamps import Stamp, stamp_of
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -90,6 +91,7 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
         return locate(path, location)
 
     def parsed(data: bytes, name: str) -> onnx.ModelProto:
+        refuse_oversize(data, name)
         external.files[OWN_BYTES] = np.frombuffer(data, np.uint8)
         return parse_model(without_weights(data), name)
 
@@ -99,6 +101,7 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
         proto = parsed(_read_file(held) if isinstance(held, Path) else held, name)
         initializers = None
     elif isinstance(source, onnx.ModelProto):
+        require_readable(source, "the model")
         proto, initializers = _without_initializers(source), source.graph.initializer
     elif isinstance(source, bytes):
         proto, initializers = parsed(source, "the model"), None
@@ -106,6 +109,7 @@ def read_model(source: ModelSource | Snapshot) -> ModelFile:
         proto, initializers = parsed(_read_file(path), str(path)), None
     else:
         raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    nesting.admit(proto)
     _keep_last_initializers(proto.graph)
     replaced = vacate(proto.graph, source.replacements) if isinstance(source, Snapshot) else []
     for tensor, is_weight in tensors_in(proto):
@@ -169,6 +173,7 @@ def _read_file(path: Path) -> bytes:
         if path.is_dir():
             advice = "a language model's goes to onnxcc.LanguageModel or `onnxcc compile`"
             raise CompileError(f"{path} is a folder, not an ONNX file: {advice}")
+        refuse_oversize(path, str(path))
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise CompileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

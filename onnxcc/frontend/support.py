@@ -9,25 +9,21 @@ from collections.abc import Iterable, Mapping
 import onnx
 
 from onnxcc.errors import CompileError
-from onnxcc.frontend.functions import Opsets, domain_of, function_schema, opsets_of
+from onnxcc.frontend.functions import (
+    FunctionKey,
+    Opsets,
+    call_key,
+    domain_of,
+    function_schema,
+    local_functions,
+    opsets_of,
+)
 from onnxcc.frontend.ordering import describe, needed_nodes, subgraphs
 from onnxcc.frontend.registry import find_operator
 
 MAX_NODES = 1_000_000
 """The most nodes in a model, with each call of its own functions counted as their body."""
-MAX_NESTING = 64
-"""The deepest nesting of subgraphs and function calls together."""
 NAMED_NODES = 3
-
-FunctionKey = tuple[str, str, str]
-
-
-def call_key(node: onnx.NodeProto) -> FunctionKey:
-    return domain_of(node.domain), node.op_type, node.overload
-
-
-def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
-    return {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
 
 
 def opset_for(node: onnx.NodeProto, opsets: Opsets) -> int:
@@ -40,7 +36,7 @@ def find_unsupported(
 ) -> list[tuple[onnx.NodeProto, int]]:
     """The nodes that cannot be imported, each with its opset."""
     survey = _Survey(local_functions(model))
-    if survey.count(nodes, opsets_of(model), ()) > MAX_NODES:
+    if survey.count(nodes, opsets_of(model)) > MAX_NODES:
         raise CompileError(f"the model has more than the limit of {MAX_NODES} nodes")
     return survey.unsupported
 
@@ -68,26 +64,18 @@ class _Survey:
         self.sizes: dict[FunctionKey, int] = {}
         self.unsupported: list[tuple[onnx.NodeProto, int]] = []
 
-    def count(
-        self, nodes: Iterable[onnx.NodeProto], opsets: Opsets, path: tuple[FunctionKey | None, ...]
-    ) -> int:
-        if len(path) > MAX_NESTING:
-            raise CompileError(
-                f"subgraphs and functions nest deeper than the limit of {MAX_NESTING}"
-            )
+    def count(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> int:
         total = 0
         for node in nodes:
             total += 1
             for graph in subgraphs(node):
                 inner = needed_nodes(graph.node, (value.name for value in graph.output))
-                total += self.count(inner, opsets, (*path, None))
+                total += self.count(inner, opsets)
             key, opset = call_key(node), opset_for(node, opsets)
-            if key in path:
-                raise CompileError(f"{describe(node)}: the function {node.op_type} calls itself")
             if (body := self.functions.get(key)) is not None:
                 if key not in self.sizes:
                     inner = needed_nodes(body.node, body.output)
-                    self.sizes[key] = self.count(inner, {**opsets, **opsets_of(body)}, (*path, key))
+                    self.sizes[key] = self.count(inner, {**opsets, **opsets_of(body)})
                 total += self.sizes[key]
             elif not (find_operator(*key[:2], opset) or function_schema(node, opset)):
                 self.unsupported.append((node, opset))

@@ -1,7 +1,8 @@
-"""Finds the weights in a model's bytes, so that protobuf need not copy them twice."""
+"""Reads a model's bytes without protobuf, which would copy the weights twice."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -58,6 +59,20 @@ def without_weights(data: bytes) -> bytes:
         return rewritten(0, len(data), _GRAPH, lambda a, b: rewritten(a, b, _INITIALIZER, tensor))
     except LookupError:
         return data
+
+
+def nests_deeper(data: bytes, limit: int) -> bool:
+    """Whether the model's messages nest deeper than `limit`, as far as they are well-formed."""
+    pending = [(onnx.ModelProto.DESCRIPTOR, 0, len(data), 0)]
+    with contextlib.suppress(LookupError):
+        while pending:
+            kind, start, end, depth = pending.pop()
+            if depth > limit:
+                return True
+            for field in _fields(data, start, end):
+                if (known := kind.fields_by_number.get(field.number)) and known.message_type:
+                    pending.append((known.message_type, field.content, field.end, depth + 1))
+    return False
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -58,11 +58,12 @@ def require_replaceable(data: Path, model: Path, inputs: Sequence[Path]) -> None
 
 def serialized(model: ModelFile) -> bytes:
     """The model's bytes, with its weights inline. This modifies `model.proto`."""
-    for tensor in [each for each in _tensors(model.proto) if each.data_location == _EXTERNAL]:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(model.array(tensor), tensor.name))
-    if len(data := model.proto.SerializeToString()) > LARGEST_SINGLE_FILE:
+    weights = [(t, model.array(t)) for t in _tensors(model.proto) if t.data_location == _EXTERNAL]
+    if model.proto.ByteSize() + sum(array.nbytes for _, array in weights) > LARGEST_SINGLE_FILE:
         raise CompileError("one ONNX file holds no more than 2 GB")
-    return bytes(data)
+    for tensor, array in weights:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    return bytes(model.proto.SerializeToString())
 
 
 def _append(data: bytes, path: Path, tensor: onnx.TensorProto) -> None:

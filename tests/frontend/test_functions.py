@@ -1,7 +1,6 @@
 """Function bodies, the order of nodes, old opsets, and graphs that cannot be imported."""
 
 import numpy as np
-import onnx
 import pytest
 
 import onnxcc
@@ -84,7 +83,6 @@ def doubling(levels):
         (["F0 (x) => (y) { y = local.F0(x) }"], "F0 calls itself"),
         (["F0 (x) => (y) { y = local.G(x) }", "G (x) => (y) { y = local.F0(x) }"], "calls itself"),
         (doubling(40), f"limit of {support.MAX_NODES} nodes"),
-        (doubling(support.MAX_NESTING + 1), f"limit of {support.MAX_NESTING}"),
     ],
 )
 def test_functions_without_end_are_refused(functions, message):
@@ -98,16 +96,6 @@ def test_a_cycle_names_its_nodes():
     proto = model("(float[2] x) => (float y) { a = Add(x, y) y = Neg(a) }")
     with pytest.raises(onnxcc.CompileError, match=r"cycle: .*Add 'a'"):
         lowered(proto, "graph")
-
-
-def test_branches_nest_as_deep_as_a_file_can_hold():
-    body = "y = Neg(x)"
-    for _ in range(28):
-        other = "else_branch = e () => (float y) { y = Identity(x) }"
-        body = f"y = If(c) <then_branch = t () => (float y) {{ {body} }}, {other}>"
-    proto = model(f"(bool c, float[2] x) => (float y) {{ {body} }}")
-    assert onnx.ModelProto.FromString(proto.SerializeToString()) == proto
-    check(proto, {"c": np.array(True), "x": random(2)}, oracle=lambda _, feed: [-feed["x"]])
 
 
 def test_a_standard_body_that_needs_a_size_names_only_that_one():

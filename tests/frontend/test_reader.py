@@ -76,7 +76,7 @@ def checkpoint():
         (b"graph { nod { } }", "is text, but .*nod"),
         (b'{"hidden_size": 768}', "is text, but .*hidden_size"),
         (b"<ir_version: 99999999999999999999999> g () => () {}", "is text, but"),
-        (b"g (" + b"seq(" * 100_000, "nests brackets deeper"),
+        (b"g (" + b"seq(" * 100_000, "nests subgraphs or types deeper"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -20,12 +20,12 @@ from onnxcc.frontend.decoders import caches, chunks
 from onnxcc.frontend.decoders.caches import Append
 from onnxcc.frontend.decoders.inputs import IDS, Inputs, Tokens, port
 from onnxcc.frontend.decoders.masks import StepScope
-from onnxcc.frontend.functions import opsets_of
+from onnxcc.frontend.functions import local_functions, opsets_of
 from onnxcc.frontend.interface import type_name
 from onnxcc.frontend.ordering import all_nodes, needed_nodes
 from onnxcc.frontend.reader import ModelFile
 from onnxcc.frontend.specialization import specialized
-from onnxcc.frontend.support import local_functions, require_supported
+from onnxcc.frontend.support import require_supported
 from onnxcc.frontend.values import flag
 from onnxcc.options import Options
 from onnxcc.rewrites.cleanup import eliminate_dead_code

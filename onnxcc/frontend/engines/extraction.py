@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import onnx
 
 from onnxcc.dialects.builders.tensors import Tensor
+from onnxcc.frontend.functions import FunctionKey, call_key, local_functions
 from onnxcc.frontend.ordering import names_read, nested_nodes
 from onnxcc.frontend.reader import ModelFile
-from onnxcc.frontend.support import FunctionKey, call_key, local_functions
 from onnxcc.frontend.writer import serialized
 
 
