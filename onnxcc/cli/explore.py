@@ -18,8 +18,9 @@ from onnxcc.cli.assignments import (
     parse_providers,
 )
 from onnxcc.cli.folders import model_file
-from onnxcc.cli.measuring import Inputs, Threads
+from onnxcc.cli.measuring import INPUTS_SHOWN, Inputs, Threads
 from onnxcc.cli.outputs import files_read, replacing, require_spare
+from onnxcc.cli.terminal import some
 from onnxcc.devtools.explore.document import TITLE_END, write_document
 from onnxcc.errors import InputError
 from onnxcc.ort.session.variants import is_library
@@ -61,6 +62,8 @@ def explore_model(
         content = write_document(report).encode()
     with replacing(page) as path:
         path.write_bytes(content)
+    if made_up := [f"{x['name']} {x['shape']}" for x in report["inputs"] if x["made_up"]]:
+        typer.echo(printable(f"Made-up inputs: {some(made_up, INPUTS_SHOWN)}"))
     if report["problem"]:
         typer.echo(printable(f"The page has no profile: {report['problem']}"), err=True)
     typer.echo(printable(f"Wrote {page} ({decimal(len(content))}): open it in a browser"))

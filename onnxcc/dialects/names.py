@@ -19,11 +19,15 @@ _GUARD = "$"
 
 def name_value(value: SSAValue, text: str) -> None:
     """Let `value` print with a name like `text`, which may hold anything."""
+    value.name_hint = hint_for(text)
+
+
+def hint_for(text: str) -> str:
     name = re.sub(r"[^A-Za-z0-9_.]+", "_", re.sub(r"[/:]+", ".", text)).strip(".")
     if len(name) > LONGEST_NAME:
         name = f"{name[: LONGEST_NAME // 2]}...{name[-LONGEST_NAME // 2 :]}"
     name = name if re.match("[A-Za-z_]", name) else f"v{name}"
-    value.name_hint = name + _GUARD if re.search(r"_\d+$", name) else name
+    return name + _GUARD if re.search(r"_\d+$", name) else name
 
 
 def name_as_printed(value: SSAValue, printed: str) -> None:

@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_page_is_one_file_with_names_out_of_its_markup(command, tmp_path):
     status, output, errors = command("explore soft.onnx --provider cuda:simulate=1")
-    assert status == 0 and output.startswith("Wrote soft.html")
+    assert status == 0 and output.startswith("Made-up inputs: x [1, 16]\nWrote soft.html")
     assert "The page has no profile: the GPU is simulated" in errors
     page = (tmp_path / "soft.html").read_text(encoding="utf-8")
     assert page.count("</script>") == 2 and not re.search(r"<[^>\n]+ (src|href)=", page)

@@ -39,18 +39,19 @@ class ObjectCode:
         self._unit = Unit()
         self._callees: dict[str, Sequence[str]] = {}
 
-    def add(self, source: Source) -> str:
+    def add(self, source: Source, lists: bool = False) -> str:
         """Start to compile `source`, unless the cache has it. Gives the key of its object."""
-        job = machine.job(source, self.target, self.prefix)
+        job = machine.job(source, self.target, self.prefix)._replace(lists=lists)
         if not self.has(key := digest(job, llvmlite.__version__)):
             self._submitted.add(key)
             self._workers.submit(key, job)
         return key
 
-    def add_function(self, function: FuncOp, is_kernel: bool) -> None:
+    def add_function(self, function: FuncOp, is_kernel: bool) -> Source:
         name = function.sym_name.data
         symbol, self._callees[name], source = write_function(function, self.target, is_kernel)
         self.members[name] = Member(symbol, self.add(source))
+        return source
 
     def has(self, key: str) -> bool:
         return key in self._submitted or self._packs.get(key) is not None
@@ -62,21 +63,29 @@ class ObjectCode:
 
     def define(self, kernel: Kernel, unit: Unit) -> Work | GridWork:
         """As `Kernel.define`, but `unit` gets only a declaration, and LLVM starts on the body."""
-        if (provider := kernel.provider.identity) is None:
+        if kernel.provider.identity is None:
             return kernel.define(unit)
         kernel.declare(unit)
-        key = digest(kernel.identity, provider, self.identity)
-        if (kept := self._packs.get(key)) is not None:
+        return self._recall(kernel) or self._build(kernel)
+
+    def _key(self, kernel: Kernel) -> str:
+        return digest(kernel.identity, kernel.provider.identity, self.identity)
+
+    def _recall(self, kernel: Kernel) -> Work | None:
+        if (kept := self._packs.get(self._key(kernel))) is not None:
             work, member, callees = pickle.loads(kept)
             if all(self.has(each.key) for each in (member, *callees)):
                 self.members |= {kernel.name: member} | {each.symbol: each for each in callees}
                 assert isinstance(work, Work)
                 return work
+        return None
+
+    def _build(self, kernel: Kernel) -> Work | GridWork:
         work = kernel.define(self._unit)
         for function in self._unit.take_functions():
             self.add_function(function, is_kernel=function.sym_name.data == kernel.name)
         callees = [self.members[name] for name in self._reached(kernel.name)]
-        self._packs.add(key, pickle.dumps((work, self.members[kernel.name], callees)))
+        self._packs.add(self._key(kernel), pickle.dumps((work, self.members[kernel.name], callees)))
         return work
 
     def _reached(self, name: str) -> list[str]:

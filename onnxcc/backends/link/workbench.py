@@ -80,9 +80,13 @@ def _computed(weights: Sequence[tuple[int, Weights]]) -> Iterator[tuple[int, Arr
 
 @contextmanager
 def workbench(
-    library: Path, workspace: Path, options: Options, target: Target
+    library: Path,
+    workspace: Path,
+    options: Options,
+    target: Target,
+    kind: type[ObjectCode] = ObjectCode,
 ) -> Iterator[Workbench]:
     """No process or thread outlives the block."""
     with linker.preparing(options) as wait, Workers() as workers:
-        code = ObjectCode(target, checked_prefix(options.prefix), packs := Packs(), workers)
+        code = kind(target, checked_prefix(options.prefix), packs := Packs(), workers)
         yield Workbench(library, workspace, packs, code, wait)

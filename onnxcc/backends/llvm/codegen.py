@@ -25,6 +25,12 @@ class Job(NamedTuple):
     features: str
     level: int
     relocation: str
+    lists: bool = False
+    """Whether the output is a listing of the assembly, and not an object file."""
+
+
+def to_output(job: Job) -> bytes:
+    return to_assembly(job).encode() if job.lists else to_object(job)
 
 
 def to_object(job: Job) -> bytes:
@@ -70,7 +76,7 @@ def _serve() -> None:
     """Answer each list of jobs with a list of objects. The first answer, to none, says "ready"."""
     batch: list[Job] = []
     while True:
-        pickle.dump([to_object(job) for job in batch], sys.stdout.buffer)
+        pickle.dump([to_output(job) for job in batch], sys.stdout.buffer)
         sys.stdout.buffer.flush()
         batch = list(map(Job._make, pickle.load(sys.stdin.buffer)))
 

@@ -66,7 +66,7 @@ class Workers:
                     return self._objects
                 _, key, job = self._waiting.pop()
             report(f"function {len(self._objects) + 1} of {self._count}", COUNT)
-            self._objects[key] = codegen.to_object(job)
+            self._objects[key] = codegen.to_output(job)
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,18 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-_SCRIPTS = ("dagre/dagre.min", "common", "layout", "graph", "charts", "detail", "search", "main")
+_SCRIPTS = (
+    "dagre/dagre.min",
+    "common",
+    "report",
+    "layout",
+    "graph",
+    "charts",
+    "memory",
+    "detail",
+    "search",
+    "main",
+)
 
 TITLE_END = " · onnxcc</title>"
 """The mark by which a page is recognised as onnxcc's."""

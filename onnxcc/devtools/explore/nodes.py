@@ -27,6 +27,7 @@ class Nodes:
                     "operator": str(node.op_type),
                     "inputs": [str(name) for name in node.input if name],
                     "outputs": [str(name) for name in node.output if name],
+                    "arguments": [str(x.name) for inner in subgraphs(node) for x in inner.input],
                     "attributes": [[str(each.name), _value(each)] for each in node.attribute],
                 }
             )
@@ -34,6 +35,11 @@ class Nodes:
     def of(self, op: Operation) -> list[int]:
         """The places in `records` of the nodes whose work `op` does."""
         return [number for node in nodes_of(op) for number in self._numbers.get(node, ())]
+
+    def outputs(self, node: str) -> list[str]:
+        """The tensors that a node defines. `node` is as a location names it."""
+        records = (self.records[number] for number in self._numbers.get(node, ()))
+        return [name for each in records for name in (*each["outputs"], *each["arguments"])]
 
 
 def _walk(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

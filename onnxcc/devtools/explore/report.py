@@ -10,110 +10,156 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, Region
 
-from onnxcc.backends.registry import create_providers
+from onnxcc.backends.link.workbench import workbench
+from onnxcc.cache.entries import may_keep
 from onnxcc.cache.workspaces import in_workspace
-from onnxcc.compiler import Compilation
-from onnxcc.devtools.explore.listings import function_listings, step_listing
+from onnxcc.compiler.compilation import Compilation, link, prepared, read, within_memory
+from onnxcc.devtools.explore.contents import Contents
+from onnxcc.devtools.explore.labels import labels
+from onnxcc.devtools.explore.listings import ListedCode, step_listing
+from onnxcc.devtools.explore.memory import memory_use
 from onnxcc.devtools.explore.nodes import Nodes
 from onnxcc.devtools.explore.sizes import Sizes
-from onnxcc.devtools.explore.steps import KINDS, Outline, Step
+from onnxcc.devtools.explore.steps import Outline, mark_kernels
 from onnxcc.devtools.inputs.files import read_inputs
 from onnxcc.devtools.inputs.guessing import guesses
 from onnxcc.devtools.inputs.subjects import declared_ports, first_that_runs
 from onnxcc.devtools.profile.kernels import Profile, record_runs
 from onnxcc.devtools.profile.limits import measure_limits
-from onnxcc.dialects import grid, program
+from onnxcc.dialects import program
 from onnxcc.errors import InputError, LoadError, RunError
-from onnxcc.frontend.reader import read_model
 from onnxcc.lowering.partition.estimates import TYPICAL_SIZE
+from onnxcc.lowering.provider import HOST
+from onnxcc.lowering.scheduling import kernel_ops
 from onnxcc.options import PYTHON, Options
-from onnxcc.runtime.description import Description
 from onnxcc.runtime.gpu.driver import gpu_problem
-from onnxcc.runtime.library import Port
 from onnxcc.runtime.model import load
 from onnxcc.system import progress
 
-Costs: TypeAlias = dict[int, dict[str, float]]
-"""The costs of each step that a run took, by the step's number."""
+Cost: TypeAlias = dict[str, float]
+Launches: TypeAlias = Sequence[tuple[int, str]]
+"""The step and the kernel of each site."""
 
 
+@within_memory()
 def gather(
-    path: Path,
-    sources: Sequence[str],
-    options: Options,
-    threads: int = 0,
+    path: Path, sources: Sequence[str], options: Options, threads: int = 0
 ) -> dict[str, Any]:
     """The page's data. `sources` name inputs. If the model cannot be timed, `problem` says why."""
     providers = tuple(dict.fromkeys([PYTHON, *options.providers]))
     options = replace(options, providers=providers, profiles=True)
-    progress.report("read")
-    model = read_model(path)
-    nodes = Nodes(model.proto.graph)
-    compilation = Compilation(model, options)
-    ports, given = _read_given(compilation.description, sources, options)
-    module = compilation.lower("loop")
-    outline = Outline(module, create_providers(options, compilation.target))
-    steps = [_describe(step, nodes) for step in outline.steps]
-    sizes = Sizes(module)
-    compilation.lower("kernel")
-    launches = outline.launches(module)
-    for number, kernel in launches:
-        steps[number]["kernels"].append(kernel)
-    progress.report("list the kernels")
-    functions = function_listings(module, compilation.target)
-    has_grid, shapes = bool(grid.kernels_of(module)), dict(options.shapes)
+    return in_workspace(lambda folder: _Explorer(path, sources, options, threads).report(folder))
 
-    def measure(folder: Path) -> dict[str, Any]:
-        library = folder / "model.so"
-        compilation.build(library, folder)
-        progress.report("run")
-        loaded = load(library, threads=threads, device_id=options.device_id)
-        known = {port.name: given[port.name] for port in loaded.inputs if port.name in given}
-        inputs = first_that_runs(loaded.inputs, known, shapes, lambda x: loaded.run(x).values())
-        sizes.learn(inputs, loaded.run(inputs))
-        runs = [_costs(run, launches) for run in record_runs(loaded, lambda: loaded.run(inputs))]
-        progress.report("measure the machine")
+
+class _Explorer:
+    def __init__(self, path: Path, sources: Sequence[str], options: Options, threads: int) -> None:
+        self.path, self.options, self.threads = path, options, threads
+        self.model = prepared(read(path), options)
+        self.nodes = Nodes(self.model.proto.graph)
+        self.compilation = compilation = Compilation(self.model, options)
+        described, bound = compilation.description, {each.name for each in options.bindings}
+        ports = declared_ports(described.inputs) + declared_ports(described.overridable, True)
+        self.ports = [port for port in ports if port.name not in bound]
+        self.given = read_inputs(sources, ports, declared_ports(described.outputs), bound).inputs
+        self.inputs = self.given
+        self.contents = Contents(compilation.module, self.nodes)
+        with self.contents.following(compilation.lower("partitioned")):
+            compilation.lower("loop")
+        module = compilation.lower("scheduled")
+        mark_kernels(module)
+        self.sizes = Sizes(module)
+        nests = kernel_ops(module, compilation.providers)
+        self.uses_gpu = any(each.device != HOST and not op.is_empty for op, each in nests)
+
+    def report(self, folder: Path) -> dict[str, Any]:
+        compilation, library = self.compilation, folder / "model.so"
+        problem, profile = _gpu_problem(self.options) if self.uses_gpu else None, None
+        nests = compilation.module.body.block  # lowering completes it, and then sets it aside
+        functions = self._build(library, links=problem is None)
+        outline = Outline(ModuleOp(Region(nests)), compilation.providers)
+        launches = outline.launches(compilation.module)
+        if problem is None:
+            try:
+                profile = self._measure(library, launches)
+            except (InputError, LoadError, RunError) as error:
+                problem = str(error)
+        if profile is None:
+            with suppress(InputError):
+                self.inputs = next(guesses(self.ports, self.given, dict(self.options.shapes)))
+            self.sizes.infer(self.inputs)
         return {
-            "inputs": [[name, _shape(value)] for name, value in inputs.items()],
-            "costs": [_median(runs, number) for number in range(len(steps))],
-            # They are the CPU's, and no roof for a GPU's kernels.
-            "limits": None if has_grid else asdict(measure_limits(threads)),
+            "model": self.path.name,
+            "target": compilation.target.name,
+            "inputs": [
+                {"name": name, "shape": _shape(value), "made_up": name not in self.given}
+                for name, value in self.inputs.items()
+            ],
+            "nodes": self.nodes.records,
+            "steps": self._steps(outline, launches),
+            "partitions": [op.provider.data for op in outline.partitions],
+            "functions": functions,
+            "memory": memory_use(outline, self.contents, self.sizes),
+            "weight_bytes": compilation.contents.weight_bytes,
+            "typical_size": TYPICAL_SIZE,
+            "profile": profile,
+            "problem": problem,
         }
 
-    profile, problem = None, _gpu_problem(options) if has_grid else None
-    if problem is None:
-        try:
-            profile = in_workspace(measure)
-        except (InputError, LoadError, RunError) as error:
-            problem = str(error)
-    if not sizes.known:
-        with suppress(InputError):
-            sizes.learn(next(guesses(ports, given, shapes)), {})
-    for step, described in zip(outline.steps, steps, strict=True):
-        described["type"] = "" if step.result is None else sizes.type_of(step.result)
-    return {
-        "model": path.name,
-        "target": compilation.target.name,
-        "nodes": nodes.records,
-        "steps": steps,
-        "partitions": [op.provider.data for op in outline.partitions],
-        "functions": functions,
-        "buffers": _buffers(outline, sizes),
-        "typical_size": TYPICAL_SIZE,
-        "profile": profile,
-        "problem": problem,
-    }
+    def _build(self, library: Path, links: bool) -> dict[str, Any]:
+        """Lower the model to functions, and give their listings."""
+        compilation, model = self.compilation, self.model
+        target = compilation.target
+        with workbench(library, library.parent, self.options, target, ListedCode) as bench:
+            code = bench.code
+            assert isinstance(code, ListedCode)
+            if links:
+                template = compilation.template(code)
+                link(bench, template, model.mapped, model.trace, compilation.progress)
+            functions = code.functions(compilation.lower("kernel"))
+        if may_keep(model.is_private):
+            bench.packs.write()
+        return functions
 
+    def _measure(self, library: Path, launches: Launches) -> dict[str, Any]:
+        progress.report("run")
+        loaded = load(library, threads=self.threads, device_id=self.options.device_id)
+        known = {x.name: self.given[x.name] for x in loaded.inputs if x.name in self.given}
+        shapes = dict(self.options.shapes)
+        inputs = first_that_runs(loaded.inputs, known, shapes, lambda x: loaded.run(x).values())
+        runs = record_runs(loaded, lambda: loaded.run(inputs))
+        progress.report("measure the machine")
+        # They are the CPU's, and no roof for a GPU's kernels.
+        limits = None if self.uses_gpu else asdict(measure_limits(self.threads))
+        self.inputs = inputs
+        self.sizes.observe(runs[-1].launches)
+        return {"costs": _median_costs(runs, launches), "limits": limits}
 
-def _read_given(
-    model: Description, sources: Sequence[str], options: Options
-) -> tuple[list[Port], dict[str, Any]]:
-    """The inputs that are not bound, and the values that `sources` hold."""
-    ports = declared_ports(model.inputs) + declared_ports(model.overridable, has_default=True)
-    given = read_inputs(sources, ports, declared_ports(model.outputs))
-    bound = {binding.name for binding in options.bindings}
-    return [port for port in ports if port.name not in bound], given.inputs
+    def _steps(self, outline: Outline, launches: Launches) -> list[dict[str, Any]]:
+        kernels: dict[int, dict[str, None]] = defaultdict(dict)
+        for number, kernel in launches:
+            kernels[number][kernel] = None
+        numbers = {step.op: number for number, step in enumerate(outline.steps)}
+        titles = labels(outline.steps, self.contents)
+        return [
+            {
+                "kind": step.kind,
+                "name": step.op.port.data if isinstance(step.op, program.PortOp) else "",
+                "label": titles[number],
+                "nodes": self.nodes.of(step.op),
+                "sources": sorted(step.sources),
+                "partition": step.partition,
+                "within": _within(step.op, numbers),
+                "reached": self.sizes.is_reached(step.op.parent),
+                "type": "" if step.result is None else self.sizes.type_of(step.result),
+                "bytes": 0 if step.result is None else self.sizes.bytes_of(step.result),
+                "loop": "\n".join(map(step_listing, step.ops)),
+                "kernels": list(kernels[number]),
+            }
+            for number, step in enumerate(outline.steps)
+        ]
 
 
 def _gpu_problem(options: Options) -> str | None:
@@ -127,52 +173,31 @@ def _shape(value: Any) -> list[int]:
     return [len(value)] if isinstance(value, list | dict) else list(np.shape(value))
 
 
-def _describe(step: Step, nodes: Nodes) -> dict[str, Any]:
-    match op := step.op:
-        case program.PortOp():
-            name = op.port.data
-        case program.CopyOp():
-            name = f"to {op.to.data}"
-        case program.BindOp():
-            name = op.bound.key
-        case _:
-            name = ""
-    return {
-        "kind": KINDS[type(op)],
-        "name": name,
-        "nodes": nodes.of(op),
-        "sources": step.sources,
-        "partition": step.partition,
-        "loop": step_listing(op),
-        "kernels": [],
-    }
+def _within(op: Operation, numbers: dict[Operation, int]) -> dict[str, Any] | None:
+    """The innermost branch or loop around `op`: its step, and which part of it holds `op`."""
+    holder = op.parent_op()
+    if isinstance(holder, program.PartitionOp):
+        return _within(holder, numbers)
+    if isinstance(holder, program.IfOp):
+        part = "then branch" if op.parent_region() is holder.then else "else branch"
+        return {"step": numbers[holder], "part": part}
+    if isinstance(holder, program.WhileOp):
+        return {"step": numbers[holder], "part": "loop body"}
+    return None
 
 
-def _costs(profile: Profile, launches: list[tuple[int, str]]) -> Costs:
-    costs: Costs = defaultdict(lambda: defaultdict(int))
-    for launch in profile.launches:
-        cost = costs[launches[launch.site][0]]
-        cost["runs"] += 1
-        cost["seconds"] += (launch.end_ns - launch.start_ns) / 1e9
-        cost["operations"] += launch.operations
-        cost["bytes"] += launch.bytes
-    return costs
+def _median_costs(runs: Sequence[Profile], launches: Launches) -> list[dict[str, Any]]:
+    """The cost of each kernel in each step. No whole run serves: in each, some is interrupted."""
+    samples: dict[tuple[int, str], dict[int, Cost]] = defaultdict(dict)
+    for number, run in enumerate(runs):
+        for launch in (each for each in run.launches if each.site >= 0):
+            cost = samples[launches[launch.site]].setdefault(number, defaultdict(int))
+            cost["runs"] += 1
+            cost["seconds"] += (launch.end_ns - launch.start_ns) / 1e9
+            cost["operations"] += launch.operations
+            cost["bytes"] += launch.bytes
 
+    def median(costs: dict[int, Cost]) -> Cost:
+        return sorted(costs.values(), key=lambda cost: cost["seconds"])[len(costs) // 2]
 
-def _median(runs: Sequence[Costs], step: int) -> dict[str, float] | None:
-    """One step's median over the runs. No whole run serves: in each, some step is interrupted."""
-    costs = sorted((run[step] for run in runs if step in run), key=lambda cost: cost["seconds"])
-    return costs[len(costs) // 2] if costs else None
-
-
-def _buffers(outline: Outline, sizes: Sizes) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": (value.name_hint or "").partition("$")[0],
-            "type": sizes.type_of(value),
-            "bytes": sizes.bytes_of(value),
-            "exact": sizes.is_exact(value),
-            **asdict(life),
-        }
-        for value, life in outline.lives.items()
-    ]
+    return [{"step": step, "kernel": name, **median(x)} for (step, name), x in samples.items()]

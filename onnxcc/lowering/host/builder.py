@@ -33,7 +33,7 @@ from onnxcc.lowering.host.images import DeviceCode
 from onnxcc.lowering.host.liveness import is_owned
 from onnxcc.lowering.host.memory import plan_memory
 from onnxcc.lowering.host.outlining import Call, Definer, Kernel, Outliner
-from onnxcc.lowering.host.profiling import Reporter
+from onnxcc.lowering.host.profiling import ProbeOp, Reporter
 from onnxcc.lowering.host.segments import Order, Segment, parallel_order
 from onnxcc.lowering.host.services import Services, Status, byte_count, message_of
 from onnxcc.lowering.partition.copies import find_devices, origin
@@ -202,6 +202,8 @@ class _Host:
             case loop.KernelOp():
                 if not op.is_empty:
                     self.launch(op)
+            case ProbeOp() if self.reporter:
+                self.reporter.probe(op)
             case _:
                 assert isinstance(op, program.ConstantOp | program.YieldOp | program.StringsOp)
 

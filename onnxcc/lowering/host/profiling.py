@@ -6,7 +6,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from xdsl.irdl import prop_def
+
 from onnxcc.dialects import kernel, loop
+from onnxcc.dialects.attributes import DimAttr, IntAttr
+from onnxcc.dialects.base import Op, op_definition
 from onnxcc.dialects.builders import kernels
 from onnxcc.dialects.builders.scalars import integer
 from onnxcc.dialects.origins import nodes_of
@@ -14,6 +18,15 @@ from onnxcc.lowering.host.outlining import Call
 from onnxcc.lowering.host.services import Services
 from onnxcc.lowering.provider import HOST
 from onnxcc.runtime.launches import PROFILE_SYMBOL, Site
+
+
+@op_definition
+class ProbeOp(Op):
+    """Tells the observer a size, as the operations of a launch from the site `-1 - number`."""
+
+    name = "profile.probe"
+    number = prop_def(IntAttr)
+    size = prop_def(DimAttr)
 
 
 class Reporter:
@@ -31,6 +44,10 @@ class Reporter:
             yield
             self.runtime.call("launched", len(self.sites), start, items, *call.costs)
         self.sites.append(Site(call.kernel, nodes_of(nest), call.variant.label, call.variant.why))
+
+    def probe(self, op: ProbeOp) -> None:
+        start = items = 1  # the runtime reports only launches that have both
+        self.runtime.call("launched", -1 - op.number.data, start, items, op.size.data, 0, 0)
 
     def record(self) -> kernel.RecordOp:
         fields = json.dumps(self.sites), kernel.Address("onnxcc_rt_observe")

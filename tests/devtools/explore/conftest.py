@@ -2,6 +2,7 @@ import onnx
 import pytest
 
 from onnxcc.devtools.explore import report
+from onnxcc.devtools.explore.document import write_document
 from onnxcc.devtools.profile import kernels
 from onnxcc.devtools.profile.limits import Limits
 from onnxcc.options import Options
@@ -18,3 +19,22 @@ def gathered(tmp_path, monkeypatch):
         return report.gather(tmp_path / name, list(map(str, sources)), Options(**options), 1)
 
     return gather
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report's page, and gives the function that finds an element of it."""
+
+    def find(selector):
+        return browser.find_element("css selector", f"body[aria-busy=false] :is({selector})")
+
+    def open_page(report):
+        (tmp_path / "page.html").write_text(write_document(report), encoding="utf-8")
+        browser.get("about:blank")
+        browser.get((tmp_path / "page.html").as_uri())
+        find("main")
+        return find
+
+    yield open_page
+    # An error in a script is logged, and so is any request, which the page's policy refuses.
+    assert browser.get_log("browser") == []

@@ -1,9 +1,12 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
+from onnxcc.backends.llvm import codegen
 from onnxcc.devtools.explore import report as reporting
+from onnxcc.lowering.host.outlining import Kernel
 from tests.models import model, random
 
 LAYERS = model(
@@ -27,8 +30,21 @@ def names(report, step):
     return [report["nodes"][number]["name"] for number in step["nodes"]]
 
 
+def buffers(report):
+    return [buffer for use in report["memory"] for buffer in use["buffers"]]
+
+
+def holding(report, tensor):
+    (buffer,) = (each for each in buffers(report) if tensor in each["tensors"])
+    return buffer
+
+
+def costs_by_step(report):
+    return {cost["step"]: cost for cost in report["profile"]["costs"]}
+
+
 def assert_slots_are_not_shared_at_once(report):
-    for one, other in itertools.combinations(report["buffers"], 2):
+    for one, other in itertools.combinations(buffers(report), 2):
         if one["slot"] == other["slot"]:
             assert one["last"] < other["first"] or other["last"] < one["first"]
 
@@ -45,11 +61,13 @@ def test_each_launch_has_its_nodes_code_cost_and_buffers(gathered, five_rows):
     for name, function in report["functions"].items():
         assert f"@{name}(" in function["ir"].splitlines()[0]
         assert function["code"].startswith(f"{name}:") and "\tret" in function["code"]
-    costs = report["profile"]["costs"]
-    assert costs[0] is None and costs[2]["operations"] == 5 * 16 * (2 * 16 + 1)
-    lives = [(each["first"], each["last"], each["bytes"]) for each in report["buffers"]]
+    costs = costs_by_step(report)
+    assert 0 not in costs and costs[2]["operations"] == 5 * 16 * (2 * 16 + 1)
+    lives = [(each["first"], each["last"], each["bytes"]) for each in buffers(report)]
     assert lives == [(1, 2, 320), (2, 3, 320), (3, 4, 320)]
-    assert len({each["slot"] for each in report["buffers"]}) == 2
+    (use,) = report["memory"]
+    assert use["alive"] == [0, 320, 640, 640, 320, 0] and use["peak"] == 2
+    assert use["slots"] == [320, 320]
     assert_slots_are_not_shared_at_once(report)
 
 
@@ -60,9 +78,60 @@ def test_a_size_that_depends_on_data_is_that_of_the_run(gathered, tmp_path):
     }""")
     np.savez(tmp_path / "x.npz", x=np.float32([1, 0, 0, 2, 3, 0, 0]))
     report = gathered(proto, [tmp_path / "x.npz"])
-    (soft,) = (each for each in report["buffers"] if each["name"] == "soft")
+    soft = holding(report, "soft")
     assert (soft["type"], soft["bytes"], soft["exact"]) == ("f32[1, 3]", 12, True)
     assert [step["name"] for step in report["steps"] if step["kind"] == "output"] == ["y"]
+    temporaries = [each["purpose"] for each in buffers(report) if not each["tensors"]]
+    assert "flags, packed as bits, for NonZero 'found'" in temporaries
+    assert all("NonZero 'found'" in purpose for purpose in temporaries)
+
+
+def test_sizes_in_a_loop_are_those_of_the_run(gathered):
+    proto = model(
+        """(float[2] x, int64 trips) => (float[?] y) {
+            grown = Loop(trips, yes, x) <body = body (int64 i, bool go, float[?] v)
+                => (bool on, float[?] next) {
+                    on = Identity(go)  soft = Softmax(v)  next = Concat<axis = 0>(soft, x, soft)
+                }>
+            y = Softmax(grown)
+        }""",
+        yes=np.array(True),
+    )
+    report = gathered(proto, ["trips=3"])  # 2, 6, 14 and 30 elements
+    assert holding(report, "soft")["type"] == "f32[14]"
+    assert holding(report, "grown")["bytes"] == 120
+    assert all(each["exact"] for each in buffers(report))
+
+
+def test_tensors_whose_names_are_alike_in_the_ir_keep_their_own(gathered):
+    proto = model("(float[4, 4] x) => (float[4, 4] y) { a = Relu(x)  b = Relu(a)  y = Relu(b) }")
+    for axis, node in enumerate(proto.graph.node):
+        node.op_type = "Softmax"
+        node.attribute.append(onnx.helper.make_attribute("axis", axis % 2))
+    for number, name in enumerate(["甲/0", "乙:0"]):
+        proto.graph.node[number].output[0] = proto.graph.node[number + 1].input[0] = name
+    assert [each["tensors"] for each in buffers(gathered(proto))] == [["甲/0"], ["乙:0"]]
+
+
+@pytest.mark.slow
+def test_memory_that_a_schedule_adds_is_counted(gathered):
+    proto = model("""(float[2, 1, 16] q, float[2, 16, 8192] k, float[2, 8192, 16] v)
+        => (float[2, 1, 16] y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }""")
+    report = gathered(proto)
+    (parts,) = buffers(report)
+    assert parts["purpose"] == "the partial results of Softmax 'p'"
+    assert [cost["step"] for cost in report["profile"]["costs"]] == [parts["first"]] * 2
+
+
+def test_a_second_page_builds_no_kernel_and_has_its_own_names(gathered, monkeypatch):
+    def softmax(axis):
+        return model(f"(float[{axis}, 24] x) => (float[{axis}, 24] y) {{ y = Softmax(x) }}")
+
+    first = gathered(softmax("rows"))["functions"]
+    assert "%lines" in gathered(softmax("lines"))["functions"]["kernel0_softmax"]["ir"]
+    monkeypatch.setattr(Kernel, "define", lambda *_: pytest.fail("a kernel was built"))
+    monkeypatch.setattr(codegen, "to_assembly", lambda _: pytest.fail("LLVM ran"))
+    assert gathered(softmax("rows"))["functions"] == first
 
 
 def test_steps_in_a_loop_add_up_and_a_branch_not_taken_has_no_cost(gathered):
@@ -79,12 +148,12 @@ def test_steps_in_a_loop_add_up_and_a_branch_not_taken_has_no_cost(gathered):
     )
     report = gathered(proto)
     runs = {
-        name: cost and cost["runs"]
-        for step, cost in zip(report["steps"], report["profile"]["costs"], strict=True)
+        name: costs_by_step(report).get(number, {}).get("runs")
+        for number, step in enumerate(report["steps"])
         for name in names(report, step)
     }
     assert runs["next"] == 300 and {runs["up"], runs["down"]} == {1, None}
-    (outer,) = (each for each in report["buffers"] if each["name"] == "outer")
+    outer = holding(report, "outer")
     assert report["steps"][outer["last"]]["kind"] == "while"
     assert_slots_are_not_shared_at_once(report)
 

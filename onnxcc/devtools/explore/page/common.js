@@ -14,14 +14,27 @@ const svg = (tag, attributes = {}, ...children) =>
 
 const note = (text) => html("p", { class: "note" }, text);
 const facts = (pairs) =>
-  pairs.map(([name, value]) =>
-    html("div", {}, html("dt", {}, name), html("dd", { title: value }, value)),
-  );
+  pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)));
+const joined = (items, separator) => items.flatMap((item, n) => (n ? [separator, item] : [item]));
+/** A name that may wrap after its punctuation. */
+const breakable = (name) =>
+  name.split(/(?<=[/.:])/).flatMap((part, n) => (n ? [html("wbr"), part] : [part]));
+
+/** A choice is a step, and perhaps a node, a tensor and a kernel to mark in it. */
+function fieldsOf({ step, node, tensor, kernel }) {
+  const fields = { step: step.number, node: node?.number, tensor, kernel: kernel?.name };
+  return Object.entries(fields).filter(([, value]) => value !== undefined);
+}
+/** The attributes by which a click on an element makes a choice. */
+const choosing = (choice) =>
+  Object.fromEntries(fieldsOf(choice).map(([name, value]) => [`data-${name}`, value]));
+const link = (choice, ...children) =>
+  html("button", { class: "link", ...choosing(choice) }, ...children);
 
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (numbers) => numbers.reduce((a, b) => Math.min(a, b), Infinity);
-const shorten = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+const slowestFirst = (items, secondsOf) => items.sort((a, b) => secondsOf(b) - secondsOf(a));
 
 function grouped(items, keysOf) {
   const groups = new Map();
@@ -34,41 +47,20 @@ function grouped(items, keysOf) {
   return groups;
 }
 
+const count = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const rounded = (number) => String(Number(number.toPrecision(3)));
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 function scaled(number, units) {
-  const power = Math.min(Math.max(Math.floor(Math.log10(number) / 3), 0), units.length - 1);
+  const digits = Math.log10(Number(rounded(number)));
+  const power = Math.min(Math.max(Math.floor(digits / 3), 0), units.length - 1);
   return `${rounded(number / 1000 ** power)} ${units[power]}`;
 }
 const duration = (seconds) => scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]);
 const byteSize = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
 
-/** Unpacks what `report.py` gathered, and links its parts to each other. */
-async function readReport() {
-  const bytes = Uint8Array.from(atob(byId("report").textContent), (char) => char.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const report = await new Response(stream).json();
-  const { steps, nodes, profile } = report;
-  for (const node of nodes) node.steps = [];
-  steps.forEach((step, number) => {
-    step.number = number;
-    step.nodes = step.nodes.map((place) => nodes[place]);
-    step.cost = profile?.costs[number];
-    step.provider = step.kind === "kernel" ? report.partitions[step.partition] : "host";
-    const operators = [...new Set(step.nodes.map((node) => node.operator))].join(" + ");
-    step.label = step.name ? `${step.kind} ${step.name}` : operators || step.kind;
-    for (const node of step.nodes) node.steps.push(step);
-  });
-  report.timed = steps.filter((step) => step.cost?.seconds > 0);
-  report.timed.sort((a, b) => b.cost.seconds - a.cost.seconds);
-  report.seconds = sum(report.timed.map((step) => step.cost.seconds));
-  report.byKernel = grouped(steps, (step) => step.kernels.slice(0, 1));
-  report.readers = grouped(nodes, (node) => node.inputs);
-  report.writers = grouped(nodes, (node) => node.outputs);
-  return report;
-}
-
 function tooltip(step) {
   const time = step.cost ? [duration(step.cost.seconds)] : [];
-  return svg("title", {}, [step.label, step.type, ...step.kernels, ...time].join("\n"));
+  const lines = [`step ${step.number}: ${step.label}`, step.type, ...step.kernels, ...time];
+  return svg("title", {}, lines.join("\n"));
 }

@@ -46,73 +46,101 @@ function showCode(id, text) {
   byId(id).scrollTo(0, 0);
 }
 
-function nodeCard(report, step, node, isFound) {
+function nodeCard(report, node, choice) {
   const line = (title, value) => html("p", {}, html("small", {}, title), value);
-  const named = (name, tag = "span", attributes = {}) =>
-    html(tag, { class: "name", title: name, ...attributes }, html("bdi", {}, name));
-  function tensor(name, neighbours) {
-    const others = (neighbours.get(name) ?? []).flatMap((each) => each.steps);
-    const other = others.find((each) => each !== step);
-    return other ? named(name, "button", { "data-step": other.number }) : named(name);
+  function tensor(title, name, target) {
+    const text = breakable(name);
+    const element = line(title, target ? link(target, text) : html("span", {}, text));
+    element.classList.toggle("marked", node === choice.node && name === choice.tensor);
+    return element;
   }
   return html(
     "div",
-    { class: isFound ? "node found" : "node" },
+    { class: node === choice.node ? "node found" : "node" },
     html("b", {}, node.operator),
     node.steps.length ? [] : html("i", {}, "No code of its own: a view, or folded or merged."),
-    html("p", {}, named(node.name)),
-    node.inputs.map((name) => line("in", tensor(name, report.writers))),
-    node.outputs.map((name) => line("out", tensor(name, report.readers))),
+    html("p", {}, html("span", { class: "name" }, breakable(node.name))),
+    node.inputs.map((name) => tensor("in", name, producerOf(report, name, node))),
+    node.outputs.map((name) => tensor("out", name, readerOf(report, name, node))),
+    node.arguments.map((name) => tensor("body", name, readerOf(report, name, node))),
     node.attributes.map(([name, value]) => line(name, value)),
   );
 }
 
-function costFacts({ profile, seconds: total }, { cost, kernels }) {
-  if (!cost) return profile && kernels.length ? [["Time", "did not run"]] : [];
+function costFacts(report, { step: { cost, kernels }, kernel }) {
+  if (!cost) return report.profile && kernels.length ? [["This step", "did not run"]] : [];
   const seconds = Math.max(cost.seconds, 1e-9); // the clock may not have moved
-  const pairs = [
-    [cost.runs > 1 ? `Time of ${cost.runs} runs` : "Time", duration(cost.seconds)],
-    ["Share", percent(seconds / Math.max(total, seconds))],
+  const own = cost.runs > 1 ? `This step, run ${count(cost.runs)} times` : "This step";
+  const isWhole = kernel.steps.length === 1 && kernel.seconds === cost.seconds;
+  const all = `Its kernel, in ${counted(kernel.steps.length, "step")}`;
+  return [
+    [own, timeAndShare(report, cost.seconds)],
+    ...(isWhole ? [] : [[all, timeAndShare(report, kernel.seconds)]]),
     ["GFLOP/s", rounded(cost.operations / seconds / 1e9)],
     ["GB/s", rounded(cost.bytes / seconds / 1e9)],
   ];
-  if (!profile.limits) return pairs;
-  const compute = cost.operations / profile.limits.operations_per_second;
-  const memory = cost.bytes / profile.limits.bytes_per_second;
-  const limit = compute > memory ? "compute" : "memory";
-  return [...pairs, [`Of ${limit} limit`, percent(Math.max(compute, memory) / seconds)]];
 }
 
-function subtitle(report, step) {
-  const sharers = report.byKernel.get(step.kernels[0])?.length;
-  return [
+/** How near a step comes to the machine's limits, or why it can pass them. */
+function verdict({ operations_per_second, bytes_per_second }, { operations, bytes, seconds }) {
+  const compute = operations / operations_per_second / seconds;
+  const memory = bytes / bytes_per_second / seconds;
+  const reaches = (part, limit) => `It reaches ${percent(part)} of the ${limit} limit.`;
+  if (compute > 1) {
+    return `It computes ${compute.toFixed(2)} times as fast as the float32 product that set the
+      compute limit. Narrower types can, and the machine's speed varies.`;
+  }
+  if (memory > 1) {
+    return `It moves data ${memory.toFixed(2)} times as fast as main memory does, so some comes
+      from the caches. ${operations ? reaches(compute, "compute") : ""}`;
+  }
+  return compute > memory ? reaches(compute, "compute") : reaches(memory, "memory");
+}
+
+function subtitle(report, { step, kernel }) {
+  const ran = step.costs.map((cost) => cost.kernel);
+  const main = ran.length ? ran : step.kernels;
+  const unused = step.kernels.filter((name) => !main.includes(name));
+  const holder = report.steps[step.within?.step];
+  const parts = [
     `step ${step.number}`,
-    step.kernels.join(", "),
-    step.kernels.map((name) => report.functions[name].schedule.split("<")[0]).join(", "),
-    sharers > 1 && `shared by ${sharers} launches`,
+    main.join(", "),
+    kernel && report.functions[kernel.name].schedule.split("<")[0],
     step.nodes.length > 1 && `${step.nodes.length} nodes fused`,
     step.type,
-  ]
-    .filter(Boolean)
-    .join(" · ");
+    holder && link({ step: holder }, `in the ${step.within.part} of step ${holder.number}`),
+    unused.length && `not needed at these sizes: ${unused.join(", ")}`,
+  ];
+  return joined(parts.filter(Boolean), " · ");
 }
 
 function detailView(report) {
-  for (const heading of byId("columns").querySelectorAll("h3")) {
-    heading.onclick = () => heading.parentElement.classList.toggle("wide");
+  const columns = [...byId("columns").children];
+  for (const column of columns) {
+    // A wide window shows all the code and widens a column. A narrow one shows the open column.
+    column.querySelector("h3").onclick = () => {
+      column.classList.toggle("wide");
+      if (column === columns[0]) return;
+      for (const each of columns) each.classList.toggle("open", each === column);
+    };
   }
-  return (step, found) => {
+  return (choice) => {
+    const { step, node, kernel } = choice;
+    const limits = step.cost?.seconds > 0 && report.profile.limits;
     byId("summary").replaceChildren(
-      html("div", {}, html("h2", {}, step.label), html("small", {}, subtitle(report, step))),
-      html("dl", {}, facts(costFacts(report, step))),
+      html("h2", {}, step.label),
+      html("dl", {}, facts(costFacts(report, choice))),
+      html("small", {}, subtitle(report, choice)),
+      html("small", { id: "verdict" }, limits ? verdict(limits, step.cost) : ""),
     );
-    const nodes = found && !step.nodes.includes(found) ? [found, ...step.nodes] : step.nodes;
-    const cards = nodes.map((node) => nodeCard(report, step, node, node === found));
+    const nodes = node && !step.nodes.includes(node) ? [node, ...step.nodes] : step.nodes;
+    const cards = nodes.map((each) => nodeCard(report, each, choice));
     byId("nodes").replaceChildren(...(cards.length ? cards : [note("It comes from no node.")]));
+    byId("nodes").append(...aliveDuring(report, step));
     byId("nodes").scrollTo(0, 0);
     byId("nodes").querySelector(".found")?.scrollIntoView({ block: "nearest" });
 
-    const names = new Set(step.kernels);
+    const names = new Set([...(kernel ? [kernel.name] : []), ...step.kernels]);
     for (const name of names) report.functions[name].calls.forEach((callee) => names.add(callee));
     const functions = [...names].map((name) => report.functions[name]);
     colourer.disconnect();

@@ -1,46 +1,68 @@
-// The graph of steps. Like every view, it gives the function that shows a chosen step.
+// The graph of steps. Like every view, it gives the function that shows a choice.
 
-const LABEL_LENGTH = 19;
+const LINE_HEIGHT = 15;
+const PADDING = 6;
+const FONTS = { label: "600 12px system-ui, sans-serif", remark: "10.5px system-ui, sans-serif" };
+const ruler = html("canvas").getContext("2d");
 
-function drawStep(report, step, { x, y }) {
-  const box = { ...BOX, rx: step.kind === "kernel" ? 6 : BOX.height / 2 };
+/** Breaks a text into lines that fit a box: between words, and else between characters. */
+function wrap(text, font) {
+  ruler.font = font;
+  const fits = (line) => ruler.measureText(line.trimEnd()).width <= BOX_WIDTH - 3 * PADDING;
+  if (fits(text)) return [text];
+  const lines = [""];
+  for (const word of text.split(/(?<=[ /.,])/)) {
+    for (const piece of fits(word) ? [word] : word) {
+      if (fits(lines.at(-1) + piece)) lines.push(lines.pop() + piece);
+      else lines.push(piece);
+    }
+  }
+  return lines;
+}
+
+function linesOf({ label, type, cost, reached }) {
+  const time = cost ? duration(cost.seconds) : reached ? "" : "did not run";
+  const remark = [type.replaceAll(" ", ""), time.replaceAll(" ", "\u00a0")].filter(Boolean);
+  return Object.entries({ label, remark: remark.join(" · ") }).flatMap(([kind, text]) =>
+    wrap(text, FONTS[kind]).map((line) => ({ kind, line })),
+  );
+}
+
+function drawStep(report, step, lines, { x, y, width, height }) {
+  const box = { width, height, rx: step.kind === "kernel" ? 6 : 18 };
   const heat = step.cost && report.seconds ? step.cost.seconds / report.timed[0].cost.seconds : 0;
-  const middle = { x: BOX.width / 2, "text-anchor": "middle" };
-  const time = step.cost ? ` · ${duration(step.cost.seconds)}` : "";
+  const middle = { x: width / 2, "text-anchor": "middle" };
   const isFused = step.nodes.length > 1;
   return svg(
     "g",
     {
-      class: `step ${step.provider}`,
-      "data-step": step.number,
-      transform: `translate(${x - BOX.width / 2},${y - BOX.height / 2})`,
+      class: `step ${step.provider}${step.reached ? "" : " skipped"}`,
+      ...choosing({ step }),
+      transform: `translate(${x - width / 2},${y - height / 2})`,
     },
     tooltip(step),
     isFused ? svg("rect", { ...box, class: "layer", x: 3, y: 3 }) : [],
     svg("rect", { ...box, class: "box" }),
     svg("rect", { ...box, class: "heat", opacity: 0.3 * heat }),
-    svg("text", { ...middle, y: 17, class: "label" }, shorten(step.label, LABEL_LENGTH)),
-    svg(
-      "text",
-      { ...middle, y: 32 },
-      shorten(step.type.replaceAll(" ", ""), 28 - time.length),
-      time,
+    lines.map(({ kind, line }, n) =>
+      svg("text", { ...middle, y: PADDING + 11 + n * LINE_HEIGHT, class: kind }, line),
     ),
   );
 }
 
-function drawPartition(provider, number, places) {
-  const extent = (axis, margin) => {
-    const values = places.map((place) => place[axis]);
-    return [smallest(values) - margin, largest(values) - smallest(values) + 2 * margin];
+function drawPartition(provider, number, within, places) {
+  const extent = (axis, size, margin) => {
+    const low = smallest(places.map((place) => place[axis] - place[size] / 2)) - margin;
+    return [low, largest(places.map((place) => place[axis] + place[size] / 2)) + margin - low];
   };
-  const [x, width] = extent("x", BOX.width / 2 + 34);
-  const [y, height] = extent("y", BOX.height / 2 + 16);
+  const [x, width] = extent("x", "width", 28);
+  const [y, height] = extent("y", "height", 16);
+  const title = [provider, `partition ${number + 1}`, ...(within ? [within.part] : [])];
   return svg(
     "g",
     { class: `partition ${provider}` },
     svg("rect", { x, y, width, height, rx: 10 }),
-    svg("text", { x: x + 8, y: y + 12 }, `${provider} · partition ${number + 1}`),
+    svg("text", { x: x + 8, y: y + 12 }, title.join(" · ")),
   );
 }
 
@@ -49,9 +71,9 @@ function drawEdge({ from, to, isNear, via }, places) {
   const route = [places[from], ...(via ?? []), places[to]];
   const bends = route.slice(1).map((below, place) => {
     const above = route[place];
-    const [top, bottom] = [above.y + BOX.height / 2, below.y - BOX.height / 2];
+    const [top, bottom] = [above.y + above.height / 2, below.y - below.height / 2];
     const middle = (top + bottom) / 2;
-    const aside = Math.max(above.x, below.x) + BOX.width;
+    const aside = Math.max(above.x, below.x) + BOX_WIDTH;
     const handles =
       via || Math.abs(bottom - top) <= 2 * RANK_GAP
         ? [above.x, middle, below.x, middle]
@@ -90,9 +112,11 @@ function makeMovable(view, picture, width, height) {
 }
 
 function graphView(report) {
-  const { places, edges, width, height } = layOut(report.steps);
+  const lines = report.steps.map(linesOf);
+  const heights = lines.map((each) => each.length * LINE_HEIGHT + 2 * PADDING);
+  const { places, edges, width, height } = layOut(report.steps, heights);
   const paths = edges.map((edge) => drawEdge(edge, places));
-  const boxes = report.steps.map((step) => drawStep(report, step, places[step.number]));
+  const boxes = report.steps.map((step, n) => drawStep(report, step, lines[n], places[n]));
   const members = grouped(report.steps, (step) =>
     step.partition === null ? [] : [step.partition],
   );
@@ -100,6 +124,7 @@ function graphView(report) {
     drawPartition(
       report.partitions[number],
       number,
+      steps[0].within,
       steps.map((step) => places[step.number]),
     ),
   );
@@ -110,7 +135,7 @@ function graphView(report) {
   view.scrollTo((width - view.clientWidth) / 2, 0);
   makeMovable(view, picture, width, height);
 
-  return ({ number }) => {
+  return ({ step: { number } }) => {
     boxes.forEach((box, each) => box.classList.toggle("chosen", each === number));
     edges.forEach(({ from, to }, each) => {
       paths[each].classList.toggle("related", from === number || to === number);

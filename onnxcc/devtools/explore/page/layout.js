@@ -1,6 +1,6 @@
 // Places the steps. dagre ranks them and orders each rank.
 
-const BOX = { width: 168, height: 40 };
+const BOX_WIDTH = 176;
 const GAP = 12;
 const RANK_GAP = 24;
 // dagre is given no more at once: its time grows faster than a graph, and it recurses along paths.
@@ -60,13 +60,15 @@ function pack(points) {
 }
 
 /** The middle of each step's box, and for each edge a point in each rank that it passes `via`. */
-function layOut(steps) {
+function layOut(steps, heights) {
   const edges = edgesOf(steps);
   const places = [];
   let height = 0;
   for (const piece of piecesOf(steps, edges)) {
     const graph = new dagre.graphlib.Graph().setGraph({ ranksep: RANK_GAP, marginy: RANK_GAP });
-    for (const { number } of piece) graph.setNode(`${number}`, { ...BOX });
+    for (const { number } of piece) {
+      graph.setNode(`${number}`, { width: BOX_WIDTH, height: heights[number] });
+    }
     const inner = edges.filter(
       ({ from, to, isNear }) => isNear && from >= piece[0].number && to <= piece.at(-1).number,
     );
@@ -74,8 +76,9 @@ function layOut(steps) {
     dagre.layout(graph);
 
     const boxes = piece.map(({ number }) => graph.node(`${number}`));
-    const ranks = new Set(boxes.map((box) => box.y));
-    const lowered = (point) => ({ ...point, y: point.y + height });
+    const ranks = grouped(boxes, (box) => [box.y]);
+    const rankHeight = (y) => largest(ranks.get(y).map((box) => box.height));
+    const lowered = (point) => ({ height: rankHeight(point.y), ...point, y: point.y + height });
     places.push(...boxes.map(lowered));
     for (const edge of inner) {
       const { points } = graph.edge(`${edge.from}`, `${edge.to}`);

@@ -2,59 +2,72 @@
 
 const MOST_MATCHES = 50;
 
-/** A node with no code of its own is shown with the nearest step after it, or else before it. */
-function nearestStep({ readers, writers, steps }, node) {
-  for (const [side, links] of [
-    ["outputs", readers],
-    ["inputs", writers],
-  ]) {
-    const reached = new Set([node]);
-    for (const each of reached) {
-      if (each.steps.length) return each.steps.find((s) => s.kind === "kernel") ?? each.steps[0];
-      for (const name of each[side]) links.get(name)?.forEach((next) => reached.add(next));
-    }
-  }
-  return steps.at(-1);
+/** The IR writes `/a/b:0` as `%a.b.0`, so all punctuation counts as one dot. */
+const dotted = (text) => text.replace(/[^\p{L}\p{N}]+/gu, ".");
+const caseless = (text) => text.normalize("NFC").toLowerCase();
+const bare = (text) => dotted(text).replace(/^\.|\.$/g, "");
+
+function searchEntries(report) {
+  const { steps, nodes, kernels, readers, writers, ports } = report;
+  const tensors = [...new Set([...writers.keys(), ...readers.keys()])];
+  const atTensor = (name) => producerOf(report, name) ?? readerOf(report, name);
+  const entry = (kind, name, find, hasCode = true) => {
+    const text = caseless(`${kind} ${name}`);
+    return { kind, name, find, hasCode, text, dots: dotted(` ${text} `) };
+  };
+  return [
+    ...steps.filter((step) => step.name).map((s) => entry(s.kind, s.name, () => ({ step: s }))),
+    ...nodes.map((node) =>
+      entry(node.operator, node.name, () => atNode(report, node), node.steps.length > 0),
+    ),
+    ...tensors
+      .filter((name) => !ports.input.has(name))
+      .map((name) => entry("tensor", name, () => atTensor(name))),
+    ...[...kernels.values()].map((kernel) =>
+      entry("kernel", kernel.name, () => ({ step: kernel.steps[0], kernel })),
+    ),
+  ];
 }
 
-function searchEntries({ steps, nodes, byKernel, readers, writers }) {
-  const ports = steps.filter((step) => step.kind === "input" || step.kind === "output");
-  const tensors = new Map([...readers, ...writers]);
-  return [
-    ...ports.map((step) => ({ kind: step.kind, name: step.name, step })),
-    ...nodes.map((node) => ({ kind: node.operator, name: node.name, node })),
-    ...[...tensors].map(([name, [node]]) => ({ kind: "tensor", name, node })),
-    ...[...byKernel].map(([name, [step]]) => ({ kind: "kernel", name, step })),
-  ].map((entry) => ({ ...entry, text: `${entry.kind} ${entry.name}`.toLowerCase() }));
+/** The entries that hold each word of the query. Those that have it as it was typed come first. */
+function matching(entries, query) {
+  const words = query.split(/\s+/);
+  const plain = query.replace(/^%|\$\d+$/g, "");
+  const loose = plain.split(/\s+|\.\.\./).map(dotted);
+  const isLoose = bare(plain) !== "";
+  const ranked = [];
+  for (const entry of entries) {
+    const isTyped = words.every((word) => entry.text.includes(word));
+    if (!isTyped && !(isLoose && loose.every((word) => entry.dots.includes(word)))) continue;
+    const name = caseless(entry.name);
+    const rank = 8 * (name === query) + 4 * (bare(name) === bare(plain)) + 2 * isTyped;
+    ranked.push({ entry, rank: rank + entry.hasCode });
+  }
+  return ranked.sort((a, b) => b.rank - a.rank).map(({ entry }) => entry);
 }
 
 function startSearch(report, choose) {
   const [field, list, entries] = [byId("search"), byId("matches"), searchEntries(report)];
-  const hasCode = ({ step, node }) => Boolean(step ?? node.steps.length);
 
-  function row(entry) {
-    const { kind, name, step, node } = entry;
-    const remark = html("small", {}, hasCode(entry) ? "" : "no code of its own");
+  function row({ kind, name, find, hasCode }) {
     const button = html(
       "button",
       { class: "row" },
       html("b", {}, kind),
-      html("span", {}, name),
-      remark,
+      html("span", {}, breakable(name)),
+      html("small", {}, hasCode ? "" : "no code of its own"),
     );
     button.onclick = () => {
       list.hidden = true;
-      choose(step ?? nearestStep(report, node), node);
+      choose(find());
     };
     return button;
   }
 
   field.oninput = field.onfocus = () => {
-    const query = field.value.trim().toLowerCase();
-    const words = query.split(/\s+/);
-    const rank = (entry) => 2 * (entry.name.toLowerCase() === query) + hasCode(entry);
-    const found = entries.filter(({ text }) => words.every((word) => text.includes(word)));
-    found.sort((a, b) => rank(b) - rank(a));
+    const query = field.value.trim();
+    const found = query ? matching(entries, caseless(query)) : [];
+    found.sort((a, b) => (b.name === query) - (a.name === query));
     list.replaceChildren(...found.slice(0, MOST_MATCHES).map(row));
     if (found.length > MOST_MATCHES) list.append(note(`and ${found.length - MOST_MATCHES} more`));
     if (!found.length) list.append(note("Nothing has such a name."));
