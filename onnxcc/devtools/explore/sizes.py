@@ -61,7 +61,7 @@ class Sizes:
                 if isinstance(size := dims.substitute(op.size.data, known), int):
                     known[op.bound] = size
             elif isinstance(op, program.InputOp) and op.holds is program.Part.WHOLE:
-                given = np.shape(inputs.get(op.port.data))
+                given = np.shape(inputs.get(op.port.data, 0))
                 for size, value in zip(op.type.shape, given, strict=False):
                     if (symbol := dims.as_atom(size)) is not None:
                         known[symbol] = value

@@ -234,7 +234,8 @@ def test_control_flow_shows_what_ran(show, gathered, texts):
             y = If(flag) <then_branch = a () => (float[4] up) { up = Exp(last) },
                 else_branch = b () => (float[4] down) {
                     wide = Tile(last, times)  large = Softmax(wide)
-                    zero = Constant<value_int = 0>()  sums = CumSum(large, zero)  down = Gather(sums, four)
+                    zero = Constant<value_int = 0>()  sums = CumSum(large, zero)
+                    down = Gather(sums, four)
                 }>
         }""",
         trips=np.array(30),
