@@ -50,6 +50,7 @@ def test_digits_from_c(tmp_path):
 
 @pytest.mark.slow
 def test_training_gives_a_classifier_of_the_same_digits(tmp_path):
+    shutil.copy(DIGITS / "strokes.py", tmp_path)
     printed = output_of(sys.executable, shutil.copy(DIGITS / "train.py", tmp_path))
     assert float(re.search(r"([\d.]+)% right", printed)[1]) > 95
     assert (tmp_path / "held_out.txt").read_text() == (DIGITS / "held_out.txt").read_text()

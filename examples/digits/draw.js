@@ -1,65 +1,41 @@
 // The script of index.html.
 
 import { load } from "onnxcc";
+import { FULL_INK, SIDE, pixels } from "./pixels.js";
 
-// The model learnt from digits that fill the height of a 32x32 bitmap, in bold strokes.
-// Each of its 8x8 pixels counts the ink in a block of 4x4.
-const BITMAP = 32, SIDE = 8, BLOCK = BITMAP / SIDE, FULL_INK = BLOCK * BLOCK;
-const WIDEST = 22, BITMAP_PEN = 5.5, PAD_PEN = 20;
+const PEN = 20;
 
-const [pad, seen, digit, chances, status, clear] = "pad seen digit chances status clear"
+const [pad, seen, digit, hint, chances, status, clear] = "pad seen digit hint chances status clear"
   .split(" ")
   .map((id) => document.getElementById(id));
 const bars = Array.from({ length: 10 }, () =>
   chances.appendChild(document.createElement("li")).appendChild(document.createElement("progress")),
 );
-const bitmap = new OffscreenCanvas(BITMAP, BITMAP).getContext("2d", { willReadFrequently: true });
 
 const strokes = [];
 const strokeOfPointer = new Map();
 
-function paint(context, lineWidth, place = (point) => point) {
-  context.clearRect(0, 0, context.canvas.width, context.canvas.height);
-  Object.assign(context, { lineWidth, lineCap: "round", lineJoin: "round" });
+function paint(context) {
+  context.clearRect(0, 0, pad.width, pad.height);
+  Object.assign(context, { lineWidth: PEN, lineCap: "round", lineJoin: "round" });
   context.beginPath();
   for (const stroke of strokes) {
-    context.moveTo(...place(stroke[0]));
-    for (const point of stroke) context.lineTo(...place(point));
+    context.moveTo(stroke[0][0] + 0.1, stroke[0][1]); // a line of no length would not show
+    for (const point of stroke) context.lineTo(...point);
   }
   context.stroke();
 }
 
-/** The drawing as the model's pixels, whatever its size and place on the pad. */
-function pixels() {
-  const [across, down] = [0, 1].map((axis) => {
-    const values = strokes.flat().map((point) => point[axis]);
-    const low = Math.min(...values), high = Math.max(...values);
-    return { middle: (low + high) / 2, length: Math.max(high - low, 1) };
-  });
-  const scaleY = (BITMAP - BITMAP_PEN) / down.length;
-  const scaleX = Math.min(scaleY, (WIDEST - BITMAP_PEN) / across.length);
-  paint(bitmap, BITMAP_PEN, ([x, y]) => [
-    BITMAP / 2 + (x - across.middle) * scaleX,
-    BITMAP / 2 + (y - down.middle) * scaleY,
-  ]);
-  const { data } = bitmap.getImageData(0, 0, BITMAP, BITMAP);
-  const ink = new Float32Array(SIDE * SIDE);
-  for (let i = 0; i < BITMAP * BITMAP; i++) {
-    const row = Math.floor(i / BITMAP / BLOCK), column = Math.floor((i % BITMAP) / BLOCK);
-    ink[row * SIDE + column] += data[4 * i + 3] / 255;
-  }
-  return ink;
-}
-
 function show(model) {
-  paint(pad.getContext("2d"), PAD_PEN);
-  const data = pixels(), picture = new ImageData(SIDE, SIDE);
-  data.forEach((ink, i) => (picture.data[4 * i + 3] = (255 * ink) / FULL_INK));
+  paint(pad.getContext("2d"));
+  const data = pixels(strokes), picture = new ImageData(SIDE, SIDE);
+  data?.forEach((ink, i) => (picture.data[4 * i + 3] = (255 * ink) / FULL_INK));
   seen.getContext("2d").putImageData(picture, 0, 0);
 
-  const { probabilities } = model.run({ images: { data, shape: [1, SIDE, SIDE] } });
-  bars.forEach((bar, i) => (bar.value = strokes.length ? probabilities.data[i] : 0));
-  digit.value = strokes.length ? probabilities.data.indexOf(Math.max(...probabilities.data)) : "";
+  const odds = data && model.run({ images: { data, shape: [1, SIDE, SIDE] } }).probabilities.data;
+  bars.forEach((bar, i) => (bar.value = odds ? odds[i] : 0));
+  digit.value = odds ? odds.indexOf(Math.max(...odds)) : "";
+  hint.hidden = Boolean(odds) || !strokes.length || strokeOfPointer.size > 0;
 }
 
 function listen(model) {
@@ -76,7 +52,10 @@ function listen(model) {
     extend(event);
   };
   pad.onpointermove = extend;
-  pad.onpointerup = pad.onpointercancel = (event) => strokeOfPointer.delete(event.pointerId);
+  pad.onpointerup = pad.onpointercancel = (event) => {
+    strokeOfPointer.delete(event.pointerId);
+    show(model);
+  };
   clear.onclick = () => {
     strokes.length = 0;
     show(model);

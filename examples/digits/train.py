@@ -2,6 +2,7 @@
 
 The data is "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak, from the UCI
 Machine Learning Repository (CC BY 4.0), as scikit-learn bundles it: 1,797 images of 8x8 pixels.
+Most of each batch is synthetic instead, from strokes.py, so that the model also reads a pen.
 """
 
 from pathlib import Path
@@ -11,11 +12,13 @@ import onnx
 from rich.progress import Progress
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from strokes import synthetic_digits
 
 from onnxcc.training import AdamW, Cosine, CrossEntropy, Trainer
 
 HERE = Path(__file__).parent
-STEPS, BATCH, HIDDEN, FULL_INK = 3000, 64, 64, 16
+STEPS, BATCH, HIDDEN, FULL_INK = 6000, 256, 64, 16
+SCANNED_PER_BATCH, SYNTHETIC = 64, 30_000
 NETWORK = """
 <ir_version: 10, opset_import: ["": 21]>
 digits (float[batch, 8, 8] images) => (float[batch, 10] probabilities) {
@@ -48,14 +51,20 @@ def main() -> None:
         np.float32(pixels).reshape(-1, 8, 8), digits, test_size=0.2, stratify=digits, random_state=0
     )
     random = np.random.default_rng(0)
+    drawn_images, drawn_labels = synthetic_digits(SYNTHETIC, random)
     optimizer = AdamW(Cosine(0.01, STEPS, warmup=100), weight_decay=0.1)
     trainer = Trainer(untrained(random), CrossEntropy("logits"), optimizer, train=["w*", "b*"])
 
     with Progress() as progress:
         bar = progress.add_task("Training", total=STEPS)
         for _ in range(STEPS):
-            chosen = random.choice(len(labels), BATCH, replace=False)
-            loss = trainer.step({"images": images[chosen], "labels": labels[chosen]})
+            scanned = random.choice(len(labels), SCANNED_PER_BATCH, replace=False)
+            drawn = random.choice(SYNTHETIC, BATCH - SCANNED_PER_BATCH, replace=False)
+            batch = {
+                "images": np.concatenate([images[scanned], drawn_images[drawn]]),
+                "labels": np.concatenate([labels[scanned], drawn_labels[drawn]]),
+            }
+            loss = trainer.step(batch)
             progress.update(bar, advance=1, description=f"Training, loss {loss:.3f}")
 
     _, outputs = trainer.evaluate({"images": test_images, "labels": test_labels})

@@ -5,12 +5,14 @@ import http.server
 import os
 import shutil
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from onnxcc.compiler import write_library
 from onnxcc.options import Options
+from tests.bindings.drawings import PAD, STYLES, drawings, placed
 from tests.bindings.shared import DIGITS, shared_model
 from tests.bindings.wrong_files import write_wrong_files
 from tests.runtime.programs import output_of, tool
@@ -19,14 +21,27 @@ from tests.runtime.test_strings import STRINGS
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-DRAWINGS = {
-    0: ["5,0 1,2 0,8 1,14 5,16 9,14 10,8 9,2 5,0"],
-    2: ["1,3 4,0 7,1 8,5 5,11 1,16 10,16"],
-    3: ["1,1 6,0 8,3 4,7 9,10 8,15 1,16"],
-    4: ["5,0 0,11 10,10", "8,5 6,16"],
-    7: ["0,0 9,0 3,16", "2,8 10,8"],
+NO_DIGITS = {
+    "a click": [[[160, 160]]],
+    "two clicks": [[[100, 40]], [[140, 280]]],
+    "a scribble": [[[150, 150], [170, 160], [148, 170], [168, 145], [160, 175]]],
+    "a dash": [[[20, 140], [300, 185]]],
 }
-"""Strokes, as points on a grid of 10 by 16."""
+READ_ALL = """
+const [pad, digit, clear] = ["pad", "digit", "clear"].map((id) => document.getElementById(id));
+const { left, top } = pad.getBoundingClientRect();
+const send = (type, [x, y]) =>
+  pad.dispatchEvent(new PointerEvent(type, { pointerId: 1, clientX: left + x, clientY: top + y }));
+return arguments[0].map((strokes) => {
+  clear.click();
+  for (const stroke of strokes) {
+    stroke.forEach((point, i) => send(i ? "pointermove" : "pointerdown", point));
+    send("pointerup", stroke.at(-1));
+  }
+  return digit.value;
+});
+"""
+"""Draws by dispatching events, which need not wait for frames as a real pointer does."""
 
 
 @pytest.fixture(scope="module")
@@ -79,31 +94,56 @@ def page(site):
         server.shutdown()
 
 
-def draw(browser, device, strokes, scale):
+@pytest.fixture
+def pad(browser, page):
+    browser.get(page)
+    browser.find_element("css selector", "body[aria-busy=false]")
+    yield browser.find_element("id", "pad")
+    assert browser.get_log("browser") == []
+
+
+def read(pad, strokes, device="mouse"):
+    """Clear the pad, and draw with a real pointer. Gives the page's answer and its prompt."""
     from selenium.webdriver.common.actions.action_builder import ActionBuilder
     from selenium.webdriver.common.actions.pointer_input import PointerInput
 
+    browser = pad.parent
+    browser.find_element("id", "clear").click()
     actions = ActionBuilder(browser, mouse=PointerInput(device, device), duration=0)
-    pad, pointer = browser.find_element("id", "pad"), actions.pointer_action
     for stroke in strokes:
-        for number, point in enumerate(stroke.split()):
-            x, y = map(int, point.split(","))
-            pointer.move_to(pad, x * scale - 90, y * scale - 130)
+        for number, (x, y) in enumerate(stroke):
+            actions.pointer_action.move_to(pad, x - PAD // 2, y - PAD // 2)
             if number == 0:
-                pointer.pointer_down()
-        pointer.pointer_up()
+                actions.pointer_action.pointer_down()
+        actions.pointer_action.pointer_up()
     actions.perform()
+    return tuple(browser.find_element("id", name).text for name in ("digit", "hint"))
 
 
-@pytest.mark.parametrize(("device", "scale"), [("mouse", 16), ("touch", 7)])
-def test_the_page_reads_drawn_digits(browser, page, device, scale):
-    browser.get(page)
-    browser.find_element("css selector", "body[aria-busy=false]")
-    verdict, read = browser.find_element("id", "digit"), []
-    for strokes in DRAWINGS.values():
-        browser.find_element("id", "clear").click()
-        assert verdict.text == ""
-        draw(browser, device, strokes, scale)
-        read.append(int(verdict.text))
-    assert read == list(DRAWINGS)
-    assert browser.get_log("browser") == []
+@pytest.mark.parametrize(("device", "height"), [("mouse", 250), ("touch", 90)])
+def test_the_page_reads_drawn_digits(pad, device, height):
+    for digit, [strokes, *_] in STYLES.items():
+        assert read(pad, placed(strokes, height=height, seed=digit), device) == (str(digit), "")
+
+
+def test_the_page_reads_narrow_and_slanted_zeros_and_an_upright_seven(pad):
+    for width, slant in [(0.4, 0), (0.8, 0.45), (0.5, 0.4), (0.7, -0.3)]:
+        assert read(pad, placed(STYLES[0][0], width, slant)) == ("0", "")
+    for width in (0.7, 1.1):
+        assert read(pad, placed(STYLES[7][1], width)) == ("7", "")
+
+
+def test_what_is_too_small_gets_a_prompt_and_no_answer(pad):
+    for name, strokes in NO_DIGITS.items():
+        answer, prompt = read(pad, strokes)
+        assert answer == "" and "Draw a taller one" in prompt, name
+    assert read(pad, []) == ("", "")
+    assert read(pad, [[[5, 5]], *placed(STYLES[3][0], height=80), [[315, 315]]]) == ("3", "")
+
+
+def test_the_page_reads_drawings_that_the_model_has_not_seen(pad):
+    digits, strokes = zip(*drawings(), strict=True)
+    answers = pad.parent.execute_script(READ_ALL, strokes)
+    wrong = Counter(digit for digit, got in zip(digits, answers, strict=True) if got != str(digit))
+    print(f"{1 - wrong.total() / len(digits):.1%} right on {len(digits)} drawings")
+    assert wrong.total() <= 0.03 * len(digits) and max(wrong.values(), default=0) <= 5, wrong
