@@ -52,6 +52,8 @@ class Binding:
     is_typed: bool
     """False if the value was given as plain numbers, which take the tensor's type."""
     digest: str
+    converts: bool = False
+    """Whether an array of another type may become the input's, as one from a file may."""
 
     @staticmethod
     def of(name: str, value: Any) -> Binding:

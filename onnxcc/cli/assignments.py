@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
+from onnxcc.devtools.inputs.arrays import SUFFIXES, read_array
 from onnxcc.options import PROVIDERS, Options, Sizes, pass_names, with_providers, with_rounding
 
 PROVIDER_OPTIONS = {"cuda": ("use_tf32", "precision", "simulate", "images"), "cpu": ()}
@@ -28,7 +29,9 @@ Shapes = Annotated[
 Bindings = Annotated[
     list[str] | None,
     typer.Option(
-        "--bind", metavar="NAME=VALUE", help="Make an input a constant: JSON, or an .npy file."
+        "--bind",
+        metavar="NAME=VALUE",
+        help="Make an input a constant: JSON, or an .npy or .npz file.",
     ),
 ]
 Providers = Annotated[
@@ -93,7 +96,9 @@ def with_passes(
 
 
 def parse_options(shapes: Sequence[str], bind: Sequence[str]) -> Options:
-    return Options.of(_parse("--shape", shapes, _shape), _parse("--bind", bind, _value))
+    options = Options.of(_parse("--shape", shapes, _shape), _parse("--bind", bind, _value))
+    bindings = (replace(each, converts=each.is_typed) for each in options.bindings)
+    return replace(options, bindings=tuple(bindings))
 
 
 def parse_providers(
@@ -106,7 +111,7 @@ def parse_providers(
     choices = []
     for text in texts:
         name, _, listed = text.partition(":")
-        settings = _parse("--provider", listed.split(",") if listed else (), str)
+        settings = _parse("--provider", listed.split(",") if listed else (), lambda _, text: text)
         known = PROVIDER_OPTIONS.get(PROVIDERS.get(name, name), tuple(settings))
         if unknown := [key for key in settings if key not in known]:
             choice = f"choose from {', '.join(known)}" if known else "it has none"
@@ -116,7 +121,7 @@ def parse_providers(
     return with_providers(with_rounding(options, quantize, precision), choices)
 
 
-def _parse(flag: str, texts: Sequence[str], parse: Callable[[str], Any]) -> dict[str, Any]:
+def _parse(flag: str, texts: Sequence[str], parse: Callable[[str, str], Any]) -> dict[str, Any]:
     values = {}
     for text in texts:
         # A name may hold "=", and so may a string in JSON.
@@ -126,27 +131,26 @@ def _parse(flag: str, texts: Sequence[str], parse: Callable[[str], Any]) -> dict
                 raise ValueError("it must start with NAME=")
             if match[1] in values:
                 raise ValueError("that name is given twice")
-            values[match[1]] = parse(match[2].strip())
+            values[match[1]] = parse(match[1], match[2].strip())
         except ValueError as error:
             raise typer.BadParameter(f"{text!r}: {error}", param_hint=flag) from None
     return values
 
 
-def _shape(text: str) -> Sizes:
+def _shape(name: str, text: str) -> Sizes:
     sizes = [size.strip() for size in re.split("[xX,]", text)] if text else []
     if not all(size == "?" or size.isdecimal() for size in sizes):
         raise ValueError("a shape is like 1x3x224x224, with ? for a size that stays open")
     return tuple(None if size == "?" else int(size) for size in sizes)
 
 
-def _value(text: str) -> Any:
-    if not text.endswith(".npy"):
+def _value(name: str, text: str) -> Any:
+    if not text.lower().endswith(SUFFIXES):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
             raise ValueError("a value is JSON, such as [0,2] or true, or an .npy file") from None
     try:
-        with open(text, "rb") as file:
-            return np.lib.format.read_array(file)
+        return read_array(Path(text).expanduser(), name)  # a shell leaves a "~" after "="
     except (OSError, EOFError, MemoryError) as error:
         raise ValueError(f"cannot read it: {getattr(error, 'strerror', error)}") from None

@@ -27,8 +27,7 @@ from onnxcc.cli.assignments import (
 )
 from onnxcc.cli.measuring import Fetches, Inputs, ModelOrLibrary, Shapes
 from onnxcc.cli.outputs import files_read
-from onnxcc.cli.plugins import Plugins
-from onnxcc.devtools.inputs.subjects import open_subject
+from onnxcc.cli.plugins import Plugins, load_plugins
 from onnxcc.errors import InputError
 from onnxcc.options import PYTHON, Options, pass_names, tensor_names
 from onnxcc.ort.session.variants import is_library
@@ -65,12 +64,12 @@ def check_model(
     enable: EnabledPasses = None,
     plugin: Plugins = None,
 ) -> None:
-    """Compare a model's answers with ONNX Runtime's, and find the cause of a difference or a NaN.
+    """Compare a model's answers with ONNX Runtime's, and find the cause of a difference or crash.
 
-    Without ONNX Runtime, ONNX's reference evaluator takes its place.
+    Without ONNX Runtime, ONNX's reference evaluator takes its place. A NaN is traced to its node.
 
-    The exit status is 1 if the answers differ. With --quantize or --precision, it also shows how
-    far that moves them, which is then all that --tolerance limits.
+    The exit status is 1 if the answers differ or anything crashes. With --quantize or --precision,
+    it also shows how far that moves them, which is then all that --tolerance limits.
     """
     if tolerance is not None and not math.isfinite(tolerance):
         raise typer.BadParameter("it must be a finite number", param_hint="--tolerance")
@@ -104,14 +103,17 @@ def check_model(
 
         from onnxcc.devtools.check import files  # takes seconds to import
         from onnxcc.devtools.check.driver import Driver
+        from onnxcc.devtools.check.isolation import isolating
 
         if not is_library(model):
             options = replace(options, providers=(PYTHON, *options.providers))
         driver = Driver(files.for_settled(options), tolerance, say, tell)
         if is_library(model):
-            agrees = _check_library(driver, model, source, inputs or (), options)
+            check = partial(_check_library, driver, model, source, inputs or (), options)
         else:
-            agrees = _check_source(driver, model, inputs or (), options, roundings, limit)
+            check = partial(_check_source, driver, model, inputs or (), options, roundings, limit)
+        with isolating(partial(load_plugins, plugin)):
+            agrees = driver.surviving(check)
     if driver.minimal is not None and not is_among(output / "minimal.onnx", [source or model]):
         read = list(files_read(source or model, inputs, bind, [model, *(plugin or ())]))
         path, feeds = files.write_case(driver.minimal, output, read)
@@ -119,7 +121,9 @@ def check_model(
         listed = {"provider": provider, "disable": disable, "enable": enable, "plugin": plugin}
         flags += (f"--{flag}={each}" for flag, given in listed.items() for each in given or ())
         flags += [f"--tolerance={tolerance}"] * (tolerance is not None)
-        say("Wrote a minimal model and its inputs. To see the difference again:")
+        flags += (f"--{name}={value}" for name, value in roundings.items() if driver.has_crashed)
+        fault = "crash" if driver.has_crashed else "difference"
+        say(f"Wrote a minimal model and its inputs. To see the {fault} again:")
         say(f"  {shlex.join(['onnxcc', 'check', str(path), str(feeds), *flags])}")
     if not agrees:
         raise typer.Exit(1)
@@ -154,14 +158,29 @@ def _check_library(
     driver: Driver, path: Path, source: Path | None, sources: Sequence[str], options: Options
 ) -> bool:
     from onnxcc.devtools.check.files import read_library_case
+    from onnxcc.devtools.check.isolation import Crash
+    from onnxcc.devtools.check.libraries import Library
 
-    subject = open_subject(path, sources, options)
-    if source is None and not subject.expected:
+    try:
+        library = Library(path, options)
+    except Crash as crash:
+        driver.note_crash(f"The library crashes as it loads: {crash}")
+        if source is None:
+            driver.say("To find the cause, name the library's model with --model.")
+            return False
+        driver.say("Compiling the model afresh, to find the cause.")
+        return _check_source(driver, source, sources, options, {}, None)
+    reading = library.read(sources)
+    if source is None and not reading.expected:
         raise InputError(
             f"there is nothing to compare {path} with: "
             "give --model FILE.onnx, or a folder of .pb files that holds outputs"
         )
-    for line in measuring.describe_inputs(subject.inputs, subject.made_up):
+    for line in measuring.describe_inputs(reading.inputs, reading.made_up):
         driver.say(line)
-    case = None if source is None else read_library_case(source, subject, driver.options)
-    return driver.check_answers(subject.run, case, subject.expected or None)
+    outputs = [port.name for port in library.outputs]
+    case = None
+    if source is not None:
+        case = read_library_case(source, reading.inputs, outputs, driver.options)
+    run = partial(library.run, reading.inputs)
+    return driver.check_answers(run, case, reading.expected or None)

@@ -24,9 +24,9 @@ def files_read(
 ) -> Iterator[Path]:
     """A command's input files. This is lazy, since listing external data may take seconds."""
     yield from others or ()
-    yield from (Path(text.rpartition("=")[2].strip()) for text in bind or ())
+    yield from (_at_home(text.rpartition("=")[2].strip()) for text in bind or ())
     for source in sources or ():
-        yield (path := Path(split_source(source)[1]))
+        yield (path := _at_home(split_source(source)[1]))
         if os.path.isdir(path):
             yield from (*path.glob("*.pb"), *path.glob("test_data_set_*/*.pb"))
     if model is not None:
@@ -35,6 +35,10 @@ def files_read(
             from onnxcc.frontend.reader import input_paths
 
             yield from input_paths(model)
+
+
+def _at_home(place: str) -> Path:
+    return Path(os.path.expanduser(place))
 
 
 def require_spare(output: Path | None, inputs: Iterable[Path]) -> None:

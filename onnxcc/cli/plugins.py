@@ -12,7 +12,7 @@ import typer
 from onnxcc.errors import CompileError
 
 
-def _load(paths: list[Path] | None) -> list[Path] | None:
+def load_plugins(paths: list[Path] | None) -> list[Path] | None:
     for path in paths or ():
         try:
             runpy.run_path(str(path), run_name=f"onnxcc_plugin_{path.stem}")
@@ -31,7 +31,7 @@ Plugins = Annotated[
         metavar="FILE.py",
         exists=True,
         dir_okay=False,
-        callback=_load,
+        callback=load_plugins,
         help="First run this file, which adds your own rewrite patterns or operators.",
     ),
 ]

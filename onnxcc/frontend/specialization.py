@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -24,6 +25,7 @@ from onnxcc.frontend.interface import (
 from onnxcc.frontend.reader import ModelFile, copy_of, element_type
 from onnxcc.frontend.structure import Causes, Unsettled
 from onnxcc.options import Binding, Options, Sizes
+from onnxcc.runtime.conversion import converted
 
 
 def import_specialized(
@@ -118,6 +120,8 @@ class _NamedSizes:
 
     def fit(self, declared: onnx.ValueInfoProto, shape: Sizes) -> None:
         tensor, subject = tensor_type(declared.type), f"input {declared.name!r}"
+        if not tensor.elem_type:
+            raise InputError(f"{subject} holds no tensors, so it takes no shape")
         if not tensor.HasField("shape"):
             tensor.shape.SetInParent()
             tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in shape)
@@ -138,15 +142,17 @@ def _typed(binding: Binding, declared: onnx.ValueInfoProto) -> Array:
     if not declared.type.HasField("tensor_type"):
         raise InputError(f"{subject} is not a tensor, so it cannot be made a constant")
     dtype = element_type(declared.type.tensor_type.elem_type)
+    if binding.converts:
+        return converted(array, dtype.numpy, subject)
     if dtype.onnx == onnx.TensorProto.STRING:
         if all(isinstance(item, str) for item in array.flat):
             return array.astype(object)
     elif array.dtype == dtype.numpy:
         return array
     elif not binding.is_typed and array.dtype.kind in "biuf":
-        converted = dtype.convert(array)
-        if dtype.is_float or np.array_equal(converted.astype(dtype.widened.numpy), array):
-            return converted
+        result = dtype.convert(array)
+        if dtype.is_float or np.array_equal(result.astype(dtype.widened.numpy), array):
+            return result
         raise InputError(f"{subject} cannot become {dtype}: its values would change")
     raise InputError(f"{subject} must be {dtype}, but is {array.dtype}")
 
@@ -165,15 +171,13 @@ def _disconnect(graph: onnx.GraphProto, binding: Binding) -> None:
             node.output[list(node.output).index(name)] = unused
 
 
+def inputs_without_rank(graph: onnx.GraphProto) -> list[str]:
+    tensors = (value for value in graph.input if value.type.HasField("tensor_type"))
+    return [value.name for value in tensors if not value.type.tensor_type.HasField("shape")]
+
+
 def _require_ranks(graph: onnx.GraphProto, defaults: Container[str]) -> None:
-    names = [
-        value.name
-        for value in graph.input
-        if value.type.HasField("tensor_type")
-        and not value.type.tensor_type.HasField("shape")
-        and value.name not in defaults
-    ]
-    if names:
+    if names := [name for name in inputs_without_rank(graph) if name not in defaults]:
         problem = f"the model does not say what rank the input '{names[0]}' has"
         raise Unsettled(problem, Causes(ranks=frozenset(names)))
 
@@ -182,14 +186,15 @@ def _advice(causes: Causes, graph: onnx.GraphProto) -> str:
     flags = []
     for value in graph.input:
         axes = {axis for name, axis in causes.axes if name == value.name}
+        word = shlex.quote(value.name)
         if value.name in causes.values:
-            flags.append(f"--bind {value.name}=VALUE")
+            flags.append(f"--bind {word}=VALUE")
         elif value.name in causes.ranks:
-            flags.append(f"--shape {value.name}=?x? (with a ? or a size for each axis)")
+            flags.append(f"--shape {word}=?x? (with a ? or a size for each axis)")
         elif axes:
             rank = max(len(declared_shape(value)), max(axes) + 1)
             sizes = "x".join("SIZE" if axis in axes else "?" for axis in range(rank))
-            flags.append(f"--shape {value.name}={sizes}")
+            flags.append(f"--shape {word}={sizes}")
     if not flags:
         return "no option settles that"
     return f"settle it with {' '.join(flags)}, or let InferenceSession do so at run time"

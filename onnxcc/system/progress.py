@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -42,6 +42,9 @@ class _Wait:
         parts = [*filter(None, self.doing), f"{time.monotonic() - self.start:.0f} s"]
         return printable(f"{self.subject}: {', '.join(parts)}")
 
+    def __call__(self, text: str, depth: int) -> None:
+        self.doing = [*(self.doing + [""] * depth)[:depth], text]
+
     def watch(self, delay: float, level: int) -> None:
         if self.ended.wait(delay):
             return
@@ -71,7 +74,17 @@ class _Wait:
             self.ended.wait()
 
 
-_current: ContextVar[_Wait | None] = ContextVar("wait", default=None)
+_current: ContextVar[Callable[[str, int], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Callable[[str, int], None]) -> Iterator[None]:
+    """Hand each report in the block to `listener`, with its depth."""
+    token = _current.set(listener)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 @contextmanager
@@ -87,16 +100,15 @@ def waiting(subject: str, is_expected: bool = False) -> Iterator[None]:
     settings = (0, INFO) if is_expected else (PATIENCE_SECONDS, WARNING)
     watcher = threading.Thread(target=wait.watch, args=settings, daemon=True)
     watcher.start()
-    token = _current.set(wait)
     try:
-        yield
+        with listening(wait):
+            yield
     finally:
-        _current.reset(token)
         wait.ended.set()
         watcher.join()
 
 
 def report(text: str, depth: int = STEP) -> None:
     """Name what starts now. That ends whatever was named at this depth or a greater one."""
-    if wait := _current.get():
-        wait.doing = [*(wait.doing + [""] * depth)[:depth], text]
+    if listener := _current.get():
+        listener(text, depth)

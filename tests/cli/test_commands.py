@@ -39,7 +39,7 @@ def files(tmp_path_factory):
     proto.graph.node[1].op_type = "Odd\n\x1b[2J"
     onnx.save(proto, folder / "odd.onnx")
     np.savez(folder / "in.npz", x=X)
-    np.savez(folder / "doubles.npz", x=X.astype(float))
+    np.savez(folder / "doubles.npz", x=np.full(X.shape, -1e300))
     np.savez(folder / "pickled.npz", x=np.array([{}]))
     with zipfile.ZipFile(folder / "text.npz", "w") as archive:
         archive.writestr("x", "not an array")
@@ -97,8 +97,8 @@ def test_emit_prints_or_writes_a_stage_and_nothing_else(command, stage):
         ("run built.so", "input 'x' is missing"),
         ("run built.so absent.npz", "cannot read absent.npz: No such file"),
         ("run built.so net.onnx", "not an .npz file"),
-        ("run built.so doubles.npz", "must be float32, but is float64"),
-        ("run built.so pickled.npz", "cannot read pickled.npz"),
+        ("run built.so doubles.npz", "must be float32, but element [0, 0] is -1e+300"),
+        ("run built.so pickled.npz", "'x' is an array of pickled objects"),
         ("run built.so text.npz", "'x' is not an array"),
         ("run built.so corrupt.npz", "cannot read corrupt.npz"),
         ("run built.so in.npz -o in.npz", "would destroy"),

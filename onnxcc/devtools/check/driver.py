@@ -1,4 +1,4 @@
-"""The driver of a check: compares answers, and on a mismatch finds the node and the pass."""
+"""The driver of a check: compares answers, and finds the node and the pass behind a fault."""
 
 from __future__ import annotations
 
@@ -11,13 +11,24 @@ from functools import partial
 from onnxcc.devtools.check import determinism
 from onnxcc.devtools.check.cases import Case, Values
 from onnxcc.devtools.check.differences import cosine, difference, holds_nan, summary
+from onnxcc.devtools.check.isolation import Crash
 from onnxcc.devtools.check.nans import explain_nan
-from onnxcc.devtools.check.pass_bisection import IMPORT, find_culprit
+from onnxcc.devtools.check.pass_bisection import IMPORT, Culprit, find_culprit
+from onnxcc.devtools.check.peer_crashes import reduce_peer_crash
 from onnxcc.devtools.check.reduction import reduce
-from onnxcc.devtools.check.runners import PeerError, available_peers, run_compiled, without
+from onnxcc.devtools.check.runners import (
+    EVALUATOR,
+    OwnCrash,
+    Peer,
+    PeerCrash,
+    PeerError,
+    available_peers,
+    run_compiled,
+    without,
+)
 from onnxcc.devtools.check.tolerance import Finding, Oracle
 from onnxcc.devtools.check.trials import Trials
-from onnxcc.errors import CompileError, RunError
+from onnxcc.errors import CompileError, Error, RunError
 from onnxcc.frontend.ordering import describe
 from onnxcc.options import Options, with_rounding
 
@@ -34,7 +45,26 @@ class Driver:
     """Called with each line of the report, as soon as it is known."""
     progress: Callable[[str], None]
     minimal: Case | None = field(default=None, init=False)
-    """After a mismatch, the smallest case found that shows it."""
+    """After a mismatch or a crash, the smallest case found that shows it."""
+    has_crashed: bool = field(default=False, init=False)
+    _crashed_peers: list[Peer] = field(default_factory=list, init=False)
+
+    def surviving(self, check: Callable[[], bool]) -> bool:
+        """Whether `check` succeeds and nothing crashes. A crash is reported, with its cause."""
+        try:
+            return check() and not self.has_crashed
+        except OwnCrash as crash:
+            self.note_crash(str(crash))
+            return self._locate_crash(crash)
+        except Error as error:
+            if not self._crashed_peers:
+                raise
+            self.say(f"The check ends there: {error}")  # so that the peer's minimal model is kept
+            return False
+
+    def note_crash(self, report: str) -> None:
+        self.has_crashed = True
+        self.say(report)
 
     def check_model(self, case: Case) -> bool:
         """Whether the compiled model agrees with the peer."""
@@ -59,6 +89,16 @@ class Driver:
         self, run: Callable[[], Values], case: Case | None, stored: Values | None
     ) -> bool:
         """Whether what `run` gives agrees with the `stored` outputs, or else with the peer's."""
+        try:
+            return self._check_answers(run, case, stored)
+        except Crash as crash:
+            self.note_crash(f"The library crashes: {crash}")
+            self._check_afresh(case, "the library comes")
+            return False
+
+    def _check_answers(
+        self, run: Callable[[], Values], case: Case | None, stored: Values | None
+    ) -> bool:
         answers = run()
         if stored is None:
             assert case is not None
@@ -77,20 +117,23 @@ class Driver:
                 oracle, [name for name in drawn if difference(again[name], answers[name]).error]
             )
         is_right = not any(each.is_wrong for each in self._compare(answers, oracle, source))
-        if case is None:
-            if any(map(holds_nan, answers.values())):
-                self.say("An output holds NaN. To find where it appears, name the --model.")
-            if not is_right:
-                self.say("To find the cause, name the library's model with --model.")
-        elif is_right:
+        if case is None and any(map(holds_nan, answers.values())):
+            self.say("An output holds NaN. To find where it appears, name the --model.")
+        if not is_right:
+            origin = "the library comes" if stored is None else "the expected outputs come"
+            self._check_afresh(case, origin)
+        elif case is not None:
             self._trace_nan(case, answers, oracle, trials)
-        else:
-            self.say("Compiling the model afresh, to find the cause.")
-            with contextlib.suppress(PeerError):
-                if self.check_model(case):
-                    origin = "the library comes" if stored is None else "the expected outputs come"
-                    self.say(f"That agrees: {origin} from another model, version or setting.")
         return is_right
+
+    def _check_afresh(self, case: Case | None, origin: str) -> None:
+        if case is None:
+            self.say("To find the cause, name the library's model with --model.")
+            return
+        self.say("Compiling the model afresh, to find the cause.")
+        with contextlib.suppress(PeerError):
+            if self.check_model(case):
+                self.say(f"That agrees: {origin} from another model, version or setting.")
 
     def measure_rounding(
         self, case: Case, roundings: Mapping[str, str], limit: float | None
@@ -99,7 +142,7 @@ class Driver:
         flags = " ".join(f"--{name} {value}" for name, value in roundings.items())
         self.progress(f"compiling with {flags}")
         options = with_rounding(self.options, roundings.get("quantize"), roundings.get("precision"))
-        case, _ = determinism.with_fixed_draws(case, available_peers()[0])
+        case, _ = determinism.with_fixed_draws(case, self._trials()[0].peer)
         original, answers = run_compiled(case, self.options), run_compiled(case, options)
         names = [name for name in original if name not in determinism.random_outputs(case)]
         moves = {name: difference(answers[name], original[name]) for name in names}
@@ -118,7 +161,8 @@ class Driver:
 
     def _trials(self) -> list[Trials]:
         options, tolerance = self.options, self.tolerance
-        return [Trials(peer, options, tolerance, self.progress) for peer in available_peers()]
+        peers = sorted(available_peers(), key=self._crashed_peers.__contains__)
+        return [Trials(peer, options, tolerance, self.progress) for peer in peers]
 
     def _consult_peer(self, case: Case, fixes_draws: bool) -> tuple[Trials, Oracle]:
         """The trials and the oracle of the first peer that can run the case."""
@@ -131,7 +175,10 @@ class Driver:
                 )
                 oracle = trials.oracle(fixed)
             except PeerError as error:
-                refusals.append(str(error))
+                if isinstance(error, PeerCrash):
+                    self._locate_peer_crash(case, trials.peer, error)
+                else:
+                    refusals.append(str(error))
                 continue
             for refusal in refusals:
                 self.say(refusal)
@@ -141,7 +188,8 @@ class Driver:
                 oracle = self._skipping(oracle, determinism.random_outputs(fixed))
             return trials, oracle
         run_compiled(case, self.options)  # where the inputs are at fault, this says so better
-        raise PeerError(f"there is nothing to compare with: {'; '.join(refusals)}")
+        causes = refusals + [f"{peer.name} crashes" for peer in self._crashed_peers]
+        raise PeerError(f"there is nothing to compare with: {'; '.join(causes)}")
 
     def _skipping(self, oracle: Oracle, random: Collection[str]) -> Oracle:
         if not random:
@@ -212,25 +260,70 @@ class Driver:
         """Reports the cause of a mismatch, and gives False."""
         if random := determinism.random_outputs(case):
             case = case.cut(name for name in case.outputs if name not in random)
-        self.minimal = case
+        minimal = self._reduce(case, trials)
         if case.nodes:
-            with contextlib.suppress(PeerError):
-                self.minimal = reduce(case, trials)
-            self._show(self.minimal, len(case.graph.node), trials)
-        self.minimal = self.minimal.declaring(trials.peer.run(self.minimal))
-        found = find_culprit(self.minimal, trials)
-        culprit = "the import" if found.step == IMPORT else f"the pass '{found.step}'"
-        if found.step == IMPORT and (ally := self._ally(self.minimal, trials)):
+            self.say(f"First node that differs: {describe(minimal.steps[-1])}")
+            with contextlib.suppress(RunError, OwnCrash):
+                findings = trials.oracle(minimal).findings(run_compiled(minimal, self.options))
+                self._list([each for each in findings if each.is_wrong])
+            self._show_nodes(minimal, case)
+        found = find_culprit(minimal, trials)
+        if found.step == IMPORT and (ally := self._ally(minimal, trials)):
             self.say(f"There, {ally} agrees with onnxcc: {trials.peer.name} may be at fault.")
         else:
-            self.say(f"Caused by {culprit}: {found.evidence}.")
+            self._show_culprit(found, case, trials)
+        return False
+
+    def _locate_crash(self, crash: OwnCrash) -> bool:
+        """Reports the cause of a crash in the compiler or in a compiled model, and gives False."""
+        case, peers = crash.case, [each.peer for each in self._trials()]
+        peer = next((each for each in peers if each.can_run(case)), EVALUATOR)
+        trials = Trials(peer, crash.options, self.tolerance, self.progress, seeks_crash=True)
+        minimal = self._reduce(case, trials)
+        if (again := trials.crash_of(minimal, crash.options)) is None:
+            self.minimal = case
+            self.say("The crash does not come every time, so its cause cannot be found.")
+            return False
+        if minimal.nodes:
+            self.say(f"First node that crashes: {describe(minimal.steps[-1])}")
+            self._show_nodes(minimal, case)
+        self._show_culprit(find_culprit(minimal, trials, again), case, trials)
+        return False
+
+    def _locate_peer_crash(self, case: Case, peer: Peer, crash: PeerCrash) -> None:
+        if peer in self._crashed_peers:
+            return
+        self._crashed_peers.append(peer)
+        self.note_crash(str(crash))
+        self.progress(f"finding the node that crashes {peer.name}")
+        self.minimal = case
+        if minimal := reduce_peer_crash(case, peer):
+            self.say(f"First node that crashes {peer.name}: {describe(minimal.nodes[-1])}")
+            self._keep(minimal, EVALUATOR)
+
+    def _reduce(self, case: Case, trials: Trials) -> Case:
+        if case.nodes:
+            with contextlib.suppress(PeerError):
+                case = reduce(case, trials)
+        return self._keep(case, trials.peer)
+
+    def _keep(self, minimal: Case, peer: Peer) -> Case:
+        with contextlib.suppress(PeerError):
+            minimal = minimal.declaring(peer.run(minimal))
+        self.minimal = minimal
+        return minimal
+
+    def _show_culprit(self, found: Culprit, case: Case, trials: Trials) -> None:
+        culprit = "the import" if found.step == IMPORT else f"the pass '{found.step}'"
+        self.say(f"Caused by {culprit}: {found.evidence}.")
         if name := found.avoidable:
             self.progress(f"compiling the whole model without {name}")
             change = f"Without --enable {name}" if name in self.options.enabled else ""
-            is_cure = trials.passes(case, without(self.options, name))
-            effect = "the whole model agrees" if is_cure else "these nodes agree, but others differ"
+            cured, partly = "the whole model agrees", "these nodes agree, but others differ"
+            if trials.seeks_crash:
+                cured, partly = "the whole model runs", "these nodes run, but others crash"
+            effect = cured if trials.passes(case, without(trials.options, name)) else partly
             self.say(f"{change or f'With --disable {name}'}, {effect}.")
-        return False
 
     def _ally(self, case: Case, trials: Trials) -> str | None:
         """The name of another peer, which gives onnxcc's answer."""
@@ -240,11 +333,8 @@ class Driver:
                     return other.peer.name
         return None
 
-    def _show(self, minimal: Case, total: int, trials: Trials) -> None:
-        self.say(f"First node that differs: {describe(minimal.steps[-1])}")
-        with contextlib.suppress(RunError):
-            findings = trials.oracle(minimal).findings(run_compiled(minimal, self.options))
-            self._list([each for each in findings if each.is_wrong])
+    def _show_nodes(self, minimal: Case, case: Case) -> None:
+        total = len(case.graph.node)
         names = [describe(node) for node in minimal.steps[-MOST_LISTED:]]
         listed = "..., " * (len(minimal.steps) > MOST_LISTED) + ", ".join(names)
         self.say(f"It takes {len(minimal.steps)} of the model's {_count(total, 'node')}: {listed}")

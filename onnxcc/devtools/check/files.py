@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -15,20 +16,25 @@ import onnx
 
 from onnxcc.compiler import Compilation
 from onnxcc.devtools.check.cases import Case, Values
-from onnxcc.devtools.check.runners import PeerError, available_peers
-from onnxcc.devtools.inputs.files import read_inputs, write_arrays
+from onnxcc.devtools.check.runners import (
+    OwnCrash,
+    PeerCrash,
+    PeerError,
+    available_peers,
+    in_compiler,
+)
+from onnxcc.devtools.inputs.files import read_inputs, typed, write_arrays
 from onnxcc.devtools.inputs.guessing import require_known
-from onnxcc.devtools.inputs.subjects import Subject, declared_ports, first_that_runs
-from onnxcc.errors import InputError, RunError
+from onnxcc.devtools.inputs.subjects import declared_ports, first_that_runs
+from onnxcc.errors import CompileError, InputError, RunError
 from onnxcc.frontend.description import describe_model
 from onnxcc.frontend.fetching import with_fetched
 from onnxcc.frontend.interface import overridable, required_inputs, type_name
 from onnxcc.frontend.reader import ModelFile, copy_of, read_model
-from onnxcc.frontend.specialization import specialized
-from onnxcc.frontend.structure import Unsettled
+from onnxcc.frontend.specialization import inputs_without_rank, specialized
+from onnxcc.frontend.structure import Causes, Unsettled
 from onnxcc.frontend.writer import publish_model
 from onnxcc.options import Binding, Options
-from onnxcc.runtime.feeds import accept
 from onnxcc.system.outputs import holds, is_among
 
 
@@ -53,7 +59,7 @@ def read_case(path: Path, sources: Sequence[str], options: Options) -> tuple[Cas
     bound = {binding.name: binding.array for binding in options.bindings}
     for port in ports:
         if port.name in bound:
-            given.inputs[port.name] = accept(port, bound[port.name].tolist(), lambda plain: plain)
+            given.inputs[port.name] = typed(port, bound[port.name])
     model = with_fetched(model, options.fetched)
 
     def try_on_peer(inputs: Values) -> Any:
@@ -63,7 +69,10 @@ def read_case(path: Path, sources: Sequence[str], options: Options) -> tuple[Cas
                 return peer.run(Case(model, inputs)).values()
             except PeerError as error:
                 refusals.append(error)
-        Compilation(model, options)  # where the model itself is at fault, this says why
+        if any(isinstance(each, PeerCrash) for each in refusals):
+            return ()  # the check meets the crash again, and reports it
+        with contextlib.suppress(OwnCrash):  # where the model itself is at fault, this says why
+            in_compiler(_import, Case(model, inputs), options)
         raise refusals[0]
 
     inputs = first_that_runs(ports, given.inputs, dict(options.shapes), try_on_peer)
@@ -71,12 +80,12 @@ def read_case(path: Path, sources: Sequence[str], options: Options) -> tuple[Cas
     return settled(model, inputs, options), Reading(inputs, made_up, given.expected)
 
 
-def read_library_case(path: Path, subject: Subject, options: Options) -> Case:
+def read_library_case(path: Path, inputs: Values, outputs: Sequence[str], options: Options) -> Case:
     """The model that a library comes from, with the library's inputs and outputs."""
     model = read_model(path)
     graph = model.proto.graph
-    unfed = [value.name for value in required_inputs(graph) if value.name not in subject.inputs]
-    if odd := unfed or sorted(subject.inputs.keys() - {value.name for value in graph.input}):
+    unfed = [value.name for value in required_inputs(graph) if value.name not in inputs]
+    if odd := unfed or sorted(inputs.keys() - {value.name for value in graph.input}):
         raise InputError(f"only one of the library and {path} has the input {odd[0]!r}")
     # A library gives a map as the tensor of its values.
     maps = {value.name for value in graph.output if "map" in type_name(value.type)}
@@ -84,8 +93,7 @@ def read_library_case(path: Path, subject: Subject, options: Options) -> Case:
     for name in maps & zipped.keys():
         zipped[name].CopyFrom(onnx.helper.make_node("Identity", zipped[name].input, [name]))
         next(value for value in graph.output if value.name == name).ClearField("type")
-    outputs = [port.name for port in subject.model.outputs]
-    return settled(with_fetched(model, outputs), subject.inputs, options).cut(outputs)
+    return settled(with_fetched(model, outputs), inputs, options).cut(outputs)
 
 
 def settled(model: ModelFile, inputs: Values, options: Options) -> Case:
@@ -93,21 +101,37 @@ def settled(model: ModelFile, inputs: Values, options: Options) -> Case:
     defaults = overridable(model.proto)
     values = {binding.name: binding for binding in options.bindings}
     values |= {name: Binding.of(name, inputs[name]) for name in defaults & inputs.keys()}
-    shapes = dict(options.shapes)
+    unranked = (name for name in inputs_without_rank(model.proto.graph) if name in inputs)
+    shapes = {name: np.shape(inputs[name]) for name in unranked} | dict(options.shapes)
     while True:
         fixed = Options(shapes=tuple(shapes.items()), bindings=tuple(values.values()))
+        result = replace(model, proto=specialized(model.proto, fixed, defaults))
+        case = Case(result, {k: v for k, v in inputs.items() if k not in values})
         try:
-            result = replace(model, proto=specialized(model.proto, fixed, defaults))
-            Compilation(result, for_settled(options))
-            return Case(result, {k: v for k, v in inputs.items() if k not in values})
-        except Unsettled as error:
-            causes, before = error.causes, (len(values), dict(shapes))
-            arrays = {k: v for k, v in inputs.items() if isinstance(v, np.ndarray)}
-            sized = causes.ranks | {name for name, _ in causes.axes}
-            shapes |= {name: arrays[name].shape for name in sized & arrays.keys()}
-            values |= {k: Binding.of(k, v) for k, v in arrays.items() if k in causes.values}
-            if (len(values), shapes) == before:
-                raise
+            needs = in_compiler(_needs, case, for_settled(options))
+        except OwnCrash:
+            return case  # the check meets the crash again, and reports it
+        if needs is None:
+            return case
+        (problem, causes), before = needs, (len(values), dict(shapes))
+        arrays = {k: v for k, v in inputs.items() if isinstance(v, np.ndarray)}
+        sized = causes.ranks | {name for name, _ in causes.axes}
+        shapes |= {name: arrays[name].shape for name in sized & arrays.keys()}
+        values |= {k: Binding.of(k, v) for k, v in arrays.items() if k in causes.values}
+        if (len(values), shapes) == before:
+            raise CompileError(problem)
+
+
+def _import(case: Case, options: Options) -> None:
+    Compilation(case.model, options)
+
+
+def _needs(case: Case, options: Options) -> tuple[str, Causes] | None:
+    try:
+        _import(case, options)
+    except Unsettled as error:
+        return str(error), error.causes
+    return None
 
 
 def for_settled(options: Options) -> Options:

@@ -1,4 +1,4 @@
-"""Test-case reduction: shrinks a case with a wrong answer to the few nodes that cause it.
+"""Test-case reduction: shrinks a case that is wrong or crashes to the few nodes that cause it.
 
 Fetching an inner tensor would prevent the rewrites and the fusion around it, and so hide the fault.
 Instead each trial compiles a range of the model's nodes as it is, with the peer's values for the
@@ -15,10 +15,12 @@ import onnx
 
 from onnxcc.compiler import Compilation
 from onnxcc.devtools.check.cases import Case, Shapes, results
+from onnxcc.devtools.check.runners import OwnCrash, PeerError, in_compiler
 from onnxcc.devtools.check.trials import Trials
 from onnxcc.dialects.program import OutputOp, Part
 from onnxcc.errors import CompileError
 from onnxcc.frontend.ordering import names_read
+from onnxcc.options import Options
 
 MOST_SINGLE_TRIALS = 24
 """Up to this many nodes, or outputs, are each tried on their own."""
@@ -46,9 +48,17 @@ class _Search:
         self.smallest = case
         """The part that `nodes` make up."""
         probed = case.cut(results(case.steps))
-        values = trials.peer.run(probed)
+        try:
+            values = trials.peer.run(probed)
+        except PeerError:
+            if not trials.seeks_crash:
+                raise
+            values = {}  # each part then starts at the model's inputs
         self.values = {name: x for name, x in values.items() if isinstance(x, np.ndarray)}
-        self.shapes = _symbolic_shapes(probed, trials)
+        try:
+            self.shapes = in_compiler(_symbolic_shapes, probed, trials.options)
+        except (CompileError, OwnCrash):
+            self.shapes = {}
 
     def narrow_to(self, nodes: Nodes, outputs: Sequence[str] = ()) -> bool:
         """Go on with only these nodes, if they show the fault."""
@@ -100,12 +110,9 @@ def _may_be_shape(array: np.ndarray[tuple[int, ...], np.dtype[np.generic]]) -> b
     return array.dtype == np.int64 and array.ndim <= 1 and array.size <= LONGEST_SHAPE
 
 
-def _symbolic_shapes(probed: Case, trials: Trials) -> Shapes:
+def _symbolic_shapes(probed: Case, options: Options) -> Shapes:
     """Shapes that keep the model's dynamic sizes dynamic, so that its parts get the same code."""
-    try:
-        module = Compilation(probed.model, trials.options).module
-    except CompileError:
-        return {}
+    module = Compilation(probed.model, options).module
     return {
         op.port.data: [size if isinstance(size, int) else str(size) for size in op.type.shape]
         for op in module.ops

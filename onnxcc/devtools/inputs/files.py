@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
+import shlex
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxcc.devtools.inputs import arrays as numpy_files
 from onnxcc.errors import InputError
+from onnxcc.runtime.conversion import converted
 from onnxcc.runtime.feeds import accept
 from onnxcc.runtime.library import Kind, Port
 
@@ -50,13 +53,13 @@ def read_inputs(
                 folder = _data_set(path)
                 found = _read_numbered(folder, "input", inputs)
                 given.expected = _read_numbered(folder, "output", outputs)
-            elif path.suffix.lower() in (".npy", ".pb"):
+            elif path.suffix.lower() == ".pb":
                 port = _only_input(inputs, place)
                 found = {port.name: _read_value(place, port)}
             else:
-                found = _read_named(path)
+                found = _read_file(place, inputs)
         for name in (name for name in found if name not in bound):
-            given.inputs[name] = _typed(_port(ports, name), found[name])
+            given.inputs[name] = typed(_port(ports, name), found[name])
     return given
 
 
@@ -89,7 +92,7 @@ def _reading(place: str) -> Iterator[None]:
         raise
     except json.JSONDecodeError as error:
         raise InputError(f"{place} is not valid JSON: {error}") from None
-    except (OSError, ValueError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {place}: {cause}") from None
 
@@ -104,7 +107,9 @@ def _port(ports: dict[str, Port], name: str) -> Port:
 def _only_input(inputs: Sequence[Port], place: str) -> Port:
     required = [port for port in inputs if not port.has_default]
     if len(required) != 1:
-        raise InputError(f"say which input the file is for, as in NAME={place}")
+        known = ", ".join(repr(port.name) for port in inputs) or "none"
+        advice = f"say which input the file is for, as in NAME={shlex.quote(place)}"
+        raise InputError(f"{advice}; the model's inputs are {known}")
     return required[0]
 
 
@@ -112,9 +117,8 @@ def _read_value(place: str, port: Port) -> Any:
     """Read a value from a file, or from JSON that is written in place of the file's name."""
     path = Path(place).expanduser()  # a shell leaves a "~" after "="
     match path.suffix.lower():
-        case ".npy":
-            with path.open("rb") as file:
-                return np.lib.format.read_array(file)
+        case ".npy" | ".npz":
+            return numpy_files.read_array(path, port.name)
         case ".pb":
             return _read_proto(path, port)[1]
         case ".json":
@@ -122,24 +126,29 @@ def _read_value(place: str, port: Port) -> Any:
     try:
         return _parse_json(place)
     except ValueError:
-        forms = "an .npy, .pb or .json file, or JSON such as [1,2]"
+        forms = "an .npy, .npz, .pb or .json file, or JSON such as [1,2]"
         raise InputError(f"the value of {port.name!r} must be {forms}, not {place!r}") from None
 
 
-def _read_named(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        if path.suffix.lower() == ".json" or not file.seekable():
+def _read_file(place: str, inputs: Sequence[Port]) -> dict[str, Any]:
+    """Read inputs from a file or a pipe. NumPy's formats are known by their first bytes."""
+    path, known = Path(place), [port.name for port in inputs]
+    required = [port.name for port in inputs if not port.optional] or known
+    with path.open("rb") as opened:
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
+        if not numpy_files.holds_arrays(file.read(2)):
+            if path.suffix.lower() != ".json" and opened.seekable():
+                kind = ".npy" if path.suffix.lower() == ".npy" else ".npz"
+                raise InputError(f"{path} is not an {kind} file; give inputs as {FORMS}")
+            file.seek(0)
             if not isinstance(values := _parse_json(file.read()), dict):
                 raise ValueError('it must hold the inputs by name, as in {"x": [1, 2]}')
             return values
-        if not zipfile.is_zipfile(file):
-            raise InputError(f"{path} is not an .npz file; give inputs as {FORMS}")
-    with np.load(path) as archive:
-        arrays = dict(archive)
-    for name, value in arrays.items():
-        if not isinstance(value, np.ndarray):
-            raise ValueError(f"{name!r} is not an array")
-    return arrays
+        found = numpy_files.read_arrays(file, path, required)
+    if not isinstance(found, dict):
+        return {_only_input(inputs, place).name: found}
+    numpy_files.require_named(found, path, required, known)
+    return found
 
 
 def _parse_json(text: str | bytes) -> Any:
@@ -201,8 +210,8 @@ def _read_proto(path: Path, port: Port) -> tuple[str, Any]:
         raise ValueError(f"it does not hold a {port.type}") from None
 
 
-def _typed(port: Port, value: Any) -> Any:
-    """Convert plain numbers to the port's type. An array must have that type already."""
+def typed(port: Port, value: Any) -> Any:
+    """Convert an array or plain numbers to the port's type, if that can take the values."""
     if value is None and not port.optional:
         raise InputError(f"input {port.name!r} is null, but it needs a value")
     if port.kind is Kind.MAP:
@@ -212,7 +221,7 @@ def _typed(port: Port, value: Any) -> Any:
     if isinstance(value, dict):
         raise InputError(f"input {port.name!r} must be numbers or text in lists, not an object")
     if isinstance(value, np.ndarray):
-        value = _in_native_form(value, port)
+        value = converted(value, port.dtype, f"input {port.name!r}")
         if port.kind is Kind.SEQUENCE and value.ndim:
             value = list(value)
     try:
@@ -220,13 +229,6 @@ def _typed(port: Port, value: Any) -> Any:
             return accept(port, value, lambda plain: plain)
     except FloatingPointError:
         raise InputError(f"input {port.name!r} has a value too large for {port.dtype}") from None
-
-
-def _in_native_form(array: NDArray[Any], port: Port) -> NDArray[Any]:
-    # NumPy's files keep a type that it lacks, such as bfloat16, as plain bytes.
-    if array.dtype == np.dtype(f"V{port.dtype.itemsize}") and not port.dtype.hasobject:
-        return array.view(port.dtype)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _with_typed_keys(port: Port, value: Any) -> Any:

@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +24,10 @@ FREE_SIZES = ((16, 224), (4096, 256), (1, 1))
 """The sizes to try in turn for a free axis: for an ordinary one, and for one of an image."""
 HEAD_SIZES = (64, 128, 256, 96, 80, 32, 16)
 """The sizes to try in turn where a KV cache leaves its last axis open, as `kv_cache_dim`."""
+MOST_BORROWINGS = 12
+"""How many ways to try of giving free axes the sizes of other inputs."""
+LARGEST_BORROWING = 1 << 26
+"""The most elements that such a try may give an input: an image could take a sound's length."""
 VOCABULARY = 64
 SETTINGS = 4
 """A fixed input with no more values than this holds settings, such as a speed, and not data."""
@@ -54,9 +58,14 @@ def guesses(
         port for port in ports if port.optional and port.name in shapes and port.name not in given
     ]
     seen = []
-    for free, filler, head in itertools.product(FREE_SIZES, (None, 1, 0), HEAD_SIZES):
-        layout = _Layout(ports, given, shapes, *free, head)
-        if (key := ([layout.shape(port) for port in wanted], filler if wanted else 0)) in seen:
+    twins, others = _borrowings(ports, wanted, given, shapes)
+    sizings = [(borrowed, FREE_SIZES[0]) for borrowed in (twins, {}, *others)]
+    sizings += [({}, free) for free in FREE_SIZES[1:]]
+    for (borrowed, free), filler, head in itertools.product(sizings, (None, 1, 0), HEAD_SIZES):
+        layout = _Layout(ports, given, shapes, borrowed, *free, head)
+        sizes = [layout.shape(port) for port in wanted]
+        is_huge = borrowed not in ({}, twins) and max(map(math.prod, sizes)) > LARGEST_BORROWING
+        if is_huge or (key := (sizes, filler if wanted else 0)) in seen:
             continue
         seen.append(key)
         yield {**given, **{port.name: _make_up(port, layout, filler) for port in wanted}}
@@ -72,6 +81,54 @@ def require_known(ports: Sequence[Port], shapes: Mapping[str, Sizes]) -> None:
         raise InputError(f"no input or axis is named {name!r}; there are {sorted(known)}")
 
 
+def _asked(port: Port, given: Mapping[str, Any], shapes: Mapping[str, Sizes]) -> Sizes:
+    value = given.get(port.name)
+    return value.shape if isinstance(value, np.ndarray) else shapes.get(port.name, ())
+
+
+def _borrowings(
+    ports: Sequence[Port],
+    wanted: Sequence[Port],
+    given: Mapping[str, Any],
+    shapes: Mapping[str, Sizes],
+) -> tuple[dict[Axis, int], list[dict[Axis, int]]]:
+    """Sizes of other inputs for the free axes. Operators may need them equal, whatever their names.
+
+    First come those for nameless axes, from an input that is declared alike. The other ways follow:
+    by position from either end, and then in any order.
+    """
+    lenders = [(port, sizes) for port in ports if (sizes := _asked(port, given, shapes))]
+    taken = {axis for port, _ in lenders for axis in port.shape if axis not in (None, "?")}
+    taken |= shapes.keys()
+    borrowers = [(port, _axes_of(port, None)) for port in wanted if port.name not in shapes]
+    free = dict.fromkeys(a for _, axes in borrowers for a in axes if not isinstance(a, int))
+    free = {axis: None for axis in free if axis not in taken}
+
+    def lent(pairs: Iterable[tuple[Axis, int | None]]) -> dict[Axis, int]:
+        return {axis: size for axis, size in pairs if axis in free and size is not None}
+
+    twins = lent(
+        pair
+        for port, axes in borrowers
+        for lender, sizes in reversed(lenders)
+        if lender.shape == port.shape
+        for pair in zip(axes, sizes, strict=False)
+    )
+    aligned = (
+        lent(pair for _, axes in borrowers for pair in zip(axes[::way], sizes[::way], strict=False))
+        for _, sizes in lenders
+        for way in (1, -1)
+    )
+    pool = dict.fromkeys(size for _, sizes in lenders for size in sizes if size is not None)
+    mixed = (
+        lent(zip(free, sizes, strict=True))
+        for sizes in itertools.chain(
+            itertools.permutations(pool, len(free)), itertools.product(pool, repeat=len(free))
+        )
+    )
+    return twins, list(itertools.islice(itertools.chain(aligned, mixed), MOST_BORROWINGS))
+
+
 class _Layout:
     """A size for every axis."""
 
@@ -80,6 +137,7 @@ class _Layout:
         ports: Sequence[Port],
         given: Mapping[str, Any],
         shapes: Mapping[str, Sizes],
+        borrowed: Mapping[Axis, int],
         free_size: int,
         image_size: int,
         head_size: int,
@@ -89,12 +147,11 @@ class _Layout:
         self._sizes: dict[Axis, int] = {name: size for name, size in singles if size is not None}
         self._asked: dict[str, Sizes] = {}
         for port in ports:
-            is_given = isinstance(given.get(port.name), np.ndarray)
-            sizes = given[port.name].shape if is_given else shapes.get(port.name, ())
-            self._asked[port.name] = sizes
+            self._asked[port.name] = sizes = _asked(port, given, shapes)
             for axis, size in zip(self._axes[port.name], sizes, strict=False):
                 if size is not None and not isinstance(axis, int):
                     self._sizes[axis] = size
+        self._sizes = {**borrowed, **self._sizes}
         caches = [port for port in ports if _CACHE.search(port.name) and len(port.shape) > 2]
         for last in (port.shape[-1] for port in caches if len(port.shape) == 4):
             if isinstance(last, str) and _HEAD.search(last):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 
 from onnxcc.devtools.inputs.files import FORMS, read_inputs
 from onnxcc.devtools.inputs.guessing import guesses, missing, require_known
-from onnxcc.errors import InputError, RunError
+from onnxcc.errors import Error, InputError, RunError
 from onnxcc.options import PYTHON, Options, Sizes
 from onnxcc.ort.session.running import Call
 from onnxcc.ort.session.variants import Variants, is_library
@@ -61,7 +62,7 @@ def open_subject(
     """
     settle: Callable[[dict[str, Any]], Model]
     if is_library(path):
-        model = _load(path, options, threads)
+        model = load_library(path, options, threads)
         inputs, outputs = model.inputs, model.outputs
         require_known(inputs, dict(options.shapes))
         settle = lambda feeds: model  # noqa: E731
@@ -76,9 +77,15 @@ def open_subject(
     given = read_inputs(sources, inputs, outputs, bound)
     inputs = tuple(port for port in inputs if port.name not in bound)
     known = given.inputs
-    if (absent := missing(inputs, known)) and not (makes_up or options.shapes):
-        _require_fixed(absent, bool(sources))
-    feeds = first_that_runs(inputs, known, dict(options.shapes), lambda x: _try(settle(x), x))
+
+    def complete() -> dict[str, Any]:
+        return first_that_runs(inputs, known, dict(options.shapes), lambda x: _try(settle(x), x))
+
+    absent = missing(inputs, known)
+    is_open = any(not isinstance(size, int) for port in absent for size in port.shape)
+    if absent and not (makes_up or options.shapes) and (sources or is_open):
+        raise InputError(_advice_for_missing(absent, complete))
+    feeds = complete()
     made_up = [name for name in feeds if name not in known]
     model = settle(feeds)
     return Subject(model, feeds, made_up, given.expected, _caches_of(model, feeds, made_up))
@@ -135,7 +142,8 @@ def declared_ports(declared: Sequence[Declared], has_default: bool = False) -> t
     return tuple(port(*each) for each in declared)
 
 
-def _load(path: Path, options: Options, threads: int) -> Model:
+def load_library(path: Path, options: Options, threads: int = 0) -> Model:
+    """Load a library, unless `options` ask for what only compiling could give."""
     if options.bindings:
         raise InputError(f"{path} is compiled already: give --bind to `onnxcc compile`")
     if options.quantize or options.precision:
@@ -185,10 +193,13 @@ def _has_nan(value: Any) -> bool:
     return is_float and bool(np.isnan(value).any())
 
 
-def _require_fixed(absent: Sequence[Port], has_sources: bool) -> None:
-    if has_sources or any(not isinstance(size, int) for port in absent for size in port.shape):
-        name, shape = absent[0].name, absent[0].shape
-        sizes = "x".join(str(size if isinstance(size, int) else 1) for size in shape)
-        raise InputError(
-            f"input {name!r} is missing: give {FORMS}, or make it up with --shape {name}={sizes}"
-        )
+def _advice_for_missing(absent: Sequence[Port], complete: Callable[[], dict[str, Any]]) -> str:
+    """Suggests only a shape that the model has just run with, beside the inputs that were given."""
+    port = next((each for each in absent if each.shape), absent[0])
+    advice = f"input {port.name!r} is missing: give {FORMS}"
+    try:
+        value = complete()[port.name]
+    except Error:
+        return advice
+    sizes = "x".join(map(str, np.shape(value[0] if port.kind is Kind.SEQUENCE else value)))
+    return f"{advice}, or make it up with --shape {shlex.quote(f'{port.name}={sizes}')}"

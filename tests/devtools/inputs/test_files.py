@@ -99,7 +99,7 @@ def test_bad_json_names_its_cause(tmp_path, text, cause):
     ("source", "cause"),
     [
         ("x.npy", "as in NAME=x.npy"),
-        ("ids=x.npy", "must be int64, but is float32"),
+        ("ids=x.npy", r"must be int64, but element \[0, 0\] is 1.5"),
         ("x=absent.npy", "No such file"),
         ("x=x.csv", "must be an .npy"),
         (".", "holds no input_0.pb"),
