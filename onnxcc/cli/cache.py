@@ -19,6 +19,7 @@ from onnxcc.llm.exports import Export
 from onnxcc.llm.libraries import cached_options
 from onnxcc.options import PYTHON, Options
 from onnxcc.ort.session.libraries import Libraries
+from onnxcc.ort.session.reports import without_flags
 from onnxcc.ort.session.variants import general_options
 from onnxcc.system.progress import printable, waiting
 
@@ -79,5 +80,6 @@ def _fill(model: Path, options: Options) -> None:
         needs = Libraries(source.absolute(), threads=0).fill(options).needs
     if needs:
         advice = "`onnxcc run` with such inputs caches it for them"
-        raise Error(f"the code of {model} depends on its inputs: {needs.problem}; {advice}")
+        cause = without_flags(needs.problem)
+        raise Error(f"the code of {model} depends on its inputs: {cause}; {advice}")
     typer.echo(f"Cached {printable(str(model))}")

@@ -96,7 +96,7 @@ def pass_table(options: Options | None = None) -> dict[str, Entry]:
 
 
 def require_passes(names: Sequence[str], options: Options) -> None:
-    known = pass_table(replace(options, providers=tuple(PROVIDERS)))
+    known = pass_table(replace(options, providers=tuple(PROVIDERS), target=None))
     for name in names:
         if name not in known:
             close = "".join(f"try '{each}', or " for each in get_close_matches(name, known, 1))

@@ -41,4 +41,4 @@ def _advice(name: str, graph: onnx.GraphProto, known: set[str]) -> str:
     close = [each for each in names if name.lower() in each.lower()][:3]
     if close := close or difflib.get_close_matches(name, names):
         return f"the model has no such tensor; did you mean {' or '.join(map(repr, close))}?"
-    return "the model has no such tensor; `onnxcc compile --emit graph` shows its names"
+    return "the model has no such tensor; `onnxcc compile MODEL --emit graph` shows its names"

@@ -66,8 +66,11 @@ class Builder:
         """The text of "llvm", "asm" or "ptx"."""
         if stage == "ptx":
             if not self._on_grid:
-                cause = "no op of it runs on a GPU (see `onnxcc inspect --provider cuda`)"
-                raise CompileError(f"the model has no PTX: {cause}")
+                cause = "no op of it runs on a GPU"
+                advice = (
+                    "add --provider cuda, or see why with `onnxcc inspect MODEL --provider cuda`"
+                )
+                raise CompileError(f"the model has no PTX: {cause}; {advice}")
             return "\n".join(self.ptx().values())
         sources = [*write_llvm(self.module, self.target), *self._simulated()]
         if stage == "llvm" and self._on_grid and not self.simulates:

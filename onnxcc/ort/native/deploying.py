@@ -14,6 +14,7 @@ from onnxcc.options import Options
 from onnxcc.ort.native.building import SONAME, build
 from onnxcc.ort.native.manifests import write_model
 from onnxcc.ort.native.requests import require_model
+from onnxcc.ort.session.reports import without_flags
 from onnxcc.system.outputs import holds
 
 PRECOMPILED_FOLDER = "onnxcc-models"
@@ -52,8 +53,9 @@ def precompile(model: Path, folder: Path, options: Options) -> Path:
 
     def work(near: Path) -> Path:
         if need := write_model(snapshot, options, near / "model.so").need:
+            cause = without_flags(str(need))
             raise CompileError(
-                f"{model} cannot be precompiled, and runs only where onnxcc is installed: {need}"
+                f"{model} cannot be precompiled, and runs only where onnxcc is installed: {cause}"
             )
         name = f"{snapshot.model.digest[:16]}-{snapshot.fingerprint}.so"
         with writing(store):

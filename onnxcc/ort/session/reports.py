@@ -36,3 +36,8 @@ class Report:
         needs = fields["needs"] and Needs(**fields["needs"])
         description = Description(**fields["description"])
         return replace(Report(**fields), description=description, needs=needs)
+
+
+def without_flags(problem: str) -> str:
+    """Drop the advice to give `--shape` or `--bind`, for a command that has neither."""
+    return problem.partition("; settle it with ")[0]
