@@ -1,6 +1,7 @@
 """The default number of threads follows the affinity mask and the quota of the control groups."""
 
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,40 @@ def test_threads_of_one_core_count_once(cores, tmp_path, siblings, allowed, expe
     assert int(output_of(cores, tmp_path, *allowed)) == expected
 
 
+THREE_CLUSTERS = [325] * 4 + [828] * 3 + [1024]
+
+
+@pytest.mark.parametrize(
+    ("capacities", "clocks", "allowed", "expected"),
+    [
+        ([381] * 4 + [1024] * 2, [], "012345", 2),
+        ([1024] * 2 + [381] * 4, [], "012345", 2),
+        (THREE_CLUSTERS, [], "01234567", 4),
+        (THREE_CLUSTERS, [], "4567", 4),
+        (THREE_CLUSTERS, [], "012", 3),
+        (THREE_CLUSTERS, [], "0124", 1),
+        ([280, 280, 285, 285, 1024], [], "01234", 1),
+        ([None, 325, None, 828, 1024], [], "134", 2),
+        ([], [1800] * 4 + [2420] * 3 + [2840], "01234567", 4),
+        ([], [1800] * 6 + [2000] * 2, "01234567", 2),
+        ([1024] * 4, [1400, 1400, 2000, 2000], "0123", 2),
+        ([500, 500, 1024], [2000] * 3, "012", 1),
+        ([792] * 6 + [1024] * 2, [3530] * 6 + [4320] * 2, "01234567", 8),
+        ([], [3350, 3400, 3420], "012", 3),
+        ([1024] * 4, [2000] * 4, "0123", 4),
+        (["nonsense", "", -1], [], "012", 3),
+        ([], [], "012", 3),
+    ],
+)
+def test_efficiency_cores_do_not_count(cores, tmp_path, capacities, clocks, allowed, expected):
+    for name, speeds in (("cpu_capacity", capacities), ("cpufreq/cpuinfo_max_freq", clocks)):
+        for number, speed in enumerate(speeds):
+            (tmp_path / f"cpu{number}/cpufreq").mkdir(parents=True, exist_ok=True)
+            if speed is not None:
+                (tmp_path / f"cpu{number}" / name).write_text(f"{speed}\n")
+    assert int(output_of(cores, tmp_path, *allowed, env={"BIG_LITTLE": "1"})) == expected
+
+
 @pytest.mark.parametrize(
     ("mount", "groups", "files", "expected"),
     [
@@ -90,7 +125,9 @@ def test_the_tightest_quota_counts(quota, tmp_path, mount, groups, files, expect
     assert int(output_of(quota, tmp_path)) == expected
 
 
-def test_the_default_follows_the_affinity_mask(quota, cores, library):
+def test_the_default_follows_the_affinity_mask(quota, cores, library, monkeypatch):
+    if platform.machine() == "aarch64":
+        monkeypatch.setenv("BIG_LITTLE", "1")
     allowed, loaded = os.sched_getaffinity(0), Library(library)
     try:
         for count in range(1, min(len(allowed), 4) + 1):

@@ -32,7 +32,8 @@ static void system_wake(system_condition *condition);
 /* The process's id: not zero, and different in the child of a fork. It takes a system call. */
 static int64_t system_process(void);
 
-/* How many physical cores the process can keep busy, given its affinity mask and its quota. */
+/* How many physical cores the process can keep busy, given its affinity mask and its quota. On Arm,
+ * efficiency cores do not count. */
 static int system_cpu_count(void);
 
 /* Times in nanoseconds. The rough clock may lag by some milliseconds, and costs less to read. */

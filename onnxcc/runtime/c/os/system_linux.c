@@ -1,14 +1,34 @@
-/* system.h on Linux. */
-#include "cgroups.c"
+/* system.h on Linux and Android. */
 #include "system_posix.c"
 #include "topology.c"
 
-static int system_cpu_count(void) {
+#ifdef __aarch64__
+#include "clusters.c"
+#endif
+
+/* Android confines an app by its affinity mask, and logs each attempt to read a control group. */
+#ifndef __ANDROID__
+#include "cgroups.c"
+#endif
+
+static int count_allowed_cores(void) {
+  const char *folder = "/sys/devices/system/cpu";
   cpu_set_t allowed[8]; /* one is too small a mask for a machine with over 1024 CPUs */
-  long cpus = sched_getaffinity(0, sizeof allowed, allowed) == 0
-                  ? count_cores("/sys/devices/system/cpu", allowed, sizeof allowed)
-                  : sysconf(_SC_NPROCESSORS_ONLN);
-  return cpus > 1 ? within_cpu_quota("/proc/self", (int)cpus) : 1;
+  if (sched_getaffinity(0, sizeof allowed, allowed) != 0)
+    return (int)sysconf(_SC_NPROCESSORS_ONLN);
+#ifdef __aarch64__
+  keep_performance_cores(folder, allowed, sizeof allowed);
+#endif
+  return count_cores(folder, allowed, sizeof allowed);
+}
+
+static int system_cpu_count(void) {
+  int cores = count_allowed_cores();
+#ifndef __ANDROID__
+  if (cores > 1)
+    cores = within_cpu_quota("/proc/self", cores);
+#endif
+  return cores > 1 ? cores : 1;
 }
 
 static int64_t system_clock(void) { return read_clock(CLOCK_MONOTONIC); }
