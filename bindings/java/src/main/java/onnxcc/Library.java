@@ -9,6 +9,7 @@ import com.sun.jna.ptr.PointerByReference;
 import java.io.IOException;
 import java.nio.file.Path;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -28,26 +29,35 @@ final class Library implements AutoCloseable {
   }
 
   static Library open(Path path) {
+    try {
+      String wrongFile = LibraryFile.obstacle(path.toFile());
+      if (wrongFile != null) {
+        throw cannotLoad(path.toString(), wrongFile);
+      }
+    } catch (IOException error) {
+      throw cannotLoad(path.toString(), error.getMessage());
+    }
+    return open(LibraryFile.newName(path), path.toString());
+  }
+
+  /** {@code name} is a path or a library's bare name, and messages call it {@code shown}. */
+  static Library open(String name, String shown) {
     // JNA shares a library among those who open it with equal options, and closes it for them all.
-    Map<String, Object> options = new HashMap<>(Map.of("onnxcc.opening", UUID.randomUUID()));
+    Map<String, Object> options = new HashMap<>();
+    options.put("onnxcc.opening", UUID.randomUUID());
     if (!Platform.isWindows()) {
       options.put(com.sun.jna.Library.OPTION_OPEN_FLAGS, RTLD_NOW | RTLD_LOCAL);
     }
     Library opened;
-    String name = LibraryFile.newName(path);
     try {
-      String wrongFile = LibraryFile.obstacle(path.toFile());
-      if (wrongFile != null) {
-        throw cannotLoad(path, wrongFile);
-      }
       opened = new Library(NativeLibrary.getInstance(name, options));
-    } catch (IOException | UnsatisfiedLinkError error) {
-      throw cannotLoad(path, String.valueOf(error.getMessage()).replace(name, path.toString()));
+    } catch (UnsatisfiedLinkError error) {
+      throw cannotLoad(shown, String.valueOf(error.getMessage()).replace(name, shown));
     }
     String obstacle = opened.obstacle();
     if (obstacle != null) {
       opened.close();
-      throw cannotLoad(path, obstacle);
+      throw cannotLoad(shown, obstacle);
     }
     return opened;
   }
@@ -59,7 +69,7 @@ final class Library implements AutoCloseable {
     for (long i = 0; i < count; i++) {
       ports.add(port(function(role).invokePointer(arguments(i))));
     }
-    return List.copyOf(ports);
+    return Collections.unmodifiableList(ports);
   }
 
   Pointer createPool(int threads) {
@@ -136,8 +146,8 @@ final class Library implements AutoCloseable {
     return new Port(
         text(described.getPointer(name)),
         ElementType.of(described.getLong(type)),
-        described.getLong(rank) < 0 ? null : List.copyOf(sizes),
-        List.copyOf(names),
+        described.getLong(rank) < 0 ? null : Collections.unmodifiableList(sizes),
+        Collections.unmodifiableList(names),
         described.getLong(kind) == Values.SEQUENCE,
         described.getLong(optional) != 0,
         described.getLong(hasDefault) != 0);
@@ -151,7 +161,7 @@ final class Library implements AutoCloseable {
     return arguments;
   }
 
-  private static OnnxccException cannotLoad(Path path, String cause) {
-    return new OnnxccException(Status.LOAD_FAILED, "cannot load " + path + ": " + cause);
+  private static OnnxccException cannotLoad(String name, String cause) {
+    return new OnnxccException(Status.LOAD_FAILED, "cannot load " + name + ": " + cause);
   }
 }

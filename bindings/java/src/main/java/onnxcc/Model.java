@@ -1,8 +1,6 @@
 package onnxcc;
 
 import com.sun.jna.Pointer;
-import java.lang.ref.Cleaner;
-import java.lang.ref.Reference;
 import java.nio.file.Path;
 import java.util.Deque;
 import java.util.LinkedHashMap;
@@ -11,25 +9,24 @@ import java.util.Map;
 import java.util.concurrent.ConcurrentLinkedDeque;
 import java.util.concurrent.locks.ReadWriteLock;
 import java.util.concurrent.locks.ReentrantReadWriteLock;
+import java.util.stream.Collectors;
 import onnxcc.OnnxccException.Status;
 
 /** A library that onnxcc compiled. Any number of threads may run one model at once. */
 public final class Model implements AutoCloseable {
-  private static final Cleaner CLEANER = Cleaner.create();
-
   private final Resources resources;
-  private final Cleaner.Cleanable cleanup;
+  private final Cleanup cleanup;
   private final List<Port> inputs;
   private final List<Port> outputs;
   private final List<String> inputNames;
 
   private Model(Library library, int threads) {
     resources = new Resources(library, threads);
-    cleanup = CLEANER.register(this, resources::release);
+    cleanup = new Cleanup(this, resources::release);
     try {
       inputs = library.ports("input");
       outputs = library.ports("output");
-      inputNames = inputs.stream().map(Port::name).toList();
+      inputNames = inputs.stream().map(Port::name).collect(Collectors.toList());
       resources.idleContexts.push(resources.takeContext()); // reports a wrong count, CPU or GPU now
     } catch (RuntimeException error) {
       cleanup.clean();
@@ -45,6 +42,19 @@ public final class Model implements AutoCloseable {
   /** {@code threads} includes the caller, and is 0 for one per core. */
   public static Model load(Path library, int threads) {
     return new Model(Library.open(library), threads);
+  }
+
+  /**
+   * Loads {@code libNAME.so}, or this system's form of that, from where the system's loader finds
+   * it. On Android that is the app's own package, from which it need not be extracted.
+   */
+  public static Model loadLibrary(String name) {
+    return loadLibrary(name, 0);
+  }
+
+  /** {@code threads} is as for {@link #load(Path, int)}. */
+  public static Model loadLibrary(String name, int threads) {
+    return new Model(Library.open(name, name), threads);
   }
 
   public List<Port> inputs() {
@@ -80,7 +90,7 @@ public final class Model implements AutoCloseable {
       return take(results);
     } finally {
       resources.lock.readLock().unlock();
-      Reference.reachabilityFence(this);
+      synchronized (this) {} // keeps it reachable: Android 8 has no reachabilityFence
     }
   }
 
