@@ -46,7 +46,9 @@ Target = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="A platform, such as x86_64-linux, aarch64-linux or wasm32.",
+        help="x86_64-linux, aarch64-linux, x86_64-macos, aarch64-macos, x86_64-windows, "
+        "aarch64-android, x86_64-android, aarch64-ios, aarch64-ios-simulator, "
+        "x86_64-ios-simulator, wasm32, or an instruction set such as avx2.",
         show_default="this machine",
     ),
 ]

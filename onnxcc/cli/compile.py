@@ -71,7 +71,10 @@ def compile_model(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="The file to write. NAME.a is static.", show_default="MODEL.so"
+            "--output",
+            "-o",
+            help="The file to write. NAME.a is static, and NAME.xcframework is for iOS.",
+            show_default="MODEL.so",
         ),
     ] = None,
     emit: Annotated[
@@ -144,7 +147,7 @@ def compile_model(
     with watched as watch, preparing(options):
         from onnxcc.compiler import write_library
 
-        library = output or Path(stem + find_target(target).platform.suffix)
+        library = output or Path(find_target(target).platform.library_name(stem))
         require_no_input(library, files_read(None, bind=bind, others=others))
         if output is None:
             require_own(library, DESCRIPTION_SYMBOL.encode())
@@ -155,11 +158,16 @@ def compile_model(
 def show_library(library: Path, summary: Summary, options: Options, seconds: float) -> None:
     gpu = "a simulated GPU" if options.simulates else "the GPU"
     share = f" ({summary.gpu_kernels} on {gpu})" if summary.gpu_kernels else ""
+    if library.is_dir():  # an xcframework, with its headers inside
+        written, files = str(library), list(library.glob("*/*.a"))
+    else:
+        written, files = f"{library} and {library.with_suffix('.h').name}", [library]
+    size = sum(file.stat().st_size for file in files)
     typer.echo(
-        f"Wrote {library} and {library.with_suffix('.h').name}: "
+        f"Wrote {written}: "
         f"{summary.kernels} kernel{'s' * (summary.kernels != 1)}{share} "
         f"for {summary.launches} launch{'es' * (summary.launches != 1)}, "
-        f"{decimal(library.stat().st_size)} ({decimal(summary.weight_bytes)} of weights), "
+        f"{decimal(size)} ({decimal(summary.weight_bytes)} of weights), "
         f"in {seconds:.1f} s"
     )
     for remark in summary.remarks:

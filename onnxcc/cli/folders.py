@@ -20,11 +20,12 @@ Variant = Annotated[
 
 
 def model_file(path: Path) -> Path:
-    """The path itself, or for a folder the decoder in it, as it was exported."""
+    """The path itself, or for a folder its decoder as exported, or an xcframework's library."""
     if not path.is_dir():
         return path
     from onnxcc.llm.exports import Export
 
-    model = Export.find(path).model
+    libraries = sorted(path.glob("*/*.a")) if path.suffix == ".xcframework" else []
+    model = libraries[0] if libraries else Export.find(path).model
     typer.echo(printable(f"Using {model}"), err=True)
     return model

@@ -15,12 +15,13 @@ import numpy as np
 import onnx
 
 from onnxcc import cache
-from onnxcc.backends.link import header, linker
+from onnxcc.backends.link import header, linker, macho, xcframework
 from onnxcc.backends.link.building import Summary
 from onnxcc.backends.link.symbols import checked_prefix
 from onnxcc.backends.link.templates import Template
 from onnxcc.backends.link.workbench import Workbench, workbench
 from onnxcc.backends.llvm import dump
+from onnxcc.backends.targets.platforms import Platform
 from onnxcc.backends.targets.processors import find_target
 from onnxcc.cache.digests import digest
 from onnxcc.cache.entries import may_keep
@@ -52,6 +53,9 @@ from onnxcc.system.outputs import require_no_input, require_own
 from onnxcc.system.progress import waiting
 
 _log = logging.getLogger("onnxcc")
+
+Build = Callable[[Options, Path, Path], Template]
+"""Writes a library to the first path, working in the folder that the second names."""
 
 
 @within_memory()
@@ -131,28 +135,51 @@ def write_library(
 
 
 def write_compiled(
-    build: Callable[[Options, Path, Path], Template],
+    build: Build,
     output: Path,
     options: Options,
     inputs: Sequence[Path],
     has_private_weights: bool = False,
 ) -> Summary:
     """Write `output` and its header. If compiling fails, both stay as they were."""
-    platform, is_static = find_target(options.target).platform, linker.is_static(output)
-    has_imports = platform.system == "windows" and not is_static
+    platform = find_target(options.target).platform
     options = replace(options, profiles=True)  # its model may not be at hand for `onnxcc profile`
+    if output.suffix == xcframework.SUFFIX:
+        work = _xcframework_writer(build, output, options, platform)
+    else:
+        work = _file_writer(build, output, options, platform, inputs)
+    if not has_private_weights:
+        return in_workspace(work)
+    with writing(output), workspace(output.parent) as folder:  # the one place for its weights
+        return work(folder)
+
+
+def _header(template: Template, options: Options, platform: Platform, is_static: bool) -> bytes:
+    needs = platform.system_libraries if is_static else ()
+    prefix, generates = checked_prefix(options.prefix), bool(options.language)
+    for_swift = isinstance(platform.object_format, macho.System)
+    return header.write_header(template.ports, prefix, needs, generates, for_swift).encode("ascii")
+
+
+def _file_writer(
+    build: Build, output: Path, options: Options, platform: Platform, inputs: Sequence[Path]
+) -> Callable[[Path], Summary]:
+    """Check the output's name, and return what writes it with the help of a temporary folder."""
+    is_static = linker.is_static(output)
+    if not (is_static or platform.link_flags):
+        advice = f"name an output that ends in .a or {xcframework.SUFFIX}"
+        raise CompileError(f"a library for {platform.name} is static: {advice}")
+    has_imports = platform.system == "windows" and not is_static
     with writing():
         _require_free(output, inputs, has_imports)
 
     def work(folder: Path) -> Summary:
         library = folder / f"model{output.suffix if is_static else platform.suffix}"
-        if platform.system == "macos" and not is_static:  # the library will hold its own name
+        if platform.name_flags and not is_static:  # the library will hold its own name
             library = folder / "named" / output.name
             library.parent.mkdir()
-        needs = platform.system_libraries if is_static else ()
         template = build(options, library, folder)
-        prefix, generates = checked_prefix(options.prefix), bool(options.language)
-        text = header.write_header(template.ports, prefix, needs, generates).encode("ascii")
+        text = _header(template, options, platform, is_static)
         files: dict[str, Path | bytes] = {output.name: library, output.with_suffix(".h").name: text}
         if has_imports:
             imports = linker.import_library(library, output.name, platform)
@@ -162,7 +189,25 @@ def write_compiled(
             install(output.parent, files)
         return template.parts.summary
 
-    if not has_private_weights:
-        return in_workspace(work)
-    with writing(output), workspace(output.parent) as folder:  # the one place for its weights
-        return work(folder)
+    return work
+
+
+def _xcframework_writer(
+    build: Build, output: Path, options: Options, target: Platform
+) -> Callable[[Path], Summary]:
+    """As `_file_writer`. The summary is that of the library for `target`."""
+    platforms = xcframework.platforms_of(target)
+    with writing():
+        xcframework.require_free(output)
+
+    def work(folder: Path) -> Summary:
+        libraries, templates = {each: folder / f"{each.name}.a" for each in platforms}, {}
+        for platform, library in libraries.items():
+            with workspace(folder) as inner:
+                templates[platform] = build(replace(options, target=platform.name), library, inner)
+        text = _header(templates[target], options, target, is_static=True)
+        with writing(output):
+            xcframework.write(output, libraries, text)
+        return templates[target].parts.summary
+
+    return work

@@ -7,6 +7,7 @@ The tests are written in the bindings' own languages, and take their values from
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.models import model
 
@@ -50,3 +51,8 @@ def shared_model():
     proto = model(GRAPH.replace("größe", "bytes"), scale=np.float32(2), zero=np.float32(0))
     proto.graph.input[-1].name = proto.graph.node[-1].input[0] = "größe"
     return proto
+
+
+def debian_jar(name):
+    path = Path("/usr/share/java", f"{name}.jar")
+    return str(path) if path.exists() else pytest.skip(f"{path} is not installed")

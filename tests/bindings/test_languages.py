@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.bindings.shared import BINDINGS, DIGITS
+from tests.bindings.shared import BINDINGS, DIGITS, debian_jar
 from tests.runtime.programs import output_of, tool
 
 pytestmark = pytest.mark.slow
@@ -58,11 +58,6 @@ def test_cpp_example_is_built_again_when_its_model_changes(tmp_path):
     printed = cmake_build(example, build)
     assert "Compiling the model" in printed
     assert "Linking" in printed
-
-
-def debian_jar(name):
-    path = Path("/usr/share/java", f"{name}.jar")
-    return str(path) if path.exists() else pytest.skip(f"{path} is not installed")
 
 
 def test_java(libraries, tmp_path):

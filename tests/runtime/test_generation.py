@@ -300,7 +300,9 @@ def test_two_static_libraries_link_into_one_program(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["aarch64-linux", "aarch64-macos", "x86_64-windows"])
+@pytest.mark.parametrize(
+    "target", ["aarch64-linux", "aarch64-macos", "x86_64-windows", "aarch64-android"]
+)
 def test_the_loop_links_for_other_systems(target, tmp_path):
     library = write_checksum(tmp_path / f"model{PLATFORMS[target].suffix}", target=target)
     assert any(

@@ -116,7 +116,9 @@ def test_a_static_library_with_a_prefix(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["x86_64-windows", "aarch64-macos", "aarch64-linux"])
+@pytest.mark.parametrize(
+    "target", ["x86_64-windows", "aarch64-macos", "aarch64-linux", "aarch64-android"]
+)
 def test_other_platforms_link(target, tmp_path):
     write_library(STRINGS, tmp_path / "model.so", Options(target=target))
     assert read_contents(tmp_path / "model.so")["inputs"][0]["type"] == "tensor(string)"

@@ -24,11 +24,17 @@ def describe_ports(module: ModuleOp) -> str:
 
 
 def write_header(
-    ports: str, prefix: str | None = None, needs: Sequence[str] = (), generates: bool = False
+    ports: str,
+    prefix: str | None = None,
+    needs: Sequence[str] = (),
+    generates: bool = False,
+    for_swift: bool = False,
 ) -> str:
     """The header's text. `needs` are the linker flags that the library requires."""
     linking = [" *", f" * Link it with {' '.join(needs)}."] if needs else []
-    return "\n".join([MARK, ports, *linking, " */", "", renamed_header(prefix, generates)])
+    return "\n".join(
+        [MARK, ports, *linking, " */", "", renamed_header(prefix, generates, for_swift)]
+    )
 
 
 def _type_of(parts: Sequence[program.PortOp]) -> str:

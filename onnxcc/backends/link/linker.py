@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxcc import cache, runtime
+from onnxcc.backends.link import bionic
 from onnxcc.backends.link.symbols import checked_prefix, renamed_source
 from onnxcc.backends.targets.platforms import Platform
 from onnxcc.backends.targets.processors import find_target
@@ -38,6 +39,7 @@ _LOCK, _LINKED = f"turn-{0:024}.lock", "linked"
 _UNITS = {
     "runtime": "runtime.c",
     "simulator": "simulator/simulator.c",
+    "android_note": "os/android_note.c",
     "windows_dll": "os/windows_dll.c",
 }
 """The parts that are compiled to objects of their own, with their translation units."""
@@ -61,8 +63,13 @@ def find_toolchain(platform: Platform) -> Toolchain:
     if (package := importlib.util.find_spec("ziglang")) and package.origin:
         zig = str(Path(package.origin).with_name("zig"))
         target = ["-target", platform.zig_target]
-        link = [*platform.link_flags, *target, "-OReleaseFast", "-fno-compiler-rt", "-fno-ubsan-rt"]
         compile_ = [zig, "cc", *target, *platform.c_flags]
+        if platform.headers:
+            compile_ += ["-isystem", str(Path(zig).parent / platform.headers)]
+        if "ld.lld" in platform.link_flags:
+            link = [zig, *platform.link_flags]
+            return Toolchain(compile_, link, "--output=", [zig, "ar"], renames_output=True)
+        link = [*platform.link_flags, *target, "-OReleaseFast", "-fno-compiler-rt", "-fno-ubsan-rt"]
         return Toolchain(
             compile_,
             [zig, *link],
@@ -158,6 +165,17 @@ class _Tools:
         core = compiled("runtime", *(_SWITCHES[part] for part in parts if part in _SWITCHES))
         return [core, *(compiled(part) for part in parts if part not in _SWITCHES)]
 
+    def bionic_stubs(self) -> list[Path]:
+        """Libraries with the names, functions and symbol versions of Android's, and no code."""
+        toolchain, folder = self.toolchain, self.workspace
+        (folder / "stubs.c").write_text(bionic.STUB_SOURCE, encoding="ascii")
+        self.run(*toolchain.compile, "-O1", "-g0", "-fno-builtin", "-c", "stubs.c", "-o", "stubs.o")
+        for name in bionic.FUNCTIONS:
+            (folder / "stubs.map").write_text(bionic.version_script(name), encoding="ascii")
+            flags = f"-soname={name}", "--version-script=stubs.map", f"--output={name}"
+            self.run(*toolchain.link, *flags, "stubs.o")
+        return [folder / name for name in bionic.FUNCTIONS]
+
     def near(self, paths: Sequence[Path]) -> list[Path]:
         """Windows limits the length of a command, and there is an object for each kernel."""
         return [Path(path.name) if path.parent == self.workspace else path for path in paths]
@@ -168,9 +186,9 @@ class _Tools:
             output.unlink(missing_ok=True)
             self.run(*toolchain.archive, "rcsD", output, *self.near(objects))
         else:
-            # A macOS program finds a library by the install name that is written into it.
-            is_named = self.platform.system == "macos"
-            name = ["-install_name", f"@rpath/{output.name}"] if is_named else []
+            name = [flag.format(output.name) for flag in self.platform.name_flags]
+            if self.platform.system == "android":
+                objects = [*objects, *self.bionic_stubs()]
             with _destination(output, toolchain) as written:
                 in_memory = map(descriptor_of, (*objects, written))
                 inherited = [each for each in in_memory if each is not None]

@@ -49,8 +49,14 @@ def renamed_source(text: str, prefix: str | None) -> str:
     return _NAME.sub(lambda name: renamed(name[0], prefix), text)
 
 
-def renamed_header(prefix: str | None, generates: bool) -> str:
+def renamed_header(prefix: str | None, generates: bool, for_swift: bool = False) -> str:
+    text = _header(generates)
+    if for_swift:
+        text += "\n" + (runtime.C_SOURCES / "swift.h").read_text(encoding="ascii")
     if prefix is None:
-        return _header(generates)
-    text = _header(generates).replace("ONNXCC_FUNCTIONS", f"ONNXCC_FUNCTIONS_{prefix}")
-    return _NAME.sub(lambda name: renamed(name[0], prefix) if name[0] in _api() else name[0], text)
+        return text
+    functions = _api().union(re.findall(r"^static inline .*?\b(onnxcc_\w+)\(", text, re.MULTILINE))
+    text = text.replace("ONNXCC_FUNCTIONS", f"ONNXCC_FUNCTIONS_{prefix}")
+    return _NAME.sub(
+        lambda name: name[0].replace("onnxcc", prefix, 1) if name[0] in functions else name[0], text
+    )

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from onnxcc.backends.llvm.functions import FunctionWriter, KernelWriter
 from onnxcc.backends.llvm.hopper import HopperWriter
+from onnxcc.backends.targets.architectures import NVPTX
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import grid, kernel
 from onnxcc.dialects.attributes import quote, text_bytes
@@ -104,9 +105,10 @@ def _c_string(text: str) -> str:
 
 def _attributes(target: Target) -> str:
     tuning = (feature for row in target.instructions for feature in row.tuning_features)
-    features = ",".join(f"+{feature}" for feature in (*target.features, *tuning))
-    # Without its tables, Windows cannot walk a stack for a debugger or a report of a crash.
-    unwinding = "nounwind uwtable" if target.system == "windows" else "nounwind"
+    wanted = () if target.architecture is NVPTX else target.platform.llvm_features
+    features = ",".join(f"+{feature}" for feature in (*target.features, *tuning, *wanted))
+    # Without its tables, these systems cannot walk a stack for a debugger or a report of a crash.
+    unwinding = "nounwind uwtable" if target.system in ("windows", "android") else "nounwind"
     return (
         f'{unwinding} "target-features"="{features}" "tune-cpu"="{target.tuning}"'
         f' "min-legal-vector-width"="{target.vector_bytes * 8}"'

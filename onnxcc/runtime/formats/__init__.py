@@ -38,7 +38,7 @@ _FORMATS: dict[bytes, Callable[[mmap.mmap], LibraryFile]] = {
     b"\xcf\xfa\xed\xfe": MachO,
     b"MZ": Pe,
 }
-_UNLOADABLE = unloadable.WASM, unloadable.ARCHIVE
+_UNLOADABLE = unloadable.WASM, unloadable.ARCHIVE, unloadable.UNIVERSAL
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer: `git lfs pull` fetches the file itself",
     unloadable.ARCHIVE: (

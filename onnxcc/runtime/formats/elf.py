@@ -1,4 +1,4 @@
-"""Linux's shared libraries."""
+"""The shared libraries of Linux and Android."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onnxcc.runtime.formats.regions import POINTER_BYTES, Mapped, Region
 
 _RELOCATIONS, _DYNAMIC_SYMBOLS = 4, 11
+_NOTE = 4
 
 
 class _Section(NamedTuple):
@@ -32,6 +33,10 @@ class Elf(Mapped):
             start, entry_size, count = self.read("Q14xHH", 32)
             ends = (sum(self.read("8xQ16xQ", start + entry_size * each)) for each in range(count))
             self.size = max([self.size, *ends])
+            for at in range(count):
+                kind, offset = self.read("I4xQ", start + entry_size * at)
+                if kind == _NOTE and image[offset + 12 : offset + 20] == b"Android\0":
+                    self.system = "android"
 
     def texts_of(self, symbol: str, most: int) -> list[bytes]:
         """Read an exported array of strings, whose pointers are the addends of relocations."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import struct
 from mmap import mmap
 
 WASM, ARCHIVE = b"\0asm", b"!<arch>\n"
+UNIVERSAL = b"\xca\xfe\xba\xbe"
+"""How Apple's file with a library for each of several architectures starts."""
 _WASM_HEADER_BYTES, _MEMBER_HEADER_BYTES = 8, 60
 _DESCRIPTION = re.compile(rb'\{"format": \d+, "metadata": \{[ -~]*\}(?=\0)')
 _CONTENTS = re.compile(rb'\{"inputs": \[[ -~]*\}(?=\0)')
@@ -19,6 +22,9 @@ def stated_size(image: mmap) -> int:
             length, at = _leb128(image, at + 1)
             at += length
         return at
+    if image[: len(UNIVERSAL)] == UNIVERSAL:
+        (count,) = struct.unpack_from(">I", image, len(UNIVERSAL))
+        return max(sum(struct.unpack_from(">8x2I", image, 8 + 20 * n)) for n in range(count))
     at = len(ARCHIVE)
     while at < len(image):
         length = abs(int(image[at + 48 : at + 58]))

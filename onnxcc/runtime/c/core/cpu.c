@@ -6,15 +6,21 @@
 
 #if defined(__aarch64__)
 #if defined(__APPLE__)
+#include <TargetConditionals.h>
 #include <sys/sysctl.h>
 
-/* Every Mac has NEON and the dot products. The M1 lacks i8mm. */
-static bool has_feature(const char *name) {
+static bool is_reported(const char *key) {
   int present = 0;
-  if (strcmp(name, "i8mm") != 0)
-    return true;
-  sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &(size_t){sizeof present}, NULL, 0);
+  sysctlbyname(key, &present, &(size_t){sizeof present}, NULL, 0);
   return present;
+}
+
+/* Every Mac has the dot products, though macOS 11 has no key for them. Older iPhones lack them. */
+static bool has_feature(const char *name) {
+  return strcmp(name, "neon") == 0 ||
+         (strcmp(name, "dotprod") == 0 &&
+          (TARGET_OS_OSX || is_reported("hw.optional.arm.FEAT_DotProd"))) ||
+         (strcmp(name, "i8mm") == 0 && is_reported("hw.optional.arm.FEAT_I8MM"));
 }
 
 #else

@@ -2,7 +2,7 @@
 #if defined(__linux__)
 #include "system_linux.c"
 #elif defined(__APPLE__)
-#include "system_macos.c"
+#include "system_apple.c"
 #elif defined(__wasm__)
 #include "system_wasm.c"
 #elif defined(_WIN32)

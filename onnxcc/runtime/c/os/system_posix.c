@@ -1,4 +1,4 @@
-/* The part of system.h that Linux and macOS share. */
+/* The part of system.h that Linux, Android, macOS and iOS share. */
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>

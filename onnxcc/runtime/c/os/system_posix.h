@@ -1,4 +1,4 @@
-/* The types of system.h on Linux and macOS. */
+/* The types of system.h on Linux, Android, macOS and iOS. */
 #pragma once
 
 #include <pthread.h>

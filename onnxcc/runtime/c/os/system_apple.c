@@ -1,4 +1,4 @@
-/* system.h on macOS. */
+/* system.h on macOS and iOS. */
 #include <sys/sysctl.h>
 
 #include "system_posix.c"
