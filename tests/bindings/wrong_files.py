@@ -17,6 +17,7 @@ TARGETS = {
     "static.a": None,
     "module.wasm": "wasm32",
     "processor.so": f"{OTHER}-linux",
+    "phone.so": "x86_64-android",
     "mac.dylib": "aarch64-macos",
     "windows.dll": "x86_64-windows",
 }
@@ -29,6 +30,7 @@ CAUSES = {
     "static.a": "is a static library",
     "module.wasm": "is a WebAssembly module",
     "processor.so": f"is a library for {OTHER}-linux",
+    "phone.so": "is a library for x86_64-android",
     "mac.dylib": "is a library for aarch64-macos",
     "windows.dll": "is a library for x86_64-windows",
     "foreign.so": "is a library, but not one that onnxcc compiled",

@@ -158,6 +158,8 @@ constexpr char this_architecture[] = "another architecture";
 #endif
 #ifdef _WIN32
 constexpr char this_system[] = "windows";
+#elif defined(__ANDROID__)
+constexpr char this_system[] = "android";
 #elif defined(__APPLE__)
 constexpr char this_system[] = "macos";
 #else
@@ -182,6 +184,16 @@ inline std::uint64_t elf_size(std::ifstream &file) {
   return end;
 }
 
+// Whether a segment of an ELF file is Android's note.
+inline bool is_for_android(std::ifstream &file) {
+  constexpr std::uint64_t note = 4, android = 0x64696f72646e41; // its name, as a number
+  std::uint64_t at = field(file, 32, 8), entry_size = field(file, 54, 2);
+  for (std::uint64_t count = field(file, 56, 2); count > 0; count--, at += entry_size)
+    if (field(file, at, 4) == note && field(file, field(file, at + 8, 8) + 12, 8) == android)
+      return true;
+  return false;
+}
+
 // Why this process cannot load the file, in the words of onnxcc's Python package, or "".
 inline std::string obstacle(const std::filesystem::path &path) {
   using namespace std::string_view_literals;
@@ -201,7 +213,7 @@ inline std::string obstacle(const std::filesystem::path &path) {
   };
   std::string made_for;
   if (starts("\177ELF"))
-    made_for = architecture(field(file, 18, 2), 62, 183) + "-linux";
+    made_for = architecture(field(file, 18, 2), 62, 183) + (is_for_android(file) ? "-android" : "-linux");
   else if (starts("\xcf\xfa\xed\xfe"))
     made_for = architecture(field(file, 4, 4), 0x1000007, 0x100000c) + "-macos";
   else if (starts("MZ"))

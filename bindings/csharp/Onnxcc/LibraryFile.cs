@@ -27,7 +27,7 @@ internal static class LibraryFile
         bool Starts(string mark) => start.StartsWith(mark, StringComparison.Ordinal);
         string madeFor;
         if (Starts(Elf))
-            madeFor = Processor(file.Field(18, 2), 62, 183) + "-linux";
+            madeFor = Processor(file.Field(18, 2), 62, 183) + (IsForAndroid(file) ? "-android" : "-linux");
         else if (Starts(MachO))
             madeFor = Processor(file.Field(4, 4), 0x1000007, 0x100000c) + "-macos";
         else if (Starts(Pe))
@@ -52,7 +52,20 @@ internal static class LibraryFile
             Architecture.Arm64 => "aarch64",
             var other => other.ToString(),
         };
-        return processor + (OperatingSystem.IsWindows() ? "-windows" : OperatingSystem.IsMacOS() ? "-macos" : "-linux");
+        string unix = OperatingSystem.IsAndroid() ? "android" : OperatingSystem.IsMacOS() ? "macos" : "linux";
+        return $"{processor}-{(OperatingSystem.IsWindows() ? "windows" : unix)}";
+    }
+
+    /// <summary>Whether a segment of an ELF file is Android's note.</summary>
+    private static bool IsForAndroid(BinaryReader file)
+    {
+        const ulong Note = 4, Android = 0x64696f72646e41; // its name, as a number
+        for (ulong at = file.Field(32, 8), count = file.Field(56, 2); count > 0; count--, at += file.Field(54, 2))
+        {
+            if (file.Field(at, 4) == Note && file.Field(file.Field(at + 8, 8) + 12, 8) == Android)
+                return true;
+        }
+        return false;
     }
 
     /// <summary>

@@ -14,9 +14,18 @@ const HERE = [process.arch, process.platform].map((name) => NAMES[name] ?? name)
 /** @param {number} code @param {number} x86 @param {number} arm */
 const architecture = (code, x86, arm) => (code === x86 ? "x86_64" : code === arm ? "aarch64" : "unknown");
 
+/** Android's libraries have a segment with its note. @param {Field} field */
+function elfSystem(field) {
+  const NOTE = 4, ANDROID = 0x72646e41; // the first four letters of its name
+  for (let count = field(56, 2), at = field(32, 8); count > 0; count--, at += field(54, 2)) {
+    if (field(at, 4) === NOTE && field(field(at + 8, 8) + 12, 4) === ANDROID) return "android";
+  }
+  return "linux";
+}
+
 /** The platform of a shared library. @param {string} start @param {Field} field */
 function platformOf(start, field) {
-  if (start.startsWith(ELF)) return `${architecture(field(18, 2), 62, 183)}-linux`;
+  if (start.startsWith(ELF)) return `${architecture(field(18, 2), 62, 183)}-${elfSystem(field)}`;
   if (start.startsWith(MACH_O)) return `${architecture(field(4, 4), 0x1000007, 0x100000c)}-macos`;
   if (start.startsWith(PE)) return `${architecture(field(field(60, 4) + 4, 2), 0x8664, 0xaa64)}-windows`;
   return start.startsWith(UNIVERSAL) && process.platform === "darwin" ? HERE : undefined;

@@ -10,7 +10,8 @@ import java.util.concurrent.ThreadLocalRandom;
 
 /** What the system's loader does badly: naming a wrong file, and noticing a recompiled one. */
 final class LibraryFile {
-  private static final int SHORTEST = 64, START_BYTES = 4096;
+  private static final int SHORTEST = 64, START_BYTES = 4096, NOTE = 4;
+  private static final long ANDROID = 0x64696f72646e41L; // "Android", as a little-endian number
   private static final String ELF = "\177ELF", MACH_O = "\317\372\355\376", PE = "MZ";
   private static final String UNIVERSAL = "\312\376\272\276";
   private static final String[][] OTHER_FILES = {
@@ -43,7 +44,7 @@ final class LibraryFile {
     }
     String madeFor;
     if (start.startsWith(ELF)) {
-      madeFor = architecture(field(file, 18, 2), 62, 183) + "-linux";
+      madeFor = architecture(field(file, 18, 2), 62, 183) + (isForAndroid(file) ? "-android" : "-linux");
     } else if (start.startsWith(MACH_O)) {
       madeFor = architecture(field(file, 4, 4), 0x1000007, 0x100000c) + "-macos";
     } else if (start.startsWith(PE)) {
@@ -66,8 +67,20 @@ final class LibraryFile {
     return code == x86 ? "x86_64" : code == arm ? "aarch64" : "unknown";
   }
 
+  /** Whether a segment of an ELF file is Android's note. */
+  private static boolean isForAndroid(RandomAccessFile file) throws IOException {
+    long at = field(file, 32, 8), entrySize = field(file, 54, 2);
+    for (long count = field(file, 56, 2); count > 0; count--, at += entrySize) {
+      if (field(file, at, 4) == NOTE && field(file, field(file, at + 8, 8) + 12, 8) == ANDROID) {
+        return true;
+      }
+    }
+    return false;
+  }
+
   private static String thisPlatform() {
-    String system = Platform.isWindows() ? "windows" : Platform.isMac() ? "macos" : "linux";
+    String unix = Platform.isAndroid() ? "android" : Platform.isMac() ? "macos" : "linux";
+    String system = Platform.isWindows() ? "windows" : unix;
     return Platform.ARCH.replace('-', '_') + "-" + system;
   }
 
@@ -99,7 +112,7 @@ final class LibraryFile {
 
   /** A little-endian number. Bytes past the file's end count as 0. */
   private static long field(RandomAccessFile file, long at, int bytes) throws IOException {
-    file.seek(at);
+    file.seek(at < 0 ? file.length() : Math.min(at, file.length()));
     long value = 0;
     for (int i = 0; i < bytes; i++) {
       value |= (long) Math.max(file.read(), 0) << 8 * i;
