@@ -250,6 +250,12 @@ def test_quantising_is_measured_and_not_blamed(command):
     assert status == 1 and "more than --tolerance 0.01" in out and "Caused" not in out
 
 
+def test_an_input_without_a_rank_takes_that_of_its_value(command):
+    onnx.save(model("(float[] x) => (float y) { y = Neg(x) }"), "open.onnx")
+    status, out, _ = command("check open.onnx x=[[1,2]]")
+    assert status == 0 and "y: float32[1, 2], equal" in out
+
+
 def test_fed_axes_and_maps_are_checked(command):
     text = """(float[2, 3, 2] x, int64[1] axes) => (seq(map(int64, float)) y) {
         sums = ReduceSum <keepdims = 0> (x, axes)

@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from onnxcc.cache.workspaces import workspace
 from onnxcc.errors import Error
 from onnxcc.system import progress
+from onnxcc.system.processes import collect_rarely_until_exit
 
 T = TypeVar("T")
 Work = Callable[[], Any]
@@ -169,6 +170,8 @@ def _receive(pipe: Any) -> Any:
 def _serve(pipe: Any, output: Path, level: int, setups: list[Work], work: Work | None) -> None:
     """The child's main function. A forked one inherits its `work`."""
     _detach(output)
+    if work is not None:
+        collect_rarely_until_exit()  # a collection would also copy the pages of inherited objects
     sending = threading.Lock()
 
     def tell(kind: str, content: object) -> None:
