@@ -96,6 +96,7 @@ def pass_table(options: Options | None = None) -> dict[str, Entry]:
 
 
 def require_passes(names: Sequence[str], options: Options) -> None:
+    find_target(options.target)  # a wrong name is refused even if no pass would read it
     known = pass_table(replace(options, providers=tuple(PROVIDERS), target=None))
     for name in names:
         if name not in known:
