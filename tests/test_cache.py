@@ -154,6 +154,7 @@ def test_the_options_the_cpu_and_the_code_are_part_of_the_key(tmp_path, monkeypa
     monkeypatch.setattr(digests, "PACKAGE", tmp_path / "package")
     monkeypatch.setattr(processes, "CPU_INFO", cpu)
     monkeypatch.setattr(digests, "environment", digests.environment.__wrapped__)
+    monkeypatch.setattr(digests, "code_digest", digests.code_digest.__wrapped__)
     stored(tmp_path, b"model")
     assert not entry_of(b"model", target="sse2").find()
     for file in (code, cpu):
