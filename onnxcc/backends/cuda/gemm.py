@@ -20,6 +20,7 @@ from onnxcc.backends.common.schedules import OtherKind, Schedule, Subject
 from onnxcc.backends.cuda.arena import SHARED_BYTES, DeviceBuffer
 from onnxcc.backends.cuda.block_tiles import BAND, BlockTiles, tile_count
 from onnxcc.backends.cuda.epilogues import Accumulators, run_epilogue
+from onnxcc.backends.cuda.instructions import FMA, TF32, require_allowed
 from onnxcc.backends.cuda.operands import GemmOperands
 from onnxcc.backends.cuda.staging import Fill
 from onnxcc.backends.cuda.teams import TeamBuilder
@@ -43,7 +44,6 @@ STAGE_BYTES, MOST_STAGES = 80 << 10, 4
 """Two such blocks fit a processor of an A100."""
 MOST_ACCUMULATOR_BYTES = 512
 """Half of a thread's registers."""
-FMA = "fma"
 
 
 def find_gemm(subject: Subject) -> GemmOperands:
@@ -86,7 +86,7 @@ def _instructions(operands: GemmOperands, uses_tf32: bool) -> list[str]:
         return [row.name for row in rows if term in row.terms and row.name.startswith("mma.")]
     if (half := _half_type(operands)) is not None:
         return [f"mma.{half.spelling}", FMA]
-    return ["mma.tf32", FMA] if uses_tf32 and operands.op.dtype is DType.F32 else [FMA]
+    return [TF32, FMA] if uses_tf32 and operands.op.dtype is DType.F32 else [FMA]
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,7 @@ class Gemm(Schedule):
 
     def check(self, subject: Subject) -> None:
         operands, uses_tf32 = find_gemm(subject), subject.uses_tf32
-        if self.instruction == "mma.tf32" and not uses_tf32:
-            raise Unsuitable("mma.tf32 rounds the operands, so it needs cuda's option use_tf32")
+        require_allowed(self.instruction, uses_tf32)
         self.require("instruction", _instructions(operands, uses_tf32))
         self.require("stages", range(2, 9))
         self.require("band", range(1, 65))

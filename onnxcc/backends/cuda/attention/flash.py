@@ -19,6 +19,7 @@ from onnxcc.backends.cuda.attention.products import (
 )
 from onnxcc.backends.cuda.attention.tiles import Layout, Operand
 from onnxcc.backends.cuda.fragments import ROWS
+from onnxcc.backends.cuda.instructions import FMA, TF32, require_allowed
 from onnxcc.backends.cuda.loops import Generic, Rows
 from onnxcc.backends.targets.processors import Target
 from onnxcc.dialects import dims
@@ -40,7 +41,6 @@ SURVEY_FROM = 1 << 24
 """With fewer scores, the survey's two launches are estimated to cost more than they save."""
 MOST_ACCUMULATORS = 160
 """How many of a thread's 255 registers may hold sums and scores."""
-FMA, TF32 = "fma", "mma.tf32"
 PRODUCTS: dict[str, Callable[[int, Target], Products]] = {FMA: FmaProducts, TF32: Tf32Products}
 
 
@@ -130,8 +130,7 @@ class FlashAttention(Schedule):
         yield 1, cls.default(subject)
 
     def check(self, subject: Subject) -> None:
-        if self.instruction == TF32 and not subject.uses_tf32:
-            raise Unsuitable("mma.tf32 rounds the operands, so it needs cuda's option use_tf32")
+        require_allowed(self.instruction, subject.uses_tf32)
         self.require("instruction", self.instructions(subject))
         self.require("mc", sorted(self.MC))
         self.require("kc", sorted(self.KC))
