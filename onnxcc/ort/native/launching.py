@@ -64,7 +64,7 @@ def preloading(environment: Mapping[str, str]) -> dict[str, str]:
 def load_into_process() -> Path:
     """Load the library for the extension modules that are imported later, and give its path."""
     library = preloaded_library()
-    ctypes.CDLL(str(library), os.RTLD_GLOBAL)
+    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     os.environ.setdefault(PYTHON_VARIABLE, sys.executable)
     os.environ["ORT_LIB_PATH"] = str(library)  # where onnxruntime-genai looks first
     return library

@@ -111,11 +111,11 @@ def _reply_to(server: _Server, question: bytes) -> bytearray:
 
 def _end_with(socket: int) -> None:
     """End this process when the program hangs up, even in the middle of a compilation."""
-    assert sys.platform == "linux"
-    watch = select.poll()
-    watch.register(socket, select.POLLRDHUP)
-    watch.poll()
-    os._exit(0)
+    if sys.platform == "linux":
+        watch = select.poll()
+        watch.register(socket, select.POLLRDHUP)
+        watch.poll()
+        os._exit(0)
 
 
 def _release_inherited_files() -> None:
