@@ -3,16 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint bytecode
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/digits/demo.py
 
-test: $(VENV)/.installed-dev
+test: bytecode
 	$(BIN)/pytest -n 2
 
-test-slow: $(VENV)/.installed-dev
+test-slow: bytecode
 	$(BIN)/pytest -m slow -n 2 --dist loadgroup
+
+# The tests start hundreds of Pythons, which may be forbidden to write bytecode themselves.
+bytecode: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q onnxcc
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

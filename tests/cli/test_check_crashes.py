@@ -204,14 +204,17 @@ def test_no_process_outlives_an_interrupt_or_a_kill(tmp_path, sent, status):
         maps = (each / "maps" for each in processes_in_session(process.pid))
         return any("model.so" in each.read_text() for each in maps if each.exists())
 
-    with subprocess.Popen(
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    process = subprocess.Popen(
         line, env=os.environ | settings, stderr=subprocess.PIPE, start_new_session=True
-    ) as process:
-        try:
-            wait_until(is_running_the_model)
-        finally:
-            os.killpg(process.pid, sent)  # as a terminal sends Ctrl-C
-        assert (process.wait(10), process.stderr.read()) == (status, b"")
+    )
+    signal.signal(signal.SIGINT, before)
+    try:
+        wait_until(is_running_the_model)
+        os.killpg(process.pid, sent)  # as a terminal sends Ctrl-C
+        assert (process.communicate(timeout=10)[1], process.returncode) == (b"", status)
+    finally:
+        process.kill()
     wait_until(lambda: not processes_in_session(process.pid))
     assert sent == signal.SIGKILL or not list(temporary.iterdir())
 
